@@ -1,0 +1,92 @@
+//! The kernel families: what each serves, its search space, and the steps of a call.
+
+mod config;
+mod hopper;
+mod scores;
+
+pub use config::{Config, Knob};
+
+use crate::{
+    arch::Target,
+    error::{Result, error, suggestion},
+    plan::Program,
+    problem::Problem,
+};
+
+/// A way to compute attention. Only `supports` is asked about empty or unsupported problems.
+pub trait Family: Sync {
+    fn name(&self) -> &'static str;
+
+    fn knobs(&self) -> &'static [Knob];
+
+    /// An `Unsupported` error with the reason, if no config could serve the problem.
+    fn supports(&self, problem: &Problem, target: &Target) -> Result<()>;
+
+    /// The rule of thumb: a config that is legal for the problem.
+    fn default_config(&self, problem: &Problem, target: &Target) -> Config;
+
+    /// Whether the rule of thumb prefers this family to those after it in [`families`].
+    fn suits(&self, _problem: &Problem, _target: &Target) -> bool {
+        true
+    }
+
+    /// The configs worth timing. Illegal ones are dropped afterwards.
+    fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config>;
+
+    /// The steps of a call, or an `Unsupported` error that says why the config is illegal.
+    fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program>;
+}
+
+/// Every family, in the order that the rule of thumb considers them.
+pub fn families() -> &'static [&'static dyn Family] {
+    &[&hopper::Hopper]
+}
+
+pub fn family(name: &str) -> Result<&'static dyn Family> {
+    families().iter().copied().find(|family| family.name() == name).ok_or_else(|| {
+        let names: Vec<_> = families().iter().map(|family| family.name()).collect();
+        error!(Invalid, "unknown kernel family `{name}`; {}", suggestion(name, &names))
+    })
+}
+
+/// The steps that solve `problem` under `config`. This is the one check of a config's legality.
+pub fn program(problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
+    if problem.rows() == 0 {
+        return Ok(Program::default());
+    }
+    config.family().supports(problem, target)?;
+    config.family().program(problem, config, target)
+}
+
+/// What dispatch uses when no measurement applies.
+pub fn default_config(problem: &Problem, target: &Target) -> Result<Config> {
+    if problem.rows() == 0 {
+        return Config::from_names(families()[0].name(), []);
+    }
+    let able = || families().iter().filter(|family| family.supports(problem, target).is_ok());
+    match able().find(|family| family.suits(problem, target)).or_else(|| able().next()) {
+        Some(family) => Ok(family.default_config(problem, target)),
+        None => {
+            let reasons = families().iter().filter_map(|family| family.supports(problem, target).err());
+            let reasons: Vec<_> = reasons.map(|reason| reason.to_string()).collect();
+            Err(error!(Unsupported, "no kernel serves this problem: {}", reasons.join("; ")))
+        }
+    }
+}
+
+/// Every legal config worth timing, of every family, with the default first.
+pub fn candidates(problem: &Problem, target: &Target) -> Result<Vec<Config>> {
+    let mut found = vec![default_config(problem, target)?];
+    for family in families() {
+        if problem.rows() == 0 || family.supports(problem, target).is_err() {
+            continue;
+        }
+        let own_default = family.default_config(problem, target);
+        for config in [own_default].into_iter().chain(family.search_space(problem, target)) {
+            if !found.contains(&config) && family.program(problem, &config, target).is_ok() {
+                found.push(config);
+            }
+        }
+    }
+    Ok(found)
+}

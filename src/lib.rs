@@ -1,0 +1,27 @@
+//! Generates, tunes and dispatches attention kernels for NVIDIA GPUs.
+
+#![warn(missing_docs)]
+
+mod arch;
+mod error;
+mod kernels;
+mod plan;
+mod problem;
+mod render;
+
+pub use error::{Error, ErrorKind, Result};
+pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder};
+
+/// For this repository's tests and benchmarks. Anything here may change in any release.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals {
+    macro_rules! expose {
+        ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
+    }
+    expose!(arch);
+    expose!(kernels);
+    expose!(plan);
+    expose!(problem);
+    expose!(render);
+}

@@ -1,0 +1,117 @@
+//! The steps of a call, as plain data. The CUDA driver runs them, and so does the tests' simulator.
+
+mod params;
+
+pub use params::{Binder, PARAMS_CAPACITY, PackedParams, Params, TensorMap, Value};
+
+use crate::{arch::Arch, problem::DType};
+
+/// A buffer that the caller supplies at run time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Q,
+    K,
+    V,
+    Out,
+    Mask,
+    /// One `i32` for each batch entry.
+    KeyLengths,
+    /// `f32` of shape (batch, heads, len_q, 2): a maximum `m` in natural units and the sum of
+    /// `exp(score - m)`. A null address asks for none.
+    Stats,
+    /// Scratch memory of any contents, aligned to 16 bytes.
+    Workspace,
+}
+
+/// A byte offset into a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub role: Role,
+    pub offset: u64,
+}
+
+impl From<Role> for Address {
+    fn from(role: Role) -> Self {
+        Self { role, offset: 0 }
+    }
+}
+
+/// Everything that one call does, in stream order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Program {
+    pub workspace_bytes: u64,
+    pub steps: Vec<Step>,
+}
+
+impl Program {
+    /// Sets aside a part of the workspace.
+    pub fn reserve(&mut self, bytes: u64) -> Address {
+        let offset = self.workspace_bytes.next_multiple_of(128);
+        self.workspace_bytes = offset + bytes;
+        Address { role: Role::Workspace, offset }
+    }
+
+    pub fn launches(&self) -> impl Iterator<Item = &Launch> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Launch(launch) => Some(launch),
+            Step::Zero { .. } => None,
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Zero { at: Address, bytes: u64 },
+    Launch(Launch),
+}
+
+/// A launch on a one-dimensional grid, with `params` as the kernel's only argument.
+///
+/// Every kernel waits for its predecessor before it touches global memory, so it is launched as a
+/// programmatic dependent wherever [`Arch::has_dependent_launch`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Launch {
+    pub kernel: Kernel,
+    pub blocks: u32,
+    /// Its names and types follow from `kernel`; only its values depend on the problem.
+    pub params: Params,
+}
+
+/// All that is compiled into a kernel: equal kernels have equal source.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// The entry point, and the template `kernels/<name>.cu`.
+    pub name: &'static str,
+    /// Goes up when a parameter changes its meaning, which a cubin in a bundle could not know.
+    pub revision: u32,
+    pub arch: Arch,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    pub constants: Vec<(&'static str, Constant)>,
+}
+
+/// A compile-time value. It holds no text, so nothing from a file can reach CUDA source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Constant {
+    Int(u32),
+    Bool(bool),
+    Type(DType),
+}
+
+impl From<u32> for Constant {
+    fn from(value: u32) -> Self {
+        Self::Int(value)
+    }
+}
+
+impl From<bool> for Constant {
+    fn from(value: bool) -> Self {
+        Self::Bool(value)
+    }
+}
+
+impl From<DType> for Constant {
+    fn from(value: DType) -> Self {
+        Self::Type(value)
+    }
+}

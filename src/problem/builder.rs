@@ -1,0 +1,268 @@
+//! Building and validating a [`Problem`].
+
+use super::{Causal, DType, Layout, Operand, Problem, Rules};
+use crate::error::{Result, ensure};
+
+/// Kernels index rows, keys and tiles with 32-bit integers, and add a few of them.
+const MAX_COUNT: usize = 1 << 29;
+const MAX_HEAD_DIM: usize = 1024;
+/// The copy engine's limit for a stride, and more than any GPU's memory.
+const MAX_SPAN_BYTES: u64 = 1 << 40;
+
+/// Describes a [`Problem`]. Nothing is checked until [`build`](Self::build).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ProblemBuilder {
+    dtype: DType,
+    q_shape: [usize; 4],
+    heads_k: usize,
+    heads_v: usize,
+    len_k: usize,
+    head_dim_v: usize,
+    lowp_kv: Option<(DType, f32, f32)>,
+    mask: Option<DType>,
+    rules: Rules,
+    scale: Option<f32>,
+    softcap: Option<f32>,
+    strides: [Option<[usize; 4]>; 5],
+    alignments: [usize; 5],
+}
+
+impl ProblemBuilder {
+    pub(super) fn new(dtype: DType, q_shape: [usize; 4]) -> Self {
+        let [_, heads, len_q, head_dim] = q_shape;
+        Self {
+            dtype,
+            q_shape,
+            heads_k: heads,
+            heads_v: heads,
+            len_k: len_q,
+            head_dim_v: head_dim,
+            lowp_kv: None,
+            mask: None,
+            rules: Rules::default(),
+            scale: None,
+            softcap: None,
+            strides: [None; 5],
+            alignments: [16; 5],
+        }
+    }
+
+    /// The number of heads of K and of V. Consecutive query heads share one.
+    pub fn heads_kv(self, heads: usize) -> Self {
+        self.heads_k_and_v(heads, heads)
+    }
+
+    /// Like [`heads_kv`](Self::heads_kv), where K and V differ.
+    pub fn heads_k_and_v(self, heads_k: usize, heads_v: usize) -> Self {
+        Self { heads_k, heads_v, ..self }
+    }
+
+    /// The number of keys and values.
+    pub fn len_k(self, len_k: usize) -> Self {
+        Self { len_k, ..self }
+    }
+
+    /// The head dim of V and of the output.
+    pub fn head_dim_v(self, head_dim_v: usize) -> Self {
+        Self { head_dim_v, ..self }
+    }
+
+    /// K and V are stored in an 8-bit float `dtype`, and stand for their elements times these scales.
+    pub fn allow_lowp_kv(self, dtype: DType, k_scale: f32, v_scale: f32) -> Self {
+        Self { lowp_kv: Some((dtype, k_scale, v_scale)), ..self }
+    }
+
+    /// Hides the keys after each query's diagonal.
+    pub fn causal(mut self, corner: Causal) -> Self {
+        self.rules.causal = Some(corner);
+        self
+    }
+
+    /// Each query sees the key on its diagonal, `before` earlier keys and `after` later ones. The
+    /// diagonal starts at the top left unless [`causal`](Self::causal) names the other corner.
+    pub fn window(mut self, before: usize, after: usize) -> Self {
+        let bounded = |keys: usize| keys.min(MAX_COUNT) as u32;
+        self.rules.window = Some((bounded(before), bounded(after)));
+        self
+    }
+
+    /// Each batch entry has its own number of keys, read at run time from an `i32` array on the
+    /// device and clamped to `0..=len_k`.
+    pub fn key_lengths(mut self) -> Self {
+        self.rules.key_lengths = true;
+        self
+    }
+
+    /// The call has a mask tensor: [`DType::Bool`], where true attends, or floats to add to the
+    /// scores, as `f32` or in Q's dtype. Broadcast it with zeros in its [`strides`](Self::strides).
+    pub fn mask(self, dtype: DType) -> Self {
+        Self { mask: Some(dtype), ..self }
+    }
+
+    /// Multiplies `Q Kᵀ`. The default is `1 / sqrt(head_dim)`.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Replaces each scaled score `s` by `cap · tanh(s / cap)`, before any mask.
+    pub fn softcap(self, cap: f32) -> Self {
+        Self { softcap: Some(cap), ..self }
+    }
+
+    /// A tensor's strides in elements, in the order of its shape.
+    pub fn strides(mut self, operand: Operand, strides: [usize; 4]) -> Self {
+        self.strides[operand as usize] = Some(strides);
+        self
+    }
+
+    /// What a tensor's address will be a multiple of, in bytes. Only powers of two count, so the
+    /// address itself will do. The default, 16, is what the fastest kernels need.
+    pub fn alignment(mut self, operand: Operand, bytes: usize) -> Self {
+        self.alignments[operand as usize] = bytes;
+        self
+    }
+
+    /// Checks the description.
+    pub fn build(&self) -> Result<Problem> {
+        self.check_sizes()?;
+        self.check_dtypes()?;
+        let [batch, heads, len_q, head_dim] = self.q_shape;
+        let (kv_dtype, k_scale, v_scale) = self.lowp_kv.unwrap_or((self.dtype, 1.0, 1.0));
+        let scale = self.scale.unwrap_or((head_dim.max(1) as f64).sqrt().recip() as f32);
+        for (name, value) in [("scale", scale), ("k_scale", k_scale * scale), ("v_scale", v_scale)] {
+            ensure!(value.is_finite(), Invalid, "{name} is {value}; give a finite number");
+        }
+        if let Some(cap) = self.softcap {
+            ensure!(cap.is_normal() && cap > 0.0, Invalid, "softcap is {cap}; give a finite number above 0");
+        }
+
+        let out = self.layout(Operand::Out, self.dtype, [batch, heads, len_q, self.head_dim_v])?;
+        ensure!(
+            !out.may_overlap_itself(),
+            Invalid,
+            "the output of shape {:?} overlaps itself with strides {:?}; give each element its own address",
+            out.sizes,
+            out.strides
+        );
+        let mask = |dtype| self.layout(Operand::Mask, dtype, [batch, heads, len_q, self.len_k]);
+        Ok(Problem {
+            q: self.layout(Operand::Q, self.dtype, self.q_shape)?,
+            k: self.layout(Operand::K, kv_dtype, [batch, self.heads_k, self.len_k, head_dim])?,
+            v: self.layout(Operand::V, kv_dtype, [batch, self.heads_v, self.len_k, self.head_dim_v])?,
+            out,
+            mask: self.mask.map(mask).transpose()?,
+            rules: self.rules,
+            scale: scale * k_scale,
+            v_scale,
+            softcap: self.softcap,
+        })
+    }
+
+    fn check_sizes(&self) -> Result<()> {
+        let [batch, heads, len_q, head_dim] = self.q_shape;
+        for (name, count) in [("batch", batch), ("heads", heads), ("len_q", len_q), ("len_k", self.len_k)] {
+            ensure!(count <= MAX_COUNT, Unsupported, "{name} is {count}; split the call to keep it within 2^29");
+        }
+        for (name, dim) in [("head_dim", head_dim), ("head_dim_v", self.head_dim_v)] {
+            ensure!(dim <= MAX_HEAD_DIM, Unsupported, "{name} is {dim}; the most is {MAX_HEAD_DIM}");
+        }
+        ensure!(
+            (batch * heads).saturating_mul(len_q.div_ceil(16)) <= MAX_COUNT,
+            Unsupported,
+            "batch {batch} × heads {heads} × len_q {len_q} is more than 2^29 tiles of 16 rows; split the batch"
+        );
+        for (name, shared) in [("K", self.heads_k), ("V", self.heads_v)] {
+            ensure!(
+                heads.is_multiple_of(shared) && shared <= MAX_COUNT,
+                Invalid,
+                "Q has {heads} heads and {name} has {shared}; {name}'s count must divide Q's"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_dtypes(&self) -> Result<()> {
+        let dtype = self.dtype;
+        ensure!(dtype.is_half() || dtype == DType::F32, Invalid, "Q is {dtype}; use fp16, bf16 or fp32");
+        if let Some((kv_dtype, ..)) = self.lowp_kv {
+            ensure!(
+                kv_dtype.is_fp8() && dtype.is_half(),
+                Invalid,
+                "K and V are {kv_dtype} under a Q of {dtype}; allow_lowp_kv takes e4m3 or e5m2 under fp16 or bf16"
+            );
+        }
+        if let Some(mask) = self.mask {
+            ensure!(
+                [DType::Bool, DType::F32, dtype].contains(&mask),
+                Invalid,
+                "the mask is {mask} and Q is {dtype}; make the mask bool, fp32 or {dtype}"
+            );
+        }
+        Ok(())
+    }
+
+    fn layout(&self, operand: Operand, dtype: DType, shape: [usize; 4]) -> Result<Layout> {
+        let sizes = shape.map(|size| size as u32);
+        let strides = match self.strides[operand as usize] {
+            Some(strides) => strides.map(|stride| stride as u64),
+            None => Layout::contiguous_strides(sizes),
+        };
+        let alignment = 1 << (self.alignments[operand as usize] | 16).trailing_zeros();
+        ensure!(
+            alignment >= dtype.bytes(),
+            Invalid,
+            "{operand:?} is aligned to {alignment} bytes; {dtype} elements need {}",
+            dtype.bytes()
+        );
+        let layout = Layout::new(dtype, sizes, strides, alignment);
+        ensure!(
+            layout.span_bytes() < MAX_SPAN_BYTES,
+            Unsupported,
+            "{operand:?} of shape {shape:?} and strides {strides:?} spans 1 TiB or more; check the strides"
+        );
+        Ok(layout)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::ErrorKind::{self, Invalid, Unsupported};
+
+    fn plain() -> ProblemBuilder {
+        Problem::builder(DType::Bf16, [2, 8, 100, 64])
+    }
+
+    #[test]
+    fn refusals_name_the_value() {
+        let cases: [(ProblemBuilder, ErrorKind, &str); 11] = [
+            (plain().heads_kv(3), Invalid, "Q has 8 heads and K has 3"),
+            (plain().heads_k_and_v(2, 0), Invalid, "V has 0"),
+            (plain().head_dim_v(1025), Unsupported, "head_dim_v is 1025"),
+            (plain().len_k(usize::MAX), Unsupported, "len_k is"),
+            (plain().scale(f32::NAN), Invalid, "scale is NaN"),
+            (plain().softcap(0.0), Invalid, "softcap is 0"),
+            (plain().mask(DType::F16), Invalid, "the mask is fp16"),
+            (plain().allow_lowp_kv(DType::F16, 1.0, 1.0), Invalid, "K and V are fp16"),
+            (plain().strides(Operand::Out, [0, 6400, 64, 1]), Invalid, "overlaps itself"),
+            (plain().strides(Operand::K, [usize::MAX, 0, 64, 1]), Unsupported, "K of shape"),
+            (plain().alignment(Operand::V, 1), Invalid, "V is aligned to 1 bytes"),
+        ];
+        for (builder, kind, words) in cases {
+            let error = builder.build().unwrap_err();
+            assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+        }
+    }
+
+    #[test]
+    fn the_default_scale_uses_the_head_dim_of_q() {
+        assert_eq!(plain().head_dim_v(256).build().unwrap().scale, 0.125);
+    }
+
+    #[test]
+    fn an_address_gives_its_alignment() {
+        assert_eq!(plain().alignment(Operand::Q, 0x7f00_0004).build().unwrap().q.alignment, 4);
+        assert_eq!(plain().alignment(Operand::Q, 0).build().unwrap().q.alignment, 16);
+    }
+}

@@ -1,0 +1,104 @@
+//! Where a tensor's elements lie.
+
+use super::DType;
+
+/// A tensor of four axes: batch, head, row, column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    pub dtype: DType,
+    pub sizes: [u32; 4],
+    /// In elements. An axis of size 1 has stride 0 (the last: 1), so equal layouts compare equal.
+    pub strides: [u64; 4],
+    /// What the first element's address is a multiple of, in bytes, up to 16.
+    pub alignment: u32,
+}
+
+impl Layout {
+    pub fn new(dtype: DType, sizes: [u32; 4], mut strides: [u64; 4], alignment: u32) -> Self {
+        for axis in 0..4 {
+            if sizes[axis] <= 1 {
+                strides[axis] = u64::from(axis == 3);
+            }
+        }
+        Self { dtype, sizes, strides, alignment: alignment.clamp(dtype.bytes(), 16) }
+    }
+
+    /// Row-major strides for `sizes`.
+    pub fn contiguous_strides(sizes: [u32; 4]) -> [u64; 4] {
+        let [_, heads, rows, columns] = sizes.map(u64::from);
+        [heads.saturating_mul(rows * columns), rows * columns, columns, 1]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sizes.contains(&0)
+    }
+
+    /// From the first byte of the first element to the last byte of the last. Saturates.
+    pub fn span_bytes(&self) -> u64 {
+        if self.is_empty() {
+            return 0;
+        }
+        let reach = |axis: usize| self.strides[axis].saturating_mul(u64::from(self.sizes[axis] - 1));
+        (0..4).map(reach).fold(1, u64::saturating_add).saturating_mul(self.dtype.bytes().into())
+    }
+
+    pub fn byte_strides(&self) -> [u64; 4] {
+        self.strides.map(|stride| stride.saturating_mul(self.dtype.bytes().into()))
+    }
+
+    /// The widest access, in bytes and up to 16, that is aligned at the start of every row and
+    /// divides the rows into whole pieces.
+    pub fn vector_bytes(&self) -> u32 {
+        if self.strides[3] != 1 {
+            return self.dtype.bytes();
+        }
+        let [batch, head, row, element] = self.byte_strides();
+        let width = element * u64::from(self.sizes[3]);
+        1 << (u64::from(self.alignment) | batch | head | row | width).trailing_zeros()
+    }
+
+    /// False only if no two elements share an address. Axes that interleave count as overlapping.
+    pub fn may_overlap_itself(&self) -> bool {
+        let mut axes = [0, 1, 2, 3].map(|axis| (self.strides[axis], self.sizes[axis]));
+        axes.sort_unstable();
+        let mut covered = 1_u64;
+        for (stride, size) in axes.into_iter().filter(|&(_, size)| size > 1) {
+            if stride < covered {
+                return !self.is_empty();
+            }
+            covered = covered.saturating_add(stride.saturating_mul(u64::from(size - 1)));
+        }
+        false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn layout(strides: [u64; 4], alignment: u32) -> Layout {
+        Layout::new(DType::Bf16, [2, 3, 5, 8], strides, alignment)
+    }
+
+    #[test]
+    fn the_span_ends_at_the_last_element() {
+        assert_eq!(layout([120, 40, 8, 1], 16).span_bytes(), 480);
+        assert_eq!(layout([0, 0, 100, 2], 16).span_bytes(), 2 * (400 + 14 + 1));
+        assert_eq!(layout([u64::MAX, 40, 8, 1], 16).span_bytes(), u64::MAX);
+    }
+
+    #[test]
+    fn vectors_shrink_with_the_pointer_or_any_stride() {
+        assert_eq!(layout([120, 40, 8, 1], 256).vector_bytes(), 16);
+        assert_eq!(layout([120, 40, 8, 1], 4).vector_bytes(), 4);
+        assert_eq!(layout([180, 60, 12, 1], 16).vector_bytes(), 8);
+        assert_eq!(layout([240, 80, 16, 2], 16).vector_bytes(), 2);
+    }
+
+    #[test]
+    fn permuted_axes_do_not_overlap_but_broadcast_ones_do() {
+        assert!(!layout([120, 8, 24, 1], 16).may_overlap_itself());
+        assert!(layout([0, 40, 8, 1], 16).may_overlap_itself());
+        assert!(layout([120, 40, 7, 1], 16).may_overlap_itself());
+    }
+}

@@ -1,0 +1,113 @@
+//! Writes a launch's kernel as one self-contained CUDA source.
+
+use std::sync::LazyLock;
+
+use include_dir::{Dir, include_dir};
+use serde::Serialize;
+use tera::{Context, Tera};
+
+use crate::{
+    error::{Result, error},
+    plan::{Constant, Launch},
+    problem::DType,
+};
+
+static TEMPLATES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/templates");
+
+/// The embedded templates as (name, text), sorted by name.
+pub fn templates() -> Vec<(&'static str, &'static str)> {
+    let files = TEMPLATES.files().chain(TEMPLATES.dirs().flat_map(Dir::files));
+    let mut found: Vec<_> = files.filter_map(|file| file.path().to_str().zip(file.contents_utf8())).collect();
+    found.sort_unstable();
+    found
+}
+
+/// Changes whenever any template does.
+pub fn templates_hash() -> &'static str {
+    static HASH: LazyLock<String> = LazyLock::new(|| {
+        let mut hasher = blake3::Hasher::new();
+        for (name, text) in templates() {
+            hasher.update(name.as_bytes()).update(&[0]).update(text.as_bytes()).update(&[0]);
+        }
+        hasher.finalize().to_hex()[..16].to_owned()
+    });
+    &HASH
+}
+
+/// The CUDA source of the launch's kernel.
+pub fn render(launch: &Launch) -> Result<String> {
+    static RENDERER: LazyLock<Result<Renderer>> = LazyLock::new(|| Renderer::new(templates()));
+    RENDERER.as_ref().map_err(Clone::clone)?.render(launch)
+}
+
+pub struct Renderer(Tera);
+
+/// A constant, a type alias or a struct field.
+#[derive(Serialize)]
+struct Declaration {
+    name: &'static str,
+    kind: &'static str,
+    value: String,
+}
+
+impl Renderer {
+    pub fn new<'a>(templates: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
+        let mut tera = Tera::new();
+        tera.add_raw_templates(templates.into_iter().map(|(name, text)| (name, without_formatter_marks(text))))
+            .map_err(|cause| error!(Compile, "a kernel template does not parse: {cause}"))?;
+        Ok(Self(tera))
+    }
+
+    pub fn render(&self, launch: &Launch) -> Result<String> {
+        let name = launch.kernel.name;
+        self.0
+            .render(&format!("kernels/{name}.cu"), &context(launch))
+            .map_err(|cause| error!(Compile, "the template of {name} does not render: {cause}"))
+    }
+}
+
+/// Templates see each constant by its name, and all of them as a list to declare.
+fn context(launch: &Launch) -> Context {
+    let kernel = &launch.kernel;
+    let geometry = [("ARCH", kernel.arch.number().into()), ("THREADS", kernel.threads.into())];
+    let mut context = Context::new();
+    let mut constants = Vec::new();
+    for &(name, constant) in geometry.iter().chain(&kernel.constants) {
+        let (kind, value) = match constant {
+            Constant::Int(number) => {
+                context.insert(name, &number);
+                ("int", number.to_string())
+            }
+            Constant::Bool(on) => {
+                context.insert(name, &on);
+                ("bool", on.to_string())
+            }
+            Constant::Type(dtype) => {
+                context.insert(name, type_name(dtype));
+                ("type", type_name(dtype).to_owned())
+            }
+        };
+        constants.push(Declaration { name, kind, value });
+    }
+    let fields = launch.params.0.iter();
+    let fields = fields.map(|(name, value)| Declaration { name, kind: value.type_name(), value: String::new() });
+    context.insert("constants", &constants);
+    context.insert("fields", &fields.collect::<Vec<_>>());
+    context
+}
+
+fn type_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F16 => "F16",
+        DType::Bf16 => "Bf16",
+        DType::F32 => "F32",
+        DType::F8E4M3 => "E4M3",
+        DType::F8E5M2 => "E5M2",
+        DType::Bool => "Bool",
+    }
+}
+
+/// Tera tags stand between `clang-format off` and `on`; readers of the result need neither mark.
+fn without_formatter_marks(text: &str) -> String {
+    text.split_inclusive('\n').filter(|line| !line.trim_start().starts_with("// clang-format o")).collect()
+}
