@@ -7,7 +7,11 @@ mod error;
 mod kernels;
 mod plan;
 mod problem;
+#[cfg(feature = "cli")]
+mod reference;
 mod render;
+#[cfg(feature = "cli")]
+mod verify;
 
 pub use error::{Error, ErrorKind, Result};
 pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder};
@@ -24,4 +28,5 @@ pub mod internals {
     expose!(plan);
     expose!(problem);
     expose!(render);
+    expose!(verify);
 }
