@@ -3,7 +3,9 @@
 #![warn(missing_docs)]
 
 mod arch;
+mod cuda;
 mod error;
+mod files;
 mod kernels;
 mod plan;
 mod problem;
@@ -12,6 +14,7 @@ mod reference;
 mod render;
 #[cfg(feature = "cli")]
 mod verify;
+mod workload;
 
 pub use error::{Error, ErrorKind, Result};
 pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder};
@@ -24,9 +27,12 @@ pub mod internals {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
     expose!(arch);
+    expose!(cuda);
+    expose!(files);
     expose!(kernels);
     expose!(plan);
     expose!(problem);
     expose!(render);
     expose!(verify);
+    expose!(workload);
 }

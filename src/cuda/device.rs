@@ -1,0 +1,187 @@
+//! A GPU, and kernels loaded on it.
+
+use std::{ffi::CString, mem::ManuallyDrop, sync::Arc};
+
+use cudarc::driver::{
+    CudaContext, result,
+    sys::{self, CUdevice_attribute, CUfunction_attribute},
+};
+
+use super::{
+    Compiler, Version,
+    driver::{self, During, RelaxedCapture, RestoreContext},
+};
+use crate::{
+    arch::{Arch, Target},
+    error::{Result, ensure, error},
+    plan::Kernel,
+};
+
+/// A context on a GPU, cheap to clone. No call here changes the thread's current context.
+#[derive(Clone, Debug)]
+pub struct Device(Arc<Opened>);
+
+#[derive(Debug)]
+struct Opened {
+    context: ManuallyDrop<Arc<CudaContext>>,
+    name: String,
+    target: Target,
+    driver: Version,
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        let _restore = RestoreContext::save();
+        // SAFETY: the field is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.context) };
+    }
+}
+
+impl Device {
+    /// How many GPUs this process can see.
+    pub fn count() -> Result<usize> {
+        driver::start()?;
+        Ok(result::device::get_count().during("counting the GPUs")? as usize)
+    }
+
+    /// The primary context of a GPU, which the CUDA runtime and PyTorch use too.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let count = Self::count()?;
+        ensure!(
+            ordinal < count,
+            Unavailable,
+            "there is no GPU {ordinal}, as {count} are visible; see CUDA_VISIBLE_DEVICES"
+        );
+        let _restore = RestoreContext::save()?;
+        let _relaxed = RelaxedCapture::enter()?;
+        Self::of_context(CudaContext::new(ordinal).during(format_args!("opening GPU {ordinal}"))?)
+    }
+
+    pub fn of_context(context: Arc<CudaContext>) -> Result<Self> {
+        let driver = driver::start()?;
+        let asking = "asking for the GPU's properties";
+        let (major, minor) = context.compute_capability().during(asking)?;
+        let sm_count =
+            context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).during(asking)?;
+        let target = Target { arch: Arch::of_device(major as u32, minor as u32)?, sm_count: sm_count as u32 };
+        let name = context.name().during(asking)?;
+        Ok(Self(Arc::new(Opened { context: ManuallyDrop::new(context), name, target, driver })))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn target(&self) -> Target {
+        self.0.target
+    }
+
+    pub fn context(&self) -> &Arc<CudaContext> {
+        &self.0.context
+    }
+
+    pub fn driver_version(&self) -> Version {
+        self.0.driver
+    }
+
+    /// Free and total memory, in bytes.
+    pub fn memory(&self) -> Result<(u64, u64)> {
+        let _current = self.enter()?;
+        let (free, total) = result::mem_get_info().during("asking for the GPU's free memory")?;
+        Ok((free as u64, total as u64))
+    }
+
+    /// An NVRTC whose cubins this device's driver runs.
+    pub fn compiler(&self) -> Result<&'static Compiler> {
+        let (compiler, driver) = (Compiler::load()?, self.driver_version());
+        ensure!(
+            compiler.version().major <= driver.major,
+            Unavailable,
+            "{} is NVRTC {}, whose kernels a CUDA {driver} driver cannot run; upgrade the driver, or \
+             `pip install nvidia-cuda-nvrtc-cu{}` and point SDPA_TUNE_NVRTC at it",
+            compiler.path().display(),
+            compiler.version(),
+            driver.major
+        );
+        Ok(compiler)
+    }
+
+    /// Makes this the thread's context until the result is dropped.
+    pub fn enter(&self) -> Result<RestoreContext> {
+        // SAFETY: `self` keeps the context alive.
+        unsafe { RestoreContext::switch_to(self.context().cu_ctx()) }
+    }
+
+    /// Loads the cubin of `kernel`, also while a graph is being captured.
+    pub fn load(&self, kernel: &Kernel, cubin: &[u8]) -> Result<Function> {
+        let (name, arch, driver) = (kernel.name, self.target().arch, self.driver_version());
+        ensure!(
+            kernel.arch == arch,
+            Invalid,
+            "{name} is built for {}, and {} is {arch}",
+            kernel.arch,
+            self.name()
+        );
+        ensure!(cubin.starts_with(b"\x7fELF"), Invalid, "the code of {name} is no cubin; build it again");
+        let entry =
+            CString::new(name).map_err(|_| error!(Invalid, "the kernel name {name:?} has a zero byte"))?;
+        let _current = self.enter()?;
+        let _relaxed = RelaxedCapture::enter()?;
+        // SAFETY: the bytes are a whole cubin, from NVRTC or checked against its checksum.
+        let module = unsafe { result::module::load_data(cubin.as_ptr().cast()) }
+            .during(format_args!("loading {name} for {arch} under a CUDA {driver} driver"))?;
+        let mut function =
+            Function { device: self.clone(), module: Some(module), handle: std::ptr::null_mut() };
+        // SAFETY: the module was just loaded.
+        function.handle =
+            unsafe { result::module::get_function(module, entry) }.during(format_args!("finding {name}"))?;
+        for (attribute, value) in [
+            (
+                CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                kernel.shared_bytes as i32,
+            ),
+            (CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+        ] {
+            // SAFETY: the function belongs to that module.
+            unsafe { sys::cuFuncSetAttribute(function.handle, attribute, value) }
+                .during(format_args!("giving {name} {} bytes of shared memory", kernel.shared_bytes))?;
+        }
+        Ok(function)
+    }
+}
+
+/// A kernel on a device. Dropping it unloads it, so it must outlive every graph that launches it.
+#[derive(Debug)]
+pub struct Function {
+    device: Device,
+    /// What to unload.
+    module: Option<sys::CUmodule>,
+    handle: sys::CUfunction,
+}
+
+// SAFETY: any thread may use a module and its functions.
+unsafe impl Send for Function {}
+// SAFETY: as above, and nothing changes them after loading.
+unsafe impl Sync for Function {}
+
+impl Function {
+    /// Leaves the kernel loaded for as long as its context lives, for graphs that we cannot see.
+    pub fn never_unloaded(mut self) -> Self {
+        self.module = None;
+        self
+    }
+
+    pub fn handle(&self) -> sys::CUfunction {
+        self.handle
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        if let Some(module) = self.module {
+            let _guards = (self.device.enter(), RelaxedCapture::enter());
+            // SAFETY: the module is ours, and not used again.
+            let _ = unsafe { result::module::unload(module) };
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Hands a program's steps to the driver.
+
+use std::{ffi::c_void, ptr, sync::Arc};
+
+use cudarc::driver::sys::{self, CUtensorMapDataType};
+
+use super::{Device, Function, Version, driver::During};
+use crate::{
+    error::Result,
+    plan::{Binder, Launch, PackedParams, Program, Role, Step, TensorMap},
+    problem::DType,
+};
+
+/// A `CUstream`. Null is the default stream.
+pub type RawStream = sys::CUstream;
+
+/// The device address of each role. One that is not set is null.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Addresses([u64; 16]);
+
+impl Addresses {
+    #[must_use]
+    pub fn with(mut self, role: Role, address: u64) -> Self {
+        self.set(role, address);
+        self
+    }
+
+    pub fn set(&mut self, role: Role, address: u64) {
+        self.0[role as usize] = address;
+    }
+}
+
+impl FromIterator<(Role, u64)> for Addresses {
+    fn from_iter<I: IntoIterator<Item = (Role, u64)>>(pairs: I) -> Self {
+        pairs.into_iter().fold(Self::default(), |addresses, (role, address)| addresses.with(role, address))
+    }
+}
+
+/// Encoding needs a current context.
+impl Binder for Addresses {
+    fn address(&self, role: Role) -> u64 {
+        self.0[role as usize]
+    }
+
+    fn encode(&self, map: &TensorMap) -> Result<[u8; 128]> {
+        let TensorMap { role, layout, box_rows } = map;
+        let element = match layout.dtype {
+            DType::F16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+            DType::Bf16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            DType::F32 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+            DType::F8E4M3 | DType::F8E5M2 | DType::Bool => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        };
+        // The driver counts axes from the innermost, whose stride it takes to be one element.
+        let [batch, heads, rows, columns] = layout.sizes.map(u64::from);
+        let [batch_stride, head_stride, row_stride, _] = layout.byte_strides();
+        let (sizes, strides) = ([columns, rows, heads, batch], [row_stride, head_stride, batch_stride]);
+        let (box_sizes, steps) = ([128 / layout.dtype.bytes(), *box_rows, 1, 1], [1_u32; 4]);
+        let address = self.address(*role);
+        let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
+        // SAFETY: the arrays have the lengths that rank 4 needs, and the address is not read.
+        unsafe {
+            sys::cuTensorMapEncodeTiled(
+                &mut encoded,
+                element,
+                4,
+                address as *mut c_void,
+                sizes.as_ptr(),
+                strides.as_ptr(),
+                box_sizes.as_ptr(),
+                steps.as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        }
+        .during(format_args!("encoding {map:?} at {address:#x}"))?;
+        Ok(bytemuck::cast(encoded.opaque))
+    }
+}
+
+/// A program with its kernels loaded.
+#[derive(Clone, Debug)]
+pub struct Executable {
+    device: Device,
+    program: Arc<Program>,
+    /// One for each launch, in order.
+    functions: Vec<Arc<Function>>,
+}
+
+impl Executable {
+    /// `function` gives each launch's kernel, loaded on `device`.
+    pub fn new(
+        device: &Device,
+        program: impl Into<Arc<Program>>,
+        function: impl FnMut(&Launch) -> Result<Arc<Function>>,
+    ) -> Result<Self> {
+        let program = program.into();
+        let functions = program.launches().map(function).collect::<Result<_>>()?;
+        Ok(Self { device: device.clone(), program, functions })
+    }
+
+    /// `cubin` gives each launch's machine code.
+    pub fn load<B: AsRef<[u8]>>(
+        device: &Device,
+        program: impl Into<Arc<Program>>,
+        mut cubin: impl FnMut(&Launch) -> Result<B>,
+    ) -> Result<Self> {
+        Self::new(device, program, |launch| {
+            device.load(&launch.kernel, cubin(launch)?.as_ref()).map(Arc::new)
+        })
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    pub fn functions(&self) -> &[Arc<Function>] {
+        &self.functions
+    }
+
+    /// Enqueues every step, without allocating, locking or waiting.
+    ///
+    /// # Safety
+    /// `stream` belongs to the device's context. Each role that the program uses has memory of the
+    /// size and alignment that its problem states, which stays valid until the steps have run.
+    pub unsafe fn run(&self, stream: RawStream, addresses: &Addresses) -> Result<()> {
+        let _current = self.device.enter()?;
+        let mut launched = 0;
+        for step in &self.program.steps {
+            match step {
+                Step::Zero { bytes: 0, .. } => {}
+                Step::Zero { at, bytes } => {
+                    let address = addresses.address(at.role) + at.offset;
+                    // SAFETY: the caller's promise.
+                    unsafe { sys::cuMemsetD8Async(address, 0, *bytes as usize, stream) }
+                        .during(format_args!("zeroing {bytes} bytes of {:?}", at.role))?;
+                }
+                Step::Launch(launch) => {
+                    if launch.blocks > 0 {
+                        let params = launch.params.pack(addresses);
+                        let params = params.as_ref().map_err(Clone::clone)?;
+                        // SAFETY: the caller's promise.
+                        unsafe { self.launch(launch, &self.functions[launched], params, stream) }?;
+                    }
+                    launched += 1;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// One `cuLaunchKernelEx` and nothing else.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run). The device's context is current, and `function` and `params` are
+    /// those of `launch`.
+    pub unsafe fn launch(
+        &self,
+        launch: &Launch,
+        function: &Function,
+        params: &PackedParams,
+        stream: RawStream,
+    ) -> Result<()> {
+        let (kernel, blocks) = (&launch.kernel, launch.blocks);
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        // Earlier drivers cannot capture a dependent launch in a graph.
+        let dependent =
+            kernel.arch.has_dependent_launch() && self.device.driver_version() >= Version::new(12, 3);
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: kernel.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: kernel.shared_bytes,
+            hStream: stream,
+            attrs: &mut overlap,
+            numAttrs: dependent.into(),
+        };
+        let mut arguments = [params.bytes.as_ptr().cast_mut().cast::<c_void>()];
+        // SAFETY: the kernel's one argument is the struct, which the driver copies before it returns.
+        unsafe { sys::cuLaunchKernelEx(&config, function.handle(), arguments.as_mut_ptr(), ptr::null_mut()) }
+            .during(format_args!(
+                "launching {} as {blocks} blocks of {} threads with {} bytes of shared memory",
+                kernel.name, kernel.threads, kernel.shared_bytes
+            ))
+    }
+}

@@ -1,0 +1,15 @@
+//! NVRTC and the CUDA driver. Both are loaded on first use, and a missing one is an ordinary error.
+
+mod compiler;
+mod device;
+mod discovery;
+mod driver;
+mod executable;
+mod stream;
+
+pub use compiler::{Compiler, Cubin};
+pub use device::{Device, Function};
+pub use discovery::{NVRTC_WHEEL, fetched_nvrtc_dir};
+pub use driver::{Version, driver_version};
+pub use executable::{Addresses, Executable, RawStream};
+pub use stream::{Buffer, Event, Graph, Stream};

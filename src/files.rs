@@ -1,0 +1,164 @@
+//! Where files live, and how they are read and replaced.
+
+use std::{
+    env, fs,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use etcetera::{BaseStrategy, choose_base_strategy};
+use serde::de::DeserializeOwned;
+
+use crate::error::{Result, ensure, error, suggestion};
+
+/// The path in an environment variable, unless that is unset or empty.
+pub fn path_variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// `SDPA_TUNE_CACHE`, or else our folder in the user's cache. None without a home.
+pub fn cache_dir() -> Option<PathBuf> {
+    path_variable("SDPA_TUNE_CACHE").or_else(default_cache_dir)
+}
+
+pub fn default_cache_dir() -> Option<PathBuf> {
+    Some(choose_base_strategy().ok()?.cache_dir().join("sdpa-tune"))
+}
+
+/// `SDPA_TUNE_DB`, or else the file in the user's data folder. None without a home.
+pub fn user_database() -> Option<PathBuf> {
+    let default = || Some(choose_base_strategy().ok()?.data_dir().join("sdpa-tune/tuning.toml"));
+    path_variable("SDPA_TUNE_DB").or_else(default)
+}
+
+/// The contents of a file of at most `limit` bytes.
+pub fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let name = path.display();
+    let unreadable = |cause| error!(File, "cannot read {name}: {cause}");
+    let file = fs::File::open(path).map_err(unreadable)?;
+    let mut bytes = Vec::new();
+    // A pipe has no length to check beforehand.
+    let stated = file.metadata().map_err(unreadable)?.len();
+    if stated <= limit {
+        file.take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    }
+    ensure!(stated.max(bytes.len() as u64) <= limit, File, "{name} is over {} MiB; split it", limit >> 20);
+    Ok(bytes)
+}
+
+/// Replaces a file in one step, so that readers see the old contents or the new. The file keeps
+/// its permissions, and a link stays a link.
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    let replace = || -> io::Result<()> {
+        let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let folder = create_parent(&path)?;
+        // Created by hand, as a temporary file would otherwise ignore the umask and be private.
+        let mut file = tempfile::Builder::new().make_in(folder, |name| fs::File::create_new(name))?;
+        if let Ok(old) = fs::metadata(&path) {
+            if !old.is_file() {
+                return Err(io::Error::other("it is not a regular file"));
+            }
+            file.as_file().set_permissions(old.permissions())?;
+        }
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(&path)?;
+        Ok(())
+    };
+    replace().map_err(|cause| error!(File, "cannot write {}: {cause}", path.display()))
+}
+
+/// The folder that holds `path`, made if it is missing.
+pub fn create_parent(path: &Path) -> io::Result<&Path> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    fs::create_dir_all(folder)?;
+    Ok(folder)
+}
+
+/// Bytes as text. The error gives `name` and the line.
+pub fn as_utf8<'a>(bytes: &'a [u8], name: &str) -> Result<&'a str> {
+    str::from_utf8(bytes)
+        .map_err(|cause| error!(File, "{name}, line {}: not UTF-8 text", line_at(bytes, cause.valid_up_to())))
+}
+
+/// Reads TOML. An error gives `name` and the line, and suggests the near key for an unknown one.
+pub fn parse_toml<T: DeserializeOwned>(text: &str, name: &str) -> Result<T> {
+    let text = text.trim_start_matches('\u{feff}');
+    toml::from_str(text).map_err(|cause| {
+        let line = line_at(text.as_bytes(), cause.span().map_or(0, |span| span.start));
+        let message = cause.message().trim_end();
+        // Serde quotes the unknown key, then every known one.
+        let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+        match quoted.split_first() {
+            Some((key, known)) if message.starts_with("unknown field") => {
+                error!(File, "{name}, line {line}: unknown key `{key}`; {}", suggestion(key, known))
+            }
+            _ => error!(File, "{name}, line {line}: {message}"),
+        }
+    })
+}
+
+/// Refuses a TOML document whose `format` is not `known`. A later format may have keys that this
+/// release does not know, so this reads no other.
+pub fn check_format(text: &str, name: &str, known: u32) -> Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Header {
+        format: u32,
+    }
+    let Header { format } = parse_toml(text, name)?;
+    ensure!(
+        format <= known,
+        File,
+        "{name} has format {format}, and this release reads {known}; upgrade sdpa-tune"
+    );
+    ensure!(format == known, File, "{name} has format {format}, which no release writes; expected {known}");
+    Ok(())
+}
+
+fn line_at(bytes: &[u8], offset: usize) -> usize {
+    1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+}
+
+/// `#[serde(with = "as_text")]` stores a value as its `Display` and `FromStr` spell it.
+pub mod as_text {
+    use std::{fmt::Display, str::FromStr};
+
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(value)
+    }
+
+    pub fn deserialize<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<T, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    use super::*;
+
+    #[test]
+    fn replacing_keeps_the_link_and_the_mode() {
+        let folder = tempfile::tempdir().unwrap();
+        let (file, link) = (folder.path().join("new/file"), folder.path().join("link"));
+        write_atomically(&file, b"old").unwrap();
+        fs::set_permissions(&file, fs::Permissions::from_mode(0o640)).unwrap();
+        symlink(&file, &link).unwrap();
+        write_atomically(&link, b"new").unwrap();
+        assert_eq!(fs::read(&file).unwrap(), b"new");
+        assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o640);
+    }
+
+    #[test]
+    fn a_file_past_the_limit_is_refused() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len((1 << 20) + 1).unwrap();
+        assert!(read_limited(file.path(), 1 << 20).unwrap_err().to_string().contains("over 1 MiB"));
+        assert_eq!(read_limited(file.path(), 2 << 20).unwrap().len(), (1 << 20) + 1);
+    }
+}

@@ -1,0 +1,442 @@
+//! A problem as files and command lines spell it: sizes and kinds, with no strides or scales.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    error::{Error, Result, ensure, error, suggestion},
+    files::as_text,
+    problem::{Causal, DType, Operand, Problem, Rules},
+};
+
+/// The cap of a workload with `softcap`. Its value has no bearing on speed.
+const SOFTCAP: f32 = 30.0;
+
+/// What is tuned, and the key of the database. Fields are in the order that records sort by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "Spelled", into = "Spelled")]
+pub struct Workload {
+    pub dtype: DType,
+    pub kv_dtype: DType,
+    pub head_dim: u32,
+    pub head_dim_v: u32,
+    pub mask: Mask,
+    /// From the top left, as PyTorch's `is_causal`.
+    pub causal: bool,
+    pub softcap: bool,
+    pub len_q: u32,
+    pub len_k: u32,
+    pub batch: u32,
+    pub heads: u32,
+    pub heads_kv: u32,
+}
+
+impl Workload {
+    /// Unmasked self-attention on `[batch, heads, length, head_dim]`.
+    pub fn new(dtype: DType, [batch, heads, length, head_dim]: [u32; 4]) -> Self {
+        Self {
+            dtype,
+            kv_dtype: dtype,
+            head_dim,
+            head_dim_v: head_dim,
+            mask: Mask::default(),
+            causal: false,
+            softcap: false,
+            len_q: length,
+            len_k: length,
+            batch,
+            heads,
+            heads_kv: heads,
+        }
+    }
+
+    /// Q, K, V and the output are views of `[batch, length, heads, dim]` memory, as a projection
+    /// leaves them. A mask tensor is contiguous in its [`mask_shape`](Self::mask_shape).
+    pub fn problem(&self) -> Result<Problem> {
+        let q_shape = [self.batch, self.heads, self.len_q, self.head_dim].map(|size| size as usize);
+        let mut builder = Problem::builder(self.dtype, q_shape)
+            .heads_kv(self.heads_kv as usize)
+            .len_k(self.len_k as usize)
+            .head_dim_v(self.head_dim_v as usize);
+        for (operand, sizes) in [
+            (Operand::Q, [self.len_q, self.heads, self.head_dim]),
+            (Operand::K, [self.len_k, self.heads_kv, self.head_dim]),
+            (Operand::V, [self.len_k, self.heads_kv, self.head_dim_v]),
+            (Operand::Out, [self.len_q, self.heads, self.head_dim_v]),
+        ] {
+            let [length, heads, dim] = sizes.map(|size| size as usize);
+            builder = builder.strides(operand, [length.saturating_mul(heads * dim), dim, heads * dim, 1]);
+        }
+        if self.kv_dtype != self.dtype {
+            builder = builder.allow_lowp_kv(self.kv_dtype, 1.0, 1.0);
+        }
+        if self.causal {
+            builder = builder.causal(Causal::TopLeft);
+        }
+        if self.softcap {
+            builder = builder.softcap(SOFTCAP);
+        }
+        if let Some((before, after)) = self.mask.window {
+            builder = builder.window(before as usize, after as usize);
+        }
+        if self.mask.key_lengths {
+            builder = builder.key_lengths();
+        }
+        if let Some((tensor, shape)) = self.mask.tensor.zip(self.mask_shape()) {
+            let [_, heads, rows, keys] = shape.map(|size| size as usize);
+            let mut strides = [heads.saturating_mul(rows * keys), rows * keys, keys, 1];
+            (0..3).filter(|&axis| shape[axis] == 1).for_each(|axis| strides[axis] = 0);
+            builder = builder.mask(tensor.dtype(self.dtype)).strides(Operand::Mask, strides);
+        }
+        builder.build()
+    }
+
+    /// The shape of the mask tensor before it is broadcast, if there is one.
+    pub fn mask_shape(&self) -> Option<[u32; 4]> {
+        let Self { batch, heads, len_q, len_k, .. } = *self;
+        self.mask.tensor.map(|tensor| match tensor.pattern {
+            Pattern::AllTrue => [batch, 1, len_q, len_k],
+            Pattern::Padding => [batch, 1, 1, len_k],
+            Pattern::Bias => [1, heads, len_q, len_k],
+            Pattern::Window(_) | Pattern::Causal | Pattern::Documents(_) | Pattern::Random => {
+                [1, 1, len_q, len_k]
+            }
+        })
+    }
+
+    /// The operations of both products on the scores that causality and a window rule leave. What
+    /// hides keys by its contents (a tensor, key lengths) does not lower the count.
+    pub fn flops(&self) -> f64 {
+        let causal = self.causal.then_some(Causal::TopLeft);
+        let rules = Rules { causal, window: self.mask.window, ..Rules::default() };
+        let scores: u64 =
+            (0..self.len_q).map(|row| rules.visible(row, self.len_q, self.len_k).len() as u64).sum();
+        let per_score = 2.0 * (f64::from(self.head_dim) + f64::from(self.head_dim_v));
+        per_score * scores as f64 * f64::from(self.batch) * f64::from(self.heads)
+    }
+}
+
+/// `bf16 b2 h32/8 s1x4096 d192/128 causal padding`: a second number shows only where it differs.
+impl fmt::Display for Workload {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fn pair<T: fmt::Display + PartialEq>(first: T, separator: char, second: T) -> String {
+            if first == second { first.to_string() } else { format!("{first}{separator}{second}") }
+        }
+        let mut words = vec![
+            pair(self.dtype, '/', self.kv_dtype),
+            format!("b{}", self.batch),
+            format!("h{}", pair(self.heads, '/', self.heads_kv)),
+            format!("s{}", pair(self.len_q, 'x', self.len_k)),
+            format!("d{}", pair(self.head_dim, '/', self.head_dim_v)),
+        ];
+        words.extend(self.causal.then(|| "causal".to_owned()));
+        words.extend(self.softcap.then(|| "softcap".to_owned()));
+        words.extend((!self.mask.is_none()).then(|| self.mask.to_string()));
+        formatter.pad(&words.join(" "))
+    }
+}
+
+/// A workload in a file, where whatever equals its default is left out.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Spelled {
+    batch: u32,
+    heads: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    heads_kv: Option<u32>,
+    len_q: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    len_k: Option<u32>,
+    head_dim: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    head_dim_v: Option<u32>,
+    dtype: Option<SpelledDType>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kv_dtype: Option<SpelledDType>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    causal: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    softcap: bool,
+    #[serde(default, skip_serializing_if = "Mask::is_none", with = "as_text")]
+    mask: Mask,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(transparent)]
+struct SpelledDType(#[serde(with = "as_text")] DType);
+
+impl From<Spelled> for Workload {
+    fn from(spelled: Spelled) -> Self {
+        let Spelled { batch, heads, len_q, head_dim, causal, softcap, mask, .. } = spelled;
+        let dtype = spelled.dtype.map_or(DType::Bf16, |dtype| dtype.0);
+        Self {
+            kv_dtype: spelled.kv_dtype.map_or(dtype, |dtype| dtype.0),
+            head_dim_v: spelled.head_dim_v.unwrap_or(head_dim),
+            len_k: spelled.len_k.unwrap_or(len_q),
+            heads_kv: spelled.heads_kv.unwrap_or(heads),
+            mask,
+            causal,
+            softcap,
+            ..Self::new(dtype, [batch, heads, len_q, head_dim])
+        }
+    }
+}
+
+impl From<Workload> for Spelled {
+    fn from(workload: Workload) -> Self {
+        let Workload { batch, heads, len_q, head_dim, dtype, kv_dtype, causal, softcap, mask, .. } = workload;
+        let unless = |value: u32, default: u32| (value != default).then_some(value);
+        Self {
+            batch,
+            heads,
+            heads_kv: unless(workload.heads_kv, heads),
+            len_q,
+            len_k: unless(workload.len_k, len_q),
+            head_dim,
+            head_dim_v: unless(workload.head_dim_v, head_dim),
+            dtype: Some(SpelledDType(dtype)),
+            kv_dtype: (kv_dtype != dtype).then_some(SpelledDType(kv_dtype)),
+            causal,
+            softcap,
+            mask,
+        }
+    }
+}
+
+/// Rules and a generated tensor, spelled as `none` or as parts joined by `+`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Mask {
+    pub tensor: Option<MaskTensor>,
+    /// `window:BEFORE:AFTER`. `window:W` is the diagonal and the `W - 1` keys before it.
+    pub window: Option<(u32, u32)>,
+    /// `key-lengths`
+    pub key_lengths: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct MaskTensor {
+    pub pattern: Pattern,
+    pub fill: Fill,
+}
+
+/// Which keys a generated tensor leaves visible.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Pattern {
+    /// `all-true`
+    AllTrue,
+    /// `window-tensor:W`: the diagonal and the `W - 1` keys before it.
+    Window(u32),
+    /// `causal-tensor`
+    Causal,
+    /// `padding`: from a quarter of the keys in the first batch entry to all in the last.
+    Padding,
+    /// `documents:N`: causal within each of `N` documents of growing length.
+    Documents(u32),
+    /// `random`: each key with probability one half.
+    Random,
+    /// `bias`: all of them, with normal values added.
+    Bias,
+}
+
+/// How a tensor marks visible and hidden keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Fill {
+    /// True and false.
+    Boolean,
+    /// `:additive`: 0 and `-inf`.
+    Additive,
+    /// `:min`: 0 and the dtype's lowest finite number.
+    Min,
+}
+
+impl MaskTensor {
+    pub fn dtype(&self, q_dtype: DType) -> DType {
+        if self.fill == Fill::Boolean { DType::Bool } else { q_dtype }
+    }
+}
+
+impl Mask {
+    const FORMS: [&str; 11] = [
+        "none",
+        "window:W",
+        "window:BEFORE:AFTER",
+        "key-lengths",
+        "all-true",
+        "window-tensor:W",
+        "causal-tensor",
+        "padding",
+        "documents:N",
+        "random",
+        "bias",
+    ];
+
+    pub fn is_none(&self) -> bool {
+        *self == Self::default()
+    }
+
+    fn add(&mut self, part: &str) -> Result<()> {
+        let words: Vec<_> = part.split(':').map(str::trim).collect();
+        let number = |word: &str, least: u32| {
+            let parsed = word.parse().ok().filter(|&number| number >= least);
+            parsed.ok_or_else(|| {
+                error!(Invalid, "mask `{part}` has `{word}`; give a whole number from {least} up")
+            })
+        };
+        let (body, fill) = match words.as_slice() {
+            [body @ .., "additive"] => (body, Fill::Additive),
+            [body @ .., "min"] => (body, Fill::Min),
+            ["bias"] => (&words[..], Fill::Additive),
+            body => (body, Fill::Boolean),
+        };
+        let tensor = |pattern| Some(MaskTensor { pattern, fill });
+        let repeated = match (body, fill) {
+            (["none"], Fill::Boolean) => false,
+            (["key-lengths"], Fill::Boolean) => std::mem::replace(&mut self.key_lengths, true),
+            (["window", width], Fill::Boolean) => self.window.replace((number(width, 1)? - 1, 0)).is_some(),
+            (["window", before, after], Fill::Boolean) => {
+                self.window.replace((number(before, 0)?, number(after, 0)?)).is_some()
+            }
+            _ => {
+                let new = match body {
+                    ["all-true"] => tensor(Pattern::AllTrue),
+                    ["window-tensor", width] => tensor(Pattern::Window(number(width, 1)?)),
+                    ["causal-tensor"] => tensor(Pattern::Causal),
+                    ["padding"] => tensor(Pattern::Padding),
+                    ["documents", count] => tensor(Pattern::Documents(number(count, 1)?)),
+                    ["random"] => tensor(Pattern::Random),
+                    ["bias"] if fill == Fill::Additive => tensor(Pattern::Bias),
+                    _ => {
+                        return Err(error!(
+                            Invalid,
+                            "unknown mask `{part}`; {}",
+                            suggestion(part, &Self::FORMS)
+                        ));
+                    }
+                };
+                std::mem::replace(&mut self.tensor, new).is_some()
+            }
+        };
+        ensure!(
+            !repeated,
+            Invalid,
+            "mask `{part}` is the second of its kind; give one tensor and each rule once"
+        );
+        Ok(())
+    }
+}
+
+impl FromStr for Mask {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut mask = Self::default();
+        text.to_lowercase().replace('_', "-").split('+').try_for_each(|part| mask.add(part.trim()))?;
+        Ok(mask)
+    }
+}
+
+impl fmt::Display for Mask {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let window = self.window.map(|(before, after)| match before.checked_add(1) {
+            Some(width) if after == 0 => format!("window:{width}"),
+            _ => format!("window:{before}:{after}"),
+        });
+        let key_lengths = self.key_lengths.then(|| "key-lengths".to_owned());
+        let parts: Vec<_> =
+            window.into_iter().chain(key_lengths).chain(self.tensor.map(|it| it.to_string())).collect();
+        formatter.pad(&if parts.is_empty() { "none".to_owned() } else { parts.join("+") })
+    }
+}
+
+impl fmt::Display for MaskTensor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let fill = match self.fill {
+            Fill::Boolean => "",
+            Fill::Additive => ":additive",
+            Fill::Min => ":min",
+        };
+        match self.pattern {
+            Pattern::AllTrue => write!(formatter, "all-true{fill}"),
+            Pattern::Window(width) => write!(formatter, "window-tensor:{width}{fill}"),
+            Pattern::Causal => write!(formatter, "causal-tensor{fill}"),
+            Pattern::Padding => write!(formatter, "padding{fill}"),
+            Pattern::Documents(count) => write!(formatter, "documents:{count}{fill}"),
+            Pattern::Random => write!(formatter, "random{fill}"),
+            Pattern::Bias => formatter.write_str("bias"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::files::parse_toml;
+
+    fn masked(mask: &str) -> Workload {
+        Workload { len_k: 7, mask: mask.parse().unwrap(), ..Workload::new(DType::Bf16, [2, 3, 5, 8]) }
+    }
+
+    #[test]
+    fn masks_read_back_from_their_text() {
+        for text in
+            ["none", "window:8", "window:3:2+key-lengths", "documents:4:min", "padding:additive", "bias"]
+        {
+            assert_eq!(text.parse::<Mask>().unwrap().to_string(), text);
+        }
+        assert_eq!("window:8".parse::<Mask>().unwrap().window, Some((7, 0)));
+        assert_eq!("Random + Key_Lengths".parse::<Mask>().unwrap().to_string(), "key-lengths+random");
+    }
+
+    #[test]
+    fn bad_masks_are_named() {
+        for (text, words) in [
+            ("paddng", "did you mean `padding`"),
+            ("window", "did you mean `window:W`"),
+            ("window:0", "from 1 up"),
+            ("window:4:min", "unknown mask"),
+            ("random+bias", "second of its kind"),
+            ("", "expected one of"),
+        ] {
+            let message = text.parse::<Mask>().unwrap_err().to_string();
+            assert!(message.contains(words), "{text}: {message}");
+        }
+    }
+
+    #[test]
+    fn tensors_are_sequence_major_and_masks_broadcast() {
+        assert_eq!(masked("none").problem().unwrap().k.strides, [168, 8, 24, 1]);
+        let mask = |text| masked(text).problem().unwrap().mask.map(|mask| (mask.dtype, mask.strides));
+        assert_eq!(mask("all-true"), Some((DType::Bool, [35, 0, 7, 1])));
+        assert_eq!(mask("padding:min"), Some((DType::Bf16, [7, 0, 0, 1])));
+        assert_eq!(mask("bias"), Some((DType::Bf16, [0, 35, 7, 1])));
+        assert_eq!(mask("window:2"), None);
+    }
+
+    #[test]
+    fn absurd_sizes_are_an_error() {
+        assert!(
+            Workload { mask: masked("bias").mask, ..Workload::new(DType::F16, [u32::MAX; 4]) }
+                .problem()
+                .is_err()
+        );
+    }
+
+    #[test]
+    fn flops_count_what_the_rules_leave() {
+        let per_score = 2.0 * 16.0 * 6.0;
+        assert_eq!(masked("random").flops(), per_score * 35.0);
+        assert_eq!(Workload { causal: true, ..masked("none") }.flops(), per_score * 15.0);
+        assert_eq!(masked("window:2").flops(), per_score * 9.0);
+    }
+
+    #[test]
+    fn a_file_may_leave_defaults_out() {
+        let text =
+            "batch = 2\nheads = 3\nlen_q = 5\nlen_k = 7\nhead_dim = 8\ndtype = 'BFloat16'\nmask = 'bias'";
+        let workload: Workload = parse_toml(text, "suite").unwrap();
+        assert_eq!(workload, masked("bias"));
+        assert_eq!(workload.to_string(), "bf16 b2 h3 s5x7 d8 bias");
+        assert_eq!(toml::from_str::<Workload>(&toml::to_string(&workload).unwrap()).unwrap(), workload);
+    }
+}
