@@ -21,7 +21,12 @@ const KNOWN: [Limits; 6] = [
     Limits { arch: Arch(80), shared_kib: 163, sm_count: 108, products: &["a100", "a800", "a30"] },
     Limits { arch: Arch(86), shared_kib: 99, sm_count: 72, products: &["a10", "a40", "a6000", "rtx3090"] },
     Limits { arch: Arch(89), shared_kib: 99, sm_count: 142, products: &["l40s", "l40", "l4", "rtx4090"] },
-    Limits { arch: Arch(90), shared_kib: 227, sm_count: 132, products: &["h100", "h200", "h800", "h20", "gh200"] },
+    Limits {
+        arch: Arch(90),
+        shared_kib: 227,
+        sm_count: 132,
+        products: &["h100", "h200", "h800", "h20", "gh200"],
+    },
     Limits { arch: Arch(100), shared_kib: 227, sm_count: 148, products: &["b200", "b100", "gb200"] },
     Limits { arch: Arch(120), shared_kib: 99, sm_count: 170, products: &["rtx5090", "rtx5080"] },
 ];
@@ -36,7 +41,11 @@ impl Arch {
     /// The newest architecture whose cubins a device of this compute capability runs.
     pub fn of_device(major: u32, minor: u32) -> Result<Self> {
         Self::all().filter(|arch| arch.0 / 10 == major && arch.0 % 10 <= minor).last().ok_or_else(|| {
-            error!(Unsupported, "this GPU has compute capability {major}.{minor}; use one of {}", Self::list())
+            error!(
+                Unsupported,
+                "this GPU has compute capability {major}.{minor}; use one of {}",
+                Self::list()
+            )
         })
     }
 

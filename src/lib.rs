@@ -1,6 +1,6 @@
 //! Generates, tunes and dispatches attention kernels for NVIDIA GPUs.
 
-#![warn(missing_docs)]
+#![cfg_attr(not(feature = "internals"), warn(missing_docs))]
 
 mod arch;
 mod cuda;

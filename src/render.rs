@@ -53,8 +53,10 @@ struct Declaration {
 impl Renderer {
     pub fn new<'a>(templates: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
         let mut tera = Tera::new();
-        tera.add_raw_templates(templates.into_iter().map(|(name, text)| (name, without_formatter_marks(text))))
-            .map_err(|cause| error!(Compile, "a kernel template does not parse: {cause}"))?;
+        tera.add_raw_templates(
+            templates.into_iter().map(|(name, text)| (name, without_formatter_marks(text))),
+        )
+        .map_err(|cause| error!(Compile, "a kernel template does not parse: {cause}"))?;
         Ok(Self(tera))
     }
 
@@ -90,7 +92,8 @@ fn context(launch: &Launch) -> Context {
         constants.push(Declaration { name, kind, value });
     }
     let fields = launch.params.0.iter();
-    let fields = fields.map(|(name, value)| Declaration { name, kind: value.type_name(), value: String::new() });
+    let fields =
+        fields.map(|(name, value)| Declaration { name, kind: value.type_name(), value: String::new() });
     context.insert("constants", &constants);
     context.insert("fields", &fields.collect::<Vec<_>>());
     context

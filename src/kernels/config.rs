@@ -110,7 +110,8 @@ impl std::str::FromStr for Config {
         let family = words.next().unwrap_or(families()[0].name());
         let knobs = words.map(|word| {
             let (name, value) = word.split_once('=').unwrap_or((word, "1"));
-            let value = value.parse().map_err(|_| error!(Invalid, "{name} is `{value}`; give a whole number"))?;
+            let value =
+                value.parse().map_err(|_| error!(Invalid, "{name} is `{value}`; give a whole number"))?;
             Ok((name, value))
         });
         Self::from_names(family, knobs.collect::<Result<Vec<_>>>()?)

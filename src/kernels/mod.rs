@@ -1,8 +1,8 @@
 //! The kernel families: what each serves, its search space, and the steps of a call.
 
+mod arguments;
 mod config;
 mod hopper;
-mod scores;
 
 pub use config::{Config, Knob};
 

@@ -162,7 +162,11 @@ impl ProblemBuilder {
     fn check_sizes(&self) -> Result<()> {
         let [batch, heads, len_q, head_dim] = self.q_shape;
         for (name, count) in [("batch", batch), ("heads", heads), ("len_q", len_q), ("len_k", self.len_k)] {
-            ensure!(count <= MAX_COUNT, Unsupported, "{name} is {count}; split the call to keep it within 2^29");
+            ensure!(
+                count <= MAX_COUNT,
+                Unsupported,
+                "{name} is {count}; split the call to keep it within 2^29"
+            );
         }
         for (name, dim) in [("head_dim", head_dim), ("head_dim_v", self.head_dim_v)] {
             ensure!(dim <= MAX_HEAD_DIM, Unsupported, "{name} is {dim}; the most is {MAX_HEAD_DIM}");

@@ -1,0 +1,34 @@
+// ---- A ring of SLOTS buffers at AT, filled by one producer thread and read by consumer warps. Each
+// slot has two barriers at BARRIERS_AT: `full` (the producer and its bytes) and `free` (every warp).
+// Each side keeps its own position in the ring.
+
+template <int AT, int SLOT_BYTES, int SLOTS, int BARRIERS_AT>
+struct Ring {
+  u32 slot = 0, parity = 0;
+
+  static DEV void init(int consumer_warps) {
+#pragma unroll
+    for (u32 slot = 0; slot < SLOTS; ++slot) {
+      barrier_init(Ring{slot}.full(), 1);
+      barrier_init(Ring{slot}.free(), consumer_warps);
+    }
+  }
+
+  DEV u32 data() const { return shared_base() + AT + slot * SLOT_BYTES; }
+  DEV u32 full() const { return shared_base() + BARRIERS_AT + 16 * slot; }
+  DEV u32 free() const { return full() + 8; }
+
+  // On the first lap this returns at once.
+  DEV void await_free() const { barrier_wait(free(), parity ^ 1); }
+  DEV void await_full() const { barrier_wait(full(), parity); }
+
+  // The whole warp must be done with the slot.
+  DEV void release() {
+    barrier_arrive_if(free(), lane_index() == 0);
+    advance();
+  }
+
+  DEV void advance() {
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+};

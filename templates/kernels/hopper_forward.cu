@@ -1,0 +1,408 @@
+// clang-format off
+{% set products = [
+  {"n": BLOCK_K, "a_in_registers": Q_REGS, "transposed": false, "adds": false},
+  {"n": BLOCK_K, "a_in_registers": Q_REGS, "transposed": false, "adds": true},
+  {"n": HEAD_DIM_V, "a_in_registers": true, "transposed": true, "adds": true},
+] -%}
+{% include "prelude.cuh" %}
+{% include "ptx/bits.cuh" %}
+{% include "ptx/matrix.cuh" %}
+{% include "ptx/mbarrier.cuh" %}
+{% include "ptx/tma.cuh" %}
+{% include "ptx/wgmma.cuh" %}
+{% include "attention/fragment.cuh" %}
+{% include "attention/rules.cuh" %}
+{% include "attention/scores.cuh" %}
+{% include "attention/softmax.cuh" %}
+{% include "attention/schedule.cuh" %}
+{% include "attention/panels.cuh" %}
+{% include "attention/ring.cuh" %}
+// clang-format on
+// ==== Attention forward on sm_90.
+//
+// Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q query
+// rows; a block is BLOCK_K keys. Each SM runs one thread block, which takes tile after tile.
+//
+// Roles: one thread of the first warpgroup, the producer, picks tiles and starts every load. Each
+// further warpgroup, a consumer, owns 64 rows of the tile. It issues S of one block together with
+// P V of the block before, then computes weights while the others' products run.
+//
+// Protocol: Q, K and V each go through a Ring. A Q slot also carries the Job, so waiting for Q is
+// how consumers learn of the next tile, or of the end. With PINGPONG, consumers issue their
+// products in turn, passing the turn on through named barrier 1 + group.
+//
+// Blocks run from a tile's last visible key downwards. So nothing past that key is ever read, and
+// the ragged block, if any, starts below key 0, where the copy engine fills in zeros.
+
+constexpr int GROUPS = BLOCK_Q / 64;
+constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
+
+using QRing = Ring<Q_AT, Q_BYTES, Q_STAGES, Q_BARRIERS_AT>;
+using KRing = Ring<K_AT, K_BYTES, STAGES, K_BARRIERS_AT>;
+using VRing = Ring<V_AT, V_BYTES, STAGES, V_BARRIERS_AT>;
+
+struct alignas(16) Job {
+  Tile tile;
+  int keys;  // of the batch entry; negative when no tile is left
+
+  DEV bool exists() const { return keys >= 0; }
+};
+
+DEV u32 job_address(const QRing& ring) { return shared_base() + JOBS_AT + sizeof(Job) * ring.slot; }
+
+// The blocks of a tile. A tile that sees nothing still has one, all hidden.
+struct Walk {
+  int key, start;
+
+  DEV bool at_last() const { return key <= start; }
+  DEV void advance() { key -= BLOCK_K; }
+};
+
+DEV Walk walk_of(const Params& p, const Job& job) {
+  const Interval keys = keys_of_any(p, job.tile.row, min(job.tile.row + BLOCK_Q, p.len_q) - 1, job.keys);
+  return {keys.end - BLOCK_K, keys.start};
+}
+
+class Producer {
+ public:
+  DEV explicit Producer(const Params& params) : p(params) {}
+
+  // V runs one block behind K, which is the order in which the consumers want them.
+  DEV void run() {
+    Job job = start_tile(block_index());
+    Walk walk = walk_of(p, job);
+    load_k(job, walk.key);
+    for (int round = 1; job.exists(); ++round) {
+#pragma unroll 1
+      for (; !walk.at_last(); walk.advance()) {
+        load_k(job, walk.key - BLOCK_K);
+        load_v(job, walk.key);
+      }
+      // With one Q slot that is read to the end, the next Q must not hold up this tile's last V.
+      constexpr bool Q_FREES_EARLY = Q_REGS || Q_STAGES > 1;
+      if (!Q_FREES_EARLY) load_v(job, walk.key);
+      const Job next = start_tile(next_index(round));
+      const Walk next_walk = walk_of(p, next);
+      if (next.exists()) load_k(next, next_walk.key);
+      if (Q_FREES_EARLY) load_v(job, walk.key);
+      job = next, walk = next_walk;
+    }
+  }
+
+ private:
+  const Params& p;
+  QRing q_ring;
+  KRing k_ring;
+  VRing v_ring;
+
+  // A fixed schedule deals tiles back and forth, which evens out falling lengths.
+  DEV int next_index(int round) const {
+    if (p.dynamic) return block_count() + atomic_add_global(p.counter, 1);
+    return round * block_count() + (round % 2 ? block_count() - 1 - block_index() : block_index());
+  }
+
+  DEV Job start_tile(int index) {
+    Job job = {tile_at(p, index), -1};
+    if (index < p.tiles) job.keys = key_count(p, job.tile.batch);
+    q_ring.await_free();
+    store_shared(job_address(q_ring), job);
+    if (job.exists()) {
+      fill<BLOCK_Q, HEAD_DIM>(q_ring, p.q, {0, job.tile.row, job.tile.head, job.tile.batch});
+    } else {
+      barrier_arrive_expecting(q_ring.full(), 0);
+    }
+    return job;
+  }
+
+  DEV void load_k(const Job& job, int key) {
+    k_ring.await_free();
+    fill<BLOCK_K, HEAD_DIM>(k_ring, p.k, {0, key, job.tile.head / p.group_k, job.tile.batch});
+  }
+
+  DEV void load_v(const Job& job, int key) {
+    v_ring.await_free();
+    fill<BLOCK_K, HEAD_DIM_V>(v_ring, p.v, {0, key, job.tile.head / p.group_v, job.tile.batch});
+  }
+
+  template <int ROWS, int COLUMNS, class AnyRing>
+  static DEV void fill(AnyRing& ring, const TensorMap& map, Box box) {
+    barrier_arrive_expecting(ring.full(), panels_for(COLUMNS) * Panels<ROWS>::PANEL_BYTES);
+#pragma unroll
+    for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_COLUMNS) {
+      tma_load(Panels<ROWS>{ring.data()}.panel(i), map, box, ring.full());
+    }
+    ring.advance();
+  }
+};
+
+class Consumer {
+ public:
+  DEV Consumer(const Params& params, int warp) : p(params), group(warp / 4), warp_row(16 * warp) {}
+
+  DEV void run() {
+    if (group == GROUPS - 1) pass_turn();
+    Job job = await_job();
+    first_scores(job);
+    while (true) {
+      attend(job);
+      if (!Q_REGS) release_q();
+      Job next;
+      if (CHAIN) next = await_job();
+      if (CHAIN && next.exists()) {  // the next tile's first product goes out with this tile's last
+        issue_scores();
+        issue_values();
+        pass_turn();
+        finish_rows(job.tile);
+        receive_scores<1>();
+        if (Q_REGS) release_q();
+        receive_values();
+        store_output(job.tile);
+        begin_tile(next);
+      } else {
+        issue_values();
+        finish_rows(job.tile);
+        receive_values();
+        store_output(job.tile);
+        if (!CHAIN) next = await_job();
+        if (CHAIN || !next.exists()) break;
+        first_scores(next);
+      }
+      job = next;
+    }
+    if (O_SHARED) tma_await_store_reads();
+  }
+
+ private:
+  const Params& p;
+  const int group, warp_row;
+  QRing q_ring;
+  KRing k_ring;
+  VRing v_ring;
+
+  u32 q[Q_REGS ? 4 * DIM_STEPS : 1];
+  float s[BLOCK_K / 2], o[HEAD_DIM_V / 2];
+  u32 weights[BLOCK_K / 4];
+  Softmax softmax;
+  Walk walk;
+  Interval unmasked;  // the keys that all of this warp's rows see
+  float gain, shrink[2], normaliser[2];
+  bool shrink_due;
+
+  // ---- One tile, from its first scores to its last weights.
+
+  DEV void first_scores(const Job& job) {
+    issue_scores();
+    pass_turn();
+    receive_scores<0>();
+    if (Q_REGS) release_q();
+    begin_tile(job);
+  }
+
+  DEV void begin_tile(const Job& job) {
+    const int first_row = job.tile.row + warp_row;
+    walk = walk_of(p, job);
+    unmasked = keys_of_all(p, first_row, first_row + 15, job.keys);
+    softmax.reset();
+    clear(o);
+    prepare_scores(job);
+  }
+
+  DEV void attend(const Job& job) {
+#pragma unroll 1
+    while (true) {
+      weigh_scores();
+      if (walk.at_last()) return;
+      walk.advance();
+      issue_scores();
+      issue_values();
+      pass_turn();
+      receive_scores<1>();
+      prepare_scores(job);
+      receive_values();
+    }
+  }
+
+  // The part of the softmax that touches neither O nor P, and so can overlap their product.
+  DEV void prepare_scores(const Job& job) {
+    gain = scale_scores(p, s);
+    if (!contains(unmasked, walk.key, BLOCK_K)) {
+      const int first_row = job.tile.row + warp_row;
+      apply_rules(p, s, {first_row + row_of(0), first_row + row_of(1)}, walk.key,
+                  KEY_LENGTHS ? job.keys : p.len_k);
+    }
+    if (!SKIP_MAX) shrink_due = softmax.observe(s, gain, shrink);
+  }
+
+  // With SKIP_MAX the weights are computed on trust, and again in the rare case that they overflow.
+  DEV void weigh_scores() {
+    if constexpr (SKIP_MAX) {
+#pragma unroll 1
+      for (bool observed = softmax.unsettled;; observed = true) {
+        if (observed && softmax.observe(s, gain, shrink)) scale_rows(o, shrink);
+        if (softmax.weigh(s, gain, weights, observed)) return;
+      }
+    } else {
+      if (shrink_due) scale_rows(o, shrink);
+      softmax.weigh(s, gain, weights, true);
+    }
+  }
+
+  // ---- Products.
+
+  DEV void take_turn() const {
+    if (PINGPONG) sync_named(1 + group, 256);
+  }
+  DEV void pass_turn() const {
+    if (PINGPONG) arrive_named(group + 1 == GROUPS ? 1 : group + 2, 256);
+  }
+
+  DEV void issue_scores() {
+    k_ring.await_full();
+    take_turn();
+    const auto queries = Panels<BLOCK_Q>{q_ring.data()}.from_row(64 * group);
+    const Panels<BLOCK_K> keys = {k_ring.data()};
+    const auto rows = [&](int step) {
+      if constexpr (Q_REGS) {
+        return q + 4 * step;
+      } else {
+        return queries.columns_operand(step);
+      }
+    };
+    wgmma_begin();
+    wgmma_set(s, rows(0), keys.columns_operand(0), Flag<false>{});
+#pragma unroll
+    for (int step = 1; step < DIM_STEPS; ++step)
+      wgmma_add(s, rows(step), keys.columns_operand(step), Flag<false>{});
+    wgmma_commit();
+  }
+
+  template <int PENDING>
+  DEV void receive_scores() {
+    wgmma_wait<PENDING>();
+    pin(s);
+    k_ring.release();
+  }
+
+  DEV void issue_values() {
+    v_ring.await_full();
+    const Panels<BLOCK_K> values = {v_ring.data()};
+    pin(o);
+    pin(weights);
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < BLOCK_K / 16; ++step)
+      wgmma_add(o, weights + 4 * step, values.rows_operand(step), Flag<true>{});
+    wgmma_commit();
+  }
+
+  DEV void receive_values() {
+    wgmma_wait<0>();
+    pin(o);
+    v_ring.release();
+  }
+
+  // ---- Into and out of a tile.
+
+  DEV Job await_job() {
+    q_ring.await_full();
+    Job job = load_shared<Job>(job_address(q_ring));
+    job.tile.row = uniform(job.tile.row), job.keys = uniform(job.keys);
+    if constexpr (Q_REGS) {
+      const auto queries = Panels<BLOCK_Q>{q_ring.data()}.from_row(warp_row);
+#pragma unroll
+      for (int step = 0; step < DIM_STEPS; ++step) load_matrices(q + 4 * step, queries.matrices(step));
+      pin(q);
+    }
+    return job;
+  }
+
+  DEV void release_q() {
+    sync_warp();
+    q_ring.release();
+  }
+
+  DEV void finish_rows(const Tile& tile) {
+    softmax.finish(normaliser);
+    if (!p.stats || lane_index() % 4 != 0) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile.row + warp_row + row_of(half);
+      if (row < p.len_q) softmax.store(p.stats, stats_index(p, tile.batch, tile.head, row), half);
+    }
+  }
+
+  // Output elements 2 i and 2 i + 1 of this lane, rounded; zeros past the head dim.
+  DEV u32 output_pair(int i) const {
+    if (2 * i >= HEAD_DIM_V / 2) return 0;
+    return pack_pair<Element>(o[2 * i] * normaliser[i % 2], o[2 * i + 1] * normaliser[i % 2]);
+  }
+
+  DEV void store_output(const Tile& tile) {
+    if constexpr (O_SHARED) {
+      store_through_shared(tile);
+    } else {
+      store_directly(tile);
+    }
+  }
+
+  // Each warp stages and stores its own 16 rows, so there is no barrier between warps.
+  DEV void store_through_shared(const Tile& tile) {
+    const auto staging = Panels<BLOCK_Q>{shared_base() + O_AT}.from_row(warp_row);
+    tma_await_store_reads();
+    sync_warp();
+#pragma unroll
+    for (int step = 0; step < ceil_div(HEAD_DIM_V, 16); ++step) {
+      const int i = 4 * step;
+      const u32 pairs[4] = {output_pair(i), output_pair(i + 1), output_pair(i + 2), output_pair(i + 3)};
+      store_matrices(staging.matrices(step), pairs);
+    }
+    fence_async_proxy();
+    sync_warp();
+    if (lane_index() != 0) return;
+#pragma unroll
+    for (int i = 0; i < panels_for(HEAD_DIM_V); ++i) {
+      tma_store(p.out_map, {PANEL_COLUMNS * i, tile.row + warp_row, tile.head, tile.batch}, staging.panel(i));
+    }
+    tma_commit_stores();
+  }
+
+  // Neighbouring lanes swap a pair, so that a quad writes a whole 32-byte sector.
+  DEV void store_directly(const Tile& tile) {
+    const bool odd = lane_index() % 2;
+    const int column = 8 * odd + lane_index() % 4 / 2 * 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile.row + warp_row + row_of(half);
+      char* to = p.out.row(tile.batch, tile.head, row) + 2 * column;
+#pragma unroll
+      for (int step = 0; step < ceil_div(HEAD_DIM_V, 16); ++step) {
+        const u32 left = output_pair(4 * step + half), right = output_pair(4 * step + 2 + half);
+        const u32 swapped = shuffle_xor(odd ? left : right, 1);
+        const Words<2> four = {odd ? swapped : left, odd ? right : swapped};
+        if (row < p.len_q && 16 * step + 8 * odd < HEAD_DIM_V) store_global(to + 32 * step, four);
+      }
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(const __grid_constant__ Params p) {
+  if (thread_index() == 0) {
+    tma_prefetch_map(p.q);
+    tma_prefetch_map(p.k);
+    tma_prefetch_map(p.v);
+    QRing::init(4 * GROUPS);
+    KRing::init(4 * GROUPS);
+    VRing::init(4 * GROUPS);
+    barrier_init_fence();
+  }
+  sync_block();
+  await_previous_kernel();
+  const int warp = uniform(thread_index() / 32);
+  if (warp < 4) {
+    if constexpr (GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
+    if (thread_index() == 0) Producer(p).run();
+  } else {
+    if constexpr (GROUPS > 1) grow_registers<CONSUMER_REGISTERS>();
+    Consumer(p, warp - 4).run();
+  }
+}
