@@ -3,7 +3,10 @@
 #![cfg_attr(not(feature = "internals"), warn(missing_docs))]
 
 mod arch;
+mod bundle;
+mod cache;
 mod cuda;
+mod db;
 mod error;
 mod files;
 mod kernels;
@@ -16,6 +19,7 @@ mod render;
 mod verify;
 mod workload;
 
+pub use db::{Origin, Source};
 pub use error::{Error, ErrorKind, Result};
 pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder};
 
@@ -27,7 +31,10 @@ pub mod internals {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
     expose!(arch);
+    expose!(bundle);
+    expose!(cache);
     expose!(cuda);
+    expose!(db);
     expose!(files);
     expose!(kernels);
     expose!(plan);

@@ -1,0 +1,186 @@
+//! Cubins on disk, named by a hash of all that went into them.
+//!
+//! An entry is a checksum, the length of the compiler's log, the log and the cubin.
+
+use std::{
+    fs,
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+};
+
+use blake3::Hash;
+use foldhash::HashMap;
+
+use crate::{
+    arch::Arch,
+    cuda::{Compiler, Cubin},
+    error::Result,
+    files,
+    plan::Launch,
+    render::render,
+};
+
+const MAX_ENTRY_BYTES: u64 = 64 << 20;
+
+/// Never fails for the disk's sake: a damaged entry is rebuilt, and one that cannot be written
+/// stays in memory.
+#[derive(Debug)]
+pub struct Cache {
+    root: Option<PathBuf>,
+    /// Made and checked on first use.
+    folder: OnceLock<Option<PathBuf>>,
+    unwritten: Mutex<HashMap<Hash, Cubin>>,
+}
+
+impl Cache {
+    /// A cache under `root`, or in memory alone.
+    pub fn new(root: Option<PathBuf>) -> Self {
+        Self { root, folder: OnceLock::new(), unwritten: Mutex::default() }
+    }
+
+    /// The launch's kernel, compiled if it has to be.
+    pub fn cubin(&self, compiler: &Compiler, launch: &Launch) -> Result<Cubin> {
+        self.compile(compiler, &render(launch)?, launch.kernel.arch)
+    }
+
+    pub fn compile(&self, compiler: &Compiler, source: &str, arch: Arch) -> Result<Cubin> {
+        self.get_or_build(&compiler.fingerprint(arch), source, || compiler.compile(source, arch))
+    }
+
+    /// Where entries are stored, unless that is not possible.
+    pub fn folder(&self) -> Option<&Path> {
+        let open = || {
+            let folder = self.root.as_ref()?.join("kernels");
+            let warn = |cause: &io::Error| {
+                tracing::warn!("keeping kernels in memory, not in {}: {cause}", folder.display())
+            };
+            make_private(&folder).inspect_err(warn).ok()?;
+            Some(folder)
+        };
+        self.folder.get_or_init(open).as_deref()
+    }
+
+    fn get_or_build(
+        &self,
+        fingerprint: &str,
+        source: &str,
+        build: impl FnOnce() -> Result<Cubin>,
+    ) -> Result<Cubin> {
+        let key = blake3::keyed_hash(blake3::hash(fingerprint.as_bytes()).as_bytes(), source.as_bytes());
+        if let Some(cubin) = self.unwritten().get(&key) {
+            return Ok(cubin.clone());
+        }
+        let path = self.folder().map(|folder| folder.join(key.to_hex().as_str()));
+        let stored = path.as_ref().and_then(|path| files::read_limited(path, MAX_ENTRY_BYTES).ok());
+        if let Some(cubin) = stored.and_then(|entry| decode(&key, &entry)) {
+            return Ok(cubin);
+        }
+        let cubin = build()?;
+        let warn = |cause: &io::Error| tracing::info!("keeping a kernel in memory: {cause}");
+        if path.is_none_or(|path| store(&path, &encode(&key, &cubin)).inspect_err(warn).is_err()) {
+            self.unwritten().insert(key, cubin.clone());
+        }
+        Ok(cubin)
+    }
+
+    fn unwritten(&self) -> MutexGuard<'_, HashMap<Hash, Cubin>> {
+        self.unwritten.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Entries are code, so nobody else may be able to put one there.
+fn make_private(folder: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let found = fs::metadata(folder)?;
+    let user = rustix::process::geteuid().as_raw();
+    if ![user, 0].contains(&found.uid()) || found.mode() & 0o022 != 0 {
+        return Err(io::Error::other(
+            "another user can write there; set SDPA_TUNE_CACHE to a folder of your own",
+        ));
+    }
+    Ok(())
+}
+
+/// With no wait for the disk: the checksum catches what a crash leaves.
+fn store(path: &Path, entry: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    make_private(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(entry)?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// The checksum is keyed, so an entry under the wrong name is damaged too.
+fn encode(key: &Hash, cubin: &Cubin) -> Vec<u8> {
+    let body = [&(cubin.log.len() as u32).to_le_bytes(), cubin.log.as_bytes(), &cubin.bytes].concat();
+    [blake3::keyed_hash(key.as_bytes(), &body).as_bytes(), &body[..]].concat()
+}
+
+fn decode(key: &Hash, entry: &[u8]) -> Option<Cubin> {
+    let (_, body) =
+        entry.split_first_chunk().filter(|&(sum, body)| blake3::keyed_hash(key.as_bytes(), body) == *sum)?;
+    let (log_bytes, rest) = body.split_first_chunk()?;
+    let (log, bytes) = rest.split_at_checked(u32::from_le_bytes(*log_bytes) as usize)?;
+    Some(Cubin::new(bytes.to_vec(), String::from_utf8(log.to_vec()).ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    /// Whether asking for this source built it.
+    fn builds(cache: &Cache, fingerprint: &str, source: &str) -> bool {
+        let (cubin, mut built) = (Cubin::new(source.into(), "Used 7 registers".to_owned()), false);
+        let got = cache.get_or_build(fingerprint, source, || {
+            built = true;
+            Ok(cubin.clone())
+        });
+        assert_eq!(got.unwrap(), cubin);
+        built
+    }
+
+    #[test]
+    fn another_source_or_compiler_misses() {
+        let root = tempfile::tempdir().unwrap();
+        let fresh = || Cache::new(Some(root.path().into()));
+        assert!(builds(&fresh(), "13.0", "a") && !builds(&fresh(), "13.0", "a"));
+        assert!(builds(&fresh(), "13.0", "b") && builds(&fresh(), "13.1", "a"));
+        assert_eq!(fs::metadata(fresh().folder().unwrap()).unwrap().mode() & 0o777, 0o700);
+    }
+
+    #[test]
+    fn a_damaged_entry_heals() {
+        let root = tempfile::tempdir().unwrap();
+        let cache = Cache::new(Some(root.path().into()));
+        builds(&cache, "13.0", "kernel");
+        let path = fs::read_dir(cache.folder().unwrap()).unwrap().next().unwrap().unwrap().path();
+        let whole = fs::read(&path).unwrap();
+        for at in 0..whole.len() {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 1;
+            for damaged in [&flipped[..], &whole[..at]] {
+                fs::write(&path, damaged).unwrap();
+                assert!(builds(&cache, "13.0", "kernel"));
+                assert_eq!(fs::read(&path).unwrap(), whole);
+            }
+        }
+    }
+
+    #[test]
+    fn without_a_private_folder_it_stays_in_memory() {
+        let (file, shared) = (tempfile::NamedTempFile::new().unwrap(), tempfile::tempdir().unwrap());
+        let open = shared.path().join("kernels");
+        fs::create_dir(&open).unwrap();
+        fs::set_permissions(&open, fs::Permissions::from_mode(0o777)).unwrap();
+        for root in [None, Some(file.path().into()), Some(shared.path().into())] {
+            let cache = Cache::new(root);
+            assert!(builds(&cache, "13.0", "a") && !builds(&cache, "13.0", "a"));
+        }
+        assert_eq!(fs::read_dir(open).unwrap().count(), 0);
+    }
+}

@@ -1,0 +1,242 @@
+//! Chooses a problem's config: measured for it, measured for a like one, or by rule of thumb.
+
+use std::{
+    cell::LazyCell,
+    fmt,
+    hash::BuildHasher,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use foldhash::{HashMap, fast::FixedState};
+
+use super::{
+    Database, Record,
+    shape::{CUT_OFF, Regime, Shape, Tiles},
+};
+use crate::{
+    arch::Target,
+    error::Result,
+    kernels::{self, Config, Family},
+    plan::Program,
+    problem::Problem,
+    workload::Pattern,
+};
+
+/// The memo holds this many choices, each problem in the one slot that its hash names.
+const MEMO_SLOTS: usize = 4096;
+/// The family that is far ahead on large problems, so another's win holds only close to its shape.
+const FASTEST_AT_SCALE: &str = "hopper";
+
+/// Where a config was found. Earlier sources win over later ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Source {
+    /// The user's tuning database.
+    User,
+    /// The records of a bundle.
+    Bundle,
+    /// The measurements that ship with this crate.
+    Shipped,
+    /// No measurement applied.
+    RuleOfThumb,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::User => "the user's database",
+            Self::Bundle => "the bundle",
+            Self::Shipped => "the shipped database",
+            Self::RuleOfThumb => "the rule of thumb",
+        })
+    }
+}
+
+/// Why a plan has its config. `Display` says so in one line.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    source: Source,
+    exact: bool,
+    pub(crate) record: Option<Arc<Record>>,
+}
+
+impl Origin {
+    /// Where the config was found.
+    pub fn source(&self) -> Source {
+        self.source
+    }
+
+    /// Whether it was measured on this very shape, and not borrowed from a near one.
+    pub fn is_exact(&self) -> bool {
+        self.exact
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(record) = &self.record else { return self.source.fmt(formatter) };
+        let Record { workload, time_us, measured_on, .. } = &**record;
+        let shape =
+            if self.exact { "this shape".to_owned() } else { format!("the nearest shape, {workload}") };
+        write!(formatter, "{}: {shape}, {time_us:.1} µs on {}", self.source, measured_on.gpu)
+    }
+}
+
+/// A config that is legal for its problem, and the steps that prove it.
+#[derive(Debug)]
+pub struct Choice {
+    pub config: Config,
+    pub origin: Origin,
+    pub program: Arc<Program>,
+}
+
+/// A usable record, prepared for comparing.
+struct Entry {
+    record: Arc<Record>,
+    source: Source,
+    other_gpu: bool,
+    shape: Shape,
+    config: Config,
+    tiles: Tiles,
+}
+
+impl Entry {
+    /// Added to the distance, so that the better source wins among records about as near.
+    fn handicap(&self) -> f32 {
+        // Tensors of one shape look alike at dispatch, and few real ones are without structure.
+        let unusual =
+            self.record.workload.mask.tensor.is_some_and(|tensor| tensor.pattern == Pattern::Random);
+        0.1 * f32::from(self.source as u8) + 0.5 * f32::from(self.other_gpu) + 0.05 * f32::from(unusual)
+    }
+}
+
+struct Remembered {
+    problem: Problem,
+    family: Option<&'static str>,
+    choice: Arc<Choice>,
+}
+
+/// The records that apply to one GPU.
+pub struct Dispatcher {
+    target: Target,
+    regimes: HashMap<Regime, Vec<Entry>>,
+    skipped: Vec<String>,
+    memo: Box<[Mutex<Option<Box<Remembered>>>]>,
+}
+
+impl Dispatcher {
+    /// `gpu` is the device's name, where there is a device. Unusable records are skipped with a warning.
+    pub fn new<'a>(
+        target: Target,
+        gpu: Option<&str>,
+        databases: impl IntoIterator<Item = (Source, &'a Database)>,
+    ) -> Self {
+        let (mut regimes, mut skipped) = (HashMap::<_, Vec<_>>::default(), Vec::new());
+        for (source, database) in databases {
+            for record in database.0.values().filter(|record| record.measured_on.arch == target.arch) {
+                match record.checked() {
+                    Ok((problem, config)) => {
+                        let (shape, tiles) = (Shape::of(&problem, &target), Tiles::of(&config));
+                        let other_gpu = gpu
+                            .map_or(record.measured_on.target() != target, |it| it != record.measured_on.gpu);
+                        let entry = Entry { record: record.clone(), source, other_gpu, shape, config, tiles };
+                        regimes.entry(shape.regime).or_default().push(entry);
+                    }
+                    Err(reason) => {
+                        let warning =
+                            format!("skipping the record of {} in {source}: {reason}", record.workload);
+                        tracing::warn!("{warning}");
+                        skipped.push(warning);
+                    }
+                }
+            }
+        }
+        Self { target, regimes, skipped, memo: (0..MEMO_SLOTS).map(|_| Mutex::default()).collect() }
+    }
+
+    /// A warning for each record that cannot be used.
+    pub fn skipped(&self) -> &[String] {
+        &self.skipped
+    }
+
+    /// The best choice, from `family` if one is named.
+    pub fn lookup(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Arc<Choice>> {
+        let name = family.map(Family::name);
+        let Problem { q, k, v, mask, rules, .. } = problem;
+        let hash =
+            FixedState::default().hash_one((q, k, v.strides, mask, rules, problem.scale.to_bits(), name));
+        let slot = || self.memo[hash as usize % MEMO_SLOTS].lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = slot().as_ref().filter(|known| known.problem == *problem && known.family == name)
+        {
+            return Ok(known.choice.clone());
+        }
+        let measured = self.measured(problem, family).next();
+        let choice = Arc::new(measured.map_or_else(|| self.rule_of_thumb(problem, family), Ok)?);
+        *slot() = Some(Box::new(Remembered { problem: *problem, family: name, choice: choice.clone() }));
+        Ok(choice)
+    }
+
+    /// Every choice that applies, the best first and the rule of thumb last.
+    pub fn choices(
+        &self,
+        problem: &Problem,
+        family: Option<&'static dyn Family>,
+    ) -> impl Iterator<Item = Choice> {
+        self.measured(problem, family).chain(self.rule_of_thumb(problem, family))
+    }
+
+    fn measured(
+        &self,
+        problem: &Problem,
+        family: Option<&'static dyn Family>,
+    ) -> impl Iterator<Item = Choice> {
+        let shape = Shape::of(problem, &self.target);
+        let is_at_scale = LazyCell::new(|| {
+            family.is_none()
+                && kernels::default_config(problem, &self.target)
+                    .is_ok_and(|it| it.family().name() == FASTEST_AT_SCALE)
+        });
+        let rank = |entry: &Entry| {
+            let name = entry.config.family().name();
+            if family.is_some_and(|family| family.name() != name) {
+                return None;
+            }
+            if shape.is_exactly(&entry.shape) {
+                return Some((entry.source, entry.handicap()));
+            }
+            let distance = shape.distance(&entry.shape) + shape.padding_penalty(&entry.shape, entry.tiles);
+            let applies = distance <= CUT_OFF
+                && (name == FASTEST_AT_SCALE || shape.is_within_double(&entry.shape) || !*is_at_scale);
+            // Borrowed records of all sources compete, after every exact one.
+            applies.then(|| (Source::RuleOfThumb, distance + entry.handicap()))
+        };
+        let entries = self.regimes.get(&shape.regime).into_iter().flatten();
+        let mut ranked: Vec<_> = entries.filter_map(|entry| Some((rank(entry)?, entry))).collect();
+        ranked.sort_by_key(|&((tier, distance), _)| (tier, distance.to_bits()));
+        ranked.into_iter().filter_map(|((tier, _), entry)| {
+            let program = Arc::new(kernels::program(problem, &entry.config, &self.target).ok()?);
+            let origin = Origin {
+                source: entry.source,
+                exact: tier == entry.source,
+                record: Some(entry.record.clone()),
+            };
+            Some(Choice { config: entry.config.clone(), origin, program })
+        })
+    }
+
+    fn rule_of_thumb(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Choice> {
+        let config = match family {
+            Some(family) if problem.rows() > 0 => {
+                family.supports(problem, &self.target)?;
+                family.default_config(problem, &self.target)
+            }
+            _ => kernels::default_config(problem, &self.target)?,
+        };
+        let program = Arc::new(kernels::program(problem, &config, &self.target)?);
+        Ok(Choice {
+            config,
+            origin: Origin { source: Source::RuleOfThumb, exact: false, record: None },
+            program,
+        })
+    }
+}

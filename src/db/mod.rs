@@ -1,0 +1,161 @@
+//! The tuning database: its files, and the choice of a config from it.
+
+mod lookup;
+mod record;
+mod shape;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    fmt, fs,
+    path::{Path, PathBuf},
+    sync::{Arc, LazyLock},
+};
+
+use include_dir::{Dir, include_dir};
+pub use lookup::{Choice, Dispatcher, Origin, Source};
+pub use record::{Machine, Record, StoredConfig};
+use serde::Deserialize;
+
+use crate::{
+    arch::Arch,
+    error::{Result, error},
+    files,
+    workload::Workload,
+};
+
+pub const FORMAT: u32 = 1;
+pub const MAX_BYTES: u64 = 256 << 20;
+
+/// At most one record for each architecture, GPU name and workload, in that order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Database(BTreeMap<(Arch, String, Workload), Arc<Record>>);
+
+impl Database {
+    /// Every `tuning/sm_*.toml`, as embedded at build time.
+    pub fn shipped() -> Result<&'static Self> {
+        static TUNING: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/tuning");
+        static SHIPPED: LazyLock<Result<Database>> = LazyLock::new(|| {
+            let mut all = Database::default();
+            for file in TUNING.files() {
+                let name = file.path().to_string_lossy();
+                if name.starts_with("sm_") && name.ends_with(".toml") {
+                    all.merge(&Database::parse(file.contents(), &format!("tuning/{name}"))?);
+                }
+            }
+            Ok(all)
+        });
+        SHIPPED.as_ref().map_err(Clone::clone)
+    }
+
+    /// `name` is for errors. Records are kept as written: [`Record::checked`] judges them.
+    pub fn parse(bytes: impl AsRef<[u8]>, name: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Document {
+            format: u32,
+            #[serde(default)]
+            record: Vec<Record>,
+        }
+        let text = files::as_utf8(bytes.as_ref(), name)?;
+        // As `touch` and `mktemp` leave it.
+        if text.trim().is_empty() {
+            return Ok(Self::default());
+        }
+        let document = files::parse_toml::<Document>(text, name);
+        if !document.as_ref().is_ok_and(|document| document.format == FORMAT) {
+            files::check_format(text, name, FORMAT)?;
+        }
+        Ok(document?.record.into_iter().collect())
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(files::read_limited(path, MAX_BYTES)?, &path.display().to_string())
+    }
+
+    /// Like [`read`](Self::read), where a file that is not there yet is an empty database.
+    pub fn read_or_empty(path: &Path) -> Result<Self> {
+        if path.exists() { Self::read(path) } else { Ok(Self::default()) }
+    }
+
+    /// Reads the file, changes it and replaces it, while other processes wait to do the same. A
+    /// file that does not parse is left as it is.
+    pub fn update(path: &Path, change: impl FnOnce(&mut Self)) -> Result<()> {
+        let _lock = lock(path).map_err(|cause| error!(File, "cannot write {}: {cause}", path.display()))?;
+        let mut database = Self::read_or_empty(path)?;
+        change(&mut database);
+        files::write_atomically(path, database.to_string().as_bytes())
+    }
+
+    /// Adds a new measurement, in place of any earlier one.
+    pub fn insert(&mut self, record: Record) {
+        self.0.insert(key(&record), Arc::new(record));
+    }
+
+    /// Adds another database's records. The result does not depend on the order of merging.
+    pub fn merge(&mut self, other: &Self) {
+        other.0.values().for_each(|record| self.keep_better(record.clone()));
+    }
+
+    /// Of two records with one key: a usable one, then one of the current templates, then the faster.
+    fn keep_better(&mut self, record: Arc<Record>) {
+        match self.0.entry(key(&record)) {
+            Entry::Vacant(vacant) => drop(vacant.insert(record)),
+            Entry::Occupied(mut held) => {
+                // The bits of positive floats sort as the floats do.
+                let rank = |it: &Record| {
+                    (
+                        it.checked().is_err(),
+                        !it.measured_on.has_current_templates(),
+                        it.time_us.to_bits(),
+                        it.to_string(),
+                    )
+                };
+                if rank(&record) < rank(held.get()) {
+                    held.insert(record);
+                }
+            }
+        }
+    }
+
+    pub fn get(&self, arch: Arch, gpu: &str, workload: &Workload) -> Option<&Record> {
+        self.0.get(&(arch, gpu.to_owned(), *workload)).map(Arc::as_ref)
+    }
+
+    pub fn records(&self) -> impl ExactSizeIterator<Item = &Record> {
+        self.0.values().map(Arc::as_ref)
+    }
+}
+
+fn key(record: &Record) -> (Arch, String, Workload) {
+    (record.measured_on.arch, record.measured_on.gpu.clone(), record.workload)
+}
+
+/// Locks a hidden file beside the database, as replacing the database would drop a lock on it.
+fn lock(path: &Path) -> std::io::Result<fs::File> {
+    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    let name = format!(".{}.lock", path.file_name().unwrap_or_default().display());
+    let beside: PathBuf = files::create_parent(&path)?.join(name);
+    // Reading is enough where another user made the lock file.
+    let file = fs::File::options().append(true).create(true).open(&beside);
+    let file = file.or_else(|cause| fs::File::open(&beside).map_err(|_| cause))?;
+    file.lock()?;
+    Ok(file)
+}
+
+impl FromIterator<Record> for Database {
+    fn from_iter<I: IntoIterator<Item = Record>>(records: I) -> Self {
+        let mut database = Self::default();
+        records.into_iter().for_each(|record| database.keep_better(Arc::new(record)));
+        database
+    }
+}
+
+/// The text of its file.
+impl fmt::Display for Database {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(formatter, "# Measured and written by sdpa-tune.\nformat = {FORMAT}")?;
+        self.records().try_for_each(|record| write!(formatter, "\n{record}"))
+    }
+}

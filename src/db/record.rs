@@ -1,0 +1,142 @@
+//! One measurement: a workload, its fastest config, and what it was measured on.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+use toml::Value;
+
+use crate::{
+    arch::{Arch, Target},
+    error::{Result, ensure, error},
+    files::as_text,
+    kernels::{self, Config},
+    problem::Problem,
+    render::templates_hash,
+    workload::Workload,
+};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Record {
+    #[serde(rename = "problem")]
+    pub workload: Workload,
+    pub config: StoredConfig,
+    pub time_us: f64,
+    /// The second fastest config's time, if there was a second.
+    pub runner_up_us: Option<f64>,
+    /// The rule of thumb's time, unless that was rejected.
+    pub default_us: Option<f64>,
+    pub measured_on: Machine,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Machine {
+    pub gpu: String,
+    #[serde(with = "as_text")]
+    pub arch: Arch,
+    pub sm_count: u32,
+    pub nvrtc: String,
+    /// The [`templates_hash`] of the kernels that were timed.
+    pub templates: String,
+}
+
+impl Machine {
+    /// For measurements of this release's templates.
+    pub fn new(gpu: &str, target: Target, nvrtc: impl fmt::Display) -> Self {
+        let Target { arch, sm_count } = target;
+        Self {
+            gpu: gpu.to_owned(),
+            arch,
+            sm_count,
+            nvrtc: nvrtc.to_string(),
+            templates: templates_hash().to_owned(),
+        }
+    }
+
+    pub fn target(&self) -> Target {
+        Target { arch: self.arch, sm_count: self.sm_count }
+    }
+
+    pub fn has_current_templates(&self) -> bool {
+        self.templates == templates_hash()
+    }
+}
+
+/// A config as its file spells it, unchecked, so that rewriting the file loses nothing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredConfig {
+    pub family: String,
+    #[serde(flatten)]
+    knobs: BTreeMap<String, Value>,
+}
+
+impl From<&Config> for StoredConfig {
+    fn from(config: &Config) -> Self {
+        let knobs = config.knobs().map(|(knob, value)| {
+            (
+                knob.name.to_owned(),
+                if knob.is_switch() { Value::from(value != 0) } else { Value::from(value) },
+            )
+        });
+        Self { family: config.family().name().to_owned(), knobs: knobs.collect() }
+    }
+}
+
+impl Record {
+    /// The problem and its config, or the reason why this record cannot be used.
+    pub fn checked(&self) -> Result<(Problem, Config)> {
+        let (problem, config) = (self.workload.problem()?, self.parse_config()?);
+        let sm_count = self.measured_on.sm_count;
+        ensure!((1..=4096).contains(&sm_count), Invalid, "sm_count is {sm_count}; no GPU has that many");
+        for time in [Some(self.time_us), self.runner_up_us, self.default_us].into_iter().flatten() {
+            ensure!(time.is_finite() && time > 0.0, Invalid, "a time is {time}; measure again");
+        }
+        kernels::program(&problem, &config, &self.measured_on.target())?;
+        Ok((problem, config))
+    }
+
+    fn parse_config(&self) -> Result<Config> {
+        let StoredConfig { family, knobs } = &self.config;
+        let known = kernels::family(family)?.knobs();
+        // Other templates may have had knobs that these lack. A misspelt knob is told apart by
+        // the one that it displaced.
+        let is_retired = |name: &str| {
+            let displaced =
+                |knob: &str| !knobs.contains_key(knob) && strsim::damerau_levenshtein(knob, name) <= 2;
+            !self.measured_on.has_current_templates()
+                && !known.iter().any(|it| it.name == name || displaced(it.name))
+        };
+        let values = knobs.iter().filter(|(name, _)| !is_retired(name)).map(|(name, value)| {
+            let number = value.as_bool().map(u32::from).or_else(|| value.as_integer()?.try_into().ok());
+            let number = number
+                .ok_or_else(|| error!(Invalid, "{name} is {value}; give a whole number, true or false"))?;
+            Ok((name.as_str(), number))
+        });
+        Config::from_names(family, values.collect::<Result<Vec<_>>>()?)
+    }
+}
+
+/// The record's TOML: a line a field, so that a new measurement changes few of them.
+impl fmt::Display for Record {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fn line(formatter: &mut fmt::Formatter<'_>, key: &str, value: impl Serialize) -> fmt::Result {
+            let mut text = String::new();
+            value.serialize(toml::ser::ValueSerializer::new(&mut text)).map_err(|_| fmt::Error)?;
+            writeln!(formatter, "{key} = {text}")
+        }
+        writeln!(formatter, "[[record]]")?;
+        line(formatter, "problem", self.workload)?;
+        line(formatter, "config", &self.config)?;
+        let times = [
+            ("time_us", Some(self.time_us)),
+            ("runner_up_us", self.runner_up_us),
+            ("default_us", self.default_us),
+        ];
+        for (key, time) in times {
+            // No timer here resolves less than a nanosecond.
+            time.map_or(Ok(()), |time| line(formatter, key, (time * 1e3).round() / 1e3))?;
+        }
+        line(formatter, "measured_on", &self.measured_on)
+    }
+}

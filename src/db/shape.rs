@@ -1,0 +1,148 @@
+//! How much one problem's measurement says about another.
+//!
+//! Distances are in doublings: 1 is as far as twice the keys.
+
+use crate::{
+    arch::Target,
+    kernels::Config,
+    problem::{DType, Problem},
+};
+
+/// Past this distance the rule of thumb knows more than the record.
+pub const CUT_OFF: f32 = 3.5;
+
+/// Problems of different regimes never share a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Regime {
+    head_dims: [u32; 2],
+    /// Of Q, and of K and V.
+    element_bytes: [u32; 2],
+    causal: bool,
+    window: bool,
+    /// Whether the mask tensor is boolean, if there is one.
+    boolean_tensor: Option<bool>,
+    /// Few query rows share each K/V head, so reading the keys is the work.
+    decode_like: bool,
+}
+
+/// What lookup compares. A mask's contents are not known at dispatch, and strides only decide
+/// whether a config is legal.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub regime: Regime,
+    /// Batch, the heads of Q, K and V, and both lengths.
+    sizes: [u32; 6],
+    /// Query rows and keys of one head. Where decode-like, a group's heads count as one.
+    lengths: [u64; 2],
+    /// log₂ of both `lengths` and of the number of such heads in the batch.
+    position: [f32; 3],
+    /// Whether there are rows enough to keep every SM busy several times over.
+    fills_gpu: bool,
+    dtypes: [DType; 2],
+    mask_dtype: Option<DType>,
+    mask_broadcast: [bool; 4],
+    /// log₂ of the window's width.
+    window: f32,
+    /// Whether a causal mask hides most keys from few queries, as one from the top left does.
+    cut_short: bool,
+    key_lengths: bool,
+    softcap: bool,
+}
+
+impl Shape {
+    pub fn of(problem: &Problem, target: &Target) -> Self {
+        let Problem { q, k, v, mask, rules, .. } = problem;
+        let (len_q, len_k) = (problem.len_q(), problem.len_k());
+        let group = u64::from(problem.heads() / k.sizes[1].max(v.sizes[1]).max(1)).max(1);
+        let decode_like = len_q <= 8 || u64::from(len_q) * group <= 64;
+        let packed = if decode_like { group } else { 1 };
+        let lengths = [u64::from(len_q) * packed, len_k.into()];
+        let heads = u64::from(problem.batch()) * u64::from(problem.heads()) / packed;
+        let log2 = |count: u64| (count.max(1) as f32).log2();
+        Self {
+            regime: Regime {
+                head_dims: [problem.head_dim(), problem.head_dim_v()],
+                element_bytes: [q.dtype.bytes(), k.dtype.bytes()],
+                causal: rules.causal.is_some(),
+                window: rules.window.is_some(),
+                boolean_tensor: mask.map(|mask| mask.dtype == DType::Bool),
+                decode_like,
+            },
+            sizes: [problem.batch(), problem.heads(), k.sizes[1], v.sizes[1], len_q, len_k],
+            lengths,
+            position: [lengths[0], lengths[1], heads].map(log2),
+            fills_gpu: heads * lengths[0].div_ceil(128) >= 4 * u64::from(target.sm_count),
+            dtypes: [q.dtype, k.dtype],
+            mask_dtype: mask.map(|mask| mask.dtype),
+            mask_broadcast: mask.map_or([false; 4], |mask| mask.strides.map(|stride| stride == 0)),
+            window: rules
+                .window
+                .map_or(0.0, |(before, after)| log2(u64::from(before) + u64::from(after) + 1)),
+            cut_short: rules.causal.is_some()
+                && rules.visible(len_q.saturating_sub(1), len_q, len_k).end < len_k / 2,
+            key_lengths: rules.key_lengths,
+            softcap: problem.softcap.is_some(),
+        }
+    }
+
+    /// Whether the two are the same to lookup, given that their regime is.
+    pub fn is_exactly(&self, other: &Self) -> bool {
+        self.sizes == other.sizes && self.differences(other) == 0.0
+    }
+
+    pub fn is_within_double(&self, other: &Self) -> bool {
+        self.offsets(other).iter().all(|&offset| offset <= 1.001)
+    }
+
+    pub fn distance(&self, other: &Self) -> f32 {
+        let [rows, keys, heads] = self.offsets(other);
+        // Once the GPU is full, more heads are more of the same.
+        let heads = if self.fills_gpu && other.fills_gpu { heads / 2.0 } else { heads };
+        (rows * rows + keys * keys + heads * heads).sqrt() + self.differences(other)
+    }
+
+    /// The cost of tiles that fit `measured` and leave more padding here: about 1 for a tenth more.
+    pub fn padding_penalty(&self, measured: &Self, tiles: Tiles) -> f32 {
+        let penalty = |axis: usize| {
+            let Some(tile) = tiles.0[axis] else { return 0.0 };
+            // No product is narrower than 16, so shorter lengths all cost the same.
+            let padding = |length: u64| length.max(16).next_multiple_of(tile) as f32 / length.max(16) as f32;
+            12.0 * (padding(self.lengths[axis]) / padding(measured.lengths[axis]) - 1.02).max(0.0)
+        };
+        penalty(0) + penalty(1)
+    }
+
+    fn offsets(&self, other: &Self) -> [f32; 3] {
+        [0, 1, 2].map(|axis| (self.position[axis] - other.position[axis]).abs())
+    }
+
+    fn differences(&self, other: &Self) -> f32 {
+        let broadcast = |axis: usize| self.mask_broadcast[axis] != other.mask_broadcast[axis];
+        let mask_bytes = |shape: &Self| shape.mask_dtype.map(DType::bytes);
+        let weights = [
+            (self.dtypes != other.dtypes, 0.1),
+            (self.key_lengths != other.key_lengths, 0.25),
+            (self.softcap != other.softcap, 0.75),
+            (self.cut_short != other.cut_short, 2.0),
+            (mask_bytes(self) != mask_bytes(other), 0.5),
+            (broadcast(0), 0.25),
+            (broadcast(1), 0.5),
+            // One row for all queries is a far smaller mask than a matrix.
+            (broadcast(2), 1.0),
+            (broadcast(3), 1.0),
+        ];
+        let fixed: f32 = weights.iter().filter(|(differs, _)| *differs).map(|(_, weight)| weight).sum();
+        fixed + (self.window - other.window).abs() / 2.0
+    }
+}
+
+/// A config's `block_q` and `block_k`, where its family has them.
+#[derive(Clone, Copy, Debug)]
+pub struct Tiles([Option<u64>; 2]);
+
+impl Tiles {
+    pub fn of(config: &Config) -> Self {
+        let size = |name| config.knobs().find(|&(knob, size)| knob.name == name && size > 0);
+        Self(["block_q", "block_k"].map(|name| size(name).map(|(_, size)| size.into())))
+    }
+}

@@ -1,0 +1,219 @@
+use std::{fs, thread};
+
+use super::*;
+use crate::{
+    arch::Target,
+    kernels::{self, Config},
+    problem::{DType, Operand, Problem},
+};
+
+const GPU: &str = "Test GPU";
+
+fn target() -> Target {
+    Target::typical(Arch::SM_90)
+}
+
+fn square(length: u32) -> Workload {
+    Workload::new(DType::Bf16, [4, 16, length, 128])
+}
+
+/// A legal `hopper` config with these tiles.
+fn tiled(workload: Workload, block_q: u32, block_k: u32) -> Config {
+    let candidates = kernels::candidates(&workload.problem().unwrap(), &target()).unwrap();
+    let fits = |config: &Config| {
+        let has = |name, size| config.knobs().any(|(knob, value)| knob.name == name && value == size);
+        config.family().name() == "hopper" && has("block_q", block_q) && has("block_k", block_k)
+    };
+    candidates.into_iter().find(fits).unwrap()
+}
+
+fn record(workload: Workload) -> Record {
+    let config = (&tiled(workload, 128, 128)).into();
+    let measured_on = Machine::new(GPU, target(), "13.0");
+    Record { workload, config, time_us: 10.0, runner_up_us: Some(11.5), default_us: None, measured_on }
+}
+
+fn edited(from: &str, to: &str) -> String {
+    let text = Database::from_iter([record(square(1024))]).to_string();
+    assert!(text.contains(from), "{text}");
+    text.replace(from, to)
+}
+
+fn dispatcher(records: impl IntoIterator<Item = Record>) -> Dispatcher {
+    Dispatcher::new(target(), Some(GPU), [(Source::User, &records.into_iter().collect())])
+}
+
+/// The workload of the record that lookup takes.
+fn found(dispatcher: &Dispatcher, workload: Workload) -> Option<Workload> {
+    let choice = dispatcher.lookup(&workload.problem().unwrap(), None).unwrap();
+    choice.origin.record.as_ref().map(|record| record.workload)
+}
+
+#[test]
+fn a_file_is_sorted_and_reads_back() {
+    let database: Database = [4096, 512, 1024].map(square).map(record).into_iter().collect();
+    let text = database.to_string();
+    let places = [512, 1024, 4096].map(|length| text.find(&format!("len_q = {length},")).unwrap());
+    assert!(places.is_sorted() && text.lines().count() == 2 + 3 * 7, "{text}");
+    assert!(text.contains("pingpong = true") || text.contains("pingpong = false"), "{text}");
+    assert_eq!(Database::parse(&text, "db").unwrap(), database);
+    let untidy = format!(
+        "\u{feff}{}",
+        text.replace('\n', "\r\n").replace("bf16", "BFloat16").replace("sm_90", "H100")
+    );
+    assert_eq!(Database::parse(untidy, "db").unwrap(), database);
+}
+
+#[test]
+fn a_bad_file_is_named_with_its_line_and_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("mine.toml");
+    for (text, words) in [
+        (edited("head_dim", "head_dmi"), "line 5: unknown key `head_dmi`; did you mean `head_dim`?"),
+        (edited("time_us", "time_ms"), "line 7: unknown key `time_ms`; did you mean `time_us`?"),
+        (edited("bf16", "bf61"), "line 5: unknown dtype `bf61`"),
+        (edited("= 11.5", "= = 1"), "line 8"),
+        (edited("format = 1", "format = 2\nnovelty = 1"), "has format 2"),
+        (edited("format = 1", ""), "missing field `format`"),
+    ] {
+        fs::write(&path, &text).unwrap();
+        let message = Database::update(&path, |_| ()).unwrap_err().to_string();
+        assert!(message.contains("mine.toml") && message.contains(words), "{message}");
+        assert_eq!(fs::read_to_string(&path).unwrap(), text);
+    }
+}
+
+#[test]
+fn an_edited_record_is_skipped_but_survives_a_rewrite() {
+    for (from, to, words) in [
+        ("block_q = 128", "block_q = 100", "block_q is 100"),
+        ("block_q = 128", "block_q = \"1; evil()\"", "give a whole number"),
+        ("block_q = 128", "blockq = 128", "did you mean `block_q`"),
+        ("\"hopper\"", "\"hoper\"", "did you mean `hopper`"),
+        ("head_dim = 128", "head_dim = 512", "512"),
+        ("sm_count = 132", "sm_count = 0", "sm_count is 0"),
+    ] {
+        let database = Database::parse(edited(from, to), "db").unwrap();
+        let dispatcher = Dispatcher::new(target(), Some(GPU), [(Source::User, &database)]);
+        assert!(dispatcher.skipped().concat().contains(words), "{to}: {:?}", dispatcher.skipped());
+        assert_eq!(found(&dispatcher, square(1024)), None);
+        assert!(database.to_string().contains(to));
+    }
+}
+
+#[test]
+fn a_record_of_other_templates_may_have_retired_knobs() {
+    let checked = |text: String| {
+        let older = text.replace(crate::render::templates_hash(), "0123");
+        Database::parse(older, "db").unwrap().records().next().unwrap().checked().map(|(_, config)| config)
+    };
+    assert_eq!(checked(edited("block_q =", "bygone = 3, block_q =")).unwrap(), tiled(square(1024), 128, 128));
+    assert!(checked(edited("block_q =", "blockq =")).is_err());
+}
+
+#[test]
+fn concurrent_writers_lose_no_record() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = &folder.path().join("new/db.toml");
+    thread::scope(|scope| {
+        for writer in 1..=16 {
+            scope.spawn(move || {
+                Database::update(path, |it| it.insert(record(square(1024 * writer)))).unwrap()
+            });
+        }
+    });
+    assert_eq!(Database::read(path).unwrap().records().len(), 16);
+}
+
+#[test]
+fn merging_keeps_the_faster_current_record_in_any_order() {
+    let timed = |time_us| Record { time_us, ..record(square(1024)) };
+    let mut stale = timed(1.0);
+    stale.measured_on.templates = "0123".to_owned();
+    let mut records = [timed(3.0), stale, timed(2.0)];
+    for _ in 0..3 {
+        records.rotate_left(1);
+        assert_eq!(Database::from_iter(records.clone()), Database::from_iter([timed(2.0)]));
+    }
+}
+
+#[test]
+fn every_shipped_record_is_usable() {
+    for record in Database::shipped().unwrap().records() {
+        assert!(record.checked().is_ok(), "{}: {:?}", record.workload, record.checked());
+    }
+}
+
+#[test]
+fn sources_and_gpus_have_their_order() {
+    let on = |gpu: &str, length| {
+        let mut record = record(square(length));
+        record.measured_on.gpu = gpu.to_owned();
+        record
+    };
+    let user = Database::from_iter([on("Another", 1024), on(GPU, 1024)]);
+    let bundle = Database::from_iter([on(GPU, 1024), on("Another", 2048)]);
+    let shipped = Database::from_iter([on(GPU, 2048), on("Another", 8192), on(GPU, 8192)]);
+    let layers = [(Source::Shipped, &shipped), (Source::User, &user), (Source::Bundle, &bundle)];
+    let dispatcher = Dispatcher::new(target(), Some(GPU), layers);
+    for (length, source, exact, gpu) in [
+        (1024, Source::User, true, GPU),
+        (2048, Source::Bundle, true, "Another"),
+        (8192, Source::Shipped, true, GPU),
+        (9216, Source::Shipped, false, GPU),
+    ] {
+        let origin = dispatcher.lookup(&square(length).problem().unwrap(), None).unwrap().origin.clone();
+        assert_eq!((origin.source(), origin.is_exact()), (source, exact), "{origin}");
+        assert!(origin.to_string().ends_with(gpu), "{origin}");
+    }
+}
+
+#[test]
+fn only_near_shapes_of_like_regime_are_borrowed() {
+    let dispatcher = dispatcher([1024, 8192].map(square).map(record));
+    let near = square(2048);
+    assert_eq!(found(&dispatcher, near), Some(square(1024)));
+    assert_eq!(found(&dispatcher, square(4096)), Some(square(8192)));
+    for like in [
+        Workload { dtype: DType::F16, kv_dtype: DType::F16, ..near },
+        Workload { softcap: true, heads_kv: 4, ..near },
+        Workload { mask: "key-lengths".parse().unwrap(), ..near },
+    ] {
+        assert_eq!(found(&dispatcher, like), Some(square(1024)), "{like}");
+    }
+    for unlike in [
+        square(1 << 17),
+        Workload { causal: true, ..near },
+        Workload { head_dim_v: 64, ..near },
+        Workload { mask: "window:256".parse().unwrap(), ..near },
+        Workload { len_q: 1, ..near },
+    ] {
+        assert_eq!(found(&dispatcher, unlike), None, "{unlike}");
+    }
+}
+
+#[test]
+fn tiles_that_would_pad_lose_to_a_farther_record() {
+    let with = |length, block_k| Record {
+        config: (&tiled(square(length), 128, block_k)).into(),
+        ..record(square(length))
+    };
+    let dispatcher = dispatcher([with(384, 96), with(512, 128)]);
+    assert_eq!(found(&dispatcher, Workload { len_k: 192, ..square(384) }), Some(square(384)));
+    assert_eq!(found(&dispatcher, Workload { len_k: 256, ..square(384) }), Some(square(512)));
+}
+
+#[test]
+fn the_memo_tells_close_problems_apart() {
+    let dispatcher = dispatcher([record(square(1024))]);
+    let builder = Problem::builder(DType::Bf16, [4, 16, 1024, 128]);
+    let others =
+        [builder.clone().softcap(5.0), builder.clone().strides(Operand::Out, [1 << 21, 128, 2048, 1])];
+    for other in others {
+        for problem in [&builder, &other, &builder].map(|builder| builder.build().unwrap()) {
+            let choice = dispatcher.lookup(&problem, None).unwrap();
+            assert_eq!(*choice.program, kernels::program(&problem, &choice.config, &target()).unwrap());
+            assert!(Arc::ptr_eq(&choice, &dispatcher.lookup(&problem, None).unwrap()));
+        }
+    }
+}
