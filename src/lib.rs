@@ -15,6 +15,7 @@ mod problem;
 #[cfg(feature = "cli")]
 mod reference;
 mod render;
+mod runtime;
 #[cfg(feature = "cli")]
 mod verify;
 mod workload;
@@ -22,6 +23,9 @@ mod workload;
 pub use db::{Origin, Source};
 pub use error::{Error, ErrorKind, Result};
 pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder};
+pub use runtime::{Element, Plan, RawTensors, Runtime, RuntimeBuilder, Tensors};
+/// The versions of `cudarc` and `half` whose streams, slices and elements [`Plan::run`] takes.
+pub use {cudarc, half};
 
 /// For this repository's tests and benchmarks. Anything here may change in any release.
 #[cfg(feature = "internals")]

@@ -204,7 +204,8 @@ impl Dispatcher {
             if shape.is_exactly(&entry.shape) {
                 return Some((entry.source, entry.handicap()));
             }
-            let distance = shape.distance(&entry.shape) + shape.padding_penalty(&entry.shape, entry.tiles);
+            let distance = Some(shape.distance(&entry.shape)).filter(|&distance| distance <= CUT_OFF)?;
+            let distance = distance + shape.padding_penalty(&entry.shape, entry.tiles);
             let applies = distance <= CUT_OFF
                 && (name == FASTEST_AT_SCALE || shape.is_within_double(&entry.shape) || !*is_at_scale);
             // Borrowed records of all sources compete, after every exact one.

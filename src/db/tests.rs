@@ -17,18 +17,12 @@ fn square(length: u32) -> Workload {
     Workload::new(DType::Bf16, [4, 16, length, 128])
 }
 
-/// A legal `hopper` config with these tiles.
-fn tiled(workload: Workload, block_q: u32, block_k: u32) -> Config {
-    let candidates = kernels::candidates(&workload.problem().unwrap(), &target()).unwrap();
-    let fits = |config: &Config| {
-        let has = |name, size| config.knobs().any(|(knob, value)| knob.name == name && value == size);
-        config.family().name() == "hopper" && has("block_q", block_q) && has("block_k", block_k)
-    };
-    candidates.into_iter().find(fits).unwrap()
+fn tiled(block_k: u32) -> Config {
+    Config::from_names("hopper", [("block_q", 128), ("block_k", block_k)]).unwrap()
 }
 
 fn record(workload: Workload) -> Record {
-    let config = (&tiled(workload, 128, 128)).into();
+    let config = (&tiled(128)).into();
     let measured_on = Machine::new(GPU, target(), "13.0");
     Record { workload, config, time_us: 10.0, runner_up_us: Some(11.5), default_us: None, measured_on }
 }
@@ -55,7 +49,7 @@ fn a_file_is_sorted_and_reads_back() {
     let text = database.to_string();
     let places = [512, 1024, 4096].map(|length| text.find(&format!("len_q = {length},")).unwrap());
     assert!(places.is_sorted() && text.lines().count() == 2 + 3 * 7, "{text}");
-    assert!(text.contains("pingpong = true") || text.contains("pingpong = false"), "{text}");
+    assert!(text.contains("pingpong = false"), "{text}");
     assert_eq!(Database::parse(&text, "db").unwrap(), database);
     let untidy = format!(
         "\u{feff}{}",
@@ -107,7 +101,7 @@ fn a_record_of_other_templates_may_have_retired_knobs() {
         let older = text.replace(crate::render::templates_hash(), "0123");
         Database::parse(older, "db").unwrap().records().next().unwrap().checked().map(|(_, config)| config)
     };
-    assert_eq!(checked(edited("block_q =", "bygone = 3, block_q =")).unwrap(), tiled(square(1024), 128, 128));
+    assert_eq!(checked(edited("block_q =", "bygone = 3, block_q =")).unwrap(), tiled(128));
     assert!(checked(edited("block_q =", "blockq =")).is_err());
 }
 
@@ -194,10 +188,7 @@ fn only_near_shapes_of_like_regime_are_borrowed() {
 
 #[test]
 fn tiles_that_would_pad_lose_to_a_farther_record() {
-    let with = |length, block_k| Record {
-        config: (&tiled(square(length), 128, block_k)).into(),
-        ..record(square(length))
-    };
+    let with = |length, block_k| Record { config: (&tiled(block_k)).into(), ..record(square(length)) };
     let dispatcher = dispatcher([with(384, 96), with(512, 128)]);
     assert_eq!(found(&dispatcher, Workload { len_k: 192, ..square(384) }), Some(square(384)));
     assert_eq!(found(&dispatcher, Workload { len_k: 256, ..square(384) }), Some(square(512)));

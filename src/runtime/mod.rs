@@ -1,0 +1,100 @@
+//! Plans a problem, then runs it on the caller's stream.
+
+mod builder;
+mod loader;
+mod plan;
+mod raw;
+mod tensors;
+
+use std::{fmt, sync::Arc};
+
+pub use builder::RuntimeBuilder;
+use cudarc::driver::CudaContext;
+use loader::Loader;
+pub use plan::Plan;
+pub use raw::RawTensors;
+pub use tensors::{Element, Tensors};
+
+use crate::{
+    cuda::Executable,
+    db::{Choice, Dispatcher},
+    error::{ErrorKind, Result},
+    kernels::{self, Family},
+    problem::Problem,
+};
+
+/// Finds the best known kernel for a problem on one GPU. Make one, and share it between threads.
+///
+/// Kernels stay loaded for as long as the GPU's context lives, as a CUDA graph may still hold them.
+///
+/// ```no_run
+/// use sdpa_tune::{Causal, DType, Problem, Runtime, Tensors, half::bf16};
+///
+/// let runtime = Runtime::new(0)?;
+/// let plan = runtime.plan(&Problem::builder(DType::Bf16, [2, 8, 1024, 64]).causal(Causal::TopLeft).build()?)?;
+///
+/// let stream = runtime.context().default_stream();
+/// let tensor = || stream.alloc_zeros::<bf16>(2 * 8 * 1024 * 64);
+/// let (q, k, v, mut out) = (tensor()?, tensor()?, tensor()?, tensor()?);
+/// let mut workspace = stream.alloc_zeros::<u8>(plan.workspace_bytes().max(1))?;
+/// plan.run(&stream, Tensors::new(&q, &k, &v, &mut out).workspace(&mut workspace))?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Runtime {
+    dispatcher: Dispatcher,
+    loader: Loader,
+}
+
+impl Runtime {
+    /// A runtime on the primary context of GPU `ordinal`, with the defaults of [`RuntimeBuilder`].
+    pub fn new(ordinal: usize) -> Result<Self> {
+        Self::builder().device(ordinal).build()
+    }
+
+    /// Chooses the GPU, the database, a bundle and the cache.
+    pub fn builder() -> RuntimeBuilder {
+        RuntimeBuilder::default()
+    }
+
+    /// The context that plans run in. Their streams and tensors must belong to it.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.loader.device().context()
+    }
+
+    /// Looks up the problem's config and loads its kernels. It never tunes.
+    ///
+    /// A kernel that is in neither the bundle nor the cache is compiled, which takes seconds. From
+    /// then on planning is cheap enough to repeat on every step of a decode loop.
+    pub fn plan(&self, problem: &Problem) -> Result<Plan> {
+        self.plan_among(problem, None)
+    }
+
+    /// Like [`plan`](Self::plan), with only the kernels of one family, such as `"hopper"`.
+    pub fn plan_with_family(&self, problem: &Problem, family: &str) -> Result<Plan> {
+        self.plan_among(problem, Some(kernels::family(family)?))
+    }
+
+    fn plan_among(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Plan> {
+        let load = |choice: Arc<Choice>| -> Result<Plan> {
+            let function = |launch: &_| self.loader.function(launch);
+            let executable = Executable::new(self.loader.device(), choice.program.clone(), function)?;
+            tracing::trace!("{} from {}", choice.config, choice.origin);
+            Ok(Plan { problem: *problem, choice, executable })
+        };
+        load(self.dispatcher.lookup(problem, family)?).or_else(|cause| {
+            if cause.kind() != ErrorKind::Unavailable {
+                return Err(cause);
+            }
+            // With no NVRTC, a lesser config that the bundle holds is better than none.
+            let mut choices = self.dispatcher.choices(problem, family);
+            let bundled = choices.find(|choice| self.loader.has_bundled(&choice.program));
+            load(Arc::new(bundled.ok_or(cause)?))
+        })
+    }
+}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Runtime").field("gpu", &self.loader.device().name()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,101 @@
+//! A problem with its kernels loaded.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaStream, sys::CUstream};
+
+use super::{RawTensors, Tensors, raw::Needs};
+use crate::{
+    cuda::Executable,
+    db::{Choice, Origin},
+    error::{Result, ensure},
+    problem::Problem,
+};
+
+/// How to solve one [`Problem`] on one GPU.
+///
+/// A plan keeps no state between runs, so any threads, streams and CUDA graphs may use it at once,
+/// each with a workspace of its own.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub(super) problem: Problem,
+    pub(super) choice: Arc<Choice>,
+    pub(super) executable: Executable,
+}
+
+impl Plan {
+    /// The size of the scratch memory that a run needs. It is often 0.
+    pub fn workspace_bytes(&self) -> usize {
+        self.choice.program.workspace_bytes as usize
+    }
+
+    /// The name of the kernel family.
+    pub fn family(&self) -> &str {
+        self.choice.config.family().name()
+    }
+
+    /// The family's knobs and their values, with 0 and 1 for switches. They may differ between releases.
+    pub fn knobs(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.choice.config.knobs().map(|(knob, value)| (knob.name, value))
+    }
+
+    /// Where the config came from.
+    pub fn origin(&self) -> &Origin {
+        &self.choice.origin
+    }
+
+    /// Enqueues the call on `stream`, after checking each tensor's device, dtype, size and alignment.
+    ///
+    /// It does not allocate, compile or wait, and leaves the thread's current context as it was.
+    /// It can be captured in a CUDA graph where cudarc's event tracking is off.
+    pub fn run(&self, stream: &CudaStream, mut tensors: Tensors<'_>) -> Result<()> {
+        let device = self.executable.device();
+        let (ours, theirs) = (device.context(), stream.context());
+        ensure!(
+            ours == theirs,
+            Invalid,
+            "the stream is of another context (GPU {}) than the plan (GPU {}); plan with a runtime on that one",
+            theirs.ordinal(),
+            ours.ordinal()
+        );
+        // Before the slices are bound, and until they are released: cudarc switches context for both.
+        let _current = device.enter()?;
+        let (raw, _released_after_launch) = tensors.bind(&self.needs(), stream)?;
+        // SAFETY: `bind` checked that each slice is of this context and large enough. cudarc keeps a
+        // slice's memory until the work that was enqueued while it was bound has run.
+        unsafe { self.run_raw(stream.cu_stream(), &raw) }
+    }
+
+    /// Like [`run`](Self::run), for memory and streams that cudarc does not own. Only alignment,
+    /// the workspace's size and that nothing is missing can be checked.
+    ///
+    /// ```no_run
+    /// # fn call(plan: &sdpa_tune::Plan, [q, k, v, out, scratch]: [u64; 5]) -> sdpa_tune::Result<()> {
+    /// let tensors = sdpa_tune::RawTensors::new(q, k, v, out).workspace(scratch, plan.workspace_bytes());
+    /// // SAFETY: the buffers were allocated for the plan's problem, and null is the default stream.
+    /// unsafe { plan.run_raw(std::ptr::null_mut(), &tensors) }
+    /// # }
+    /// ```
+    ///
+    /// # Safety
+    /// `stream` belongs to the runtime's context. Every address is of device memory that covers its
+    /// tensor's shape and strides, and stays valid until the call has run. The output, the
+    /// statistics and the workspace overlap nothing else.
+    pub unsafe fn run_raw(&self, stream: CUstream, tensors: &RawTensors) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.executable.run(stream, tensors.checked(&self.needs())?) }
+    }
+
+    fn needs(&self) -> Needs<'_> {
+        Needs { problem: &self.problem, workspace_bytes: self.choice.program.workspace_bytes }
+    }
+}
+
+#[cfg(feature = "internals")]
+impl Plan {
+    /// For benchmarks that compare a run with its bare launches.
+    #[doc(hidden)]
+    pub fn executable(&self) -> &Executable {
+        &self.executable
+    }
+}

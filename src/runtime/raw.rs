@@ -1,0 +1,183 @@
+//! A call's buffers as addresses, and what a plan needs of each.
+
+use crate::{
+    cuda::Addresses,
+    error::{Result, ensure, error},
+    plan::{Binder, Role},
+    problem::{DType, Layout, Problem},
+};
+
+pub(super) const ROLES: [Role; 8] =
+    [Role::Q, Role::K, Role::V, Role::Out, Role::Mask, Role::KeyLengths, Role::Stats, Role::Workspace];
+
+/// The device addresses of a call, for [`Plan::run_raw`](super::Plan::run_raw). 0 stands for none.
+/// [`Tensors`](super::Tensors) says what each holds.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct RawTensors {
+    pub(super) addresses: Addresses,
+    pub(super) workspace_bytes: usize,
+}
+
+impl RawTensors {
+    /// The addresses of the first elements of Q, K, V and the output.
+    pub fn new(q: u64, k: u64, v: u64, out: u64) -> Self {
+        let addresses = [(Role::Q, q), (Role::K, k), (Role::V, v), (Role::Out, out)].into_iter().collect();
+        Self { addresses, workspace_bytes: 0 }
+    }
+
+    /// The mask tensor.
+    pub fn mask(self, address: u64) -> Self {
+        self.with(Role::Mask, address)
+    }
+
+    /// The number of keys of each batch entry.
+    pub fn key_lengths(self, address: u64) -> Self {
+        self.with(Role::KeyLengths, address)
+    }
+
+    /// Where to write the row statistics.
+    pub fn stats(self, address: u64) -> Self {
+        self.with(Role::Stats, address)
+    }
+
+    /// Scratch memory, and its size.
+    pub fn workspace(self, address: u64, bytes: usize) -> Self {
+        Self { workspace_bytes: bytes, ..self.with(Role::Workspace, address) }
+    }
+
+    fn with(mut self, role: Role, address: u64) -> Self {
+        self.addresses.set(role, address);
+        self
+    }
+
+    pub(super) fn checked(&self, needs: &Needs<'_>) -> Result<&Addresses> {
+        needs.check_size(Role::Workspace, self.workspace_bytes)?;
+        ROLES.into_iter().try_for_each(|role| needs.check_address(role, self.addresses.address(role)))?;
+        Ok(&self.addresses)
+    }
+}
+
+/// What a plan needs of the buffers of a run.
+pub(super) struct Needs<'a> {
+    pub problem: &'a Problem,
+    pub workspace_bytes: u64,
+}
+
+impl Needs<'_> {
+    fn layout(&self, role: Role) -> Option<&Layout> {
+        match role {
+            Role::Q => Some(&self.problem.q),
+            Role::K => Some(&self.problem.k),
+            Role::V => Some(&self.problem.v),
+            Role::Out => Some(&self.problem.out),
+            Role::Mask => self.problem.mask.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// The size and alignment of a buffer, unless the problem has no place for one.
+    fn memory(&self, role: Role) -> Option<(u64, u32)> {
+        match role {
+            Role::KeyLengths => {
+                self.problem.rules.key_lengths.then(|| (4 * u64::from(self.problem.batch()), 4))
+            }
+            Role::Stats => Some((self.problem.stats_bytes(), 8)),
+            Role::Workspace => Some((self.workspace_bytes, 16)),
+            _ => self.layout(role).map(|layout| (layout.span_bytes(), layout.alignment)),
+        }
+    }
+
+    pub fn check_dtype(&self, role: Role, holds: &[DType], type_name: &str) -> Result<()> {
+        match self.layout(role).map(|layout| layout.dtype) {
+            Some(dtype) if !holds.contains(&dtype) => Err(error!(
+                Invalid,
+                "{role:?} is a slice of {type_name}, and the problem has it as {dtype}; make them agree"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_size(&self, role: Role, bytes: usize) -> Result<()> {
+        let needed = self.memory(role).map_or(0, |(needed, _)| needed);
+        ensure!(
+            bytes as u64 >= needed,
+            Invalid,
+            "{role:?} has {bytes} bytes and needs {needed}{}; pass a buffer that large",
+            self.layout(role)
+                .map(|it| format!(" for shape {:?} and strides {:?}", it.sizes, it.strides))
+                .unwrap_or_default()
+        );
+        Ok(())
+    }
+
+    fn check_address(&self, role: Role, address: u64) -> Result<()> {
+        let Some((bytes, alignment)) = self.memory(role) else {
+            ensure!(
+                address == 0,
+                Invalid,
+                "{role:?} is given, and the problem has none; declare it in the builder"
+            );
+            return Ok(());
+        };
+        ensure!(
+            address != 0 || bytes == 0 || role == Role::Stats,
+            Invalid,
+            "{role:?} is missing; the problem needs it"
+        );
+        ensure!(
+            address.is_multiple_of(alignment.into()) || bytes == 0,
+            Invalid,
+            "{role:?} at {address:#x} is not aligned to {alignment} bytes; {}",
+            if self.layout(role).is_some() {
+                "move it, or state its alignment in the builder"
+            } else {
+                "move it"
+            }
+        );
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::problem::Operand;
+
+    fn problem() -> Problem {
+        let builder = Problem::builder(DType::Bf16, [2, 1, 5, 8]).strides(Operand::K, [100, 0, 16, 1]);
+        builder.alignment(Operand::V, 2).key_lengths().build().unwrap()
+    }
+
+    #[test]
+    fn addresses_are_present_and_aligned() {
+        let needs = Needs { problem: &problem(), workspace_bytes: 64 };
+        let good = RawTensors::new(256, 512, 770, 1024).key_lengths(2052).workspace(4096, 64);
+        assert!(good.checked(&needs).is_ok() && good.stats(8).checked(&needs).is_ok());
+        for (tensors, words) in [
+            (good.with(Role::K, 514), "K at 0x202 is not aligned to 16"),
+            (good.with(Role::Out, 0), "Out is missing"),
+            (good.key_lengths(0), "KeyLengths is missing"),
+            (good.mask(256), "Mask is given"),
+            (good.stats(4), "Stats at 0x4"),
+            (good.workspace(4096, 63), "Workspace has 63 bytes and needs 64"),
+            (good.workspace(0, 64), "Workspace is missing"),
+        ] {
+            let message = tensors.checked(&needs).unwrap_err().to_string();
+            assert!(message.contains(words), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_slice_covers_its_strides_in_its_dtype() {
+        let needs = Needs { problem: &problem(), workspace_bytes: 0 };
+        for (role, bytes) in [(Role::K, 2 * (100 + 64 + 8)), (Role::KeyLengths, 8), (Role::Stats, 80)] {
+            assert!(
+                needs.check_size(role, bytes).is_ok() && needs.check_size(role, bytes - 1).is_err(),
+                "{role:?}"
+            );
+        }
+        assert!(needs.check_dtype(Role::Q, &[DType::Bf16], "bf16").is_ok());
+        assert!(needs.check_dtype(Role::Q, &[DType::F16], "f16").is_err());
+    }
+}

@@ -1,0 +1,194 @@
+//! The public API on a GPU. Without one, these tests show as ignored.
+
+use std::{env, process::Command, sync::Arc, thread};
+
+use libtest_mimic::{Arguments, Failed, Trial};
+use sdpa_tune::{
+    Causal, DType, ErrorKind, Plan, Problem, ProblemBuilder, Runtime, Source, Tensors,
+    cudarc::driver::{CudaSlice, CudaStream, result::ctx, sys},
+    half::{bf16, f16},
+    internals::{
+        bundle::Bundle,
+        cache::Cache,
+        cuda::Device,
+        db::{Database, Machine, Record},
+        kernels,
+        workload::Workload,
+    },
+};
+
+type Outcome = Result<(), Failed>;
+
+const SHAPE: [usize; 4] = [2, 2, 200, 64];
+const ROWS: usize = SHAPE[0] * SHAPE[1] * SHAPE[2];
+const ELEMENTS: usize = ROWS * SHAPE[3];
+/// Set for the child process that has a bundle and no NVRTC.
+const BUNDLE_ONLY: &str = "RUNTIME_TEST_BUNDLE_ONLY";
+
+fn causal() -> ProblemBuilder {
+    Problem::builder(DType::Bf16, SHAPE).causal(Causal::TopLeft)
+}
+
+/// Every score is 0 and each value is its key's position, so a row that sees `n` keys is `(n - 1) / 2`.
+struct Buffers {
+    stream: Arc<CudaStream>,
+    zeros: CudaSlice<bf16>,
+    values: CudaSlice<bf16>,
+    out: CudaSlice<bf16>,
+    workspace: CudaSlice<u8>,
+}
+
+impl Buffers {
+    fn new(runtime: &Runtime) -> Result<Self, Failed> {
+        let stream = runtime.context().new_stream()?;
+        let positions: Vec<_> =
+            (0..ELEMENTS).map(|at| bf16::from_f32((at / SHAPE[3] % SHAPE[2]) as f32)).collect();
+        Ok(Self {
+            zeros: stream.alloc_zeros(ELEMENTS)?,
+            values: stream.clone_htod(&positions)?,
+            out: stream.clone_htod(&vec![bf16::NAN; ELEMENTS])?,
+            workspace: stream.alloc_zeros(1 << 24)?,
+            stream,
+        })
+    }
+
+    fn tensors(&mut self) -> Tensors<'_> {
+        Tensors::new(&self.zeros, &self.zeros, &self.values, &mut self.out).workspace(&mut self.workspace)
+    }
+
+    fn run(&mut self, plan: &Plan) -> sdpa_tune::Result<()> {
+        plan.run(&self.stream.clone(), self.tensors())
+    }
+
+    fn check(&self, keys_of_row: impl Fn(usize) -> usize) -> Outcome {
+        for (at, got) in self.stream.clone_dtoh(&self.out)?.into_iter().enumerate() {
+            let (got, expected) = (got.to_f32(), (keys_of_row(at / SHAPE[3]) - 1) as f32 / 2.0);
+            assert!((got - expected).abs() <= expected / 128.0, "element {at} is {got}, not {expected}");
+        }
+        Ok(())
+    }
+
+    fn check_causal(&self) -> Outcome {
+        self.check(|row| row % SHAPE[2] + 1)
+    }
+}
+
+fn key_lengths_go_in_and_stats_come_out() -> Outcome {
+    let runtime = Runtime::new(0)?;
+    let plan = runtime.plan(&Problem::builder(DType::Bf16, SHAPE).key_lengths().build()?)?;
+    let mut buffers = Buffers::new(&runtime)?;
+    let stream = buffers.stream.clone();
+    let (lengths, mut stats) = (stream.clone_htod(&[7, 131])?, stream.clone_htod(&vec![f32::NAN; 2 * ROWS])?);
+    plan.run(&stream, buffers.tensors().key_lengths(&lengths).stats(&mut stats))?;
+    let keys = |row| if row < ROWS / 2 { 7 } else { 131 };
+    for (row, pair) in stream.clone_dtoh(&stats)?.chunks(2).enumerate() {
+        assert!((pair[0] + pair[1].ln() - (keys(row) as f32).ln()).abs() < 1e-2, "row {row} has {pair:?}");
+    }
+    buffers.check(keys)
+}
+
+fn bad_slices_are_refused_and_the_next_call_works() -> Outcome {
+    let runtime = Runtime::new(0)?;
+    let plan = runtime.plan(&causal().build()?)?;
+    let mut buffers = Buffers::new(&runtime)?;
+    let Buffers { stream, zeros, out, workspace, .. } = &mut buffers;
+    let (halves, long) = (stream.alloc_zeros::<f16>(ELEMENTS)?, stream.alloc_zeros::<bf16>(ELEMENTS + 1)?);
+    let zeros = &*zeros;
+    for (outcome, words) in [
+        (plan.run(stream, Tensors::new(zeros, &zeros.slice(8..), zeros, out)), "K has"),
+        (plan.run(stream, Tensors::new(zeros, &halves, &halves, out)), "K is a slice of f16"),
+        (
+            plan.run(stream, Tensors::new(&long.slice(1..), zeros, zeros, out).workspace(workspace)),
+            "not aligned",
+        ),
+        (runtime.plan_with_family(&causal().build()?, "hoper").map(drop), "did you mean `hopper`"),
+    ] {
+        let error = outcome.unwrap_err();
+        assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(words), "{error:?}");
+    }
+    buffers.run(&plan)?;
+    buffers.check_causal()
+}
+
+fn a_fresh_thread_is_left_without_a_context() -> Outcome {
+    let mut buffers = Buffers::new(&Runtime::new(0)?)?;
+    let call = || -> Outcome {
+        buffers.run(&Runtime::new(0)?.plan(&causal().build()?)?)?;
+        assert_eq!(ctx::get_current()?, None);
+        Ok(())
+    };
+    thread::scope(|scope| scope.spawn(call).join().unwrap())?;
+    buffers.check_causal()
+}
+
+fn a_cold_call_can_be_captured() -> Outcome {
+    let runtime = Runtime::new(0)?;
+    // SAFETY: one stream does all the work.
+    unsafe { runtime.context().disable_event_tracking() };
+    let mut buffers = Buffers::new(&runtime)?;
+    buffers.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+    let enqueued = Runtime::new(0).and_then(|cold| buffers.run(&cold.plan(&causal().build()?)?));
+    let graph = buffers.stream.end_capture(sys::CUgraphInstantiate_flags_enum(0));
+    enqueued?;
+    graph?.ok_or("nothing was captured")?.launch()?;
+    buffers.check_causal()
+}
+
+fn a_bundle_needs_no_nvrtc() -> Outcome {
+    let (device, folder) = (Device::open(0)?, tempfile::tempdir()?);
+    let (target, compiler) = (device.target(), device.compiler()?);
+    let workload = Workload { causal: true, ..Workload::new(DType::Bf16, SHAPE.map(|size| size as u32)) };
+    let config = kernels::default_config(&workload.problem()?, &target)?;
+    let measured_on = Machine::new(device.name(), target, compiler.version());
+    let record = Record {
+        workload,
+        config: (&config).into(),
+        time_us: 1.0,
+        runner_up_us: None,
+        default_us: None,
+        measured_on,
+    };
+    let mut bundle = Bundle::new(Database::from_iter([record]));
+    for launch in kernels::program(&workload.problem()?, &config, &target)?.launches() {
+        bundle.add(launch, &Cache::new(None).cubin(compiler, launch)?.bytes, compiler.version());
+    }
+    let (path, missing) = (folder.path().join("test.bundle"), folder.path().join("missing"));
+    bundle.write(&path)?;
+    let variables = [("SDPA_TUNE_BUNDLE", &path), ("SDPA_TUNE_NVRTC", &missing), ("SDPA_TUNE_DB", &missing)];
+    let child = Command::new(env::current_exe()?).env(BUNDLE_ONLY, "1").envs(variables).output()?;
+    assert!(child.status.success(), "{}", String::from_utf8_lossy(&child.stderr));
+    Ok(())
+}
+
+fn with_only_a_bundle() -> Outcome {
+    let runtime = Runtime::new(0)?;
+    let error = runtime.plan(&Problem::builder(DType::F16, SHAPE).build()?).unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Unavailable && error.to_string().contains("The bundle lacks it"),
+        "{error}"
+    );
+    let plan = runtime.plan(&causal().build()?)?;
+    assert!(plan.origin().source() == Source::Bundle && plan.origin().is_exact(), "{}", plan.origin());
+    let mut buffers = Buffers::new(&runtime)?;
+    buffers.run(&plan)?;
+    buffers.check_causal()
+}
+
+fn main() {
+    if env::var_os(BUNDLE_ONLY).is_some() {
+        return with_only_a_bundle().unwrap();
+    }
+    let no_gpu = !Device::count().is_ok_and(|count| count > 0);
+    macro_rules! trials {
+        ($($test:ident,)*) => { vec![$(Trial::test(stringify!($test), $test).with_ignored_flag(no_gpu)),*] };
+    }
+    let trials = trials![
+        key_lengths_go_in_and_stats_come_out,
+        bad_slices_are_refused_and_the_next_call_works,
+        a_fresh_thread_is_left_without_a_context,
+        a_cold_call_can_be_captured,
+        a_bundle_needs_no_nvrtc,
+    ];
+    // A capture in global mode forbids other threads to allocate or wait.
+    libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials).exit();
+}
