@@ -159,6 +159,20 @@ impl Stream {
             .during("filling a buffer")
     }
 
+    /// Repeats the `period` bytes at `offset` until the buffer ends.
+    pub fn repeat(&self, buffer: &Buffer, offset: usize, period: usize) -> Result<()> {
+        let (_current, from) = (self.device.enter()?, buffer.address_of(offset, period)?);
+        let (mut filled, total) = (period, buffer.bytes - offset);
+        while 0 < filled && filled < total {
+            let bytes = filled.min(total - filled);
+            // SAFETY: both ranges are in the buffer, and they do not overlap.
+            unsafe { result::memcpy_dtod_async(from + filled as u64, from, bytes, self.handle) }
+                .during("copying on the GPU")?;
+            filled += bytes;
+        }
+        Ok(())
+    }
+
     /// Marks the end of the work so far.
     pub fn record(&self) -> Result<Event> {
         let _current = self.device.enter()?;

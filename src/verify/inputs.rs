@@ -1,9 +1,12 @@
 //! Seeded contents for a problem's tensors.
 
-use super::tensor::HostTensor;
+use super::tensor::{HostTensor, POISON, lowest};
 use crate::{
+    error::Result,
+    plan::Role,
     problem::{DType, Layout, Operand, Problem},
     reference::{Elements, Row},
+    workload::{Fill, MaskTensor, Pattern, Workload},
 };
 
 /// Everything that a call reads.
@@ -18,6 +21,23 @@ pub struct Inputs {
     pub key_lengths: Option<Vec<i32>>,
 }
 
+/// One buffer of a call, and what it holds beforehand.
+#[derive(Clone, Copy, Debug)]
+pub struct Contents<'a> {
+    pub role: Role,
+    pub bytes: u64,
+    /// Repeated to fill the buffer.
+    pub period: &'a [u8],
+    /// How far past a multiple of 16 its address must be, to be no better aligned than promised.
+    pub misalignment: u32,
+}
+
+impl Contents<'_> {
+    pub fn is_input(&self) -> bool {
+        !matches!(self.role, Role::Out | Role::Stats | Role::Workspace)
+    }
+}
+
 impl Inputs {
     /// Cheap at any size: normal values, a random mask, and key lengths from a quarter to all.
     pub fn random(problem: &Problem, seed: u64) -> Self {
@@ -29,19 +49,43 @@ impl Inputs {
             }
             _ => normal(Operand::Mask, layout),
         };
-        let (keys, last) = (u64::from(problem.len_k()), u64::from(problem.batch().max(2)) - 1);
-        let key_length = |batch: u32| (keys - (keys - keys / 4) * u64::from(batch) / last) as i32;
+        let key_length = |batch| padded_length(batch, problem.batch(), problem.len_k()) as i32;
         Self {
             problem: *problem,
             q: normal(Operand::Q, problem.q),
             k: normal(Operand::K, problem.k),
             v: normal(Operand::V, problem.v),
             mask: problem.mask.map(mask),
-            key_lengths: problem
-                .rules
-                .key_lengths
-                .then(|| (0..problem.batch()).rev().map(key_length).collect()),
+            key_lengths: problem.rules.key_lengths.then(|| (0..problem.batch()).map(key_length).collect()),
         }
+    }
+
+    /// Like [`random`](Self::random), with the workload's own mask.
+    pub fn of_workload(workload: &Workload, seed: u64) -> Result<Self> {
+        let mut inputs = Self::random(&workload.problem()?, seed);
+        let generate = |(tensor, layout)| generated_mask(tensor, layout, Noise::new(seed, Operand::Mask));
+        inputs.mask = workload.mask.tensor.zip(inputs.problem.mask).map(generate);
+        Ok(inputs)
+    }
+
+    /// Every buffer of a call. Those that it writes start as poison.
+    pub fn buffers(&self, workspace_bytes: u64, with_stats: bool) -> Vec<Contents<'_>> {
+        let aligned = |role, bytes, period| Contents { role, bytes, period, misalignment: 0 };
+        let tensor = |role, layout: &Layout, period| Contents {
+            misalignment: layout.alignment % 16,
+            ..aligned(role, layout.span_bytes(), period)
+        };
+        let inputs = [(Role::Q, &self.q), (Role::K, &self.k), (Role::V, &self.v)];
+        let inputs = inputs.into_iter().chain(self.mask.iter().map(|mask| (Role::Mask, mask)));
+        let mut buffers: Vec<_> =
+            inputs.map(|(role, input)| tensor(role, input.layout(), input.period())).collect();
+        if let Some(lengths) = &self.key_lengths {
+            buffers.push(aligned(Role::KeyLengths, 4 * lengths.len() as u64, bytemuck::cast_slice(lengths)));
+        }
+        buffers.push(tensor(Role::Out, &self.problem.out, &[POISON]));
+        buffers.push(aligned(Role::Workspace, workspace_bytes, &[POISON]));
+        buffers.extend(with_stats.then(|| aligned(Role::Stats, self.problem.stats_bytes(), &[POISON])));
+        buffers
     }
 
     /// `None` for the output, and for a mask that the problem lacks.
@@ -53,6 +97,44 @@ impl Inputs {
             Operand::Mask => self.mask.as_ref(),
             Operand::Out => None,
         }
+    }
+}
+
+/// From a quarter of the keys in the first batch entry to all in the last.
+fn padded_length(batch: u32, batches: u32, keys: u32) -> u32 {
+    let padding = u64::from(keys - keys / 4) * u64::from(batches - 1 - batch) / u64::from(batches.max(2) - 1);
+    keys - padding as u32
+}
+
+pub fn generated_mask(tensor: MaskTensor, layout: Layout, noise: Noise) -> HostTensor {
+    let [batches, _, len_q, len_k] = layout.sizes;
+    let (visible, hidden) = match tensor.fill {
+        Fill::Boolean => (1.0, 0.0),
+        Fill::Additive => (0.0, f32::NEG_INFINITY),
+        Fill::Min => (0.0, lowest(layout.dtype)),
+    };
+    let mark = |seen: bool| if seen { visible } else { hidden };
+    let causal_from = |first_key: &dyn Fn(u32) -> u32| {
+        let first_keys: Vec<_> = (0..len_q).map(first_key).collect();
+        HostTensor::from_fn(layout, |[.., query, key]| {
+            mark((first_keys[query as usize]..=query).contains(&key))
+        })
+    };
+    match tensor.pattern {
+        Pattern::AllTrue => HostTensor::repeating(layout, |_| visible),
+        Pattern::Random => HostTensor::repeating(layout, |at| mark(noise.chance(at, 0.5))),
+        Pattern::Bias => HostTensor::repeating(layout, |at| noise.normal(at)),
+        Pattern::Padding => {
+            HostTensor::from_fn(layout, |[batch, .., key]| mark(key < padded_length(batch, batches, len_k)))
+        }
+        Pattern::Causal => causal_from(&|_| 0),
+        Pattern::Window(width) => causal_from(&|query| (query + 1).saturating_sub(width)),
+        Pattern::Documents(count) => causal_from(&|query| {
+            // Document `n` starts at the share `(n / count)^1.5` of the keys.
+            let (count, keys) = (f64::from(count), f64::from(len_k));
+            let document = ((f64::from(query) / keys).powf(2.0 / 3.0) * count).floor().min(count - 1.0);
+            (((document / count).powf(1.5) * keys).ceil() as u32).min(query)
+        }),
     }
 }
 
@@ -100,6 +182,20 @@ impl Noise {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn workloads_get_their_mask_patterns() {
+        let row = |mask: &str, row| {
+            let workload =
+                Workload { mask: mask.parse().unwrap(), ..Workload::new(DType::F16, [2, 3, 8, 8]) };
+            Inputs::of_workload(&workload, 0).unwrap().row(Operand::Mask, row, 6)
+        };
+        assert_eq!(row("window-tensor:2", [1, 2, 3]), [0.0, 0.0, 1.0, 1.0, 0.0, 0.0]);
+        assert_eq!(row("documents:2", [0, 0, 2]), [1.0, 1.0, 1.0, 0.0, 0.0, 0.0]);
+        assert_eq!(row("documents:2", [0, 0, 4]), [0.0, 0.0, 0.0, 1.0, 1.0, 0.0]);
+        assert_eq!(row("padding:min", [0, 1, 7])[1..3], [0.0, -65504.0]);
+        assert_eq!(row("padding:additive", [1, 1, 7]), [0.0; 6]);
+    }
 
     #[test]
     fn the_noise_is_standard_normal_and_uncorrelated() {
