@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     error::{Error, Result, ensure, error, suggestion},
     files::as_text,
-    problem::{Causal, DType, Operand, Problem, Rules},
+    problem::{Causal, DType, Operand, Problem, ProblemBuilder, Rules},
 };
 
 /// The cap of a workload with `softcap`. Its value has no bearing on speed.
@@ -54,6 +54,11 @@ impl Workload {
     /// Q, K, V and the output are views of `[batch, length, heads, dim]` memory, as a projection
     /// leaves them. A mask tensor is contiguous in its [`mask_shape`](Self::mask_shape).
     pub fn problem(&self) -> Result<Problem> {
+        self.builder().build()
+    }
+
+    /// The [`problem`](Self::problem), still open to change.
+    pub fn builder(&self) -> ProblemBuilder {
         let q_shape = [self.batch, self.heads, self.len_q, self.head_dim].map(|size| size as usize);
         let mut builder = Problem::builder(self.dtype, q_shape)
             .heads_kv(self.heads_kv as usize)
@@ -89,7 +94,7 @@ impl Workload {
             (0..3).filter(|&axis| shape[axis] == 1).for_each(|axis| strides[axis] = 0);
             builder = builder.mask(tensor.dtype(self.dtype)).strides(Operand::Mask, strides);
         }
-        builder.build()
+        builder
     }
 
     /// The shape of the mask tensor before it is broadcast, if there is one.

@@ -67,7 +67,7 @@ impl Expected {
     /// Rows outside the sample must be finite, so fill both buffers with [`super::POISON`] before the run.
     pub fn check(&self, out: &[u8], stats: Option<&[u8]>) -> Result<Accuracy, Mismatch> {
         let layout = &self.problem.out;
-        let accuracy = self.check_rows(|row| read_row(layout, out, row).collect())?;
+        let accuracy = self.check_rows(self.rows().map(|row| read_row(layout, out, row).collect()))?;
         if (self.rows.len() as u64) < row_count(layout) {
             let rows = (0..row_count(layout)).into_par_iter().map(|index| nth_row(layout, index));
             if let Some(row) = rows.find_first(|&row| !read_row(layout, out, row).all(f32::is_finite)) {
@@ -78,14 +78,35 @@ impl Expected {
         Ok(accuracy)
     }
 
-    /// Checks only the rows that have a reference, for an output too large to fetch.
-    pub fn check_rows(&self, mut read: impl FnMut(Row) -> Vec<f32>) -> Result<Accuracy, Mismatch> {
+    /// Checks that two outputs differ by no more than either may differ from the reference, and that most of
+    /// their 16-bit elements do not differ at all.
+    pub fn check_agreement(&self, first: &[u8], second: &[u8]) -> Result<Accuracy, Mismatch> {
+        let elements = |span, row| read_row(&self.problem.out, span, row);
+        let mut theirs = self.clone();
+        for reference in &mut theirs.rows {
+            reference.exact = elements(second, reference.row).map(f64::from).collect();
+        }
+        let accuracy = theirs.check_rows(self.rows().map(|row| elements(first, row).collect()))?;
+        let pairs = || self.rows().flat_map(|row| elements(first, row).zip(elements(second, row)));
+        let (unequal, count) = (pairs().filter(|(x, y)| x != y && !x.is_nan()).count(), pairs().count());
+        if self.problem.dtype().is_half() && 2 * unequal > count {
+            return Err(Mismatch(format!("{unequal} of {count} elements differ")));
+        }
+        Ok(accuracy)
+    }
+
+    /// The rows that have a reference.
+    pub fn rows(&self) -> impl Iterator<Item = Row> {
+        self.rows.iter().map(|reference| reference.row)
+    }
+
+    /// Checks only those [`rows`](Self::rows), for an output too large to fetch.
+    pub fn check_rows(&self, rows: impl Iterator<Item = Vec<f32>>) -> Result<Accuracy, Mismatch> {
         let mut accuracy = Accuracy { error: 0.0, tolerance: self.tolerance };
         let (mut wrong_rows, mut worst) = (Vec::new(), (0.0, String::new()));
-        for reference in &self.rows {
+        for (reference, row) in self.rows.iter().zip(rows) {
             let allowed = if reference.sum == 0.0 { 0.0 } else { self.tolerance };
-            for (column, (found, &exact)) in read(reference.row).into_iter().zip(&reference.exact).enumerate()
-            {
+            for (column, (found, &exact)) in row.into_iter().zip(&reference.exact).enumerate() {
                 let error = match (found.is_nan(), exact.is_nan()) {
                     (true, true) => 0.0,
                     (false, false) => (f64::from(found) - exact).abs(),

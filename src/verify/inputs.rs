@@ -106,35 +106,46 @@ fn padded_length(batch: u32, batches: u32, keys: u32) -> u32 {
     keys - padding as u32
 }
 
-pub fn generated_mask(tensor: MaskTensor, layout: Layout, noise: Noise) -> HostTensor {
+/// A generated mask's element, from its index and a standard normal number.
+pub fn mask_element(tensor: MaskTensor, layout: Layout) -> impl Fn([u32; 4], f32) -> f32 + Send + Sync {
     let [batches, _, len_q, len_k] = layout.sizes;
     let (visible, hidden) = match tensor.fill {
         Fill::Boolean => (1.0, 0.0),
         Fill::Additive => (0.0, f32::NEG_INFINITY),
         Fill::Min => (0.0, lowest(layout.dtype)),
     };
-    let mark = |seen: bool| if seen { visible } else { hidden };
-    let causal_from = |first_key: &dyn Fn(u32) -> u32| {
-        let first_keys: Vec<_> = (0..len_q).map(first_key).collect();
-        HostTensor::from_fn(layout, |[.., query, key]| {
-            mark((first_keys[query as usize]..=query).contains(&key))
-        })
-    };
-    match tensor.pattern {
-        Pattern::AllTrue => HostTensor::repeating(layout, |_| visible),
-        Pattern::Random => HostTensor::repeating(layout, |at| mark(noise.chance(at, 0.5))),
-        Pattern::Bias => HostTensor::repeating(layout, |at| noise.normal(at)),
-        Pattern::Padding => {
-            HostTensor::from_fn(layout, |[batch, .., key]| mark(key < padded_length(batch, batches, len_k)))
-        }
-        Pattern::Causal => causal_from(&|_| 0),
-        Pattern::Window(width) => causal_from(&|query| (query + 1).saturating_sub(width)),
-        Pattern::Documents(count) => causal_from(&|query| {
+    let first_key = |query: u32| match tensor.pattern {
+        Pattern::Window(width) => (query + 1).saturating_sub(width),
+        Pattern::Documents(count) => {
             // Document `n` starts at the share `(n / count)^1.5` of the keys.
             let (count, keys) = (f64::from(count), f64::from(len_k));
             let document = ((f64::from(query) / keys).powf(2.0 / 3.0) * count).floor().min(count - 1.0);
             (((document / count).powf(1.5) * keys).ceil() as u32).min(query)
-        }),
+        }
+        _ => 0,
+    };
+    let first_keys: Vec<_> = (0..len_q).map(first_key).collect();
+    move |[batch, _, query, key], normal| {
+        let is_visible = match tensor.pattern {
+            Pattern::Bias => return normal,
+            Pattern::AllTrue => true,
+            Pattern::Random => normal > 0.0,
+            Pattern::Padding => key < padded_length(batch, batches, len_k),
+            Pattern::Causal | Pattern::Window(_) | Pattern::Documents(_) => {
+                (first_keys[query as usize]..=query).contains(&key)
+            }
+        };
+        if is_visible { visible } else { hidden }
+    }
+}
+
+fn generated_mask(tensor: MaskTensor, layout: Layout, noise: Noise) -> HostTensor {
+    let element = mask_element(tensor, layout);
+    match tensor.pattern {
+        Pattern::AllTrue | Pattern::Random | Pattern::Bias => {
+            HostTensor::repeating(layout, |at| element([0; 4], noise.normal(at)))
+        }
+        _ => HostTensor::from_fn(layout, |index| element(index, 0.0)),
     }
 }
 

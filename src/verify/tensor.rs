@@ -1,5 +1,7 @@
 //! Tensors on the host.
 
+use std::ops::Range;
+
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use rayon::prelude::*;
@@ -91,14 +93,26 @@ pub fn nth_row(layout: &Layout, index: u64) -> Row {
 }
 
 /// In bytes.
-pub fn row_offset(layout: &Layout, row: Row) -> u64 {
+fn row_offset(layout: &Layout, row: Row) -> u64 {
     row.into_iter().zip(layout.byte_strides()).map(|(index, stride)| u64::from(index) * stride).sum()
+}
+
+/// From the first byte of a row to its last.
+pub fn row_bytes(layout: &Layout, row: Row) -> Range<u64> {
+    let Some(last) = layout.sizes[3].checked_sub(1) else { return 0..0 };
+    let start = row_offset(layout, row);
+    start..start + u64::from(last) * layout.byte_strides()[3] + u64::from(layout.dtype.bytes())
+}
+
+/// The elements in a row's [bytes](row_bytes).
+pub fn decode_row(layout: &Layout, bytes: &[u8]) -> impl Iterator<Item = f32> {
+    bytes.chunks(layout.byte_strides()[3] as usize).map(|element| decode(layout.dtype, element))
 }
 
 /// The elements of a row, out of the bytes of the layout's whole span.
 pub fn read_row(layout: &Layout, span: &[u8], row: Row) -> impl Iterator<Item = f32> {
-    let (start, step) = (row_offset(layout, row) as usize, layout.byte_strides()[3] as usize);
-    (0..layout.sizes[3] as usize).map(move |column| decode(layout.dtype, &span[start + column * step..]))
+    let Range { start, end } = row_bytes(layout, row);
+    decode_row(layout, &span[start as usize..end as usize])
 }
 
 /// The most negative finite number of a mask's dtype: PyTorch's `finfo.min`.

@@ -1,0 +1,158 @@
+//! A problem together with what its tensors hold.
+
+use std::sync::Arc;
+
+use super::{
+    inputs::{Inputs, Noise},
+    tensor::HostTensor,
+};
+use crate::{
+    arch::{Arch, Target},
+    error::Result,
+    problem::{DType, Layout, Operand, Problem, ProblemBuilder},
+};
+
+/// Makes an element from its index and a standard normal number.
+type Element = Arc<dyn Fn([u32; 4], f32) -> f32 + Send + Sync>;
+
+/// Until told otherwise its elements are normal, and a boolean mask is true for half of them.
+#[derive(Clone)]
+pub struct Case {
+    pub name: String,
+    builder: ProblemBuilder,
+    elements: [Option<Element>; 5],
+    key_lengths: Vec<i32>,
+    /// So few that each block of a persistent kernel takes several tiles.
+    pub sm_count: u32,
+    /// Too large to hold on the host, to check in full, or to simulate.
+    pub is_huge: bool,
+    /// A problem on the same inputs that must give the same bits.
+    pub twin: Option<ProblemBuilder>,
+}
+
+/// How a tensor lies in memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Storage {
+    /// The axes, from the outermost in memory.
+    pub order: [usize; 4],
+    /// How much longer each axis of the buffer is than that of the tensor.
+    pub padding: [u32; 4],
+    /// The stride of the innermost axis.
+    pub step: usize,
+    pub broadcast: [bool; 4],
+    /// How many elements the tensor starts after an aligned address.
+    pub offset: u32,
+}
+
+impl Storage {
+    pub const CONTIGUOUS: Self =
+        Self { order: [0, 1, 2, 3], padding: [0; 4], step: 1, broadcast: [false; 4], offset: 0 };
+
+    pub fn ordered(order: [usize; 4]) -> Self {
+        Self { order, ..Self::CONTIGUOUS }
+    }
+
+    pub fn padded(padding: [u32; 4]) -> Self {
+        Self { padding, ..Self::CONTIGUOUS }
+    }
+
+    pub fn broadcast(axes: &[usize]) -> Self {
+        Self { broadcast: [0, 1, 2, 3].map(|axis| axes.contains(&axis)), ..Self::CONTIGUOUS }
+    }
+
+    fn strides(&self, sizes: [u32; 4]) -> [usize; 4] {
+        let (mut strides, mut stride) = ([0; 4], self.step);
+        for axis in self.order.into_iter().rev().filter(|&axis| !self.broadcast[axis]) {
+            strides[axis] = stride;
+            stride *= (sizes[axis] + self.padding[axis]) as usize;
+        }
+        strides
+    }
+}
+
+impl Case {
+    pub fn new(name: impl Into<String>, builder: ProblemBuilder) -> Self {
+        let (name, elements, key_lengths) = (name.into(), Default::default(), Vec::new());
+        Self { name, builder, elements, key_lengths, sm_count: 3, is_huge: false, twin: None }
+    }
+
+    pub fn problem(&self) -> Result<Problem> {
+        self.builder.build()
+    }
+
+    pub fn target(&self, arch: Arch) -> Target {
+        Target { arch, sm_count: self.sm_count }
+    }
+
+    pub fn named(self, name: String) -> Self {
+        Self { name, ..self }
+    }
+
+    pub fn change(self, change: impl FnOnce(ProblemBuilder) -> ProblemBuilder) -> Self {
+        Self { builder: change(self.builder), ..self }
+    }
+
+    /// Call it once the sizes and the mask are settled.
+    pub fn stored(self, operands: &[Operand], storage: Storage) -> Self {
+        let Ok(problem) = self.problem() else { return self };
+        let store = |builder: ProblemBuilder, &operand| match problem.layout(operand) {
+            Some(layout) => builder
+                .strides(operand, storage.strides(layout.sizes))
+                .alignment(operand, (storage.offset * layout.dtype.bytes()) as usize),
+            None => builder,
+        };
+        self.change(|builder| operands.iter().fold(builder, store))
+    }
+
+    pub fn filled(
+        mut self,
+        operand: Operand,
+        element: impl Fn([u32; 4], f32) -> f32 + Send + Sync + 'static,
+    ) -> Self {
+        self.elements[operand as usize] = Some(Arc::new(element));
+        self
+    }
+
+    /// Repeated over the batch. K and V are NaN past each length.
+    pub fn with_key_lengths(self, key_lengths: &[i32]) -> Self {
+        Self { key_lengths: key_lengths.to_vec(), ..self.change(ProblemBuilder::key_lengths) }
+    }
+
+    pub fn inputs(&self) -> Result<Inputs> {
+        let problem = self.problem()?;
+        let seed = blake3::hash(self.name.as_bytes()).as_bytes()[..8]
+            .iter()
+            .fold(0, |all, &byte| all << 8 | u64::from(byte));
+        if self.is_huge {
+            return Ok(Inputs::random(&problem, seed));
+        }
+        let key_lengths: Option<Vec<i32>> = problem
+            .rules
+            .key_lengths
+            .then(|| self.key_lengths.iter().copied().cycle().take(problem.batch() as usize).collect());
+        let tensor = |operand, layout: Layout| {
+            let noise = Noise::new(seed, operand);
+            // Memory that batch entries or keys share is needed by some of them.
+            let unshared = (0..3).step_by(2).all(|axis| layout.strides[axis] != 0 || layout.sizes[axis] == 1);
+            let lengths =
+                key_lengths.as_ref().filter(|_| unshared && matches!(operand, Operand::K | Operand::V));
+            HostTensor::from_fn(layout, |index @ [batch, _, row, _]| {
+                let normal = noise.normal(Noise::position(index));
+                match &self.elements[operand as usize] {
+                    _ if lengths.is_some_and(|lengths| row as i32 >= lengths[batch as usize]) => f32::NAN,
+                    Some(element) => element(index, normal),
+                    None if layout.dtype == DType::Bool => f32::from(normal > 0.0),
+                    None => normal,
+                }
+            })
+        };
+        Ok(Inputs {
+            problem,
+            q: tensor(Operand::Q, problem.q),
+            k: tensor(Operand::K, problem.k),
+            v: tensor(Operand::V, problem.v),
+            mask: problem.mask.map(|layout| tensor(Operand::Mask, layout)),
+            key_lengths,
+        })
+    }
+}

@@ -1,0 +1,158 @@
+//! Configs other than the defaults: a sample that covers each search space, and the shipped winners.
+
+use std::collections::HashSet;
+
+use super::{Case, DECODING, RAGGED, Shape};
+use crate::{
+    arch::{Arch, Target},
+    db::Database,
+    error::Result,
+    kernels::{self, Config, Family},
+    problem::{Causal, DType, Operand},
+    verify::inputs::mask_element,
+    workload::{Pattern, Workload},
+};
+
+/// Keeps the suite's time flat as the database grows.
+const MOST_WINNERS: usize = 32;
+
+/// With several of even the largest tiles each way.
+const MANY_TILES: Shape = Shape { len_q: 397, len_k: 603, sm_count: 2, ..RAGGED };
+
+/// The kinds of problem that a sample is spread over.
+fn kinds(shape: Shape) -> Vec<Case> {
+    let kind = |name, dtype, head_dim| shape.case_of(name, dtype, head_dim).change(|it| it.heads_kv(1));
+    let causal = |case: Case| case.change(|it| it.causal(Causal::BottomRight));
+    let documents = |[_, head, query, key]: [u32; 4], normal: f32| match (query / 150 + key / 130) % 3 {
+        0 => 0.0,
+        1 if head > 0 => normal,
+        _ => f32::NEG_INFINITY,
+    };
+    vec![
+        kind("d64", DType::Bf16, 64),
+        causal(kind("d64_causal", DType::F16, 64)),
+        kind("d128", DType::F16, 128),
+        causal(kind("d128_causal", DType::Bf16, 128)),
+        kind("additive", DType::Bf16, 64).change(|it| it.mask(DType::Bf16)).filled(Operand::Mask, documents),
+        causal(kind("boolean_causal", DType::Bf16, 64).change(|it| it.mask(DType::Bool)))
+            .filled(Operand::Mask, move |index, normal| f32::from(documents(index, normal) >= 0.0)),
+        kind("fp32", DType::F32, 32),
+    ]
+}
+
+/// For each family, few configs that together have every value of every knob on some problem where it is
+/// legal. Knobs of up to three values have each both with and without causality.
+pub fn covering_sample(arch: Arch) -> Result<Vec<(Case, Config)>> {
+    let mut sample = Vec::new();
+    for &family in kernels::families() {
+        let mut choices = Vec::new();
+        for shape in [MANY_TILES, DECODING] {
+            let full_size =
+                Shape { len_q: if shape.len_q > 64 { 4096 } else { shape.len_q }, len_k: 4096, ..shape };
+            for (case, large) in kinds(shape).into_iter().zip(kinds(full_size)) {
+                let (problem, target) = (case.problem()?, case.target(arch));
+                let legal = neighbourhood(family, &large, arch)?.into_iter();
+                for config in legal.filter(|config| kernels::program(&problem, config, &target).is_ok()) {
+                    choices.push((
+                        features(&config, &case, problem.rules.causal.is_some()),
+                        case.clone(),
+                        config,
+                    ));
+                }
+            }
+            // A family is sampled on few queries only if it takes nothing else.
+            if !choices.is_empty() {
+                break;
+            }
+        }
+        let mut covered = HashSet::new();
+        for index in 0.. {
+            let news = |features: &[String]| features.iter().filter(|it| !covered.contains(*it)).count();
+            let best = choices.iter().rev().max_by_key(|(features, ..)| news(features));
+            let Some((features, case, config)) = best.filter(|(features, ..)| news(features) > 0) else {
+                break;
+            };
+            covered.extend(features.iter().cloned());
+            sample.push((case.clone().named(format!("space::{index:02}_{}", case.name)), config.clone()));
+        }
+    }
+    Ok(sample)
+}
+
+/// The search space, and for each value of each knob some configs that have it, searched or not.
+fn neighbourhood(family: &dyn Family, case: &Case, arch: Arch) -> Result<Vec<Config>> {
+    const VARIANTS: usize = 4;
+    let (problem, target) = (case.problem()?, Target::typical(arch));
+    if family.supports(&problem, &target).is_err() {
+        return Ok(Vec::new());
+    }
+    let mut configs = vec![family.default_config(&problem, &target)];
+    configs.extend(family.search_space(&problem, &target));
+    let mut random = fastrand::Rng::with_seed(0);
+    random.shuffle(&mut configs[1..]);
+    configs.truncate(100);
+    for knob in family.knobs() {
+        for (&value, variant) in knob.values.iter().flat_map(|value| (0..VARIANTS).map(move |it| (value, it)))
+        {
+            let knobs = configs[0].knobs().map(|(other, default)| match other.name == knob.name {
+                true => (other.name, value),
+                false if variant > 0 && random.bool() => {
+                    (other.name, other.values[random.usize(..other.values.len())])
+                }
+                false => (other.name, default),
+            });
+            let config = Config::from_names(family.name(), knobs)?;
+            configs.push(config);
+        }
+    }
+    Ok(configs)
+}
+
+fn features(config: &Config, case: &Case, causal: bool) -> Vec<String> {
+    let values = config
+        .knobs()
+        .map(|(knob, value)| format!("{}={value} {}", knob.name, causal && knob.values.len() <= 3));
+    values.chain([case.name.clone()]).collect()
+}
+
+/// Distinct winning kernels, evenly spaced through the database, each on a small problem of its kind.
+pub fn winners(arch: Arch) -> Result<Vec<(Case, Config)>> {
+    let (mut winners, mut seen) = (Vec::new(), HashSet::new());
+    for record in Database::shipped()?.records().filter(|record| record.measured_on.arch == arch) {
+        let (_, config) = record.checked()?;
+        let case = shrunken(&record.workload)?;
+        // A config that is legal only at full size is checked by the tuner, each time that it wins.
+        let Ok(program) = kernels::program(&case.problem()?, &config, &case.target(arch)) else { continue };
+        if seen.insert(program.launches().map(|launch| launch.kernel.clone()).collect::<Vec<_>>()) {
+            winners.push((case, config));
+        }
+    }
+    let count = winners.len().min(MOST_WINNERS);
+    Ok((0..count).map(|index| winners[index * winners.len() / count].clone()).collect())
+}
+
+fn shrunken(workload: &Workload) -> Result<Case> {
+    let mut small = Workload {
+        batch: workload.batch.min(2),
+        heads: workload.heads / workload.heads_kv.max(1),
+        heads_kv: 1,
+        len_q: workload.len_q.min(MANY_TILES.len_q),
+        // Mask rows stay as aligned as they were.
+        len_k: workload.len_k.min(592 + workload.len_k % 16),
+        ..*workload
+    };
+    if small.len_q > 64 {
+        small.heads = small.heads.min(2);
+    }
+    if let Some(Pattern::Window(width)) = small.mask.tensor.as_mut().map(|tensor| &mut tensor.pattern) {
+        *width = 200.min(*width);
+    }
+    small.mask.window = small.mask.window.map(|(before, after)| (before.min(200), after.min(200)));
+    let name = format!("winners::{workload}").replace([' ', '/'], "_");
+    let mut case = Case::new(name, small.builder());
+    case.sm_count = if small.len_q > 64 { MANY_TILES.sm_count } else { DECODING.sm_count };
+    if let Some((tensor, layout)) = small.mask.tensor.zip(small.problem()?.mask) {
+        case = case.filled(Operand::Mask, mask_element(tensor, layout));
+    }
+    Ok(if small.mask.key_lengths { case.with_key_lengths(&[small.len_k as i32 / 4, i32::MAX]) } else { case })
+}

@@ -1,0 +1,158 @@
+//! Mask rules and mask tensors.
+
+use super::{Case, Shape};
+use crate::{
+    problem::{
+        Causal::{BottomRight, TopLeft},
+        DType::{self, Bf16, Bool, F16, F32},
+        Operand::{K, Mask, Q, V},
+    },
+    verify::{case::Storage, tensor::lowest},
+};
+
+pub fn rules(shape: Shape) -> Vec<Case> {
+    let keys = shape.len_k as i32;
+    let causal = |name, corner| shape.case(name).change(|it| it.causal(corner));
+    let window = |name, before, after| shape.case(name).change(|it| it.window(before, after));
+    let few_keys = shape.len_q as usize / 3;
+    vec![
+        causal("top_left", TopLeft),
+        causal("bottom_right", BottomRight),
+        causal("top_left_on_few_keys", TopLeft).change(|it| it.len_k(few_keys)),
+        causal("bottom_right_on_few_keys", BottomRight).change(|it| it.len_k(few_keys)),
+        window("window", 70, 9),
+        window("window_of_one_key", 0, 0),
+        window("window_past_the_keys", 5, 5).change(|it| it.len_k(few_keys)),
+        window("window_without_bounds", usize::MAX, usize::MAX),
+        causal("sliding_window", BottomRight).change(|it| it.window(150, 0)),
+        shape.case("key_lengths").with_key_lengths(&[keys - 100, 37]),
+        shape.case("key_lengths_of_0_and_1").with_key_lengths(&[0, 1]),
+        shape.case("key_lengths_on_tile_edges").with_key_lengths(&[256, 129]),
+        shape.case("key_lengths_out_of_range").with_key_lengths(&[i32::MAX, i32::MIN]),
+        causal("growing_cache", BottomRight).with_key_lengths(&[keys - 7, 2]),
+        causal("growing_cache_with_window", BottomRight)
+            .change(|it| it.window(40, 0))
+            .with_key_lengths(&[150, keys]),
+    ]
+}
+
+pub fn tensors(shape: Shape) -> Vec<Case> {
+    [layouts(shape), hidden_keys(shape), biases(shape), lowest_fills(shape)].into_iter().flatten().collect()
+}
+
+fn masked(shape: Shape, name: &str, dtype: DType) -> Case {
+    shape.case(name).change(|it| it.mask(dtype))
+}
+
+/// A mask that leaves `visible` keys as they are, and has `fill` at the others.
+fn marked(case: Case, fill: f32, visible: impl Fn([u32; 4]) -> bool + Send + Sync + 'static) -> Case {
+    let is_boolean = case.problem().is_ok_and(|it| it.mask.is_some_and(|mask| mask.dtype == Bool));
+    case.filled(Mask, move |index, _| match (is_boolean, visible(index)) {
+        (true, visible) => f32::from(visible),
+        (false, true) => 0.0,
+        (false, false) => fill,
+    })
+}
+
+fn layouts(shape: Shape) -> Vec<Case> {
+    let storages = [
+        ("contiguous", Storage::CONTIGUOUS),
+        ("aligned_rows", Storage::padded([0, 0, 0, shape.len_k.next_multiple_of(16) - shape.len_k])),
+        ("cropped", Storage { offset: 1, ..Storage::padded([0, 1, 3, 6]) }),
+        ("transposed", Storage::ordered([0, 1, 3, 2])),
+        ("shared_by_heads", Storage::broadcast(&[1])),
+        ("shared_by_the_batch", Storage::broadcast(&[0])),
+        ("shared_by_queries", Storage::broadcast(&[1, 2])),
+        ("shared_by_keys", Storage::broadcast(&[3])),
+    ];
+    let stored =
+        |dtype, (name, storage)| masked(shape, &format!("{dtype}_{name}"), dtype).stored(&[Mask], storage);
+    let mut cases: Vec<_> =
+        [Bool, Bf16].iter().flat_map(|&dtype| storages.map(|it| stored(dtype, it))).collect();
+    cases.extend(storages[1..3].iter().map(|&storage| stored(F32, storage)));
+    cases
+}
+
+fn hidden_keys(shape: Shape) -> Vec<Case> {
+    let (last, shift) = (shape.len_k - 1, shape.len_k - shape.len_q);
+    let mut cases = Vec::new();
+    for dtype in [Bool, Bf16] {
+        let case = |name| masked(shape, &format!("{dtype}_{name}"), dtype);
+        let hide = f32::NEG_INFINITY;
+        let mut all_visible = marked(case("all_visible"), hide, |_| true);
+        all_visible.twin = (dtype == Bool).then(|| shape.problem(Bf16, 64));
+        cases.extend([
+            all_visible,
+            marked(case("all_hidden"), hide, |_| false),
+            marked(case("empty_rows"), hide, |[_, head, query, _]| {
+                head != 1 && query % 3 != 1 && query < 150
+            }),
+            marked(case("only_the_last_key"), hide, move |[.., key]| key == last),
+            marked(case("first_tiles_hidden"), hide, move |[batch, .., key]| key > last - 40 - 90 * batch),
+            marked(case("middle_tiles_hidden"), hide, move |[.., key]| key < 3 || key > last - 70),
+            marked(case("band"), hide, move |[.., query, key]| (query + shift).wrapping_sub(key) < 140)
+                .stored(&[Mask], Storage::broadcast(&[0, 1])),
+            marked(case("one_hidden_score"), hide, |[.., query, key]| (query, key) != (2, 127))
+                .filled(V, |[.., key, _], normal| if key == 127 { 100.0 } else { normal }),
+            outweighed(case("hidden_key_scores_1e5"), 1e5, hide),
+            case("and_causal").change(|it| it.causal(BottomRight)),
+        ]);
+    }
+    cases.push(masked(shape, "bool_and_key_lengths", Bool).with_key_lengths(&[200, 65]));
+    cases.push(masked(shape, "bool_of_any_nonzero_byte", Bool).filled(Mask, |_, normal| 90.0 * normal));
+    cases
+}
+
+/// Every seventh key scores exactly `score`, has large values, and is masked by `fill`.
+fn outweighed(case: Case, score: f32, fill: f32) -> Case {
+    let is_special = |key: u32| key % 7 == 3;
+    marked(case, fill, move |[.., key]| !is_special(key))
+        .filled(Q, |[.., column], normal| if column == 0 { 8.0 } else { normal })
+        .filled(K, move |[.., key, column], normal| match (is_special(key), column) {
+            (true, 0) => score,
+            (false, 1..) => normal,
+            _ => 0.0,
+        })
+        .filled(V, move |[.., key, _], normal| normal + if is_special(key) { 4.0 } else { 0.0 })
+}
+
+fn biases(shape: Shape) -> Vec<Case> {
+    let corner = |[.., query, key]: [u32; 4], _| f32::from(query < 2 && key < 100);
+    let fp32 = |name, dtype| shape.case_of(name, F32, 64).change(|it| it.mask(dtype));
+    vec![
+        masked(shape, "zeros_and_ones", Bf16).filled(Mask, corner),
+        fp32("fp32_zeros_and_ones", F32).filled(Mask, corner),
+        fp32("fp32_boolean_corner", Bool).filled(Mask, corner),
+        masked(shape, "negative_zero", Bf16).filled(Mask, |_, normal| 0_f32.copysign(normal)),
+        outweighed(masked(shape, "fill_of_100", Bf16), 100.0, -100.0),
+        outweighed(masked(shape, "fill_of_10000", Bf16), 9984.0, -9984.0),
+        masked(shape, "bias_with_hidden_keys", Bf16).filled(Mask, |[.., key], normal| {
+            if key / 100 == 1 || normal < -1.0 { f32::NEG_INFINITY } else { normal }
+        }),
+        masked(shape, "bias_after_softcap", Bf16).change(|it| it.softcap(1.5)),
+        masked(shape, "bias_with_scale_0", Bf16).change(|it| it.scale(0.0)),
+        masked(shape, "bool_with_negative_scale", Bool).change(|it| it.scale(-0.2)),
+    ]
+}
+
+/// A lowest number is an ordinary one: it matters where a row has nothing else.
+fn lowest_fills(shape: Shape) -> Vec<Case> {
+    let shift = shape.len_k - shape.len_q;
+    let left_padded =
+        move |[batch, _, query, key]: [u32; 4]| key <= query + shift && key > batch * (shift + 1);
+    let offset_values = |case: Case| case.filled(V, |_, normal| normal + 2.0);
+    let mut cases = Vec::new();
+    for (dtype, mask) in [(Bf16, Bf16), (Bf16, F32), (F16, F16), (F32, F32)] {
+        let case = shape.case_of(&format!("{dtype}_left_padded_with_{mask}_min"), dtype, 64);
+        cases.push(offset_values(marked(case.change(|it| it.mask(mask)), lowest(mask), left_padded)));
+    }
+    let padding = move |[batch, .., key]: [u32; 4]| key > batch * (shift + 1);
+    let causal = masked(shape, "min_is_all_that_causality_leaves", Bf16).change(|it| it.causal(BottomRight));
+    cases.push(offset_values(marked(causal, lowest(Bf16), padding)));
+    cases.push(marked(masked(shape, "fill_of_1e9", F32), -1e9, padding));
+    cases.push(
+        offset_values(masked(shape, "min_beside_infinity", Bf16))
+            .filled(Mask, |[.., key], _| if key < 130 { f32::NEG_INFINITY } else { lowest(Bf16) }),
+    );
+    cases
+}

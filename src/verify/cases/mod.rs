@@ -1,0 +1,70 @@
+//! The cases that every family must pass wherever it supports the problem.
+//!
+//! Each distinct kernel costs a compile, so a case is bf16 with head dim 64 unless its point is
+//! another dtype or dim.
+
+mod configs;
+mod huge;
+mod layout;
+mod masks;
+mod random;
+mod scores;
+
+pub use configs::{covering_sample, winners};
+
+use super::case::Case;
+use crate::problem::{DType, Problem, ProblemBuilder};
+
+/// Sizes that no tile divides. Most cases run in both shapes, so that they reach every family.
+#[derive(Clone, Copy, Debug)]
+struct Shape {
+    name: &'static str,
+    len_q: u32,
+    len_k: u32,
+    sm_count: u32,
+}
+
+const RAGGED: Shape = Shape { name: "ragged", len_q: 203, len_k: 333, sm_count: 3 };
+/// With enough SMs that keys are split.
+const DECODING: Shape = Shape { name: "decoding", len_q: 3, len_k: 901, sm_count: 14 };
+
+impl Shape {
+    /// Two batch entries of four query heads that share two.
+    fn problem(self, dtype: DType, head_dim: usize) -> ProblemBuilder {
+        Problem::builder(dtype, [2, 4, self.len_q as usize, head_dim]).heads_kv(2).len_k(self.len_k as usize)
+    }
+
+    fn case_of(self, name: &str, dtype: DType, head_dim: usize) -> Case {
+        let mut case = Case::new(format!("{name}::{}", self.name), self.problem(dtype, head_dim));
+        case.sm_count = self.sm_count;
+        case
+    }
+
+    fn case(self, name: &str) -> Case {
+        self.case_of(name, DType::Bf16, 64)
+    }
+}
+
+/// Every case that runs under each family's default config.
+pub fn all() -> Vec<Case> {
+    let in_both_shapes =
+        |cases: fn(Shape) -> Vec<Case>| [RAGGED, DECODING].into_iter().flat_map(cases).collect();
+    let groups: [(&str, Vec<Case>); 9] = [
+        ("layout", in_both_shapes(layout::strides)),
+        ("dims", in_both_shapes(layout::head_dims)),
+        ("sizes", layout::sizes()),
+        ("rules", in_both_shapes(masks::rules)),
+        ("masks", in_both_shapes(masks::tensors)),
+        ("scores", in_both_shapes(scores::extremes)),
+        ("dtypes", in_both_shapes(scores::dtypes)),
+        ("random", random::cases()),
+        ("huge", huge::cases()),
+    ];
+    let named = |(group, cases): (&'static str, Vec<Case>)| {
+        cases.into_iter().map(move |case| {
+            let name = format!("{group}::{}", case.name);
+            case.named(name)
+        })
+    };
+    groups.into_iter().flat_map(named).collect()
+}

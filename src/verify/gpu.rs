@@ -1,0 +1,164 @@
+//! Runs checks on a GPU.
+
+use std::{
+    collections::HashMap,
+    num::NonZero,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{
+    check::{Backend, Call, Check, Stop},
+    device::DeviceTensors,
+    expected::Accuracy,
+};
+use crate::{
+    arch::Target,
+    cache::Cache,
+    cuda::{Compiler, Device, Executable, Function, Stream},
+    error::{ErrorKind, Result, ensure},
+    files::cache_dir,
+    plan::{Kernel, Launch},
+};
+
+/// No case takes a second, even under compute-sanitizer.
+const TIME_LIMIT: Duration = Duration::from_secs(15);
+
+/// Runs one call at a time, so that a fault is charged to the check that caused it.
+pub struct Gpu {
+    device: Device,
+    compiler: &'static Compiler,
+    cache: Cache,
+    state: Mutex<State>,
+}
+
+struct State {
+    stream: Stream,
+    functions: HashMap<Kernel, Arc<Function>>,
+    is_lost: bool,
+}
+
+impl Gpu {
+    pub fn new(device: &Device) -> Result<Self> {
+        let state = State { stream: Stream::new(device)?, functions: HashMap::new(), is_lost: false };
+        Ok(Self {
+            device: device.clone(),
+            compiler: device.compiler()?,
+            cache: Cache::new(cache_dir()),
+            state: state.into(),
+        })
+    }
+
+    /// After a kernel has faulted or hung, only another process can use the GPU.
+    pub fn is_lost(&self) -> bool {
+        self.state().is_lost
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn function(&self, state: &mut State, launch: &Launch) -> Result<Arc<Function>> {
+        if !state.functions.contains_key(&launch.kernel) {
+            let cubin = self.cache.cubin(self.compiler, launch)?;
+            state
+                .functions
+                .insert(launch.kernel.clone(), Arc::new(self.device.load(&launch.kernel, &cubin.bytes)?));
+        }
+        Ok(state.functions[&launch.kernel].clone())
+    }
+}
+
+impl Backend for Gpu {
+    fn hardware(&self) -> Option<Target> {
+        Some(self.device.target())
+    }
+
+    fn compile(&self, launch: &Launch) -> Result<(), Stop> {
+        Ok(self.cache.cubin(self.compiler, launch).map(drop)?)
+    }
+
+    fn run(&self, call: &Call) -> Result<Vec<Vec<u8>>, Stop> {
+        // Outside the lock, in case a kernel was not foreseen.
+        let is_new = |launch: &&Launch| !self.state().functions.contains_key(&launch.kernel);
+        call.program.launches().filter(is_new).try_for_each(|launch| self.compile(launch))?;
+        let mut state = self.state();
+        if state.is_lost {
+            return Err(Stop::Skipped("an earlier kernel faulted or hung".to_owned()));
+        }
+        let executable =
+            Executable::new(&self.device, call.program.clone(), |launch| self.function(&mut state, launch))?;
+        let tensors = match DeviceTensors::new(
+            &state.stream,
+            call.inputs,
+            call.program.workspace_bytes,
+            call.with_stats,
+        ) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                return Err(Stop::Skipped(error.to_string()));
+            }
+            tensors => tensors?,
+        };
+        // SAFETY: the buffers are those of the program's problem, and live until the stream is idle.
+        let enqueued = unsafe { executable.run(state.stream.raw(), &tensors.addresses()) };
+        if let Err(error) = wait_with_limit(&state.stream) {
+            state.is_lost = true;
+            // Freeing memory or a kernel would wait for the hung one.
+            std::mem::forget((tensors, std::mem::take(&mut state.functions)));
+            return Err(error.into());
+        }
+        enqueued?;
+        let fetched =
+            call.fetch.iter().map(|(role, range)| tensors.read(&state.stream, *role, range.clone()));
+        Ok(fetched.collect::<Result<_>>()?)
+    }
+}
+
+fn wait_with_limit(stream: &Stream) -> Result<()> {
+    let (start, end) = (Instant::now(), stream.record()?);
+    while !end.is_complete()? {
+        ensure!(start.elapsed() < TIME_LIMIT, Driver, "the kernel still runs after {TIME_LIMIT:?}");
+        thread::sleep(start.elapsed() / 8);
+    }
+    Ok(())
+}
+
+/// What became of one check.
+#[derive(Clone, Debug)]
+pub struct Report {
+    pub name: String,
+    pub outcome: Result<Accuracy, Stop>,
+}
+
+/// Runs every check whose name contains `filter`, and reports them in order of name.
+/// `progress` is given each report as it comes, and the number of checks.
+pub fn sweep(device: &Device, filter: &str, progress: impl Fn(&Report, usize) + Sync) -> Result<Vec<Report>> {
+    let gpu = Gpu::new(device)?;
+    let mut checks = Check::all(device.target().arch)?;
+    checks.retain(|check| check.name().contains(filter));
+    ensure!(
+        !checks.is_empty(),
+        Invalid,
+        "no check has `{filter}` in its name; try a family, or a group such as `rules`"
+    );
+    Check::compile_all(&checks, &gpu);
+
+    let count = checks.len();
+    let (waiting, reports) = (Mutex::new(checks.into_iter()), Mutex::new(Vec::new()));
+    let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, NonZero::get) {
+            scope.spawn(|| {
+                while let Some(check) = next() {
+                    let report = Report { name: check.name().to_owned(), outcome: check.run(&gpu) };
+                    progress(&report, count);
+                    reports.lock().unwrap_or_else(PoisonError::into_inner).push(report);
+                }
+            });
+        }
+    });
+    let mut reports = reports.into_inner().unwrap_or_else(PoisonError::into_inner);
+    reports.sort_by(|left, right| left.name.cmp(&right.name));
+    Ok(reports)
+}

@@ -1,0 +1,168 @@
+//! Every kernel's own source against the f64 reference, with no GPU.
+
+mod simulator;
+
+use std::{error::Error, process::ExitCode, sync::Arc};
+
+use libtest_mimic::{Arguments, Trial};
+use sdpa_tune::internals::{
+    arch::Arch,
+    verify::{Backend, Check, Stop},
+};
+use simulator::{Simulator, harness};
+
+/// What is also run for an architecture with less shared memory and none of Hopper's instructions.
+const ON_OLDER_GPUS: [&str; 4] = ["::contiguous", "::d128_", "::d256_", "::d1024_"];
+
+/// A mistake that kernels are prone to, made in the source of one that is right.
+struct Fault {
+    name: &'static str,
+    check: &'static str,
+    config: &'static str,
+    right: &'static str,
+    wrong: &'static str,
+    /// Part of the message that must report it.
+    report: &'static str,
+}
+
+const PLAIN: Fault = Fault {
+    name: "",
+    check: "hopper::layout::contiguous::ragged",
+    config: "hopper block_q=128 block_k=64 o_shared",
+    right: "",
+    wrong: "",
+    report: "rows are wrong",
+};
+
+const FAULTS: [Fault; 11] = [
+    Fault {
+        name: "causal_bound_off_by_one",
+        check: "hopper::rules::top_left::ragged",
+        right: "diagonal + p.keys_after + 1",
+        wrong: "diagonal + p.keys_after + 2",
+        ..PLAIN
+    },
+    Fault { name: "dropped_barrier_wait", right: "v_ring.await_full();", wrong: "", report: "", ..PLAIN },
+    Fault {
+        name: "buffer_released_early",
+        right: "wgmma_wait<0>(); pin(o); v_ring.release();",
+        wrong: "v_ring.release(); wgmma_wait<0>(); pin(o);",
+        ..PLAIN
+    },
+    Fault {
+        name: "wrong_descriptor_stride",
+        right: "STRIDE_BYTES = 8 * PANEL_ROW_BYTES",
+        wrong: "STRIDE_BYTES = 4 * PANEL_ROW_BYTES",
+        ..PLAIN
+    },
+    Fault {
+        name: "store_past_the_last_row",
+        config: "hopper block_q=128 block_k=64",
+        right: "if (row < p.len_q && 16 * step",
+        wrong: "if (row <= p.len_q && 16 * step",
+        report: "of Out, outside its",
+        ..PLAIN
+    },
+    Fault {
+        name: "scores_read_before_their_wait",
+        right: "wgmma_wait<PENDING>();",
+        wrong: "wgmma_wait<PENDING + 1>();",
+        report: "",
+        ..PLAIN
+    },
+    Fault {
+        name: "buffer_never_released",
+        right: "k_ring.release();",
+        wrong: "k_ring.advance();",
+        report: "deadlock",
+        ..PLAIN
+    },
+    Fault {
+        name: "dropped_proxy_fence",
+        right: "fence_async_proxy(); sync_warp();",
+        wrong: "sync_warp();",
+        report: "no proxy fence",
+        ..PLAIN
+    },
+    Fault {
+        name: "exit_before_the_last_store",
+        right: "if (O_SHARED) tma_await_store_reads();",
+        wrong: "",
+        report: "tensor copies still use its shared memory",
+        ..PLAIN
+    },
+    Fault {
+        name: "dropped_wait_for_the_previous_kernel",
+        right: "await_previous_kernel();",
+        wrong: "",
+        report: "waited for the previous kernel",
+        ..PLAIN
+    },
+    Fault {
+        name: "tile_past_shared_memory",
+        right: "shared_base() + O_AT",
+        wrong: "shared_base() + O_AT + 1024",
+        report: "",
+        ..PLAIN
+    },
+];
+
+impl Fault {
+    /// Replaces `right` wherever it stands, however it is laid out on lines.
+    fn plant(&self, source: &str) -> Result<String, String> {
+        let words: Vec<_> = self.right.split_whitespace().collect();
+        let (mut planted, mut rest) = (String::new(), source);
+        while let Some(at) = rest.find(words[0]) {
+            let end = words.iter().try_fold(&rest[at..], |text, word| text.trim_start().strip_prefix(word));
+            planted += &rest[..at];
+            planted += if end.is_some() { self.wrong } else { words[0] };
+            rest = end.unwrap_or(&rest[at + words[0].len()..]);
+        }
+        planted += rest;
+        if planted == source {
+            Err(format!("the kernel has no `{}` any more", self.right))
+        } else {
+            Ok(planted)
+        }
+    }
+
+    /// The kernel must pass as it is, and be reported once it is changed.
+    fn must_be_caught(&'static self, seed: u64, sound: &Simulator) -> Result<(), Stop> {
+        let checks = Check::all_under(Arch::SM_90, &self.config.parse()?);
+        let check = checks.iter().find(|check| check.name() == self.check).expect("a fault names a check");
+        check.run(sound)?;
+        let faulty = Simulator::new(seed, Box::new(|source| self.plant(&source))).map_err(Stop::Failed)?;
+        check.program()?.launches().try_for_each(|launch| faulty.compile(launch))?;
+        match check.run(&faulty) {
+            Err(Stop::Failed(report)) if report.contains(self.report) => Ok(()),
+            other => Err(Stop::Failed(format!("expected a failure with `{}`, got {other:?}", self.report))),
+        }
+    }
+}
+
+fn main() -> Result<ExitCode, Box<dyn Error>> {
+    let (arguments, seed) = (Arguments::from_args(), harness::seed()?);
+    let simulator = Arc::new(Simulator::new(seed, Box::new(Ok))?);
+    let test = |name: String, check: Check| {
+        let (simulator, own) = (simulator.clone(), check.clone());
+        let with_seed = move |stop| match stop {
+            Stop::Failed(reason) => Stop::Failed(format!("{reason}\n  SDPA_TUNE_TEST_SEED={seed}")),
+            skipped => skipped,
+        };
+        (harness::trial(name, move || own.run(&*simulator).map_err(with_seed)), check)
+    };
+
+    let small = harness::checks(Arch::SM_90)?.into_iter().filter(|check| !check.is_huge());
+    let mut tests: Vec<_> = small.map(|check| test(check.name().to_owned(), check)).collect();
+    let mut older = harness::checks("sm_86".parse()?)?;
+    older.retain(|check| ON_OLDER_GPUS.iter().any(|part| check.name().contains(part)));
+    tests.extend(older.into_iter().map(|check| test(format!("sm_86::{}", check.name()), check)));
+    harness::compile_selected(&arguments, &tests, &*simulator);
+
+    let planted = FAULTS.iter().map(|fault| {
+        let simulator = simulator.clone();
+        harness::trial(format!("planted::{}", fault.name), move || fault.must_be_caught(seed, &simulator))
+    });
+    let trials: Vec<Trial> = tests.into_iter().map(|(trial, _)| trial).chain(planted).collect();
+    Ok(libtest_mimic::run(&arguments, trials).exit_code())
+}

@@ -1,0 +1,28 @@
+// What NVRTC predefines, as far as kernels use it outside `ptx/`.
+#pragma once
+
+#include "machine.h"
+
+#define __device__
+#define __forceinline__ inline
+#define __noinline__
+#define __global__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+#define fabsf __builtin_fabsf
+#define fmaf __builtin_fmaf
+#define tanhf __builtin_tanhf
+
+// Both pass over a NaN. The C library's do too, but cost a call.
+inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
+inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
+
+template <class A, class B>
+constexpr auto min(A a, B b) -> decltype(a + b) {
+  return a < b ? a : b;
+}
+template <class A, class B>
+constexpr auto max(A a, B b) -> decltype(a + b) {
+  return a < b ? b : a;
+}

@@ -1,0 +1,75 @@
+// Shared and global memory, with every access checked.
+
+#include "state.h"
+
+namespace sim {
+
+static const char* verb(Access access) { return access == READ || access == ASYNC_READ ? "reads" : "writes"; }
+
+// The copy engine and wgmma may miss an ordinary store until a proxy fence has followed it.
+static void check_fenced(const SharedWrite& write, u32 offset) {
+  if (write.writer && std::max(write.writer->last_proxy_fence, self().last_proxy_fence) < write.time)
+    fault("shared offset %u is read asynchronously, with no proxy fence since thread %u wrote it", offset,
+          write.writer->index);
+}
+
+u8* shared_at(u32 address, u32 bytes, u32 alignment, Access access) {
+  Block& block = own_block();
+  const u32 offset = address - SHARED_BASE;
+  if (u64{offset} + bytes > block.shared.size())
+    fault("%s %u bytes at offset %d, outside the %zu bytes of shared memory", verb(access), bytes, offset,
+          block.shared.size());
+  if (address & (alignment - 1))
+    fault("%s shared offset %u, which is not aligned to %u bytes", verb(access), offset, alignment);
+  for (u32 chunk = offset / 16; access != READ && 16 * chunk < offset + bytes; ++chunk) {
+    SharedWrite& write = block.writes[chunk];
+    if (access == ASYNC_READ) check_fenced(write, 16 * chunk);
+    if (access == WRITE) write = {++machine->memory_clock, &self()};
+    if (access == ASYNC_WRITE) write = {};
+  }
+  return block.shared.data() + offset;
+}
+
+// Buffers lie so far apart that the upper bits of a stray address still say which one was meant.
+constexpr int BUFFER_SHIFT = 44;
+
+u8* global_at(const void* pointer, u64 bytes, u32 alignment, Access access) {
+  const u64 address = reinterpret_cast<u64>(pointer);
+  const Buffer *first = machine->launch.buffers, *end = first + machine->launch.buffer_count;
+  const Buffer* buffer =
+      std::find_if(first, end, [&](const Buffer& it) { return (it.address ^ address) >> BUFFER_SHIFT == 0; });
+  if (buffer == end) fault("%s address %#llx, outside every buffer", verb(access), address);
+  const u64 offset = address - buffer->address;
+  auto refuse = [&](const std::string& reason) {
+    fault("%s %llu bytes at offset %lld of %s, %s", verb(access), bytes, offset, buffer->name,
+          reason.c_str());
+  };
+  if (offset > buffer->bytes || bytes > buffer->bytes - offset)
+    refuse(formatted("outside its %llu bytes", buffer->bytes));
+  if (address & (alignment - 1)) refuse(formatted("which is not aligned to %u bytes", alignment));
+  if (access == WRITE && !buffer->writable) refuse("which is an input");
+  if (!own_block().predecessor_done) refuse("before the block has waited for the previous kernel");
+  return buffer->memory + offset;
+}
+
+void load_shared(void* to, u32 address, u32 bytes, u32 alignment) {
+  std::memcpy(to, shared_at(address, bytes, alignment, READ), bytes);
+}
+
+void store_shared(u32 address, const void* from, u32 bytes, u32 alignment) {
+  std::memcpy(shared_at(address, bytes, alignment, WRITE), from, bytes);
+}
+
+void load_global(void* to, const void* from, u32 bytes, u32 alignment) {
+  std::memcpy(to, global_at(from, bytes, alignment, READ), bytes);
+}
+
+void store_global(void* to, const void* from, u32 bytes, u32 alignment) {
+  std::memcpy(global_at(to, bytes, alignment, WRITE), from, bytes);
+}
+
+void wait_for_predecessor() { own_block().predecessor_done = true; }
+
+void fence_async_proxy() { self().last_proxy_fence = machine->memory_clock; }
+
+}  // namespace sim

@@ -1,0 +1,30 @@
+DEV u32 shared_base() { return sim::SHARED_BASE; }
+
+template <class T>
+DEV T load_shared(u32 at) {
+  T value;
+  sim::load_shared(&value, at, sizeof(T), alignof(T));
+  return value;
+}
+template <class T>
+DEV void store_shared(u32 at, T value) {
+  sim::store_shared(at, &value, sizeof(T), alignof(T));
+}
+
+template <class T>
+DEV T load_global(const char* at) {
+  T value;
+  sim::load_global(&value, at, sizeof(T), alignof(T));
+  return value;
+}
+template <class T>
+DEV void store_global(char* at, T value) {
+  sim::store_global(at, &value, sizeof(T), alignof(T));
+}
+
+DEV int atomic_add_global(char* at, int value) {
+  sim::let_others_run();
+  const u32 before = load_global<u32>(at);
+  store_global(at, before + value);
+  return before;
+}

@@ -1,0 +1,17 @@
+struct Box {
+  int column, row, head, batch;
+};
+
+DEV void tma_prefetch_map(const TensorMap&) {}
+
+DEV void tma_load(u32 to, const TensorMap& map, Box box, u32 barrier) {
+  sim::tensor_load(to, &map, {box.column, box.row, box.head, box.batch}, barrier);
+}
+
+DEV void tma_store(const TensorMap& map, Box box, u32 from) {
+  sim::tensor_store(from, &map, {box.column, box.row, box.head, box.batch});
+}
+DEV void tma_commit_stores() { sim::tensor_store_commit(); }
+DEV void tma_await_store_reads() { sim::tensor_store_wait(0); }
+
+DEV void fence_async_proxy() { sim::fence_async_proxy(); }

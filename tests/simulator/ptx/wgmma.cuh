@@ -1,0 +1,37 @@
+DEV void wgmma_begin() { sim::wgmma_fence(); }
+DEV void wgmma_commit() { sim::wgmma_commit(); }
+template <int PENDING>
+DEV void wgmma_wait() {
+  sim::wgmma_wait(PENDING);
+}
+
+// The host compiler has seen the registers' address escape, so it moves nothing across a wait.
+template <class T, int N>
+DEV void pin(T (&)[N]) {}
+
+template <int COUNT>
+DEV void shrink_registers() {
+  sim::set_registers(COUNT, false);
+}
+template <int COUNT>
+DEV void grow_registers() {
+  sim::set_registers(COUNT, true);
+}
+
+template <int N>
+DEV void start_product(float (&c)[N], u64 a, u64 b, bool transposed, bool adds) {
+  sim::wgmma({FORMAT<Element>, 2 * N, adds, false, transposed, a, b}, c, nullptr);
+}
+template <int N>
+DEV void start_product(float (&c)[N], const u32* a, u64 b, bool transposed, bool adds) {
+  sim::wgmma({FORMAT<Element>, 2 * N, adds, false, transposed, 0, b}, c, a);
+}
+
+template <int N, class A, bool TRANSPOSED>
+DEV void wgmma_set(float (&c)[N], A a, u64 b, Flag<TRANSPOSED>) {
+  start_product(c, a, b, TRANSPOSED, false);
+}
+template <int N, class A, bool TRANSPOSED>
+DEV void wgmma_add(float (&c)[N], A a, u64 b, Flag<TRANSPOSED>) {
+  start_product(c, a, b, TRANSPOSED, true);
+}
