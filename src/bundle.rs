@@ -116,6 +116,10 @@ impl Bundle {
         }
     }
 
+    pub fn add_records(&mut self, database: &Database) {
+        self.database.merge(database);
+    }
+
     /// One identity can have several interfaces, as the threads of a block are no constant.
     fn list(&mut self, listing: Listing) {
         let alike = self.listings.entry(listing.identity.clone()).or_default();

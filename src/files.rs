@@ -115,7 +115,7 @@ pub fn check_format(text: &str, name: &str, known: u32) -> Result<()> {
     Ok(())
 }
 
-fn line_at(bytes: &[u8], offset: usize) -> usize {
+pub fn line_at(bytes: &[u8], offset: usize) -> usize {
     1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
 }
 

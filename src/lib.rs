@@ -5,6 +5,8 @@
 mod arch;
 mod bundle;
 mod cache;
+#[cfg(feature = "cli")]
+mod cli;
 mod cuda;
 mod db;
 mod error;
@@ -17,9 +19,13 @@ mod reference;
 mod render;
 mod runtime;
 #[cfg(feature = "cli")]
+mod tune;
+#[cfg(feature = "cli")]
 mod verify;
 mod workload;
 
+#[cfg(feature = "cli")]
+pub use cli::command_line;
 pub use db::{Origin, Source};
 pub use error::{Error, ErrorKind, Result};
 pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder};

@@ -14,4 +14,4 @@ pub use device::DeviceTensors;
 pub use expected::{Accuracy, Expected, Mismatch};
 pub use gpu::{Gpu, Report, sweep};
 pub use inputs::{Contents, Inputs};
-pub use tensor::{HostTensor, POISON};
+pub use tensor::{HostTensor, POISON, lowest, read_row, row_offset};

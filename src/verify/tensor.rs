@@ -62,6 +62,11 @@ impl HostTensor {
         Self { layout, period }
     }
 
+    /// `span` is the memory of the layout's whole span.
+    pub fn from_bytes(layout: Layout, span: Vec<u8>) -> Self {
+        Self { layout, period: span }
+    }
+
     pub fn layout(&self) -> &Layout {
         &self.layout
     }
@@ -93,7 +98,7 @@ pub fn nth_row(layout: &Layout, index: u64) -> Row {
 }
 
 /// In bytes.
-fn row_offset(layout: &Layout, row: Row) -> u64 {
+pub fn row_offset(layout: &Layout, row: Row) -> u64 {
     row.into_iter().zip(layout.byte_strides()).map(|(index, stride)| u64::from(index) * stride).sum()
 }
 

@@ -1,0 +1,122 @@
+//! From chosen configs to cubins, source files and bundles. None of it needs a GPU.
+
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+    sync::Arc,
+};
+
+use super::output;
+use crate::{
+    arch::Target,
+    bundle::Bundle,
+    db::{Database, Dispatcher, Record},
+    error::{Error, Result},
+    files,
+    kernels::{self, Config},
+    plan::Program,
+    render::render,
+    tune::{Builder, Built, Toolchain, about},
+    workload::Workload,
+};
+
+/// A workload and the config to build for it.
+#[derive(Clone, Debug)]
+pub struct Pick {
+    pub workload: Workload,
+    pub config: Config,
+    pub program: Arc<Program>,
+    /// The measurement that speaks for the config, of this workload or of a near one.
+    pub record: Option<Record>,
+}
+
+impl Pick {
+    pub fn of_config(workload: Workload, config: Config, target: &Target) -> Result<Self> {
+        let program = kernels::program(&workload.problem()?, &config, target);
+        let program = Arc::new(program.map_err(|cause| about(&workload, &cause))?);
+        Ok(Self { workload, config, program, record: None })
+    }
+
+    pub fn of_dispatch(workload: Workload, dispatcher: &Dispatcher) -> Result<Self> {
+        let choice =
+            dispatcher.lookup(&workload.problem()?, None).map_err(|cause| about(&workload, &cause))?;
+        let record = choice.origin.record.as_deref().cloned();
+        Ok(Self { workload, config: choice.config.clone(), program: choice.program.clone(), record })
+    }
+
+    /// Records that cannot be used are skipped with a warning.
+    pub fn of_records<'a>(records: impl IntoIterator<Item = &'a Record>) -> Vec<Self> {
+        let pick = |record: &Record| {
+            let pick = Self::of_config(record.workload, record.checked()?.1, &record.measured_on.target())?;
+            Ok(Self { record: Some(record.clone()), ..pick })
+        };
+        let usable = |record: &Record| {
+            let warn = |cause: &Error| tracing::warn!("skipping the record of {}: {cause}", record.workload);
+            pick(record).inspect_err(warn).ok()
+        };
+        records.into_iter().filter_map(usable).collect()
+    }
+}
+
+/// Picks with their kernels compiled.
+pub struct Artifacts {
+    pub built: Vec<(Pick, Built)>,
+    kernel_count: usize,
+    nvrtc: String,
+}
+
+impl Artifacts {
+    pub fn compile(toolchain: Toolchain<'_>, picks: &[Pick]) -> Result<Self> {
+        let builder = Builder::new(toolchain, picks.iter().map(|pick| &*pick.program));
+        let progress = output::progress(builder.kernel_count()).with_message("compiling");
+        builder.compile_all(|| progress.inc(1));
+        let build = |pick: &Pick| {
+            Ok((pick.clone(), builder.build(&pick.program).map_err(|cause| about(&pick.workload, &cause))?))
+        };
+        Ok(Self {
+            built: picks.iter().map(build).collect::<Result<_>>()?,
+            kernel_count: builder.kernel_count(),
+            nvrtc: toolchain.compiler.version().to_string(),
+        })
+    }
+
+    /// Adds the kernels, and the records behind them.
+    pub fn add_to(&self, bundle: &mut Bundle) {
+        bundle.add_records(
+            &self.built.iter().filter_map(|(pick, _)| pick.record.clone()).collect::<Database>(),
+        );
+        for (pick, built) in &self.built {
+            for launch in pick.program.launches() {
+                bundle.add(launch, &built.cubin(launch).bytes, &self.nvrtc);
+            }
+        }
+    }
+
+    /// Writes `<arch>.bundle`, and each kernel's source in `<arch>/`. Returns a sentence that says so.
+    pub fn write(&self, folder: &Path, target: &Target) -> Result<String> {
+        let (sources, packed) =
+            (folder.join(target.arch.to_string()), folder.join(format!("{}.bundle", target.arch)));
+        let (mut kernels, mut uses) = (HashSet::new(), HashMap::new());
+        for (pick, _) in &self.built {
+            for launch in pick.program.launches().filter(|launch| kernels.insert(&launch.kernel)) {
+                // Named after the first workload that uses it, and numbered if that has several configs.
+                let shape = pick.workload.to_string().replace(|it: char| !it.is_ascii_alphanumeric(), "-");
+                let stem = format!("{}-{shape}", launch.kernel.name);
+                let name = match *uses.entry(stem.clone()).and_modify(|count| *count += 1).or_insert(1) {
+                    1 => format!("{stem}.cu"),
+                    number => format!("{stem}.{number}.cu"),
+                };
+                files::write_atomically(&sources.join(name), render(launch)?.as_bytes())?;
+            }
+        }
+        let mut bundle = Bundle::default();
+        self.add_to(&mut bundle);
+        bundle.write(&packed)?;
+        let kernels = output::count(self.kernel_count, "kernel");
+        Ok(format!(
+            "Wrote {kernels} as source to {}/ and as a bundle to {}.",
+            sources.display(),
+            packed.display()
+        ))
+    }
+}

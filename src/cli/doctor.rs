@@ -1,0 +1,83 @@
+//! `sdpa-tune doctor`: what is here, what is missing, and the remedy.
+
+use serde_json::json;
+
+use super::{
+    options::{self, Options},
+    output,
+};
+use crate::{
+    bundle::Bundle,
+    cuda::{Compiler, Device, driver_version},
+    db::Database,
+    error::{Result, ensure, error},
+    files,
+};
+
+pub fn run(options: &Options) -> Result<()> {
+    let mut checks = vec![("driver", driver_version().map(|version| format!("runs CUDA {version}")))];
+    let device = options.device();
+    if driver_version().is_ok() {
+        let others = 0..Device::count().unwrap_or(0);
+        checks.extend(
+            others.map(|ordinal| ("GPU", Device::open(ordinal).and_then(|it| describe(ordinal, &it)))),
+        );
+        checks.extend(device.clone().err().map(|cause| ("GPU", Err(cause))));
+    }
+    let compiler = device.as_ref().map_or_else(|_| Compiler::load(), Device::compiler);
+    checks.push(("NVRTC", compiler.map(|it| format!("{} at {}", it.version(), it.path().display()))));
+
+    let cache = options::cache().folder().map(|folder| folder.display().to_string());
+    let uncached =
+        || error!(File, "kernels stay in memory; set SDPA_TUNE_CACHE to a folder that only you can write");
+    checks.push(("cache", cache.ok_or_else(uncached)));
+    let user = options.database_path().and_then(|path| {
+        Ok(format!("{}: {}", path.display(), survey(&options.database()?, &path.display().to_string())?))
+    });
+    checks.push(("database", user));
+    if let Some(path) = files::path_variable("SDPA_TUNE_BUNDLE") {
+        let name = path.display().to_string();
+        let contents = |bundle: Bundle| {
+            let kernels = output::count(bundle.listings().count(), "kernel");
+            Ok(format!("{name}: {kernels}, {}", survey(bundle.database(), &name)?))
+        };
+        checks.push(("bundle", Bundle::read(&path).and_then(contents)));
+    }
+    checks.push(("shipped", Database::shipped().and_then(|shipped| survey(shipped, "the shipped database"))));
+
+    let detail = |found: &Result<String>| found.clone().unwrap_or_else(|cause| cause.to_string());
+    if options.json {
+        let entry = |(name, found): &(_, Result<_>)| json!({ "check": name, "ok": found.is_ok(), "detail": detail(found) });
+        output::print_json(&checks.iter().map(entry).collect())?;
+    } else {
+        for (name, found) in &checks {
+            output::print(format_args!(
+                "{:9}{name:10}{}",
+                if found.is_ok() { "ok" } else { "PROBLEM" },
+                detail(found)
+            ))?;
+        }
+    }
+    let problems = checks.iter().filter(|(_, found)| found.is_err()).count();
+    ensure!(problems == 0, Unavailable, "found {}", output::count(problems, "problem"));
+    Ok(())
+}
+
+fn describe(ordinal: usize, device: &Device) -> Result<String> {
+    let (name, target, (free, total)) = (device.name(), device.target(), device.memory()?);
+    let (arch, sm_count) = (target.arch, target.sm_count);
+    Ok(format!("{ordinal}: {name}, {arch}, {sm_count} SMs, {} of {} MiB free", free >> 20, total >> 20))
+}
+
+/// How many records there are, or the first that cannot be used.
+fn survey(database: &Database, name: &str) -> Result<String> {
+    for record in database.records() {
+        let unusable = |cause| error!(File, "{name}: the record of {} is skipped: {cause}", record.workload);
+        record.checked().map_err(unusable)?;
+    }
+    let records = output::count(database.records().len(), "record");
+    Ok(match database.records().filter(|record| !record.measured_on.has_current_templates()).count() {
+        0 => records,
+        older => format!("{records}, {older} measured on other templates and used as hints"),
+    })
+}

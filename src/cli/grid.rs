@@ -1,0 +1,218 @@
+//! Workloads as the command line and suites spell them: a list for a field multiplies out.
+
+use std::{fmt::Display, str::FromStr};
+
+use clap::Args;
+use serde::{Deserialize, Deserializer, de::Error as _};
+
+use crate::{
+    error::{Result, ensure, error},
+    problem::DType,
+    workload::{Mask, Workload},
+};
+
+pub const MAX_WORKLOADS: usize = 100_000;
+
+/// An empty list is a field that was not given.
+#[derive(Args, Clone, Debug, Default, Deserialize, PartialEq)]
+#[command(next_help_heading = "Problem")]
+#[serde(default, deny_unknown_fields)]
+pub struct Grid {
+    /// Batch entries [default: 4]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    batch: Vec<u32>,
+
+    /// In place of --batch: batch × len_q
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    tokens: Vec<u32>,
+
+    /// Query heads [default: 16]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    heads: Vec<u32>,
+
+    /// In place of --heads: heads × head_dim
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    hidden: Vec<u32>,
+
+    /// Heads of K and V [default: as Q]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    heads_kv: Vec<u32>,
+
+    /// Queries [default: 4096]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    len_q: Vec<u32>,
+
+    /// Keys [default: as queries]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    len_k: Vec<u32>,
+
+    /// Head dim of Q and K [default: 128]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    head_dim: Vec<u32>,
+
+    /// Head dim of V [default: as Q]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    head_dim_v: Vec<u32>,
+
+    /// fp16, bf16 or fp32 [default: bf16]
+    #[arg(long, value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    dtype: Vec<DType>,
+
+    /// e4m3 or e5m2, for K and V in 8 bits [default: as Q]
+    #[arg(long, value_name = "DTYPE", value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    kv_dtype: Vec<DType>,
+
+    /// Rules and a generated tensor, joined by +
+    ///
+    /// Rules: window:W, window:BEFORE:AFTER, key-lengths. Tensors: all-true, window-tensor:W,
+    /// causal-tensor, padding, documents:N, random, bias; boolean unless followed by :additive or :min.
+    /// For probe, a part may also be a safetensors file: FILE.safetensors or FILE.safetensors:TENSOR.
+    #[arg(long, value_delimiter = ',')]
+    #[serde(deserialize_with = "values")]
+    pub mask: Vec<String>,
+
+    /// Query i sees keys 0 to i
+    #[arg(long, value_name = "BOOL", value_delimiter = ',')]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[serde(deserialize_with = "values")]
+    causal: Vec<bool>,
+
+    /// Scores pass through tanh
+    #[arg(long, value_name = "BOOL", value_delimiter = ',')]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[serde(deserialize_with = "values")]
+    softcap: Vec<bool>,
+}
+
+/// One value or a list of them, each spelled as on the command line.
+fn values<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    let items = match toml::Value::deserialize(deserializer)? {
+        toml::Value::Array(items) if items.is_empty() => {
+            return Err(D::Error::custom("the list is empty; give a value, or leave the key out"));
+        }
+        toml::Value::Array(items) => items,
+        item => vec![item],
+    };
+    let parse = |item: &toml::Value| {
+        let text = item.as_str().map_or_else(|| item.to_string(), |text| text.trim().to_lowercase());
+        text.parse().map_err(|cause| D::Error::custom(format!("cannot use {item}: {cause}")))
+    };
+    items.iter().map(parse).collect()
+}
+
+impl Grid {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Like [`workloads`](Self::workloads), with the sizes that the command line may leave out.
+    pub fn workloads_with_defaults(&self) -> Result<Vec<Workload>> {
+        let or = |given: &[u32], other: &[u32], default| match (given, other) {
+            ([], []) => vec![default],
+            _ => given.to_vec(),
+        };
+        let filled = Self {
+            batch: or(&self.batch, &self.tokens, 4),
+            heads: or(&self.heads, &self.hidden, 16),
+            len_q: or(&self.len_q, &[], 4096),
+            head_dim: or(&self.head_dim, &[], 128),
+            ..self.clone()
+        };
+        filled.workloads()
+    }
+
+    /// For the commands that take a single problem.
+    pub fn one_workload(&self) -> Result<Workload> {
+        match self.workloads_with_defaults()?[..] {
+            [workload] => Ok(workload),
+            ref many => {
+                Err(error!(Invalid, "the flags describe {} problems; give each one value", many.len()))
+            }
+        }
+    }
+
+    /// Every combination, each a valid problem. Those that share kernels are neighbours.
+    pub fn workloads(&self) -> Result<Vec<Workload>> {
+        self.check_sizes()?;
+        let masks = self.mask.iter().map(|mask| mask.parse()).collect::<Result<Vec<Mask>>>()?;
+        let share = |whole: u32, part: u32| (whole / part).max(1);
+        // A field that has a default sets it too, for a later step to replace.
+        let product = Product(vec![Workload::new(DType::Bf16, [0; 4])])
+            .times(&self.dtype, |it, dtype| Workload { dtype, kv_dtype: dtype, ..it })?
+            .times(&self.kv_dtype, |it, kv_dtype| Workload { kv_dtype, ..it })?
+            .times(&self.head_dim, |it, head_dim| Workload { head_dim, head_dim_v: head_dim, ..it })?
+            .times(&self.head_dim_v, |it, head_dim_v| Workload { head_dim_v, ..it })?
+            .times(&masks, |it, mask| Workload { mask, ..it })?
+            .times(&self.softcap, |it, softcap| Workload { softcap, ..it })?
+            .times(&self.causal, |it, causal| Workload { causal, ..it })?
+            .times(&self.len_q, |it, len_q| Workload { len_q, len_k: len_q, ..it })?
+            .times(&self.len_k, |it, len_k| Workload { len_k, ..it })?
+            .times(&self.batch, |it, batch| Workload { batch, ..it })?
+            .times(&self.tokens, |it, tokens| Workload { batch: share(tokens, it.len_q), ..it })?
+            .times(&self.heads, |it, heads| Workload { heads, heads_kv: heads, ..it })?
+            .times(&self.hidden, |it, hidden| {
+                let heads = share(hidden, it.head_dim);
+                Workload { heads, heads_kv: heads, ..it }
+            })?
+            .times(&self.heads_kv, |it, heads_kv| Workload { heads_kv, ..it })?;
+        product.0.iter().try_for_each(|workload| workload.problem().map(drop))?;
+        Ok(product.0)
+    }
+
+    fn check_sizes(&self) -> Result<()> {
+        for (name, given, other_name, other) in
+            [("batch", &self.batch, "tokens", &self.tokens), ("heads", &self.heads, "hidden", &self.hidden)]
+        {
+            ensure!(given.is_empty() != other.is_empty(), Invalid, "give one of {name} and {other_name}");
+        }
+        for (name, given) in [("len_q", &self.len_q), ("head_dim", &self.head_dim)] {
+            ensure!(!given.is_empty(), Invalid, "{name} is missing");
+        }
+        for (name, sizes) in [
+            ("batch", &self.batch),
+            ("tokens", &self.tokens),
+            ("heads", &self.heads),
+            ("hidden", &self.hidden),
+            ("heads_kv", &self.heads_kv),
+            ("len_q", &self.len_q),
+            ("len_k", &self.len_k),
+            ("head_dim", &self.head_dim),
+            ("head_dim_v", &self.head_dim_v),
+        ] {
+            ensure!(
+                !sizes.contains(&0),
+                Invalid,
+                "{name} is 0, which leaves nothing to tune; give 1 or more"
+            );
+        }
+        Ok(())
+    }
+}
+
+struct Product(Vec<Workload>);
+
+impl Product {
+    fn times<T: Copy>(self, values: &[T], with: impl Fn(Workload, T) -> Workload) -> Result<Self> {
+        if values.is_empty() {
+            return Ok(self);
+        }
+        ensure!(
+            self.0.len() * values.len() <= MAX_WORKLOADS,
+            Invalid,
+            "the lists multiply out to over {MAX_WORKLOADS} problems; shorten them"
+        );
+        let with = &with;
+        Ok(Self(self.0.iter().flat_map(|&it| values.iter().map(move |&value| with(it, value))).collect()))
+    }
+}

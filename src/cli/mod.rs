@@ -1,0 +1,134 @@
+//! The `sdpa-tune` command: one file a subcommand, and what they share.
+
+mod artifacts;
+mod bundle;
+mod doctor;
+mod emit;
+mod explain;
+mod grid;
+mod mask_file;
+mod options;
+mod output;
+mod probe;
+mod suite;
+mod tune;
+mod untimed;
+mod verify;
+
+use std::{env, ffi::OsString, io};
+
+use clap::{CommandFactory, Parser, Subcommand};
+use options::Options;
+use tracing::level_filters::LevelFilter;
+
+use crate::error::{Result, ensure};
+
+/// Generates attention kernels for an NVIDIA GPU, measures them, and remembers the fastest.
+///
+/// With no command it tunes a suite or a problem. Without the GPU it compiles the kernels that are
+/// known to be good, and measures nothing. A list for a problem's flag, as in `--len-q 1024,4096`,
+/// multiplies out.
+#[derive(Debug, Parser)]
+#[command(name = "sdpa-tune", version)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    tune: tune::Arguments,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Print the CUDA source of a problem's kernel
+    Emit(emit::Arguments),
+    /// Show what dispatch picks for a problem, and why
+    Explain(grid::Grid),
+    /// Race every family on a problem, with its mask and without
+    Probe(probe::Arguments),
+    /// Check every kernel family against an f64 reference on this GPU
+    Verify(verify::Arguments),
+    /// Pack records and compiled kernels for machines that have only a driver
+    Bundle(bundle::Arguments),
+    /// Check the driver, the GPUs, NVRTC and our files
+    Doctor,
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Runs the `sdpa-tune` command and returns its exit status. The first argument is the program's name.
+///
+/// ```
+/// assert_eq!(sdpa_tune::command_line(["sdpa-tune", "--version"]), 0);
+/// ```
+pub fn command_line(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
+    let line = match CommandLine::try_parse_from(arguments.into_iter().map(Into::into)) {
+        Ok(line) => line,
+        Err(usage) => {
+            // There is nowhere else to say it.
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    start_logging();
+    match run(line) {
+        Ok(()) => 0,
+        Err(cause) => {
+            output::note(format_args!("error: {cause}"));
+            1
+        }
+    }
+}
+
+fn run(CommandLine { command, options, tune }: CommandLine) -> Result<()> {
+    ensure!(
+        command.is_none() || tune == tune::Arguments::default(),
+        Invalid,
+        "flags before a command are for tuning alone; put them after the command"
+    );
+    if options.fetch_nvrtc {
+        options::fetch_nvrtc()?;
+    }
+    match command {
+        None => tune::run(&options, &tune),
+        Some(Command::Emit(arguments)) => emit::run(&options, &arguments),
+        Some(Command::Explain(grid)) => explain::run(&options, &grid),
+        Some(Command::Probe(arguments)) => probe::run(&options, &arguments),
+        Some(Command::Verify(arguments)) => verify::run(&options, &arguments),
+        Some(Command::Bundle(arguments)) => bundle::run(&options, &arguments),
+        Some(Command::Doctor) => doctor::run(&options),
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut CommandLine::command(), "sdpa-tune", &mut script);
+            output::print(String::from_utf8_lossy(&script).trim_end())
+        }
+    }
+}
+
+/// `SDPA_TUNE_LOG` is the least severe level that reaches standard error.
+fn start_logging() {
+    let asked = env::var("SDPA_TUNE_LOG").unwrap_or_default();
+    let level = if asked.is_empty() { Ok(LevelFilter::WARN) } else { asked.trim().parse() };
+    let level = level.unwrap_or_else(|_| {
+        output::note(format_args!("SDPA_TUNE_LOG is `{asked}`; use off, error, warn, info, debug or trace"));
+        LevelFilter::WARN
+    });
+    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).with_target(false);
+    // A program that calls us may have set up its own, which then stays.
+    let _ = if level > LevelFilter::WARN {
+        log.with_timer(tracing_subscriber::fmt::time::uptime()).try_init()
+    } else {
+        log.without_time().try_init()
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        CommandLine::command().debug_assert();
+    }
+}
