@@ -21,7 +21,7 @@ struct Fault {
     config: &'static str,
     right: &'static str,
     wrong: &'static str,
-    /// Part of the message that must report it.
+    /// Part of the message that must report it. Empty where the seed decides how it shows.
     report: &'static str,
 }
 
@@ -34,7 +34,7 @@ const PLAIN: Fault = Fault {
     report: "rows are wrong",
 };
 
-const FAULTS: [Fault; 11] = [
+const FAULTS: [Fault; 12] = [
     Fault {
         name: "causal_bound_off_by_one",
         check: "hopper::rules::top_left::ragged",
@@ -67,7 +67,14 @@ const FAULTS: [Fault; 11] = [
         name: "scores_read_before_their_wait",
         right: "wgmma_wait<PENDING>();",
         wrong: "wgmma_wait<PENDING + 1>();",
-        report: "",
+        report: "wgmma",
+        ..PLAIN
+    },
+    Fault {
+        name: "output_not_rescaled",
+        check: "hopper::scores::spikes::ragged",
+        right: "if (shrink_due) scale_rows(o, shrink);",
+        wrong: "",
         ..PLAIN
     },
     Fault {
@@ -101,8 +108,8 @@ const FAULTS: [Fault; 11] = [
     Fault {
         name: "tile_past_shared_memory",
         right: "shared_base() + O_AT",
-        wrong: "shared_base() + O_AT + 1024",
-        report: "",
+        wrong: "shared_base() + 2 * O_AT",
+        report: "bytes of shared memory",
         ..PLAIN
     },
 ];

@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 
-use super::{Case, DECODING, RAGGED, Shape};
+use super::{Case, DECODING, RAGGED, Shape, spiked};
 use crate::{
     arch::{Arch, Target},
     db::Database,
     error::Result,
-    kernels::{self, Config, Family},
+    kernels::{self, Config, Family, Knob},
     problem::{Causal, DType, Operand},
     verify::inputs::mask_element,
     workload::{Pattern, Workload},
@@ -18,10 +18,12 @@ const MOST_WINNERS: usize = 32;
 
 /// With several of even the largest tiles each way.
 const MANY_TILES: Shape = Shape { len_q: 397, len_k: 603, sm_count: 2, ..RAGGED };
+const SHORT: Shape = Shape { name: "short", len_q: 29, len_k: 45, sm_count: 2 };
 
 /// The kinds of problem that a sample is spread over.
 fn kinds(shape: Shape) -> Vec<Case> {
-    let kind = |name, dtype, head_dim| shape.case_of(name, dtype, head_dim).change(|it| it.heads_kv(1));
+    let kind =
+        |name, dtype, head_dim| spiked(shape.case_of(name, dtype, head_dim)).change(|it| it.heads_kv(1));
     let causal = |case: Case| case.change(|it| it.causal(Causal::BottomRight));
     let documents = |[_, head, query, key]: [u32; 4], normal: f32| match (query / 150 + key / 130) % 3 {
         0 => 0.0,
@@ -36,47 +38,68 @@ fn kinds(shape: Shape) -> Vec<Case> {
         kind("additive", DType::Bf16, 64).change(|it| it.mask(DType::Bf16)).filled(Operand::Mask, documents),
         causal(kind("boolean_causal", DType::Bf16, 64).change(|it| it.mask(DType::Bool)))
             .filled(Operand::Mask, move |index, normal| f32::from(documents(index, normal) >= 0.0)),
+        kind("d16", DType::Bf16, 16),
         kind("fp32", DType::F32, 32),
     ]
 }
 
-/// For each family, few configs that together have every value of every knob on some problem where it is
-/// legal. Knobs of up to three values have each both with and without causality.
+/// For each family, few configs that together have every value of every knob. Knobs of up to three
+/// values have each both with and without causality.
 pub fn covering_sample(arch: Arch) -> Result<Vec<(Case, Config)>> {
     let mut sample = Vec::new();
     for &family in kernels::families() {
-        let mut choices = Vec::new();
-        for shape in [MANY_TILES, DECODING] {
-            let full_size =
-                Shape { len_q: if shape.len_q > 64 { 4096 } else { shape.len_q }, len_k: 4096, ..shape };
-            for (case, large) in kinds(shape).into_iter().zip(kinds(full_size)) {
-                let (problem, target) = (case.problem()?, case.target(arch));
-                let legal = neighbourhood(family, &large, arch)?.into_iter();
-                for config in legal.filter(|config| kernels::program(&problem, config, &target).is_ok()) {
-                    choices.push((
-                        features(&config, &case, problem.rules.causal.is_some()),
-                        case.clone(),
-                        config,
-                    ));
-                }
+        // The shapes that a family is meant for come first. The others cover only what is left.
+        let mut shapes = [MANY_TILES, SHORT, DECODING];
+        shapes.sort_by_key(|&shape| {
+            let (problem, target) = (at_full_size(shape).case("").problem(), Target::typical(arch));
+            !problem.is_ok_and(|it| family.supports(&it, &target).is_ok() && family.suits(&it, &target))
+        });
+        let (mut covered, first) = (HashSet::new(), sample.len());
+        for shape in shapes {
+            let choices = choices(family, shape, arch)?;
+            loop {
+                let news = |choice: &&Choice| choice.features.difference(&covered).count();
+                let Some(best) = choices.iter().rev().max_by_key(news).filter(|it| news(it) > 0) else {
+                    break;
+                };
+                covered.extend(best.features.iter().cloned());
+                let name = format!("space::{:02}_{}", sample.len() - first, best.case.name);
+                sample.push((best.case.clone().named(name), best.config.clone()));
             }
-            // A family is sampled on few queries only if it takes nothing else.
-            if !choices.is_empty() {
-                break;
-            }
-        }
-        let mut covered = HashSet::new();
-        for index in 0.. {
-            let news = |features: &[String]| features.iter().filter(|it| !covered.contains(*it)).count();
-            let best = choices.iter().rev().max_by_key(|(features, ..)| news(features));
-            let Some((features, case, config)) = best.filter(|(features, ..)| news(features) > 0) else {
-                break;
-            };
-            covered.extend(features.iter().cloned());
-            sample.push((case.clone().named(format!("space::{index:02}_{}", case.name)), config.clone()));
         }
     }
     Ok(sample)
+}
+
+/// A legal config for a case, and what running it would cover.
+struct Choice {
+    case: Case,
+    config: Config,
+    features: HashSet<String>,
+}
+
+/// Search spaces may be narrower for a small problem than for the real ones that it stands for.
+fn at_full_size(shape: Shape) -> Shape {
+    let grown = |length| if length > 64 { 4096 } else { length };
+    Shape { len_q: grown(shape.len_q), len_k: grown(shape.len_k), ..shape }
+}
+
+fn choices(family: &dyn Family, shape: Shape, arch: Arch) -> Result<Vec<Choice>> {
+    let mut choices = Vec::new();
+    for (kind, (case, large)) in kinds(shape).into_iter().zip(kinds(at_full_size(shape))).enumerate() {
+        let (problem, target) = (case.problem()?, case.target(arch));
+        let feature = |(knob, value): (&Knob, u32)| {
+            let causal = problem.rules.causal.is_some() && knob.values.len() <= 3;
+            format!("{}={value}{}", knob.name, if causal { " causal" } else { "" })
+        };
+        for config in neighbourhood(family, &large, arch)? {
+            if kernels::program(&problem, &config, &target).is_ok() {
+                let features = config.knobs().map(feature).chain([format!("kind {kind}")]).collect();
+                choices.push(Choice { case: case.clone(), config, features });
+            }
+        }
+    }
+    Ok(choices)
 }
 
 /// The search space, and for each value of each knob some configs that have it, searched or not.
@@ -106,13 +129,6 @@ fn neighbourhood(family: &dyn Family, case: &Case, arch: Arch) -> Result<Vec<Con
         }
     }
     Ok(configs)
-}
-
-fn features(config: &Config, case: &Case, causal: bool) -> Vec<String> {
-    let values = config
-        .knobs()
-        .map(|(knob, value)| format!("{}={value} {}", knob.name, causal && knob.values.len() <= 3));
-    values.chain([case.name.clone()]).collect()
 }
 
 /// Distinct winning kernels, evenly spaced through the database, each on a small problem of its kind.
@@ -149,10 +165,44 @@ fn shrunken(workload: &Workload) -> Result<Case> {
     }
     small.mask.window = small.mask.window.map(|(before, after)| (before.min(200), after.min(200)));
     let name = format!("winners::{workload}").replace([' ', '/'], "_");
-    let mut case = Case::new(name, small.builder());
+    let mut case = spiked(Case::new(name, small.builder()));
     case.sm_count = if small.len_q > 64 { MANY_TILES.sm_count } else { DECODING.sm_count };
     if let Some((tensor, layout)) = small.mask.tensor.zip(small.problem()?.mask) {
         case = case.filled(Operand::Mask, mask_element(tensor, layout));
     }
     Ok(if small.mask.key_lengths { case.with_key_lengths(&[small.len_k as i32 / 4, i32::MAX]) } else { case })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_sample_has_every_value_of_every_knob() {
+        let sample = covering_sample(Arch::SM_90).unwrap();
+        let settings = |config: &Config| {
+            let family = config.family().name();
+            config.knobs().map(|(knob, value)| (family, knob.name, value)).collect::<Vec<_>>()
+        };
+        let sampled: HashSet<_> = sample.iter().flat_map(|(_, config)| settings(config)).collect();
+        for family in kernels::families() {
+            for knob in family.knobs() {
+                for setting in knob.values.iter().map(|&value| (family.name(), knob.name, value)) {
+                    assert!(sampled.contains(&setting), "{setting:?} is legal on none of `kinds`; add one");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_shrunken_workload_keeps_its_kind() {
+        let mask = "key-lengths+documents:12:min".parse().unwrap();
+        let workload =
+            Workload { heads_kv: 8, causal: true, mask, ..Workload::new(DType::F16, [9, 32, 8192, 72]) };
+        let (large, small) =
+            (workload.problem().unwrap(), shrunken(&workload).unwrap().inputs().unwrap().problem);
+        assert!(small.rows() < 2000 && small.len_k() < 1000);
+        assert_eq!((small.rules, small.dtype(), small.head_dim()), (large.rules, large.dtype(), 72));
+        assert_eq!(small.mask.unwrap().vector_bytes(), large.mask.unwrap().vector_bytes());
+    }
 }

@@ -96,6 +96,10 @@ pub fn sizes() -> Vec<Case> {
         sized("fp32_8_by_8", DType::F32, [1, 1, 8, 8], 8),
         long_cache("one_query_on_a_long_cache", 1),
         long_cache("33_queries_on_a_long_cache", 33),
+        // Schedules group heads by how much of their K and V fits in the cache.
+        bf16("heads_beyond_the_cache", [1, 7, 300, 64], 20_000)
+            .change(|it| it.causal(Causal::TopLeft))
+            .stored(&[K, V], Storage::broadcast(&[1])),
     ];
     for (len_q, len_k) in [(1, 1), (1, 65), (65, 1), (64, 64), (129, 127), (256, 256), (385, 37), (17, 513)] {
         let case = |suffix| bf16(&format!("ragged_{len_q}_on_{len_k}{suffix}"), [1, 3, len_q, 64], len_k);

@@ -13,7 +13,11 @@ mod scores;
 pub use configs::{covering_sample, winners};
 
 use super::case::Case;
-use crate::problem::{DType, Problem, ProblemBuilder};
+use crate::problem::{
+    DType,
+    Operand::{K, Q, V},
+    Problem, ProblemBuilder,
+};
 
 /// Sizes that no tile divides. Most cases run in both shapes, so that they reach every family.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +47,22 @@ impl Shape {
     fn case(self, name: &str) -> Case {
         self.case_of(name, DType::Bf16, 64)
     }
+}
+
+/// Every fifth query scores two keys so highly that a kernel must rescale what it has summed, whichever
+/// way it walks. Normal scores never take that branch. The two score alike, so rounding excuses nothing.
+fn spiked(case: Case) -> Case {
+    let is_spike = |key| key == 170 || key == 430;
+    case.filled(
+        Q,
+        |[.., query, column], normal| if column > 0 { normal } else { 16.0 * f32::from(query % 5 == 0) },
+    )
+    .filled(K, move |[.., key, column], normal| match (is_spike(key), column) {
+        (true, 0) => 24.0,
+        (false, 1..) => normal,
+        _ => 0.0,
+    })
+    .filled(V, move |[.., key, _], normal| if is_spike(key) { 0.1 * normal } else { normal })
 }
 
 /// Every case that runs under each family's default config.

@@ -1,6 +1,6 @@
 //! Scales, extreme scores and dtypes.
 
-use super::{Case, Shape};
+use super::{Case, Shape, spiked};
 use crate::{
     problem::{
         Causal::BottomRight,
@@ -37,6 +37,9 @@ pub fn extremes(shape: Shape) -> Vec<Case> {
             .filled(K, first_column(32.0))
             .filled(V, |_, normal| normal + 4.0),
         shape.case_of("sloped_in_fp16", F16, 64).filled(Q, first_column(8.0)).filled(K, sloped),
+        spiked(shape.case("spikes")),
+        spiked(shape.case("spikes_masked").change(|it| it.mask(Bool))),
+        spiked(shape.case_of("spikes_in_fp32", F32, 64)),
         nan_query(shape.case("nan_query")),
         nan_query(causal("nan_query_causal")),
         nan_query(shape.case("nan_query_masked").change(|it| it.mask(Bool))),
