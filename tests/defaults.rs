@@ -1,0 +1,62 @@
+//! The rule of thumb serves every GPU that nobody has measured, so its kernels must compile well.
+
+use std::collections::HashMap;
+
+use rayon::prelude::*;
+use sdpa_tune::{
+    DType,
+    internals::{
+        arch::{Arch, Target},
+        cache::Cache,
+        cuda::Compiler,
+        kernels::families,
+        workload::Workload,
+    },
+};
+
+fn common_workloads() -> Vec<Workload> {
+    let prefill = |dtype, head_dim| Workload::new(dtype, [4, 16, 4096, head_dim]);
+    let in_half_precision = [64, 128, 256].into_iter().flat_map(|head_dim| {
+        [
+            prefill(DType::Bf16, head_dim),
+            Workload { causal: true, ..prefill(DType::F16, head_dim) },
+            Workload { len_q: 1, heads_kv: 4, ..prefill(DType::Bf16, head_dim) },
+        ]
+    });
+    in_half_precision.chain([64, 128].map(|head_dim| prefill(DType::F32, head_dim))).collect()
+}
+
+#[test]
+fn every_default_compiles_without_spills_for_every_architecture() {
+    let mut launches = HashMap::new();
+    for family in families() {
+        let mut served = 0;
+        for target in Arch::all().map(Target::typical) {
+            for workload in common_workloads() {
+                let problem = workload.problem().unwrap();
+                if family.supports(&problem, &target).is_ok() {
+                    served += 1;
+                    let config = family.default_config(&problem, &target);
+                    let name = format!("{} {workload} `{config}`", target.arch);
+                    let program = family.program(&problem, &config, &target).expect(&name);
+                    launches
+                        .extend(program.launches().map(|it| (it.kernel.clone(), (name.clone(), it.clone()))));
+                }
+            }
+        }
+        assert!(served > 0, "{} serves none of these workloads", family.name());
+    }
+
+    let (compiler, cache) = (Compiler::load().unwrap(), Cache::new(Some(env!("CARGO_TARGET_TMPDIR").into())));
+    let faults = launches.par_iter().filter_map(|(kernel, (name, launch))| {
+        let fault = match cache.cubin(compiler, launch) {
+            Err(cause) => cause.to_string(),
+            Ok(cubin) if cubin.spilled_bytes > 0 => format!("spills {} bytes", cubin.spilled_bytes),
+            Ok(cubin) if cubin.serialized => cubin.log,
+            Ok(_) => return None,
+        };
+        Some(format!("{name}: {}: {fault}", kernel.name))
+    });
+    let faults: Vec<_> = faults.collect();
+    assert!(faults.is_empty(), "{} of {} kernels:\n{}", faults.len(), launches.len(), faults.join("\n"));
+}
