@@ -1,0 +1,130 @@
+"""Calls that are refused before any launch. Most need no GPU."""
+
+import subprocess
+import sys
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.attention.bias import causal_lower_right
+
+from sdpa_tune import InvalidInputError, UnsupportedError
+from sdpa_tune.torch import scaled_dot_product_attention
+from support import BF16, FP16, FP32, GPU, check, inputs, needs_gpu, normal
+
+E4M3 = torch.float8_e4m3fn
+SHAPE = (2, 4, 5, 8)
+
+
+def zeros(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
+    return torch.zeros(shape or SHAPE, dtype=dtype)
+
+
+def each(names: str, tensor: Tensor) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), tensor)
+
+
+INVALID: dict[str, dict[str, Any]] = {
+    "key is torch.float16": {"key": zeros(dtype=FP16)},
+    "pass allow_lowp_kv": each("key value", zeros(dtype=E4M3)),
+    "value is torch.bfloat16": {"key": zeros(dtype=E4M3), "allow_lowp_kv": True},
+    "under a Q of fp32": each("key value", zeros(dtype=E4M3))
+    | {"query": zeros(dtype=FP32), "allow_lowp_kv": True},
+    "are for float8": {"k_scale": 2.0},
+    "query is torch.int32": each("query key value", zeros(dtype=torch.int32)),
+    "at least 2 dimensions": {"query": zeros(8)},
+    "differ, 8 and 16": {"key": zeros(2, 4, 5, 16)},
+    "differ, 5 and 6": {"value": zeros(2, 4, 6, 8)},
+    r"\(2, 3, 2\) of dimension -4": {"key": zeros(3, 4, 5, 8)},
+    "pass enable_gqa": each("key value", zeros(2, 2, 5, 8)),
+    r"key is \(2, 3, 5, 8\).*must divide": {"key": zeros(2, 3, 5, 8), "enable_gqa": True},
+    r"value is \(2, 0, 5, 8\).*must divide": {"value": zeros(2, 0, 5, 8), "enable_gqa": True},
+    r"attn_mask is \(5, 6\)": {"attn_mask": zeros(5, 6)},
+    r"attn_mask is \(1, 2, 4, 5, 5\)": {"attn_mask": zeros(1, 2, 4, 5, 5)},
+    "attn_mask is torch.float16": {"attn_mask": zeros(5, 5, dtype=FP16)},
+    "attn_mask is torch.uint8": {"attn_mask": zeros(5, 5, dtype=torch.uint8)},
+    "value is a list": {"value": [1.0]},
+    "scale is NaN": {"scale": torch.nan},
+    "dropout_p is -0.1": {"dropout_p": -0.1},
+    "dropout_p is 1.5": {"dropout_p": 1.5},
+    "dropout_p is nan": {"dropout_p": torch.nan},
+}
+UNSUPPORTED: dict[str, dict[str, Any]] = {
+    "no dropout": {"dropout_p": 0.1},
+    "key needs a gradient": {"key": zeros().requires_grad_()},
+    "attn_mask needs a gradient": {"attn_mask": zeros(5, 5).requires_grad_()},
+    "query is torch.float64": each("query key value", zeros(dtype=torch.float64)),
+    "head_dim_v is 1025": {"value": zeros(2, 4, 5, 1025)},
+    "attn_mask is a CausalBias": {"attn_mask": causal_lower_right(5, 5)},
+    "key is nested or sparse": {"key": zeros().to_sparse()},
+}
+
+
+def call(device: str, changes: dict[str, Any]) -> None:
+    arguments = each("query key value", zeros()) | changes
+    moved: dict[str, Any] = {
+        name: it.to(device) if type(it) is Tensor else it for name, it in arguments.items()
+    }
+    scaled_dot_product_attention(**moved)
+
+
+@pytest.mark.parametrize("words", INVALID)
+def test_invalid(words: str) -> None:
+    with pytest.raises(ValueError, match=words) as caught:
+        call("cpu", INVALID[words])
+    assert isinstance(caught.value, RuntimeError)
+    assert not isinstance(caught.value, UnsupportedError)
+
+
+@pytest.mark.parametrize("words", UNSUPPORTED)
+def test_unsupported(words: str) -> None:
+    with pytest.raises(UnsupportedError, match=words) as caught:
+        call("cpu", UNSUPPORTED[words])
+    assert not isinstance(caught.value, ValueError)
+
+
+def test_devices() -> None:
+    with pytest.raises(InvalidInputError, match="query is on cpu and value is on meta"):
+        scaled_dot_product_attention(zeros(), zeros(), zeros().to("meta"))
+    with pytest.raises(UnsupportedError, match="no CUDA device"):
+        call("cpu", {})
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_no_derivative_is_silently_lost() -> None:
+    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="tangent"):
+        scaled_dot_product_attention(forward_ad.make_dual(zeros(), zeros()), zeros(), zeros())
+    with pytest.raises(UnsupportedError, match="query has no memory"):
+        torch.vmap(scaled_dot_product_attention)(zeros(), zeros(), zeros())
+
+
+def test_import_loads_neither_the_driver_nor_pytorch() -> None:
+    script = """
+import sys, sdpa_tune
+assert "torch" not in sys.modules and "libcuda" not in open("/proc/self/maps").read()
+import torch, sdpa_tune.torch
+assert not torch.cuda.is_initialized()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@needs_gpu
+def test_the_call_after_a_refusal_works() -> None:
+    for words, changes in (INVALID | UNSUPPORTED).items():
+        with pytest.raises((InvalidInputError, UnsupportedError), match=words):
+            call(GPU, changes)
+    q, k, v = inputs("short")
+    with pytest.raises(InvalidInputError, match="attn_mask is on cpu"):
+        scaled_dot_product_attention(q, k, v, zeros(1, 1))
+    with torch.no_grad():
+        check(torch.nn.Parameter(q), k, v)
+
+
+@needs_gpu
+def test_out_of_memory_is_its_own_error() -> None:
+    k = normal(1, 1, 128, 64)
+    with pytest.raises(torch.OutOfMemoryError):
+        scaled_dot_product_attention(normal(1, 1, 4096, 64).expand(1 << 15, 48, -1, -1), k, k)
+    check(*inputs("short"))
