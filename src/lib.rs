@@ -1,6 +1,8 @@
 //! Generates, tunes and dispatches attention kernels for NVIDIA GPUs.
 
 #![cfg_attr(not(feature = "internals"), warn(missing_docs))]
+// Shared modules also hold what only the tuner or the tests call.
+#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
 
 mod arch;
 mod bundle;
