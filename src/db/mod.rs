@@ -119,10 +119,6 @@ impl Database {
         }
     }
 
-    pub fn get(&self, arch: Arch, gpu: &str, workload: &Workload) -> Option<&Record> {
-        self.0.get(&(arch, gpu.to_owned(), *workload)).map(Arc::as_ref)
-    }
-
     pub fn records(&self) -> impl ExactSizeIterator<Item = &Record> {
         self.0.values().map(Arc::as_ref)
     }

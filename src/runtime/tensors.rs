@@ -58,7 +58,8 @@ impl<'a> Tensors<'a> {
     }
 
     fn with<T: Sealed>(mut self, role: Role, access: Access<'a, T>) -> Self {
-        self.0[role as usize] = Some(T::erase(access));
+        let place = ROLES.iter().position(|&known| known == role).expect("every setter's role is in ROLES");
+        self.0[place] = Some(T::erase(access));
         self
     }
 
@@ -68,18 +69,18 @@ impl<'a> Tensors<'a> {
         needs: &Needs<'_>,
         stream: &'s CudaStream,
     ) -> Result<(RawTensors, [Option<SyncOnDrop<'s>>; ROLES.len()])> {
-        for role in ROLES {
-            self.0[role as usize].as_ref().map_or(Ok(()), |slice| slice.check(role, needs, stream))?;
+        for (role, slice) in ROLES.into_iter().zip(&self.0) {
+            slice.as_ref().map_or(Ok(()), |slice| slice.check(role, needs, stream))?;
         }
         let (mut raw, mut guards) = (RawTensors::new(0, 0, 0, 0), [const { None }; ROLES.len()]);
-        for (role, slice) in ROLES.into_iter().zip(&mut self.0) {
+        for ((role, slice), held) in ROLES.into_iter().zip(&mut self.0).zip(&mut guards) {
             let Some(slice) = slice else { continue };
             let (bytes, (address, guard)) = slice.bind(stream);
             raw.addresses.set(role, address);
             if role == Role::Workspace {
                 raw.workspace_bytes = bytes;
             }
-            guards[role as usize] = Some(guard);
+            *held = Some(guard);
         }
         Ok((raw, guards))
     }
@@ -87,7 +88,7 @@ impl<'a> Tensors<'a> {
 
 impl fmt::Debug for Tensors<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let given = ROLES.into_iter().filter(|&role| self.0[role as usize].is_some());
+        let given = ROLES.iter().zip(&self.0).filter(|(_, slice)| slice.is_some()).map(|(role, _)| role);
         formatter.debug_tuple("Tensors").field(&given.collect::<Vec<_>>()).finish()
     }
 }
@@ -187,12 +188,3 @@ slices! {
     U8(u8) holds Bool | F8E4M3 | F8E5M2;
     I32(i32) holds;
 }
-
-// `Tensors` is indexed by role and walked beside `ROLES`.
-const _: () = {
-    let mut index = 0;
-    while index < ROLES.len() {
-        assert!(ROLES[index] as usize == index);
-        index += 1;
-    }
-};
