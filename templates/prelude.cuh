@@ -14,5 +14,6 @@ struct Params {
 
 {% include "ptx/thread.cuh" %}
 {% include "ptx/memory.cuh" %}
-{% include "ptx/math.cuh" -%}
+{% include "ptx/math.cuh" %}
+{% include "attention/numbers.cuh" -%}
 // clang-format on

@@ -58,8 +58,8 @@ const FAULTS: [Fault; 12] = [
     Fault {
         name: "store_past_the_last_row",
         config: "hopper block_q=128 block_k=64",
-        right: "if (row < p.len_q && 16 * step",
-        wrong: "if (row <= p.len_q && 16 * step",
+        right: "if (rows.query[half] < p.len_q) store_four",
+        wrong: "if (rows.query[half] <= p.len_q) store_four",
         report: "of Out, outside its",
         ..PLAIN
     },

@@ -2,7 +2,11 @@
 
 mod arguments;
 mod config;
+mod decode;
 mod hopper;
+mod mask;
+mod portable;
+mod warp_kernel;
 
 pub use config::{Config, Knob};
 
@@ -39,7 +43,7 @@ pub trait Family: Sync {
 
 /// Every family, in the order that the rule of thumb considers them.
 pub fn families() -> &'static [&'static dyn Family] {
-    &[&hopper::Hopper]
+    &[&decode::Decode, &hopper::Hopper, &portable::Portable]
 }
 
 pub fn family(name: &str) -> Result<&'static dyn Family> {

@@ -21,6 +21,8 @@ pub enum Role {
     Stats,
     /// Scratch memory of any contents, aligned to 16 bytes.
     Workspace,
+    /// What a scan found in a prepared mask. Aligned to 16 bytes.
+    MaskSummary,
 }
 
 /// A byte offset into a buffer.

@@ -152,6 +152,7 @@ impl ProblemBuilder {
             v: self.layout(Operand::V, kv_dtype, [batch, self.heads_v, self.len_k, self.head_dim_v])?,
             out,
             mask: self.mask.map(mask).transpose()?,
+            mask_prepared: false,
             rules: self.rules,
             scale: scale * k_scale,
             v_scale,

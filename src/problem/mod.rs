@@ -41,6 +41,8 @@ pub struct Problem {
     pub(crate) v: Layout,
     pub(crate) out: Layout,
     pub(crate) mask: Option<Layout>,
+    /// The caller supplies the mask's summary, so no call scans it.
+    pub(crate) mask_prepared: bool,
     pub(crate) rules: Rules,
     /// Includes the scale of fp8 keys.
     pub(crate) scale: f32,

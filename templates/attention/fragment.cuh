@@ -7,6 +7,11 @@ DEV constexpr int ordinal_of(int i) { return i / 4 * 2 + i % 2; }
 DEV int row_of(int half) { return lane_index() / 4 + 8 * half; }
 DEV int column_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
+// Which rows of the problem a lane's two are. A query past the last is padding.
+struct Rows {
+  int batch, head[2], query[2];
+};
+
 DEV float quad_max(float x) {
   x = fmaxf(x, shuffle_xor(x, 1));
   return fmaxf(x, shuffle_xor(x, 2));

@@ -1,8 +1,6 @@
 // ---- What happens to a score between Q K^T and the softmax. Scores stay unscaled where they can:
 // their natural value is the fragment's times a positive `gain`, which the exponential applies for free.
 
-DEV float minus_infinity() { return as_float(0xff800000); }
-
 // Applies the scale and the softcap. Returns the gain.
 template <int N>
 DEV float scale_scores(const Params& p, float (&s)[N]) {
@@ -37,12 +35,13 @@ DEV void hide_outside(float (&s)[N], int half, Interval columns) {
   }
 }
 
-// Applies the rules to the scores of the lane's two query `rows` against the keys from `key` on.
+// Applies the rules to the scores of the keys from `key` on. `keys` ends at the batch entry's
+// count; those before its start are hidden too.
 template <int N>
-DEV void apply_rules(const Params& p, float (&s)[N], const int (&rows)[2], int key, int keys) {
+DEV void apply_rules(const Params& p, float (&s)[N], const Rows& rows, int key, Interval keys) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Interval visible = visible_keys(p, rows[half], keys);
-    hide_outside(s, half, {visible.start - key, visible.end - key});
+    const Interval visible = visible_keys(p, rows.query[half], keys.end);
+    hide_outside(s, half, {max(visible.start, keys.start) - key, visible.end - key});
   }
 }

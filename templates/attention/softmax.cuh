@@ -2,7 +2,10 @@
 // that the row has seen. It is raised only when weights would grow too large, so most blocks of
 // keys need neither shuffles nor a rescaled output.
 
-constexpr float LOG2_E = 1.4426950408889634f;
+// The position of a query row among the row statistics.
+DEV i64 stats_index(const Params& p, const Rows& rows, int half) {
+  return i64(rows.batch * p.heads + rows.head[half]) * p.len_q + rows.query[half];
+}
 
 struct Softmax {
   // `observe` raises the top once a weight would pass 2^HEADROOM.
@@ -56,14 +59,18 @@ struct Softmax {
   // Rounds the weights into the operand of the product with V, and leaves the scores intact. Scores
   // that were not `observed` may be too large: then it returns false, and has added nothing.
   template <int N>
-  DEV bool weigh(const float (&s)[N], float gain, u32 (&weights)[N / 2], bool observed) {
+  DEV bool weigh(const float (&s)[N], float gain, u32 (&weights)[N * sizeof(Element) / 4], bool observed) {
     float added[2];
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       const int half = half_of(i);
       const float first = weight(s[i], gain, half), second = weight(s[i + 1], gain, half);
       added[half] = (i < 4 ? first : added[half] + first) + second;
-      weights[i / 2] = pack_pair<Element>(first, second);
+      if constexpr (SAME<Element, F32>) {
+        weights[i] = as_bits(first), weights[i + 1] = as_bits(second);
+      } else {
+        weights[i / 2] = pack_pair<Element>(first, second);
+      }
     }
     if (!observed && any_lane(fmaxf(added[0], added[1]) > SUM_LIMIT)) return false;
     sum[0] += added[0], sum[1] += added[1];
@@ -85,6 +92,15 @@ struct Softmax {
     store_global(stats + 8 * index + 4, sum[half]);
   }
 
+  // After `finish`: stores the row statistics, if the caller wants them.
+  DEV void store_stats(const Params& p, const Rows& rows) const {
+    if (!p.stats || lane_index() % 4 != 0) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (rows.query[half] < p.len_q) store(p.stats, stats_index(p, rows, half), half);
+    }
+  }
+
  private:
   DEV float reference(int half) const { return top[half] == minus_infinity() ? 0.f : top[half]; }
 
@@ -97,8 +113,3 @@ struct Softmax {
     gain = 1.f;
   }
 };
-
-// The position of a query row among the row statistics.
-DEV i64 stats_index(const Params& p, int batch, int head, int row) {
-  return i64(batch * int(p.heads.value) + head) * p.len_q + row;
-}

@@ -5,16 +5,11 @@
   {"n": HEAD_DIM_V, "a_in_registers": true, "transposed": true, "adds": true},
 ] -%}
 {% include "prelude.cuh" %}
-{% include "ptx/bits.cuh" %}
 {% include "ptx/matrix.cuh" %}
 {% include "ptx/mbarrier.cuh" %}
 {% include "ptx/tma.cuh" %}
 {% include "ptx/wgmma.cuh" %}
-{% include "attention/fragment.cuh" %}
-{% include "attention/rules.cuh" %}
-{% include "attention/scores.cuh" %}
-{% include "attention/softmax.cuh" %}
-{% include "attention/schedule.cuh" %}
+{% include "attention/scoring.cuh" %}
 {% include "attention/panels.cuh" %}
 {% include "attention/ring.cuh" %}
 // clang-format on
@@ -27,12 +22,9 @@
 // further warpgroup, a consumer, owns 64 rows of the tile. It issues S of one block together with
 // P V of the block before, then computes weights while the others' products run.
 //
-// Protocol: Q, K and V each go through a Ring. A Q slot also carries the Job, so waiting for Q is
-// how consumers learn of the next tile, or of the end. With PINGPONG, consumers issue their
-// products in turn, passing the turn on through named barrier 1 + group.
-//
-// Blocks run from a tile's last visible key downwards. So nothing past that key is ever read, and
-// the ragged block, if any, starts below key 0, where the copy engine fills in zeros.
+// Protocol: Q, K and V each go through a Ring, and with BIAS_SHARED so do the mask's values. A Q slot
+// also carries the Job and a K slot the Block, which is how consumers learn what comes next. With
+// PINGPONG, consumers issue their products in turn, passing the turn on through named barrier 1 + group.
 
 constexpr int GROUPS = BLOCK_Q / 64;
 constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
@@ -40,6 +32,7 @@ constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 using QRing = Ring<Q_AT, Q_BYTES, Q_STAGES, Q_BARRIERS_AT>;
 using KRing = Ring<K_AT, K_BYTES, STAGES, K_BARRIERS_AT>;
 using VRing = Ring<V_AT, V_BYTES, STAGES, V_BARRIERS_AT>;
+using BiasRing = Ring<BIAS_AT, BIAS_BYTES, BIAS_STAGES, BIAS_BARRIERS_AT>;
 
 struct alignas(16) Job {
   Tile tile;
@@ -50,17 +43,12 @@ struct alignas(16) Job {
 
 DEV u32 job_address(const QRing& ring) { return shared_base() + JOBS_AT + sizeof(Job) * ring.slot; }
 
-// The blocks of a tile. A tile that sees nothing still has one, all hidden.
-struct Walk {
-  int key, start;
+DEV u32 block_address(const KRing& ring) { return shared_base() + BLOCKS_AT + sizeof(Block) * ring.slot; }
 
-  DEV bool at_last() const { return key <= start; }
-  DEV void advance() { key -= BLOCK_K; }
-};
-
-DEV Walk walk_of(const Params& p, const Job& job) {
-  const Interval keys = keys_of_any(p, job.tile.row, min(job.tile.row + BLOCK_Q, p.len_q) - 1, job.keys);
-  return {keys.end - BLOCK_K, keys.start};
+// Where a block is loaded from. Memory past a key length may hold anything, and 0 times NaN is NaN:
+// so a block that would cross it is moved back, and the keys that it gains are hidden.
+DEV int loaded_key(Block block, const Job& job) {
+  return KEY_LENGTHS ? min(block.key(), job.keys - BLOCK_K) : block.key();
 }
 
 class Producer {
@@ -69,24 +57,26 @@ class Producer {
 
   // V runs one block behind K, which is the order in which the consumers want them.
   DEV void run() {
-    Job job = start_tile(block_index());
-    Walk walk = walk_of(p, job);
-    load_k(job, walk.key);
-    for (int round = 1; job.exists(); ++round) {
+    // With one Q slot that is read to the end, the next Q must not hold up a tile's last V.
+    constexpr bool Q_FREES_EARLY = Q_REGS || Q_STAGES > 1;
+    Box v_box = {};
+    for (int round = 0;; ++round) {
+      if (!Q_FREES_EARLY && round > 0) load_v(v_box);
+      const Job job = start_tile(round == 0 ? block_index() : next_index(round));
+      if (!job.exists()) break;
+      const Tile& tile = job.tile;
+      const Walk walk(p, tile, keys_of_any(p, tile.row, min(tile.row + BLOCK_Q, p.len_q) - 1, job.keys));
+      int index = 0;
 #pragma unroll 1
-      for (; !walk.at_last(); walk.advance()) {
-        load_k(job, walk.key - BLOCK_K);
-        load_v(job, walk.key);
-      }
-      // With one Q slot that is read to the end, the next Q must not hold up this tile's last V.
-      constexpr bool Q_FREES_EARLY = Q_REGS || Q_STAGES > 1;
-      if (!Q_FREES_EARLY) load_v(job, walk.key);
-      const Job next = start_tile(next_index(round));
-      const Walk next_walk = walk_of(p, next);
-      if (next.exists()) load_k(next, next_walk.key);
-      if (Q_FREES_EARLY) load_v(job, walk.key);
-      job = next, walk = next_walk;
+      do {
+        Block block = walk[index];
+        if (index == walk.count - 1) block.word |= Block::LAST;
+        load_k(job, block);
+        if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
+        v_box = {0, loaded_key(block, job), tile.head / p.group_v, tile.batch};
+      } while (++index < walk.count);
     }
+    if (Q_FREES_EARLY) load_v(v_box);
   }
 
  private:
@@ -94,6 +84,7 @@ class Producer {
   QRing q_ring;
   KRing k_ring;
   VRing v_ring;
+  BiasRing bias_ring;
 
   // A fixed schedule deals tiles back and forth, which evens out falling lengths.
   DEV int next_index(int round) const {
@@ -114,14 +105,24 @@ class Producer {
     return job;
   }
 
-  DEV void load_k(const Job& job, int key) {
+  DEV void load_k(const Job& job, Block block) {
+    const Tile& tile = job.tile;
     k_ring.await_free();
-    fill<BLOCK_K, HEAD_DIM>(k_ring, p.k, {0, key, job.tile.head / p.group_k, job.tile.batch});
+    store_shared(block_address(k_ring), block);
+    fill<BLOCK_K, HEAD_DIM>(k_ring, p.k, {0, loaded_key(block, job), tile.head / p.group_k, tile.batch});
+    // clang-format off
+    {%- if BIAS_SHARED %}
+    if (block.need() == VALUES) {
+      bias_ring.await_free();
+      fill<BLOCK_Q, BLOCK_K>(bias_ring, p.bias, {block.key(), tile.row, tile.head, tile.batch});
+    }
+    {%- endif %}
+    // clang-format on
   }
 
-  DEV void load_v(const Job& job, int key) {
+  DEV void load_v(const Box& box) {
     v_ring.await_free();
-    fill<BLOCK_K, HEAD_DIM_V>(v_ring, p.v, {0, key, job.tile.head / p.group_v, job.tile.batch});
+    fill<BLOCK_K, HEAD_DIM_V>(v_ring, p.v, box);
   }
 
   template <int ROWS, int COLUMNS, class AnyRing>
@@ -152,6 +153,7 @@ class Consumer {
         issue_scores();
         issue_values();
         pass_turn();
+        fetch_mask(next);
         finish_rows(job.tile);
         receive_scores<1>();
         if (Q_REGS) release_q();
@@ -178,12 +180,14 @@ class Consumer {
   QRing q_ring;
   KRing k_ring;
   VRing v_ring;
+  BiasRing bias_ring;
 
   u32 q[Q_REGS ? 4 * DIM_STEPS : 1];
   float s[BLOCK_K / 2], o[HEAD_DIM_V / 2];
   u32 weights[BLOCK_K / 4];
   Softmax softmax;
-  Walk walk;
+  TensorMask<BLOCK_K / 2, false> mask;
+  Block block;
   Interval unmasked;  // the keys that all of this warp's rows see
   float gain, shrink[2], normaliser[2];
   bool shrink_due;
@@ -193,6 +197,7 @@ class Consumer {
   DEV void first_scores(const Job& job) {
     issue_scores();
     pass_turn();
+    fetch_mask(job);
     receive_scores<0>();
     if (Q_REGS) release_q();
     begin_tile(job);
@@ -200,7 +205,6 @@ class Consumer {
 
   DEV void begin_tile(const Job& job) {
     const int first_row = job.tile.row + warp_row;
-    walk = walk_of(p, job);
     unmasked = keys_of_all(p, first_row, first_row + 15, job.keys);
     softmax.reset();
     clear(o);
@@ -211,26 +215,64 @@ class Consumer {
 #pragma unroll 1
     while (true) {
       weigh_scores();
-      if (walk.at_last()) return;
-      walk.advance();
+      if (block.is_last()) return;
       issue_scores();
       issue_values();
       pass_turn();
+      fetch_mask(job);
       receive_scores<1>();
       prepare_scores(job);
       receive_values();
     }
   }
 
+  DEV Rows rows_of(const Tile& tile) const {
+    const int first_row = not_hoisted(tile.row + warp_row), head = not_hoisted(tile.head);
+    return {not_hoisted(tile.batch), {head, head}, {first_row + row_of(0), first_row + row_of(1)}};
+  }
+
+  // The scan's bits do not line up with a block that was moved.
+  DEV Need need_of(const Job& job) const {
+    return loaded_key(block, job) == block.key() ? block.need() : VALUES;
+  }
+
+  // Learns which block the scores in flight are of.
+  DEV void fetch_mask(const Job& job) {
+    block = {uniform(load_shared<u32>(block_address(k_ring)))};
+    mask.fetch(p, need_of(job), rows_of(job.tile), block.key());
+  }
+
   // The part of the softmax that touches neither O nor P, and so can overlap their product.
   DEV void prepare_scores(const Job& job) {
+    const Rows rows = rows_of(job.tile);
+    const int key = loaded_key(block, job);
     gain = scale_scores(p, s);
-    if (!contains(unmasked, walk.key, BLOCK_K)) {
-      const int first_row = job.tile.row + warp_row;
-      apply_rules(p, s, {first_row + row_of(0), first_row + row_of(1)}, walk.key,
-                  KEY_LENGTHS ? job.keys : p.len_k);
+    if (BIAS_SHARED && block.need() == VALUES) {
+      add_shared_bias();
+    } else {
+      mask.apply(p, need_of(job), rows, key, s, gain);
+    }
+    if (!contains(unmasked, block.key(), BLOCK_K)) {
+      apply_rules(p, s, rows, key, {KEY_LENGTHS ? block.key() : 0, KEY_LENGTHS ? job.keys : p.len_k});
     }
     if (!SKIP_MAX) shrink_due = softmax.observe(s, gain, shrink);
+  }
+
+  DEV void add_shared_bias() {
+    const auto bias = Panels<BLOCK_Q>{bias_ring.data()}.from_row(warp_row);
+    bias_ring.await_full();
+#pragma unroll
+    for (int step = 0; step < BLOCK_K / 16; ++step) {
+      u32 pairs[4];
+      load_matrices(pairs, bias.matrices(step));
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        s[8 * step + i] = fmaf(s[8 * step + i], gain, to_float(Element{u16(pairs[i / 2] >> i % 2 * 16)}));
+    }
+    gain = 1.f;
+    pin(s);
+    sync_warp();
+    bias_ring.release();
   }
 
   // With SKIP_MAX the weights are computed on trust, and again in the rare case that they overflow.
@@ -323,25 +365,14 @@ class Consumer {
 
   DEV void finish_rows(const Tile& tile) {
     softmax.finish(normaliser);
-    if (!p.stats || lane_index() % 4 != 0) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = tile.row + warp_row + row_of(half);
-      if (row < p.len_q) softmax.store(p.stats, stats_index(p, tile.batch, tile.head, row), half);
-    }
-  }
-
-  // Output elements 2 i and 2 i + 1 of this lane, rounded; zeros past the head dim.
-  DEV u32 output_pair(int i) const {
-    if (2 * i >= HEAD_DIM_V / 2) return 0;
-    return pack_pair<Element>(o[2 * i] * normaliser[i % 2], o[2 * i + 1] * normaliser[i % 2]);
+    softmax.store_stats(p, rows_of(tile));
   }
 
   DEV void store_output(const Tile& tile) {
     if constexpr (O_SHARED) {
       store_through_shared(tile);
     } else {
-      store_directly(tile);
+      store_fragment(p, rows_of(tile), 0, o, normaliser);
     }
   }
 
@@ -352,36 +383,19 @@ class Consumer {
     sync_warp();
 #pragma unroll
     for (int step = 0; step < ceil_div(HEAD_DIM_V, 16); ++step) {
-      const int i = 4 * step;
-      const u32 pairs[4] = {output_pair(i), output_pair(i + 1), output_pair(i + 2), output_pair(i + 3)};
+      u32 pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = output_pair(o, normaliser, 4 * step + i);
       store_matrices(staging.matrices(step), pairs);
     }
     fence_async_proxy();
     sync_warp();
-    if (lane_index() != 0) return;
+    if (!elect_one()) return;
 #pragma unroll
     for (int i = 0; i < panels_for(HEAD_DIM_V); ++i) {
       tma_store(p.out_map, {PANEL_COLUMNS * i, tile.row + warp_row, tile.head, tile.batch}, staging.panel(i));
     }
     tma_commit_stores();
-  }
-
-  // Neighbouring lanes swap a pair, so that a quad writes a whole 32-byte sector.
-  DEV void store_directly(const Tile& tile) {
-    const bool odd = lane_index() % 2;
-    const int column = 8 * odd + lane_index() % 4 / 2 * 4;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = tile.row + warp_row + row_of(half);
-      char* to = p.out.row(tile.batch, tile.head, row) + 2 * column;
-#pragma unroll
-      for (int step = 0; step < ceil_div(HEAD_DIM_V, 16); ++step) {
-        const u32 left = output_pair(4 * step + half), right = output_pair(4 * step + 2 + half);
-        const u32 swapped = shuffle_xor(odd ? left : right, 1);
-        const Words<2> four = {odd ? swapped : left, odd ? right : swapped};
-        if (row < p.len_q && 16 * step + 8 * odd < HEAD_DIM_V) store_global(to + 32 * step, four);
-      }
-    }
   }
 };
 
@@ -393,6 +407,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(const __
     QRing::init(4 * GROUPS);
     KRing::init(4 * GROUPS);
     VRing::init(4 * GROUPS);
+    if (BIAS_SHARED) BiasRing::init(4 * GROUPS);
     barrier_init_fence();
   }
   sync_block();
@@ -400,7 +415,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(const __
   const int warp = uniform(thread_index() / 32);
   if (warp < 4) {
     if constexpr (GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
-    if (thread_index() == 0) Producer(p).run();
+    if (warp == 0 && elect_one()) Producer(p).run();
   } else {
     if constexpr (GROUPS > 1) grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, warp - 4).run();

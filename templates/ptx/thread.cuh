@@ -18,6 +18,11 @@ template <class T>
 DEV T uniform(T x) {
   return __shfl_sync(~0u, x, 0);
 }
+// Keeps the compiler from hoisting what depends on x out of a loop, where it would hold registers.
+DEV int not_hoisted(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
 DEV bool any_lane(bool x) { return __any_sync(~0u, x); }
 DEV u32 ballot(bool x) { return __ballot_sync(~0u, x); }
 DEV u32 or_over_lanes(u32 x) { return __reduce_or_sync(~0u, x); }

@@ -4,6 +4,14 @@ struct Box {
   int column, row, head, batch;
 };
 
+// True in one lane of the warp, always the same. The compiler then knows that one thread runs, and
+// keeps its values in the uniform registers that the copy engine reads.
+DEV bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 DEV void tma_prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

@@ -19,6 +19,7 @@ template <class T>
 DEV T uniform(T x) {
   return shuffle(x, 0);
 }
+DEV int not_hoisted(int x) { return x; }
 DEV u32 ballot(bool x) { return sim::ballot(sim::ALL_LANES, x); }
 DEV bool any_lane(bool x) { return ballot(x); }
 DEV u32 or_over_lanes(u32 x) {

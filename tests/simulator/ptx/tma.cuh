@@ -15,3 +15,9 @@ DEV void tma_commit_stores() { sim::tensor_store_commit(); }
 DEV void tma_await_store_reads() { sim::tensor_store_wait(0); }
 
 DEV void fence_async_proxy() { sim::fence_async_proxy(); }
+
+// Not lane 0, which the instruction does not promise.
+DEV bool elect_one() {
+  sync_warp();
+  return lane_index() == 5;
+}

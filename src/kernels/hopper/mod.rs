@@ -1,21 +1,26 @@
 //! The `hopper` family: warpgroup products fed by the copy engine, on sm_90.
 
+mod search;
+
 use super::{
     Config, Family, Knob,
-    arguments::{Arguments, SharedMemory},
+    arguments::{Arguments, Geometry, SharedMemory, Tiling},
     config::{SWITCH, knobs},
+    mask,
 };
 use crate::{
     arch::{Arch, Target},
     error::{Result, ensure},
-    plan::{Kernel, Launch, Params, Program, Role, Step, TensorMap, Value},
-    problem::{Operand, Problem},
+    plan::{Constant, Program, Role, Step, TensorMap, Value},
+    problem::{Layout, Operand, Problem},
 };
 
 pub struct Hopper;
 
 const BLOCK_QS: &[u32] = &[128, 64, 192, 256];
 const BLOCK_KS: &[u32] = &[128, 32, 48, 64, 80, 96, 112, 144, 160, 176, 192, 208, 256];
+
+const BIAS_STAGES: u32 = 2;
 
 knobs! {
     /// Query rows in a tile: 64 for each consumer warpgroup.
@@ -40,6 +45,10 @@ knobs! {
     dynamic: bool = SWITCH,
     /// How much of K and V the tiles in flight may span, where long tiles go first.
     section_mib: u32 = &[16, 4, 8, 32],
+    /// A mask tensor is scanned first, so that hidden blocks are skipped.
+    scan: bool = SWITCH,
+    /// A mask's values come through the copy engine and shared memory.
+    bias_shared: bool = SWITCH,
 }
 
 impl Knobs {
@@ -58,30 +67,39 @@ impl Knobs {
     }
 
     /// Appends the offsets of the kernel's shared memory, and returns its size.
-    fn lay_out(&self, problem: &Problem, arguments: &mut Arguments) -> u32 {
+    fn lay_out(&self, problem: &Problem, constants: &mut Vec<(&'static str, Constant)>) -> u32 {
         let tile_bytes = |rows: u32, columns: u32| rows * 2 * columns.next_multiple_of(64);
         let q_bytes = tile_bytes(self.block_q, problem.head_dim());
         let k_bytes = tile_bytes(self.block_k, problem.head_dim());
         let v_bytes = tile_bytes(self.block_k, problem.head_dim_v());
         let o_bytes = if self.o_shared { tile_bytes(self.block_q, problem.head_dim_v()) } else { 0 };
+        let bias_bytes = if self.bias_shared { tile_bytes(self.block_q, self.block_k) } else { 0 };
         let mut shared = SharedMemory::default();
-        arguments.constants.extend([
+        constants.extend([
             ("Q_BYTES", q_bytes.into()),
             ("K_BYTES", k_bytes.into()),
             ("V_BYTES", v_bytes.into()),
+            ("BIAS_BYTES", bias_bytes.into()),
+            ("BIAS_STAGES", BIAS_STAGES.into()),
             ("Q_AT", shared.take(self.q_stages * q_bytes)),
             ("K_AT", shared.take(self.stages * k_bytes)),
             ("V_AT", shared.take(self.stages * v_bytes)),
             ("O_AT", shared.take(o_bytes)),
+            ("BIAS_AT", shared.take(BIAS_STAGES * bias_bytes)),
             ("JOBS_AT", shared.take(16 * self.q_stages)),
             ("Q_BARRIERS_AT", shared.take(16 * self.q_stages)),
             ("K_BARRIERS_AT", shared.take(16 * self.stages)),
             ("V_BARRIERS_AT", shared.take(16 * self.stages)),
+            ("BIAS_BARRIERS_AT", shared.take(16 * BIAS_STAGES)),
+            ("BLOCKS_AT", shared.take(4 * self.stages)),
         ]);
         shared.bytes
     }
 
+    /// Whether the knobs suit each other and the problem, and the kernel fits an SM.
     fn check(&self, problem: &Problem) -> Result<()> {
+        let (bytes, limit) = (self.lay_out(problem, &mut Vec::new()), Arch::SM_90.shared_bytes());
+        ensure!(bytes <= limit, Unsupported, "it needs {bytes} bytes of shared memory, and has {limit}");
         /// Addresses, counters and the softmax's state.
         const OTHER_REGISTERS: u32 = 20;
         let q = if self.q_regs { problem.head_dim().div_ceil(16) * 4 } else { 0 };
@@ -94,8 +112,27 @@ impl Knobs {
             Unsupported,
             "chain needs q_regs or two q_stages"
         );
+        ensure!(
+            !self.bias_shared || can_share_bias(problem),
+            Unsupported,
+            "bias_shared needs a mask of Q's dtype with aligned rows of its own, and no key lengths"
+        );
         Ok(())
     }
+}
+
+fn can_share_bias(problem: &Problem) -> bool {
+    let fits =
+        |mask: Layout| mask.dtype == problem.dtype() && mask.vector_bytes() == 16 && mask.strides[2] != 0;
+    problem.mask.is_some_and(fits) && !problem.rules.key_lengths
+}
+
+/// Whether this family has the problem to itself, so that others need not be timed.
+pub(super) fn serves_large(problem: &Problem, target: &Target) -> bool {
+    Hopper.supports(problem, target).is_ok()
+        && problem.len_q() > 256
+        && problem.len_k() > 256
+        && problem.rows() >= 128 * u64::from(target.sm_count)
 }
 
 impl Family for Hopper {
@@ -116,7 +153,6 @@ impl Family for Hopper {
             ensure!(fits, Unsupported, "hopper takes head dims that are multiples of 8 up to 256, not {dim}");
         }
         ensure!(problem.len_k() > 0, Unsupported, "hopper needs at least one key");
-        ensure!(problem.mask.is_none(), Unsupported, "hopper takes no mask tensor");
         let tensors = [
             (Operand::Q, problem.q),
             (Operand::K, problem.k),
@@ -134,64 +170,26 @@ impl Family for Hopper {
         Ok(())
     }
 
+    fn suits(&self, problem: &Problem, _: &Target) -> bool {
+        problem.len_q() > 64 || problem.len_k() > 128
+    }
+
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
-        let widest = problem.head_dim().max(problem.head_dim_v());
-        let tiles = |block_q| problem.batch() * problem.heads() * problem.len_q().div_ceil(block_q);
-        let uneven = problem.rules.keys_after().is_some() || problem.rules.key_lengths;
-        let narrow = Knobs {
-            block_q: 128,
-            block_k: 128,
-            stages: 2,
-            q_stages: 1,
-            q_regs: true,
-            o_shared: true,
-            pingpong: true,
-            chain: false,
-            skip_max: true,
-            dynamic: uneven,
-            section_mib: 16,
-        };
-        let mut knobs = match widest {
-            ..=64 if problem.len_q() > 1024 && tiles(192) > target.sm_count => {
-                Knobs { block_q: 192, q_stages: 2, q_regs: false, ..narrow }
-            }
-            ..=128 => narrow,
-            _ => Knobs { block_k: 64, q_regs: false, o_shared: false, ..narrow },
-        };
-        if problem.len_q() <= 64 || 2 * tiles(128) <= target.sm_count {
-            knobs = Knobs { block_q: 64, pingpong: false, ..knobs };
-        }
-        knobs.into_config(&Self)
+        search::rule_of_thumb(problem, target).into_config(&Self)
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
-        let base = Knobs::of(&self.default_config(problem, target));
-        let mut space = vec![base];
-        let mut vary = |values: &[u32], set: fn(&mut Knobs, u32)| {
-            let with = |mut knobs: Knobs, value| {
-                set(&mut knobs, value);
-                knobs
-            };
-            space =
-                space.iter().flat_map(|&knobs| values.iter().map(move |&value| with(knobs, value))).collect();
-        };
-        vary(&[128, 192], |knobs, value| knobs.block_q = value);
-        vary(&[64, 128], |knobs, value| knobs.block_k = value);
-        vary(SWITCH, |knobs, value| knobs.chain = value != 0);
-        vary(SWITCH, |knobs, value| knobs.skip_max = value != 0);
-        space.into_iter().map(|knobs| knobs.into_config(&Self)).collect()
+        search::space(problem, target).into_iter().map(|knobs| knobs.into_config(&Self)).collect()
     }
 
     fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
         let knobs = Knobs::of(config);
         knobs.check(problem)?;
-        let mut arguments = Arguments::of(problem);
-        let tiles = arguments.schedule(problem, knobs.block_q, u64::from(knobs.section_mib) << 20);
+        let tiling = Tiling { block_q: knobs.block_q, block_k: knobs.block_k, pack: 1 };
+        let tiles = tiling.tiles(problem);
+        let mut arguments = Arguments::for_attention(problem, tiling, u64::from(knobs.section_mib) << 20);
         let (consumer_registers, producer_registers) = knobs.registers();
         arguments.constants.extend([
-            ("BLOCK_K", knobs.block_k.into()),
-            ("HEAD_DIM", problem.head_dim().into()),
-            ("HEAD_DIM_V", problem.head_dim_v().into()),
             ("STAGES", knobs.stages.into()),
             ("Q_STAGES", knobs.q_stages.into()),
             ("Q_REGS", knobs.q_regs.into()),
@@ -199,16 +197,11 @@ impl Family for Hopper {
             ("PINGPONG", knobs.pingpong.into()),
             ("CHAIN", knobs.chain.into()),
             ("SKIP_MAX", knobs.skip_max.into()),
+            ("BIAS_SHARED", knobs.bias_shared.into()),
             ("CONSUMER_REGISTERS", consumer_registers.into()),
             ("PRODUCER_REGISTERS", producer_registers.into()),
         ]);
-        let shared_bytes = knobs.lay_out(problem, &mut arguments);
-        let limit = target.arch.shared_bytes();
-        ensure!(
-            shared_bytes <= limit,
-            Unsupported,
-            "it needs {shared_bytes} bytes of shared memory, and has {limit}"
-        );
+        let shared_bytes = knobs.lay_out(problem, &mut arguments.constants);
 
         // The counter is a run-time choice, so that one kernel serves few tiles and many.
         let mut program = Program::default();
@@ -217,26 +210,25 @@ impl Family for Hopper {
         if counted {
             program.steps.push(Step::Zero { at: counter, bytes: 4 });
         }
+        mask::attach(problem, tiling, knobs.scan, target, &mut program, &mut arguments)?;
         let map = |role, layout, box_rows| Value::Map(TensorMap { role, layout, box_rows });
         arguments.params.extend([
             ("dynamic", Value::Int(counted.into())),
             ("counter", Value::Pointer(counter)),
-            ("out", Value::tensor(Role::Out, &problem.out)),
             ("q", map(Role::Q, problem.q, knobs.block_q)),
             ("k", map(Role::K, problem.k, knobs.block_k)),
             ("v", map(Role::V, problem.v, knobs.block_k)),
             ("out_map", map(Role::Out, problem.out, 16)),
         ]);
-        let kernel = Kernel {
-            name: "hopper_forward",
-            revision: 1,
-            arch: target.arch,
+        if let Some(mask) = problem.mask.filter(|_| knobs.bias_shared) {
+            arguments.params.push(("bias", map(Role::Mask, mask, knobs.block_q)));
+        }
+        let geometry = Geometry {
+            blocks: tiles.min(target.sm_count),
             threads: 128 * (1 + knobs.groups()),
             shared_bytes,
-            constants: arguments.constants,
         };
-        let blocks = tiles.min(target.sm_count);
-        program.steps.push(Step::Launch(Launch { kernel, blocks, params: Params(arguments.params) }));
+        program.steps.push(arguments.launch("hopper_forward", 1, target, geometry));
         Ok(program)
     }
 }

@@ -1,0 +1,122 @@
+//! The `decode` family: few queries on many keys, and fp8 K and V.
+
+use super::{
+    Config, Family, Knob,
+    arguments::vary,
+    config::{SWITCH, knobs},
+    mask,
+    warp_kernel::{Packing, WarpKernel},
+};
+use crate::{
+    arch::Target,
+    error::{Result, ensure},
+    plan::Program,
+    problem::Problem,
+};
+
+pub struct Decode;
+
+const MAX_SPLITS: u32 = 256;
+
+knobs! {
+    /// Keys in a block.
+    block_k: u32 = &[32, 16, 64],
+    /// Buffers that pieces of K and V pass through.
+    stages: u32 = &[4, 2, 3, 6, 8],
+    /// Keys are split until each SM has about this many tiles.
+    tiles_per_sm: u32 = &[4, 1, 2, 3, 6, 8, 12, 16, 32],
+    /// A mask tensor is scanned first, so that hidden blocks are skipped.
+    scan: bool = SWITCH,
+}
+
+/// How many consecutive query heads share both their K and their V.
+fn sharing_heads(problem: &Problem) -> u32 {
+    let (mut a, mut b) = (problem.heads() / problem.k.sizes[1], problem.heads() / problem.v.sizes[1]);
+    while b != 0 {
+        (a, b) = (b, a % b);
+    }
+    // Packed rows are numbered in 32 bits.
+    if u64::from(a) * u64::from(problem.len_q()) <= 1 << 29 { a } else { 1 }
+}
+
+fn packed_rows(problem: &Problem) -> u32 {
+    sharing_heads(problem) * problem.len_q()
+}
+
+impl Knobs {
+    /// A team is as tall as the packed rows, so that K and V are read once, as far as that fits.
+    fn kernel(&self, problem: &Problem, target: &Target) -> WarpKernel {
+        let heads = sharing_heads(problem);
+        let mut kernel = WarpKernel {
+            warps: packed_rows(problem).div_ceil(16).next_power_of_two().min(8),
+            row_tiles: 1,
+            block_k: self.block_k,
+            stages: self.stages,
+            teams: 1,
+            scan: self.scan,
+            packing: Some(Packing { heads, splits: 1 }),
+        };
+        while kernel.warps > 1 && kernel.shared_bytes(problem) > target.arch.shared_bytes() {
+            kernel.warps /= 2;
+        }
+        let wanted = u64::from(self.tiles_per_sm * target.sm_count) / kernel.teams_per_split(problem);
+        let window = problem.rules.keys_before().zip(problem.rules.keys_after());
+        let keys = window
+            .map_or(problem.len_k(), |(before, after)| problem.len_k().min(before + after + problem.len_q()));
+        // A second launch costs as much as a few blocks.
+        let worthwhile = if keys <= 128 { 1 } else { keys.div_ceil(self.block_k).min(MAX_SPLITS) };
+        WarpKernel {
+            packing: Some(Packing { heads, splits: (wanted as u32).clamp(1, worthwhile) }),
+            ..kernel
+        }
+    }
+}
+
+impl Family for Decode {
+    fn name(&self) -> &'static str {
+        "decode"
+    }
+
+    fn knobs(&self) -> &'static [Knob] {
+        Knobs::ALL
+    }
+
+    fn supports(&self, problem: &Problem, _: &Target) -> Result<()> {
+        let len_q = problem.len_q();
+        let short = len_q <= 128 || problem.k.dtype.is_fp8();
+        ensure!(short, Unsupported, "decode takes up to 128 queries unless K and V are fp8, not {len_q}");
+        Ok(())
+    }
+
+    fn suits(&self, problem: &Problem, target: &Target) -> bool {
+        let few_tiles = 2 * problem.batch() * problem.heads() <= target.sm_count;
+        let long = problem.len_k() >= 512.max(8 * problem.len_q());
+        problem.k.dtype.is_fp8() || problem.len_q() <= 4 || long && (problem.len_q() <= 32 || few_tiles)
+    }
+
+    fn default_config(&self, problem: &Problem, target: &Target) -> Config {
+        let usual = Knobs { block_k: 32, stages: 4, tiles_per_sm: 4, scan: mask::scan_pays(problem) };
+        let fits = usual.kernel(problem, target).check(problem, target).is_ok();
+        if fits { usual } else { Knobs { block_k: 16, stages: 2, ..usual } }.into_config(&Self)
+    }
+
+    fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
+        let mut space = vec![Knobs::of(&self.default_config(problem, target))];
+        if !self.suits(problem, target) && problem.len_k() <= 128 {
+            return Vec::new();
+        }
+        let pipelines = [(16, 4), (16, 8), (32, 3), (32, 4), (32, 6), (64, 3), (64, 4)];
+        vary(&mut space, &pipelines, |knobs, (block_k, stages)| {
+            (knobs.block_k, knobs.stages) = (block_k, stages)
+        });
+        vary(&mut space, &[2, 3, 4, 6, 8, 16], |knobs, value| knobs.tiles_per_sm = value);
+        if mask::can_scan(problem) {
+            vary(&mut space, &[false, true], |knobs, value| knobs.scan = value);
+        }
+        space.into_iter().map(|knobs| knobs.into_config(&Self)).collect()
+    }
+
+    fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
+        Knobs::of(config).kernel(problem, target).program(problem, target)
+    }
+}

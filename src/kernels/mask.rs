@@ -1,0 +1,184 @@
+//! Mask tensors: the scan that summarises one, and the lists of blocks that a tiling must visit.
+
+use super::arguments::{Arguments, Geometry, Tiling};
+use crate::{
+    arch::Target,
+    error::{Result, ensure},
+    plan::{Address, Program, Role, Step, Value},
+    problem::{DType, Layout, Problem},
+};
+
+const CELL: u32 = 64;
+const SEGMENT: u32 = 8 * CELL;
+const THREADS: u32 = 256;
+
+/// Whether a scan could find anything to skip. A mask that is constant along its rows has no summary.
+pub fn can_scan(problem: &Problem) -> bool {
+    problem.mask.is_some_and(|mask| problem.len_k() > 0 && mask.strides[3] != 0)
+}
+
+/// The rule of thumb: a scan costs two launches, which a small problem cannot win back.
+pub fn scan_pays(problem: &Problem) -> bool {
+    let scores = problem.rows() * u64::from(problem.len_k());
+    can_scan(problem) && (problem.len_k() > 1024 || problem.len_k() > 128 && scores >= 1 << 23)
+}
+
+/// Strides in bytes for a dense array of `sizes`, 0 on axes of size 1, and its size in bytes.
+fn dense(sizes: [u32; 4], element_bytes: u64) -> ([u64; 4], u64) {
+    let strides = Layout::contiguous_strides(sizes);
+    let bytes = u64::from(sizes[0]) * strides[0] * element_bytes;
+    (std::array::from_fn(|axis| if sizes[axis] > 1 { strides[axis] * element_bytes } else { 0 }), bytes)
+}
+
+/// The layout of `templates/attention/summary.cuh`.
+pub struct Summary {
+    mask: Layout,
+    /// The batch entries, heads and rows that are distinct in the mask.
+    distinct: [u32; 3],
+    /// Offsets and strides of the bits, the anchors and the cells.
+    parts: [(u64, [u64; 4]); 3],
+    pub bytes: u64,
+}
+
+impl Summary {
+    pub fn of(mask: Layout) -> Self {
+        let distinct = [0, 1, 2].map(|axis| if mask.strides[axis] == 0 { 1 } else { mask.sizes[axis] });
+        let [batch, heads, rows] = distinct;
+        let keys = mask.sizes[3];
+        // Rows are adjacent in the bits, so that a warp reads one line for its 16.
+        let ([per_batch, per_head, per_cell, per_row], bits_bytes) =
+            dense([batch, heads, keys.div_ceil(CELL), rows], 8);
+        let anchor_bytes = if mask.dtype == DType::Bool { 0 } else { 2 };
+        let (anchors, anchors_bytes) = dense([batch, heads, rows, keys.div_ceil(SEGMENT)], anchor_bytes);
+        let (cells, cells_bytes) = dense([batch, heads, rows.div_ceil(CELL), keys.div_ceil(CELL)], 1);
+        let cells_at = bits_bytes + anchors_bytes;
+        let parts = [(0, [per_batch, per_head, per_row, per_cell]), (bits_bytes, anchors), (cells_at, cells)];
+        Self { mask, distinct, parts, bytes: cells_at + cells_bytes }
+    }
+
+    fn params(&self, at: Address) -> [(&'static str, Value); 3] {
+        let part = |index: usize| {
+            let (offset, strides) = self.parts[index];
+            Value::Tensor(Address { offset: at.offset + offset, ..at }, strides)
+        };
+        [("mask_bits", part(0)), ("mask_anchors", part(1)), ("mask_cells", part(2))]
+    }
+
+    fn segments(&self) -> u32 {
+        self.mask.sizes[3].div_ceil(SEGMENT)
+    }
+
+    /// The step that writes the summary to `at`.
+    pub fn scan(&self, at: Address, target: &Target) -> Result<Step> {
+        let [batch, heads, rows] = self.distinct;
+        let cell_rows = rows.div_ceil(CELL);
+        let blocks = u64::from(batch * heads * cell_rows) * u64::from(self.segments());
+        ensure!(blocks < 1 << 31, Unsupported, "the mask has {blocks} segments, more than a scan can number");
+        let mut arguments = Arguments::new();
+        arguments.constants.push(("Mask", self.mask.dtype.into()));
+        arguments.params.extend(self.params(at));
+        arguments.params.extend([
+            ("mask", Value::tensor(Role::Mask, &self.mask)),
+            ("mask_end", Value::Pointer(Address { role: Role::Mask, offset: self.mask.span_bytes() })),
+            ("rows", Value::count(rows)),
+            ("len_k", Value::count(self.mask.sizes[3])),
+            ("segments", Value::Divisor(self.segments())),
+            ("cell_rows", Value::Divisor(cell_rows)),
+            ("heads", Value::Divisor(heads)),
+        ]);
+        let geometry = Geometry { blocks: blocks as u32, threads: THREADS, shared_bytes: THREADS / 8 };
+        Ok(arguments.launch("scan_mask", 1, target, geometry))
+    }
+
+    /// Adds the step that lists each tile's blocks, and returns the lists.
+    fn list(
+        &self,
+        at: Address,
+        problem: &Problem,
+        tiling: Tiling,
+        target: &Target,
+        program: &mut Program,
+    ) -> Value {
+        let [batch, heads, rows] = self.distinct;
+        let rules = problem.rules;
+        let batch = if rules.key_lengths { problem.batch() } else { batch };
+        let heads = if heads > 1 { tiling.heads(problem) } else { 1 };
+        let rows_differ = rows > 1 || rules.keys_after().is_some() || tiling.pack > 1;
+        let row_blocks = if rows_differ { tiling.row_blocks(problem) } else { 1 };
+        let (strides, bytes) =
+            dense([batch, heads, row_blocks, 1 + problem.len_k().div_ceil(tiling.block_k)], 4);
+        let lists = Value::Tensor(program.reserve(bytes), strides);
+
+        let mut arguments = Arguments::new();
+        arguments.rules(problem, tiling);
+        arguments.constants.push(("ADDITIVE", (self.mask.dtype != DType::Bool).into()));
+        arguments.params.extend(self.params(at));
+        arguments.params.extend([
+            ("lists", lists),
+            ("segments", Value::Divisor(self.segments())),
+            ("pack", Value::Divisor(tiling.pack)),
+            ("row_blocks", Value::Divisor(row_blocks)),
+            ("heads", Value::Divisor(heads)),
+        ]);
+        let geometry = Geometry {
+            blocks: batch * heads * row_blocks,
+            threads: THREADS,
+            shared_bytes: THREADS / 8 + THREADS,
+        };
+        program.steps.push(arguments.launch("list_blocks", 1, target, geometry));
+        lists
+    }
+}
+
+/// Gives an attention kernel the problem's mask tensor, if any. With `scan`, it first adds the steps
+/// that let the kernel skip what is hidden; without, the kernel reads every value.
+pub fn attach(
+    problem: &Problem,
+    tiling: Tiling,
+    scan: bool,
+    target: &Target,
+    program: &mut Program,
+    arguments: &mut Arguments,
+) -> Result<()> {
+    let scanned = scan && can_scan(problem);
+    arguments.constants.extend([("MASKED", problem.mask.is_some().into()), ("SCANNED", scanned.into())]);
+    let Some(mask) = problem.mask else { return Ok(()) };
+    // A block that is moved back from a key length may start at an odd key.
+    let pairs = mask.vector_bytes() >= 2 * mask.dtype.bytes() && !problem.rules.key_lengths;
+    arguments.constants.extend([
+        ("Mask", mask.dtype.into()),
+        ("MASK_CONTIGUOUS", (mask.strides[3] == 1).into()),
+        ("MASK_PAIRS", pairs.into()),
+    ]);
+    arguments.params.push(("mask", Value::tensor(Role::Mask, &mask)));
+    let summary = Summary::of(mask);
+    if !scanned {
+        arguments.params.push(("mask_bits", Value::Tensor(Role::Mask.into(), [0; 4])));
+        return Ok(());
+    }
+
+    let block_k = tiling.block_k;
+    let whole_cells = block_k.is_multiple_of(CELL) || CELL.is_multiple_of(block_k);
+    ensure!(whole_cells, Unsupported, "a scan needs a block_k that divides {CELL} or is a multiple of it");
+    let at = if problem.mask_prepared { Role::MaskSummary.into() } else { program.reserve(summary.bytes) };
+    if !problem.mask_prepared {
+        program.steps.push(summary.scan(at, target)?);
+    }
+    let lists = summary.list(at, problem, tiling, target, program);
+    arguments.params.extend([summary.params(at)[0], ("lists", lists)]);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_summary_takes_about_a_bit_for_each_distinct_element() {
+        let sizes = [8, 16, 4096, 4096];
+        for (strides, distinct) in [([0, 0, 4096, 1], 4096 * 4096), ([4096, 0, 0, 1], 8 * 4096)] {
+            let bits = 8 * Summary::of(Layout::new(DType::Bf16, sizes, strides, 16)).bytes;
+            assert!((distinct..distinct * 6 / 5).contains(&bits), "{bits} bits for {distinct} elements");
+        }
+    }
+}

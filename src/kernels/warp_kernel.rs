@@ -1,0 +1,209 @@
+//! The kernel on warp products, which the `portable` and `decode` families share.
+
+use super::{
+    arguments::{Arguments, Geometry, Tiling},
+    mask,
+};
+use crate::{
+    arch::Target,
+    error::{Result, ensure},
+    plan::{Address, Program, Role, Step, Value},
+    problem::{DType, Layout, Problem},
+};
+
+/// Half of the smallest L2 among the larger GPUs.
+const SECTION_BYTES: u64 = 16 << 20;
+
+/// One way to run `templates/kernels/warp_forward.cu`.
+#[derive(Clone, Copy)]
+pub struct WarpKernel {
+    /// Warps in a team.
+    pub warps: u32,
+    /// Fragments of 16 rows in a warp.
+    pub row_tiles: u32,
+    pub block_k: u32,
+    pub stages: u32,
+    pub teams: u32,
+    pub scan: bool,
+    pub packing: Option<Packing>,
+}
+
+/// What `decode` adds.
+#[derive(Clone, Copy)]
+pub struct Packing {
+    pub heads: u32,
+    pub splits: u32,
+}
+
+/// A head dim as `count` pieces of `width` columns, the last padded with zeros.
+#[derive(Clone, Copy)]
+struct Pieces {
+    count: u32,
+    width: u32,
+}
+
+impl Pieces {
+    fn of(dim: u32, dtype: DType) -> Self {
+        let widest = if dtype == DType::F32 { 128 } else { 256 };
+        let count = dim.div_ceil(widest).max(1);
+        Self {
+            count,
+            width: dim.div_ceil(count).max(1).next_multiple_of(if dtype.is_fp8() { 32 } else { 16 }),
+        }
+    }
+
+    fn columns(self) -> u32 {
+        self.count * self.width
+    }
+}
+
+/// Sizes in a team's shared memory. A row's 16 bytes of padding spread rows over the banks.
+struct TeamMemory {
+    q_pitch: u32,
+    kv_pitch: u32,
+    ring_at: u32,
+    slot_bytes: u32,
+    bytes: u32,
+}
+
+/// The bytes that one copy moves: what `cp.async` can, or else one element.
+fn copy_bytes(layouts: &[Layout]) -> u32 {
+    let widest = layouts.iter().map(Layout::vector_bytes).fold(16, u32::min);
+    if widest >= 4 { widest } else { layouts[0].dtype.bytes() }
+}
+
+impl WarpKernel {
+    pub fn tiling(&self) -> Tiling {
+        let pack = self.packing.map_or(1, |packing| packing.heads);
+        Tiling { block_q: 16 * self.row_tiles * self.warps, block_k: self.block_k, pack }
+    }
+
+    /// Tiles times output slices: the teams that one split takes.
+    pub fn teams_per_split(&self, problem: &Problem) -> u64 {
+        u64::from(self.tiling().tiles(problem)) * u64::from(Self::slices(problem).count)
+    }
+
+    fn chunks(problem: &Problem) -> Pieces {
+        Pieces::of(problem.head_dim(), problem.k.dtype)
+    }
+
+    fn slices(problem: &Problem) -> Pieces {
+        Pieces::of(problem.head_dim_v(), problem.v.dtype)
+    }
+
+    fn memory(&self, problem: &Problem) -> TeamMemory {
+        let (chunks, slices) = (Self::chunks(problem), Self::slices(problem));
+        let q_pitch = chunks.columns() * problem.dtype().bytes() + 16;
+        let kv_pitch = chunks.width.max(slices.width) * problem.k.dtype.bytes() + 16;
+        let (ring_at, slot_bytes) = (self.tiling().block_q * q_pitch, self.block_k * kv_pitch);
+        TeamMemory { q_pitch, kv_pitch, ring_at, slot_bytes, bytes: ring_at + self.stages * slot_bytes }
+    }
+
+    pub fn shared_bytes(&self, problem: &Problem) -> u32 {
+        self.teams * self.memory(problem).bytes
+    }
+
+    /// Whether it fits the GPU.
+    pub fn check(&self, problem: &Problem, target: &Target) -> Result<()> {
+        /// What is left of a thread's 255 after addresses and operands in flight.
+        const REGISTERS: u32 = 192;
+        let per_key_quarters = if problem.dtype() == DType::F32 { 4 } else { 3 };
+        let mask_quarters =
+            problem.mask.filter(|_| !self.scan).map_or(0, |mask| mask.dtype.bytes().div_ceil(2));
+        let per_tile =
+            Self::slices(problem).width / 2 + self.block_k * (per_key_quarters + mask_quarters) / 4;
+        let needed = self.row_tiles * per_tile;
+        ensure!(
+            needed <= REGISTERS,
+            Unsupported,
+            "its fragments take {needed} registers a thread, of {REGISTERS}"
+        );
+        let warps = self.teams * self.warps;
+        ensure!(warps <= 8, Unsupported, "it has {warps} warps in a thread block, and the most is 8");
+        let (bytes, limit) = (self.shared_bytes(problem), target.arch.shared_bytes());
+        ensure!(bytes <= limit, Unsupported, "it needs {bytes} bytes of shared memory, and has {limit}");
+        Ok(())
+    }
+
+    pub fn program(&self, problem: &Problem, target: &Target) -> Result<Program> {
+        self.check(problem, target)?;
+        let tiling = self.tiling();
+        let splits = self.packing.map_or(1, |packing| packing.splits);
+        let teams = self.teams_per_split(problem) * u64::from(splits);
+        ensure!(teams < (1 << 31) - 8, Unsupported, "it has {teams} tiles, more than a launch can number");
+
+        let mut program = Program::default();
+        let mut arguments = Arguments::for_attention(problem, tiling, SECTION_BYTES);
+        mask::attach(problem, tiling, self.scan, target, &mut program, &mut arguments)?;
+        let (chunks, slices, memory) = (Self::chunks(problem), Self::slices(problem), self.memory(problem));
+        arguments.constants.extend([
+            ("KvElement", problem.k.dtype.into()),
+            ("TEAM_THREADS", (32 * self.warps).into()),
+            ("ROW_TILES", self.row_tiles.into()),
+            ("STAGES", self.stages.into()),
+            ("PACKED", self.packing.is_some().into()),
+            ("SPLIT", self.packing.is_some().into()),
+            ("CHUNKS", chunks.count.into()),
+            ("CHUNK", chunks.width.into()),
+            ("SLICES", slices.count.into()),
+            ("SLICE", slices.width.into()),
+            ("Q_VECTOR", copy_bytes(&[problem.q]).into()),
+            ("KV_VECTOR", copy_bytes(&[problem.k, problem.v]).into()),
+            ("Q_PITCH", memory.q_pitch.into()),
+            ("KV_PITCH", memory.kv_pitch.into()),
+            ("RING_AT", memory.ring_at.into()),
+            ("SLOT_BYTES", memory.slot_bytes.into()),
+            ("TEAM_BYTES", memory.bytes.into()),
+        ]);
+        let partial_rows = if splits > 1 { problem.rows() * u64::from(splits) } else { 0 };
+        let partials =
+            [4 * u64::from(slices.columns()), 8].map(|row_bytes| program.reserve(partial_rows * row_bytes));
+        arguments.params.extend(partial_params(problem, partials));
+        arguments.params.extend([
+            ("q", Value::tensor(Role::Q, &problem.q)),
+            ("k", Value::tensor(Role::K, &problem.k)),
+            ("v", Value::tensor(Role::V, &problem.v)),
+            ("pack", Value::Divisor(tiling.pack)),
+            ("splits", Value::Divisor(splits)),
+        ]);
+        let geometry = Geometry {
+            blocks: (teams as u32).div_ceil(self.teams),
+            threads: 32 * self.warps * self.teams,
+            shared_bytes: self.shared_bytes(problem),
+        };
+        program.steps.push(arguments.launch("warp_forward", 1, target, geometry));
+        if splits > 1 {
+            program.steps.push(combine(problem, splits, partials, target));
+        }
+        Ok(program)
+    }
+}
+
+fn partial_params(problem: &Problem, [values, stats]: [Address; 2]) -> [(&'static str, Value); 3] {
+    [
+        ("partials", Value::Pointer(values)),
+        ("partial_stats", Value::Pointer(stats)),
+        ("v_scale", Value::Float(problem.v_scale)),
+    ]
+}
+
+/// Keys are split only where tiles are few, so rows and threads fit 32 bits here.
+fn combine(problem: &Problem, splits: u32, partials: [Address; 2], target: &Target) -> Step {
+    const THREADS: u32 = 128;
+    let columns = WarpKernel::slices(problem).columns();
+    let sharers = splits.div_ceil(4).next_power_of_two().min(32);
+    let mut arguments = Arguments::new();
+    arguments.output(problem);
+    arguments.constants.push(("COLUMNS", columns.into()));
+    arguments.params.extend(partial_params(problem, partials));
+    arguments.params.extend([
+        ("rows", Value::count(problem.rows() as u32)),
+        ("len_q", Value::count(problem.len_q())),
+        ("splits", Value::count(splits)),
+        ("sharers", Value::Divisor(sharers)),
+        ("queries", Value::Divisor(problem.len_q())),
+        ("heads", Value::Divisor(problem.heads())),
+    ]);
+    let blocks = (problem.rows() as u32 * (columns / 4) * sharers).div_ceil(THREADS);
+    arguments.launch("combine_splits", 1, target, Geometry { blocks, threads: THREADS, shared_bytes: 0 })
+}

@@ -1,0 +1,252 @@
+// clang-format off
+{% include "prelude.cuh" %}
+{% include "ptx/copy.cuh" %}
+{% include "ptx/matrix.cuh" %}
+{% include "ptx/mma.cuh" %}
+{% include "attention/scoring.cuh" %}
+{% include "attention/copy_tile.cuh" %}
+{% include "attention/padded_tile.cuh" %}
+{% if Element == "F32" -%}
+{% include "attention/products_fp32.cuh" %}
+{% elif KvElement == Element -%}
+{% include "attention/products_half.cuh" %}
+{% else -%}
+{% include "ptx/fp8.cuh" %}
+{% include "attention/products_fp8.cuh" %}
+{% endif -%}
+// clang-format on
+// ==== Attention forward on warp products, from sm_80 on: the portable and decode families.
+//
+// Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q rows;
+// a block is BLOCK_K keys. With PACKED, the rows of heads that share K and V alternate in one tile.
+//
+// Roles: a thread block is a few independent teams, each with its own shared memory. A team computes
+// SLICE output columns of one tile, over every `splits`-th block. Each of its warps owns ROW_TILES
+// fragments of 16 rows. With more than one split, it leaves partial results for `combine_splits`.
+//
+// Protocol: Q stays in shared memory. A block arrives as pieces: CHUNKS column ranges of K, then the
+// slice of V. Pieces pass through a ring of STAGES slots, one group of copies each. The team's one
+// barrier a piece says both that this piece has landed and that the slot before it is free.
+
+constexpr int PIECES = CHUNKS + 1, WARP_ROWS = 16 * ROW_TILES;
+
+struct Job {
+  Tile tile;
+  int first_column, split, keys;
+  int blocks;  // of this split
+};
+
+DEV int query_of(const Params& p, int row) { return PACKED ? row / p.pack : row; }
+DEV int head_of(const Params& p, const Tile& tile, int row) {
+  return PACKED ? tile.head * p.pack.value + row % p.pack : tile.head;
+}
+
+DEV Rows rows_from(const Params& p, const Tile& tile, int first_row) {
+  const int upper = first_row + row_of(0), lower = first_row + row_of(1);
+  return {tile.batch,
+          {head_of(p, tile, upper), head_of(p, tile, lower)},
+          {query_of(p, upper), query_of(p, lower)}};
+}
+
+class Pipeline {
+ public:
+  const u32 q_at;
+
+  DEV Pipeline(const Params& params, const Job& own_job, const Walk& tile_walk, int own_team)
+      : q_at(shared_base() + own_team * TEAM_BYTES),
+        p(params),
+        job(own_job),
+        walk(tile_walk),
+        team(own_team) {
+    const int head = head_of(p, job.tile, 0);
+    k = p.k.row(job.tile.batch, head / p.group_k, 0);
+    v = p.v.row(job.tile.batch, head / p.group_v, 0) + job.first_column * p.v.column_stride;
+    if (job.blocks > 0) load_q();
+#pragma unroll
+    for (int i = 0; i < STAGES - 1; ++i) start(i / PIECES, i % PIECES, i);
+  }
+
+  DEV Block block(int index) const { return walk[SPLIT ? job.split + index * p.splits.value : index]; }
+
+  // Waits for a piece, which must be the next, and returns its address.
+  DEV u32 receive(int index, int piece) {
+    await_copies<STAGES - 2>();
+    sync_team();
+    const int ahead = piece + STAGES - 1, current = slot;
+    start(index + ahead / PIECES, ahead % PIECES, current == 0 ? STAGES - 1 : current - 1);
+    slot = current == STAGES - 1 ? 0 : current + 1;
+    return slot_address(current);
+  }
+
+ private:
+  const Params& p;
+  const Job& job;
+  const Walk& walk;
+  const int team;
+  const char *k, *v;
+  int slot = 0;
+
+  DEV u32 slot_address(int index) const { return q_at + RING_AT + index * SLOT_BYTES; }
+
+  DEV void sync_team() const {
+    if constexpr (TEAM_THREADS == 32) {
+      sync_warp();
+    } else if constexpr (TEAM_THREADS == THREADS) {
+      sync_block();
+    } else {
+      sync_named(1 + team, TEAM_THREADS);
+    }
+  }
+
+  DEV void load_q() const {
+    const auto row_at = [&](int row) {
+      const int query = query_of(p, job.tile.row + row);
+      return SourceRow{p.q.row(job.tile.batch, head_of(p, job.tile, job.tile.row + row), query),
+                       query < p.len_q};
+    };
+    copy_tile<Element, Q_VECTOR, BLOCK_Q, CHUNKS * CHUNK, Q_PITCH>(q_at, row_at, HEAD_DIM, p.q.column_stride);
+  }
+
+  // Past the last block the group stays empty, which keeps the count of groups in step.
+  DEV void start(int index, int piece, int into) const {
+    if (index < job.blocks) {
+      const int key = block(index).key();
+      if (piece < CHUNKS) {
+        load_keys<CHUNK>(into, p.k, k + piece * CHUNK * p.k.column_stride, key, HEAD_DIM - piece * CHUNK);
+      } else {
+        load_keys<SLICE>(into, p.v, v, key, HEAD_DIM_V - job.first_column);
+      }
+    }
+    commit_copies();
+  }
+
+  template <int COLUMNS>
+  DEV void load_keys(int into, const Tensor& tensor, const char* head, int key, int columns) const {
+    const auto row_at = [&](int row) {
+      return SourceRow{head + (key + row) * tensor.row_stride, key + row < job.keys};
+    };
+    copy_tile<KvElement, KV_VECTOR, BLOCK_K, COLUMNS, KV_PITCH>(slot_address(into), row_at, columns,
+                                                                tensor.column_stride);
+  }
+};
+
+// Four consecutive output columns of a lane, times `factor`, where they are interleaved.
+template <class Use>
+DEV void with_interleaved_fours(const float (&o)[SLICE / 2], int half, float factor, Use use) {
+#pragma unroll
+  for (int step = 0; step < SLICE / 16; ++step) {
+    const float* x = o + 8 * step + 2 * half;
+    use(16 * step + lane_index() % 4 * 4, x[0] * factor, x[4] * factor, x[1] * factor, x[5] * factor);
+  }
+}
+
+DEV void store_output(const Params& p, const Job& job, const Rows& rows, const float (&o)[SLICE / 2],
+                      Softmax& softmax) {
+  float normaliser[2];
+  softmax.finish(normaliser);
+  if (!SAME<KvElement, Element>) normaliser[0] *= p.v_scale, normaliser[1] *= p.v_scale;
+  if (job.first_column == 0) softmax.store_stats(p, rows);
+  if constexpr (!INTERLEAVED_OUTPUT) return store_fragment(p, rows, job.first_column, o, normaliser);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (rows.query[half] >= p.len_q) continue;
+    char* row = p.out.row(rows.batch, rows.head[half], rows.query[half]);
+    with_interleaved_fours(o, half, normaliser[half], [&](int column, float a, float b, float c, float d) {
+      store_four(p, row, job.first_column + column, round_four(a, b, c, d));
+    });
+  }
+}
+
+// For each row and split: its top and sum, and SLICES * SLICE weighted values in fp32.
+DEV void store_partial(const Params& p, const Job& job, const Rows& rows, const float (&o)[SLICE / 2],
+                       Softmax& softmax) {
+  float unused[2];
+  softmax.finish(unused);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (rows.query[half] >= p.len_q) continue;
+    const i64 index = stats_index(p, rows, half) * p.splits.value + job.split;
+    if (job.first_column == 0 && lane_index() % 4 == 0) softmax.store(p.partial_stats, index, half);
+    char* row = p.partials + 4 * (index * SLICES * SLICE + job.first_column);
+    if constexpr (INTERLEAVED_OUTPUT) {
+      with_interleaved_fours(o, half, 1.f, [&](int column, float a, float b, float c, float d) {
+        store_global(row + 4 * column, Words<4>{as_bits(a), as_bits(b), as_bits(c), as_bits(d)});
+      });
+    } else {
+#pragma unroll
+      for (int i = 2 * half; i < SLICE / 2; i += 4)
+        store_global(row + 4 * column_of(i), Words<2>{as_bits(o[i]), as_bits(o[i + 1])});
+    }
+  }
+}
+
+DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
+  const int first_row = job.tile.row + warp * WARP_ROWS;
+  const int first_query = query_of(p, first_row), last_query = query_of(p, first_row + WARP_ROWS - 1);
+  const Interval unmasked = keys_of_all(p, first_query, last_query, job.keys);
+  const Interval wanted = keys_of_any(p, first_query, last_query, first_query < p.len_q ? job.keys : 0);
+  const u32 q_at = pipeline.q_at + warp * WARP_ROWS * Q_PITCH;
+
+  Rows rows[ROW_TILES];
+  Softmax softmax[ROW_TILES];
+  float o[ROW_TILES][SLICE / 2] = {};
+#pragma unroll
+  for (int t = 0; t < ROW_TILES; ++t)
+    rows[t] = rows_from(p, job.tile, first_row + 16 * t), softmax[t].reset();
+
+#pragma unroll 1
+  for (int index = 0; index < job.blocks; ++index) {
+    const Block block = pipeline.block(index);
+    const int key = block.key();
+    // A warp that sees nothing of the block only helps to load it.
+    const bool computes = key < wanted.end && key + BLOCK_K > wanted.start;
+    TensorMask<BLOCK_K / 2, !SCANNED> mask[ROW_TILES];
+#pragma unroll
+    for (int t = 0; t < ROW_TILES; ++t) mask[t].fetch(p, block.need(), rows[t], key);
+
+    float s[ROW_TILES][BLOCK_K / 2] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      const u32 k_at = pipeline.receive(index, chunk);
+      if (computes) add_scores(s, q_at + chunk * CHUNK * sizeof(Element), k_at);
+    }
+    const u32 v_at = pipeline.receive(index, CHUNKS);
+    if (!computes) continue;
+
+    u32 weights[ROW_TILES][BLOCK_K / 2 * sizeof(Element) / 4];
+#pragma unroll
+    for (int t = 0; t < ROW_TILES; ++t) {
+      float gain = scale_scores(p, s[t]), shrink[2];
+      mask[t].apply(p, block.need(), rows[t], key, s[t], gain);
+      if (!contains(unmasked, key, BLOCK_K)) apply_rules(p, s[t], rows[t], key, {0, job.keys});
+      if (softmax[t].observe(s[t], gain, shrink)) scale_rows(o[t], shrink);
+      softmax[t].weigh(s[t], gain, weights[t], true);
+    }
+    add_values(o, weights, v_at);
+  }
+
+#pragma unroll
+  for (int t = 0; t < ROW_TILES; ++t) {
+    if (SPLIT && p.splits.value > 1) {
+      store_partial(p, job, rows[t], o[t], softmax[t]);
+    } else {
+      store_output(p, job, rows[t], o[t], softmax[t]);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) warp_forward(const __grid_constant__ Params p) {
+  constexpr int TEAMS = THREADS / TEAM_THREADS, WARPS = TEAM_THREADS / 32;
+  const int warp = uniform(thread_index() / 32), team = TEAMS == 1 ? 0 : warp / WARPS;
+  const int unit = block_index() * TEAMS + team, sliced = SPLIT ? unit / p.splits : unit;
+  Job job = {tile_at(p, sliced / SLICES), sliced % SLICES * SLICE, SPLIT ? unit % p.splits : 0};
+  await_previous_kernel();
+  if (sliced / SLICES >= p.tiles) return;
+
+  job.keys = key_count(p, job.tile.batch);
+  const int last_query = min(query_of(p, job.tile.row + BLOCK_Q - 1), p.len_q - 1);
+  const Walk walk(p, job.tile, keys_of_any(p, query_of(p, job.tile.row), last_query, job.keys));
+  job.blocks = SPLIT ? (walk.count - job.split + int(p.splits.value) - 1) / p.splits : walk.count;
+  Pipeline pipeline(p, job, walk, team);
+  attend(p, job, pipeline, warp % WARPS);
+}
