@@ -4,7 +4,7 @@ use std::{env, process::Command, sync::Arc, thread};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use sdpa_tune::{
-    Causal, DType, ErrorKind, Plan, Problem, ProblemBuilder, Runtime, Source, Tensors,
+    Causal, DType, ErrorKind, Operand, Plan, Problem, ProblemBuilder, Runtime, Source, Tensors,
     cudarc::driver::{CudaSlice, CudaStream, result::ctx, sys},
     half::{bf16, f16},
     internals::{
@@ -27,6 +27,55 @@ const BUNDLE_ONLY: &str = "RUNTIME_TEST_BUNDLE_ONLY";
 
 fn causal() -> ProblemBuilder {
     Problem::builder(DType::Bf16, SHAPE).causal(Causal::TopLeft)
+}
+
+/// With a mask of one row for each batch entry.
+fn padded(batch_stride: usize) -> ProblemBuilder {
+    let builder = Problem::builder(DType::Bf16, SHAPE).prepared_mask(DType::Bool);
+    builder.strides(Operand::Mask, [batch_stride, 0, 0, 1])
+}
+
+fn padding(lengths: [usize; 2]) -> Vec<u8> {
+    lengths.iter().flat_map(|&length| (0..SHAPE[2]).map(move |key| u8::from(key < length))).collect()
+}
+
+/// A record that makes dispatch scan the masks of [`padded`], small as they are, or not.
+fn padded_record(device: &Device, scan: bool) -> Result<Record, Failed> {
+    let config = kernels::Config::from_names("portable", [("scan", scan.into())])?;
+    let workload = Workload { mask: "padding".parse()?, ..workload() };
+    record(device, workload, &config)
+}
+
+fn workload() -> Workload {
+    Workload::new(DType::Bf16, SHAPE.map(|size| size as u32))
+}
+
+fn record(device: &Device, workload: Workload, config: &kernels::Config) -> Result<Record, Failed> {
+    let measured_on = Machine::new(device.name(), device.target(), device.compiler()?.version());
+    Ok(Record {
+        workload,
+        config: config.into(),
+        time_us: 1.0,
+        runner_up_us: None,
+        default_us: None,
+        measured_on,
+    })
+}
+
+fn bundle_of(device: &Device, records: &[Record]) -> Result<Bundle, Failed> {
+    let (mut bundle, compiler) = (Bundle::new(records.iter().cloned().collect()), device.compiler()?);
+    for record in records {
+        let (problem, config) = record.checked()?;
+        for launch in kernels::program(&problem, &config, &device.target())?.launches() {
+            bundle.add(launch, &Cache::new(None).cubin(compiler, launch)?.bytes, compiler.version());
+        }
+    }
+    Ok(bundle)
+}
+
+fn scanning_runtime() -> Result<Runtime, Failed> {
+    let records = Database::from_iter([padded_record(&Device::open(0)?, true)?]);
+    Ok(Runtime::builder().bundle_bytes(Bundle::new(records).to_bytes()?).build()?)
 }
 
 /// Every score is 0 and each value is its key's position, so a row that sees `n` keys is `(n - 1) / 2`.
@@ -70,6 +119,10 @@ impl Buffers {
 
     fn check_causal(&self) -> Outcome {
         self.check(|row| row % SHAPE[2] + 1)
+    }
+
+    fn check_padded(&self, lengths: [usize; 2]) -> Outcome {
+        self.check(|row| lengths[row / (ROWS / 2)])
     }
 }
 
@@ -134,29 +187,71 @@ fn a_cold_call_can_be_captured() -> Outcome {
     buffers.check_causal()
 }
 
+fn a_prepared_mask_serves_every_problem_that_has_it() -> Outcome {
+    let runtime = scanning_runtime()?;
+    let mut buffers = Buffers::new(&runtime)?;
+    let (problem, stream) = (padded(SHAPE[2]), runtime.context().new_stream()?);
+    let scan = runtime.plan_mask_scan(&problem.build()?)?;
+    let mask = stream.clone_htod(&padding([7, 131]))?;
+    let mut summary = stream.alloc_zeros::<u8>(scan.summary_bytes())?;
+    let too_small = scan.run(&stream, &mask, &mut summary.slice_mut(16..)).map(drop);
+    let prepared = scan.run(&stream, &mask, &mut summary)?;
+
+    let (stream, plan) = (buffers.stream.clone(), runtime.plan(&problem.build()?)?);
+    assert!(plan.knobs().any(|knob| knob == ("scan", 1)), "{}", plan.origin());
+    let other = runtime.plan(&padded(0).build()?)?;
+    for (outcome, words) in [
+        (too_small, "MaskSummary has"),
+        (other.run(&stream, buffers.tensors().prepared_mask(&prepared)), "the mask was prepared as"),
+        (plan.run(&stream, buffers.tensors().mask(&mask)), "the problem has a prepared mask"),
+        (runtime.plan_mask_scan(&causal().build()?).map(drop), "the problem has no mask tensor"),
+    ] {
+        let error = outcome.unwrap_err();
+        assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(words), "{error:?}");
+    }
+    plan.run(&stream, buffers.tensors().prepared_mask(&prepared))?;
+    buffers.check_padded([7, 131])?;
+    let plan = runtime.plan(&problem.causal(Causal::TopLeft).build()?)?;
+    plan.run(&stream, buffers.tensors().prepared_mask(&prepared))?;
+    buffers.check(|row| [7, 131][row / (ROWS / 2)].min(row % SHAPE[2] + 1))
+}
+
+fn a_replay_prepares_the_new_mask() -> Outcome {
+    let (runtime, problem) = (scanning_runtime()?, padded(SHAPE[2]).build()?);
+    // SAFETY: one stream does all the work.
+    unsafe { runtime.context().disable_event_tracking() };
+    let (scan, plan) = (runtime.plan_mask_scan(&problem)?, runtime.plan(&problem)?);
+    let mut buffers = Buffers::new(&runtime)?;
+    let stream = buffers.stream.clone();
+    let mut mask = stream.clone_htod(&padding([0, 0]))?;
+    let mut summary = stream.alloc_zeros::<u8>(scan.summary_bytes())?;
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+    let enqueued = scan
+        .run(&stream, &mask, &mut summary)
+        .and_then(|prepared| plan.run(&stream, buffers.tensors().prepared_mask(&prepared)));
+    let graph = stream.end_capture(sys::CUgraphInstantiate_flags_enum(0));
+    enqueued?;
+    let graph = graph?.ok_or("nothing was captured")?;
+    for lengths in [[7, 131], [200, 64]] {
+        stream.memcpy_htod(&padding(lengths), &mut mask)?;
+        graph.launch()?;
+        buffers.check_padded(lengths)?;
+    }
+    Ok(())
+}
+
 fn a_bundle_needs_no_nvrtc() -> Outcome {
     let (device, folder) = (Device::open(0)?, tempfile::tempdir()?);
-    let (target, compiler) = (device.target(), device.compiler()?);
-    let workload = Workload { causal: true, ..Workload::new(DType::Bf16, SHAPE.map(|size| size as u32)) };
-    let config = kernels::default_config(&workload.problem()?, &target)?;
-    let measured_on = Machine::new(device.name(), target, compiler.version());
-    let record = Record {
-        workload,
-        config: (&config).into(),
-        time_us: 1.0,
-        runner_up_us: None,
-        default_us: None,
-        measured_on,
-    };
-    let mut bundle = Bundle::new(Database::from_iter([record]));
-    for launch in kernels::program(&workload.problem()?, &config, &target)?.launches() {
-        bundle.add(launch, &Cache::new(None).cubin(compiler, launch)?.bytes, compiler.version());
-    }
+    let workload = Workload { causal: true, ..workload() };
+    let causal =
+        record(&device, workload, &kernels::default_config(&workload.problem()?, &device.target())?)?;
     let (path, missing) = (folder.path().join("test.bundle"), folder.path().join("missing"));
-    bundle.write(&path)?;
     let variables = [("SDPA_TUNE_BUNDLE", &path), ("SDPA_TUNE_NVRTC", &missing), ("SDPA_TUNE_DB", &missing)];
-    let child = Command::new(env::current_exe()?).env(BUNDLE_ONLY, "1").envs(variables).output()?;
-    assert!(child.status.success(), "{}", String::from_utf8_lossy(&child.stderr));
+    for scan in [true, false] {
+        bundle_of(&device, &[causal.clone(), padded_record(&device, scan)?])?.write(&path)?;
+        let child = Command::new(env::current_exe()?).env(BUNDLE_ONLY, "1").envs(variables).output()?;
+        assert!(child.status.success(), "with scan = {scan}: {}", String::from_utf8_lossy(&child.stderr));
+    }
     Ok(())
 }
 
@@ -171,7 +266,16 @@ fn with_only_a_bundle() -> Outcome {
     assert!(plan.origin().source() == Source::Bundle && plan.origin().is_exact(), "{}", plan.origin());
     let mut buffers = Buffers::new(&runtime)?;
     buffers.run(&plan)?;
-    buffers.check_causal()
+    buffers.check_causal()?;
+
+    let (problem, stream) = (padded(SHAPE[2]).build()?, buffers.stream.clone());
+    let (scan, plan) = (runtime.plan_mask_scan(&problem)?, runtime.plan(&problem)?);
+    assert_eq!(scan.summary_bytes() > 0, plan.knobs().any(|knob| knob == ("scan", 1)));
+    let mask = stream.clone_htod(&padding([7, 131]))?;
+    let mut summary = stream.alloc_zeros::<u8>(scan.summary_bytes().max(1))?;
+    let prepared = scan.run(&stream, &mask, &mut summary)?;
+    plan.run(&stream, buffers.tensors().prepared_mask(&prepared))?;
+    buffers.check_padded([7, 131])
 }
 
 fn main() {
@@ -187,6 +291,8 @@ fn main() {
         bad_slices_are_refused_and_the_next_call_works,
         a_fresh_thread_is_left_without_a_context,
         a_cold_call_can_be_captured,
+        a_prepared_mask_serves_every_problem_that_has_it,
+        a_replay_prepares_the_new_mask,
         a_bundle_needs_no_nvrtc,
     ];
     // A capture in global mode forbids other threads to allocate or wait.

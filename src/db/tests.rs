@@ -1,4 +1,4 @@
-use std::{fs, thread};
+use std::{collections::HashSet, fs, thread};
 
 use super::*;
 use crate::{
@@ -192,6 +192,42 @@ fn tiles_that_would_pad_lose_to_a_farther_record() {
     let dispatcher = dispatcher([with(384, 96), with(512, 128)]);
     assert_eq!(found(&dispatcher, Workload { len_k: 192, ..square(384) }), Some(square(384)));
     assert_eq!(found(&dispatcher, Workload { len_k: 256, ..square(384) }), Some(square(512)));
+}
+
+#[test]
+fn a_prepared_mask_changes_no_choice_and_needs_no_other_kernel() {
+    let workload = |length| Workload { mask: "causal-tensor".parse().unwrap(), ..square(length) };
+    let scanning = Config::from_names("hopper", [("block_q", 128), ("block_k", 64), ("scan", 1)]).unwrap();
+    let dispatcher = dispatcher([Record { config: (&scanning).into(), ..record(workload(1024)) }]);
+    for (length, source) in [(1024, Source::User), (2048, Source::User), (1 << 16, Source::RuleOfThumb)] {
+        let plain = workload(length).problem().unwrap();
+        let prepared = Problem { mask_prepared: true, ..plain };
+        let scan = kernels::scan_program(&prepared, &target()).unwrap();
+        let [plain, prepared] = [plain, prepared].map(|problem| dispatcher.lookup(&problem, None).unwrap());
+        assert_eq!((&prepared.config, prepared.origin.source()), (&plain.config, source));
+        assert_eq!(prepared.origin.to_string(), plain.origin.to_string());
+        assert_eq!(prepared.program.summary_bytes, scan.workspace_bytes);
+        let in_two_parts = scan.launches().chain(prepared.program.launches());
+        assert!(in_two_parts.map(|it| &it.kernel).eq(plain.program.launches().map(|it| &it.kernel)));
+    }
+}
+
+#[test]
+fn a_growing_cache_needs_few_kernels() {
+    for (name, database) in [("shipped", Database::shipped().unwrap()), ("no", &Database::default())] {
+        let dispatcher = Dispatcher::new(target(), None, [(Source::Shipped, database)]);
+        for (batch, head_dim) in [1, 8, 32].into_iter().flat_map(|batch| [(batch, 64), (batch, 128)]) {
+            let step = Workload { heads_kv: 8, ..Workload::new(DType::Bf16, [batch, 32, 1, head_dim]) };
+            let (mut kernels, mut firsts) = (HashSet::new(), Vec::new());
+            for len_k in 1..=8192 {
+                let choice = dispatcher.lookup(&Workload { len_k, ..step }.problem().unwrap(), None).unwrap();
+                for launch in choice.program.launches().filter(|it| kernels.insert(it.kernel.clone())) {
+                    firsts.push(format!("{} of `{}` at {len_k} keys", launch.kernel.name, choice.config));
+                }
+            }
+            assert!(kernels.len() <= 6, "batch {batch}, d{head_dim}, with {name} records: {firsts:#?}");
+        }
+    }
 }
 
 #[test]

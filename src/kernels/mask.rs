@@ -4,7 +4,7 @@ use super::arguments::{Arguments, Geometry, Tiling};
 use crate::{
     arch::Target,
     error::{Result, ensure},
-    plan::{Address, Program, Role, Step, Value},
+    plan::{Address, Program, Role, Value},
     problem::{DType, Layout, Problem},
 };
 
@@ -30,7 +30,8 @@ fn dense(sizes: [u32; 4], element_bytes: u64) -> ([u64; 4], u64) {
     (std::array::from_fn(|axis| if sizes[axis] > 1 { strides[axis] * element_bytes } else { 0 }), bytes)
 }
 
-/// The layout of `templates/attention/summary.cuh`.
+/// The layout of `templates/attention/summary.cuh`. All parts of one (batch, head) matrix lie
+/// together, so that consecutive matrices of a summary are a summary too.
 pub struct Summary {
     mask: Layout,
     /// The batch entries, heads and rows that are distinct in the mask.
@@ -46,14 +47,16 @@ impl Summary {
         let [batch, heads, rows] = distinct;
         let keys = mask.sizes[3];
         // Rows are adjacent in the bits, so that a warp reads one line for its 16.
-        let ([per_batch, per_head, per_cell, per_row], bits_bytes) =
-            dense([batch, heads, keys.div_ceil(CELL), rows], 8);
+        let ([.., per_cell, per_row], bits_bytes) = dense([1, 1, keys.div_ceil(CELL), rows], 8);
         let anchor_bytes = if mask.dtype == DType::Bool { 0 } else { 2 };
-        let (anchors, anchors_bytes) = dense([batch, heads, rows, keys.div_ceil(SEGMENT)], anchor_bytes);
-        let (cells, cells_bytes) = dense([batch, heads, rows.div_ceil(CELL), keys.div_ceil(CELL)], 1);
+        let (anchors, anchors_bytes) = dense([1, 1, rows, keys.div_ceil(SEGMENT)], anchor_bytes);
+        let (cells, cells_bytes) = dense([1, 1, rows.div_ceil(CELL), keys.div_ceil(CELL)], 1);
         let cells_at = bits_bytes + anchors_bytes;
-        let parts = [(0, [per_batch, per_head, per_row, per_cell]), (bits_bytes, anchors), (cells_at, cells)];
-        Self { mask, distinct, parts, bytes: cells_at + cells_bytes }
+        let matrix_bytes = (cells_at + cells_bytes).next_multiple_of(16);
+        let ([per_batch, per_head, ..], bytes) = dense([batch, heads, 1, 1], matrix_bytes);
+        let parts = [(0, [0, 0, per_row, per_cell]), (bits_bytes, anchors), (cells_at, cells)]
+            .map(|(offset, [.., row, column])| (offset, [per_batch, per_head, row, column]));
+        Self { mask, distinct, parts, bytes }
     }
 
     fn params(&self, at: Address) -> [(&'static str, Value); 3] {
@@ -68,8 +71,9 @@ impl Summary {
         self.mask.sizes[3].div_ceil(SEGMENT)
     }
 
-    /// The step that writes the summary to `at`.
-    pub fn scan(&self, at: Address, target: &Target) -> Result<Step> {
+    /// Adds the step that writes the summary, and returns where.
+    fn scan_into_workspace(&self, target: &Target, program: &mut Program) -> Result<Address> {
+        let at = program.reserve(self.bytes);
         let [batch, heads, rows] = self.distinct;
         let cell_rows = rows.div_ceil(CELL);
         let blocks = u64::from(batch * heads * cell_rows) * u64::from(self.segments());
@@ -87,7 +91,8 @@ impl Summary {
             ("heads", Value::Divisor(heads)),
         ]);
         let geometry = Geometry { blocks: blocks as u32, threads: THREADS, shared_bytes: THREADS / 8 };
-        Ok(arguments.launch("scan_mask", 1, target, geometry))
+        program.steps.push(arguments.launch("scan_mask", 1, target, geometry));
+        Ok(at)
     }
 
     /// Adds the step that lists each tile's blocks, and returns the lists.
@@ -130,6 +135,16 @@ impl Summary {
     }
 }
 
+/// The scan on its own, which leaves the summary as its whole workspace. Where no config would read
+/// a summary it has no steps.
+pub fn scan_program(problem: &Problem, target: &Target) -> Result<Program> {
+    let mut program = Program::default();
+    if let Some(mask) = problem.mask.filter(|mask| can_scan(problem) && !mask.is_empty()) {
+        Summary::of(mask).scan_into_workspace(target, &mut program)?;
+    }
+    Ok(program)
+}
+
 /// Gives an attention kernel the problem's mask tensor, if any. With `scan`, it first adds the steps
 /// that let the kernel skip what is hidden; without, the kernel reads every value.
 pub fn attach(
@@ -160,10 +175,12 @@ pub fn attach(
     let block_k = tiling.block_k;
     let whole_cells = block_k.is_multiple_of(CELL) || CELL.is_multiple_of(block_k);
     ensure!(whole_cells, Unsupported, "a scan needs a block_k that divides {CELL} or is a multiple of it");
-    let at = if problem.mask_prepared { Role::MaskSummary.into() } else { program.reserve(summary.bytes) };
-    if !problem.mask_prepared {
-        program.steps.push(summary.scan(at, target)?);
-    }
+    let at = if problem.mask_prepared {
+        program.summary_bytes = summary.bytes;
+        Role::MaskSummary.into()
+    } else {
+        summary.scan_into_workspace(target, program)?
+    };
     let lists = summary.list(at, problem, tiling, target, program);
     arguments.params.extend([summary.params(at)[0], ("lists", lists)]);
     Ok(())
@@ -172,6 +189,31 @@ pub fn attach(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{arch::Arch, problem::Operand};
+
+    #[test]
+    fn a_mask_with_no_summary_has_no_scan() {
+        let masked = |shape| Problem::builder(DType::Bf16, shape).len_k(100).prepared_mask(DType::Bool);
+        for (builder, launches) in [
+            (masked([2, 2, 5, 8]), 1),
+            (masked([0, 2, 5, 8]), 0),
+            (masked([2, 2, 0, 8]), 0),
+            (masked([2, 2, 5, 8]).len_k(0), 0),
+            (masked([2, 2, 5, 8]).strides(Operand::Mask, [10, 5, 1, 0]), 0),
+        ] {
+            let program = scan_program(&builder.build().unwrap(), &Target::typical(Arch::SM_90)).unwrap();
+            assert_eq!(program.launches().count(), launches, "{builder:?}");
+        }
+    }
+
+    #[test]
+    fn a_summary_is_those_of_its_matrices_in_order() {
+        let of = |sizes| Summary::of(Layout::new(DType::F16, sizes, Layout::contiguous_strides(sizes), 16));
+        let (whole, one) = (of([2, 3, 70, 601]), of([1, 1, 70, 601]));
+        assert!(whole.bytes == 6 * one.bytes && one.bytes.is_multiple_of(16));
+        let stacked = one.parts.map(|(at, [.., row, column])| (at, [3 * one.bytes, one.bytes, row, column]));
+        assert_eq!(whole.parts, stacked);
+    }
 
     #[test]
     fn a_summary_takes_about_a_bit_for_each_distinct_element() {

@@ -42,6 +42,8 @@ impl From<Role> for Address {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Program {
     pub workspace_bytes: u64,
+    /// How much of [`Role::MaskSummary`] it reads.
+    pub summary_bytes: u64,
     pub steps: Vec<Step>,
 }
 

@@ -21,6 +21,7 @@ pub struct ProblemBuilder {
     head_dim_v: usize,
     lowp_kv: Option<(DType, f32, f32)>,
     mask: Option<DType>,
+    mask_prepared: bool,
     rules: Rules,
     scale: Option<f32>,
     softcap: Option<f32>,
@@ -40,6 +41,7 @@ impl ProblemBuilder {
             head_dim_v: head_dim,
             lowp_kv: None,
             mask: None,
+            mask_prepared: false,
             rules: Rules::default(),
             scale: None,
             softcap: None,
@@ -97,7 +99,13 @@ impl ProblemBuilder {
     /// The call has a mask tensor: [`DType::Bool`], where true attends, or floats to add to the
     /// scores, as `f32` or in Q's dtype. Broadcast it with zeros in its [`strides`](Self::strides).
     pub fn mask(self, dtype: DType) -> Self {
-        Self { mask: Some(dtype), ..self }
+        Self { mask: Some(dtype), mask_prepared: false, ..self }
+    }
+
+    /// Like [`mask`](Self::mask), for a mask that a [`MaskScan`](crate::MaskScan) reads once for many
+    /// calls. The config and the result's bits are the same.
+    pub fn prepared_mask(self, dtype: DType) -> Self {
+        Self { mask_prepared: true, ..self.mask(dtype) }
     }
 
     /// Multiplies `Q Kᵀ`. The default is `1 / sqrt(head_dim)`.
@@ -152,7 +160,7 @@ impl ProblemBuilder {
             v: self.layout(Operand::V, kv_dtype, [batch, self.heads_v, self.len_k, self.head_dim_v])?,
             out,
             mask: self.mask.map(mask).transpose()?,
-            mask_prepared: false,
+            mask_prepared: self.mask_prepared,
             rules: self.rules,
             scale: scale * k_scale,
             v_scale,

@@ -57,6 +57,19 @@ impl Layout {
         1 << (u64::from(self.alignment) | batch | head | row | width).trailing_zeros()
     }
 
+    /// Whether the two differ at most in alignment, and in how often they repeat a broadcast batch
+    /// entry, head or row.
+    pub fn has_the_elements_of(&self, other: &Self) -> bool {
+        let distinct = |layout: &Self| {
+            let count = |axis: usize| match layout.sizes[axis] {
+                size if axis < 3 && layout.strides[axis] == 0 => size.min(1),
+                size => size,
+            };
+            (layout.dtype, layout.strides, [0, 1, 2, 3].map(count))
+        };
+        distinct(self) == distinct(other)
+    }
+
     /// False only if no two elements share an address. Axes that interleave count as overlapping.
     pub fn may_overlap_itself(&self) -> bool {
         let mut axes = [0, 1, 2, 3].map(|axis| (self.strides[axis], self.sizes[axis]));

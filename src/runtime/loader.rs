@@ -37,6 +37,17 @@ impl Loader {
         program.launches().all(|launch| self.bundle.cubin(launch).is_some())
     }
 
+    /// Whether there is no NVRTC, and the bundle has the kernel from no release.
+    pub fn is_out_of_reach(&self, launch: &Launch) -> bool {
+        let is_listed = || self.bundle.cubin(launch).is_some() || self.bundle.has_outdated(launch);
+        // In this order, as a bundled kernel must not start the search for NVRTC.
+        !is_listed() && self.compiler().is_err()
+    }
+
+    fn compiler(&self) -> &Result<&'static Compiler> {
+        self.compiler.get_or_init(|| self.device.compiler())
+    }
+
     pub fn function(&self, launch: &Launch) -> Result<Arc<Function>> {
         let known = self.slots.read().unwrap_or_else(PoisonError::into_inner).get(&launch.kernel).cloned();
         let slot = known.unwrap_or_else(|| {
@@ -52,17 +63,16 @@ impl Loader {
 
     fn load(&self, launch: &Launch) -> Result<Function> {
         let kernel = &launch.kernel;
-        let compiler = || self.compiler.get_or_init(|| self.device.compiler());
         if let Some(cubin) = self.bundle.cubin(launch) {
             match self.device.load(kernel, cubin) {
                 // As when the bundle's NVRTC was a major version ahead of this driver.
-                Err(cause) if compiler().is_ok() => {
+                Err(cause) if self.compiler().is_ok() => {
                     tracing::warn!("compiling in place of the bundle's: {cause}")
                 }
                 loaded => return loaded,
             }
         }
-        let compiler = compiler().as_ref().map_err(|cause| self.cannot_compile(launch, cause))?;
+        let compiler = self.compiler().as_ref().map_err(|cause| self.cannot_compile(launch, cause))?;
         tracing::info!("getting {} from the cache or NVRTC: {}", kernel.name, Identity::of(launch).constants);
         self.device.load(kernel, &self.cache.cubin(compiler, launch)?.bytes)
     }

@@ -2,6 +2,7 @@
 
 mod builder;
 mod loader;
+mod mask;
 mod plan;
 mod raw;
 mod tensors;
@@ -11,6 +12,7 @@ use std::{fmt, sync::Arc};
 pub use builder::RuntimeBuilder;
 use cudarc::driver::CudaContext;
 use loader::Loader;
+pub use mask::{MaskScan, PreparedMask};
 pub use plan::Plan;
 pub use raw::RawTensors;
 pub use tensors::{Element, Tensors};
@@ -20,6 +22,7 @@ use crate::{
     db::{Choice, Dispatcher},
     error::{ErrorKind, Result},
     kernels::{self, Family},
+    plan::Program,
     problem::Problem,
 };
 
@@ -72,6 +75,17 @@ impl Runtime {
     /// Like [`plan`](Self::plan), with only the kernels of one family, such as `"hopper"`.
     pub fn plan_with_family(&self, problem: &Problem, family: &str) -> Result<Plan> {
         self.plan_among(problem, Some(kernels::family(family)?))
+    }
+
+    /// Loads the kernel that prepares the problem's mask. Nothing else of the problem matters.
+    pub fn plan_mask_scan(&self, problem: &Problem) -> Result<MaskScan> {
+        let device = self.loader.device();
+        let mut program = kernels::scan_program(problem, &device.target())?;
+        // A bundle that has no scan has no kernel that reads a summary either.
+        if program.launches().any(|launch| self.loader.is_out_of_reach(launch)) {
+            program = Program::default();
+        }
+        MaskScan::new(problem, Executable::new(device, program, |launch| self.loader.function(launch))?)
     }
 
     fn plan_among(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Plan> {

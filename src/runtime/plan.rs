@@ -6,9 +6,10 @@ use cudarc::driver::{CudaStream, sys::CUstream};
 
 use super::{RawTensors, Tensors, raw::Needs};
 use crate::{
-    cuda::Executable,
+    cuda::{Device, Executable},
     db::{Choice, Origin},
     error::{Result, ensure},
+    plan::Program,
     problem::Problem,
 };
 
@@ -50,14 +51,7 @@ impl Plan {
     /// It can be captured in a CUDA graph where cudarc's event tracking is off.
     pub fn run(&self, stream: &CudaStream, mut tensors: Tensors<'_>) -> Result<()> {
         let device = self.executable.device();
-        let (ours, theirs) = (device.context(), stream.context());
-        ensure!(
-            ours == theirs,
-            Invalid,
-            "the stream is of another context (GPU {}) than the plan (GPU {}); plan with a runtime on that one",
-            theirs.ordinal(),
-            ours.ordinal()
-        );
+        check_stream(device, stream)?;
         // Before the slices are bound, and until they are released: cudarc switches context for both.
         let _current = device.enter()?;
         let (raw, _released_after_launch) = tensors.bind(&self.needs(), stream)?;
@@ -67,7 +61,7 @@ impl Plan {
     }
 
     /// Like [`run`](Self::run), for memory and streams that cudarc does not own. Only alignment,
-    /// the workspace's size and that nothing is missing can be checked.
+    /// the sizes of the workspace and of a mask's summary, and that nothing is missing can be checked.
     ///
     /// ```no_run
     /// # fn call(plan: &sdpa_tune::Plan, [q, k, v, out, scratch]: [u64; 5]) -> sdpa_tune::Result<()> {
@@ -87,8 +81,21 @@ impl Plan {
     }
 
     fn needs(&self) -> Needs<'_> {
-        Needs { problem: &self.problem, workspace_bytes: self.choice.program.workspace_bytes }
+        let Program { workspace_bytes, summary_bytes, .. } = *self.choice.program;
+        Needs { problem: &self.problem, workspace_bytes, summary_bytes }
     }
+}
+
+pub(super) fn check_stream(device: &Device, stream: &CudaStream) -> Result<()> {
+    let (ours, theirs) = (device.context(), stream.context());
+    ensure!(
+        ours == theirs,
+        Invalid,
+        "the stream is of another context (GPU {}) than the plan (GPU {}); plan with a runtime on that one",
+        theirs.ordinal(),
+        ours.ordinal()
+    );
+    Ok(())
 }
 
 #[cfg(feature = "internals")]

@@ -7,8 +7,17 @@ use crate::{
     problem::{DType, Layout, Problem},
 };
 
-pub(super) const ROLES: [Role; 8] =
-    [Role::Q, Role::K, Role::V, Role::Out, Role::Mask, Role::KeyLengths, Role::Stats, Role::Workspace];
+pub(super) const ROLES: [Role; 9] = [
+    Role::Q,
+    Role::K,
+    Role::V,
+    Role::Out,
+    Role::Mask,
+    Role::KeyLengths,
+    Role::Stats,
+    Role::Workspace,
+    Role::MaskSummary,
+];
 
 /// The device addresses of a call, for [`Plan::run_raw`](super::Plan::run_raw). 0 stands for none.
 /// [`Tensors`](super::Tensors) says what each holds.
@@ -17,18 +26,25 @@ pub(super) const ROLES: [Role; 8] =
 pub struct RawTensors {
     pub(super) addresses: Addresses,
     pub(super) workspace_bytes: usize,
+    pub(super) summary_bytes: usize,
 }
 
 impl RawTensors {
     /// The addresses of the first elements of Q, K, V and the output.
     pub fn new(q: u64, k: u64, v: u64, out: u64) -> Self {
         let addresses = [(Role::Q, q), (Role::K, k), (Role::V, v), (Role::Out, out)].into_iter().collect();
-        Self { addresses, workspace_bytes: 0 }
+        Self { addresses, workspace_bytes: 0, summary_bytes: 0 }
     }
 
     /// The mask tensor.
     pub fn mask(self, address: u64) -> Self {
         self.with(Role::Mask, address)
+    }
+
+    /// What [`MaskScan::run_raw`](super::MaskScan::run_raw) wrote for the mask, and its size. The call
+    /// needs the [`mask`](Self::mask) too. With the summary of another, its result is unspecified.
+    pub fn mask_summary(self, address: u64, bytes: usize) -> Self {
+        Self { summary_bytes: bytes, ..self.with(Role::MaskSummary, address) }
     }
 
     /// The number of keys of each batch entry.
@@ -53,6 +69,7 @@ impl RawTensors {
 
     pub(super) fn checked(&self, needs: &Needs<'_>) -> Result<&Addresses> {
         needs.check_size(Role::Workspace, self.workspace_bytes)?;
+        needs.check_size(Role::MaskSummary, self.summary_bytes)?;
         ROLES.into_iter().try_for_each(|role| needs.check_address(role, self.addresses.address(role)))?;
         Ok(&self.addresses)
     }
@@ -62,6 +79,7 @@ impl RawTensors {
 pub(super) struct Needs<'a> {
     pub problem: &'a Problem,
     pub workspace_bytes: u64,
+    pub summary_bytes: u64,
 }
 
 impl Needs<'_> {
@@ -84,6 +102,7 @@ impl Needs<'_> {
             }
             Role::Stats => Some((self.problem.stats_bytes(), 8)),
             Role::Workspace => Some((self.workspace_bytes, 16)),
+            Role::MaskSummary => self.problem.mask_prepared.then_some((self.summary_bytes, 16)),
             _ => self.layout(role).map(|layout| (layout.span_bytes(), layout.alignment)),
         }
     }
@@ -111,7 +130,30 @@ impl Needs<'_> {
         Ok(())
     }
 
-    fn check_address(&self, role: Role, address: u64) -> Result<()> {
+    /// `prepared` is the layout that the call's mask was prepared with, if it was. This holds whether
+    /// or not the config reads the summary, so that no new record can turn a call into an error.
+    pub fn check_prepared(&self, prepared: Option<&Layout>) -> Result<()> {
+        let wanted = self.problem.mask.filter(|_| self.problem.mask_prepared);
+        let describe =
+            |it: &Layout| format!("{} of shape {:?} and strides {:?}", it.dtype, it.sizes, it.strides);
+        match (prepared, &wanted) {
+            (Some(_), None) => {
+                Err(error!(Invalid, "the mask is prepared; declare it with `prepared_mask` in the builder"))
+            }
+            (None, Some(_)) => {
+                Err(error!(Invalid, "the problem has a prepared mask; pass one with `prepared_mask`"))
+            }
+            (Some(given), Some(wanted)) if !given.has_the_elements_of(wanted) => Err(error!(
+                Invalid,
+                "the mask was prepared as {}, and the problem has it as {}; prepare it for this problem",
+                describe(given),
+                describe(wanted)
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_address(&self, role: Role, address: u64) -> Result<()> {
         let Some((bytes, alignment)) = self.memory(role) else {
             ensure!(
                 address == 0,
@@ -151,7 +193,7 @@ mod tests {
 
     #[test]
     fn addresses_are_present_and_aligned() {
-        let needs = Needs { problem: &problem(), workspace_bytes: 64 };
+        let needs = Needs { problem: &problem(), workspace_bytes: 64, summary_bytes: 0 };
         let good = RawTensors::new(256, 512, 770, 1024).key_lengths(2052).workspace(4096, 64);
         assert!(good.checked(&needs).is_ok() && good.stats(8).checked(&needs).is_ok());
         for (tensors, words) in [
@@ -159,6 +201,7 @@ mod tests {
             (good.with(Role::Out, 0), "Out is missing"),
             (good.key_lengths(0), "KeyLengths is missing"),
             (good.mask(256), "Mask is given"),
+            (good.mask_summary(256, 16), "MaskSummary is given"),
             (good.stats(4), "Stats at 0x4"),
             (good.workspace(4096, 63), "Workspace has 63 bytes and needs 64"),
             (good.workspace(0, 64), "Workspace is missing"),
@@ -169,8 +212,35 @@ mod tests {
     }
 
     #[test]
+    fn a_prepared_mask_must_be_the_problems() {
+        let masked = |shape, dtype, strides| {
+            let builder = Problem::builder(DType::Bf16, shape).prepared_mask(dtype);
+            builder.strides(Operand::Mask, strides).build().unwrap()
+        };
+        let (shape, shared) = ([2, 4, 9, 8], [0, 0, 9, 1]);
+        let needs =
+            Needs { problem: &masked(shape, DType::Bool, shared), workspace_bytes: 0, summary_bytes: 80 };
+        assert!(needs.check_prepared(masked([1, 7, 9, 64], DType::Bool, shared).mask.as_ref()).is_ok());
+        for other in [
+            masked(shape, DType::Bf16, shared),
+            masked(shape, DType::Bool, [0, 0, 1, 9]),
+            masked(shape, DType::Bool, [81, 0, 9, 1]),
+            masked([2, 4, 8, 8], DType::Bool, shared),
+            masked([0, 4, 9, 8], DType::Bool, shared),
+            problem(),
+        ] {
+            assert!(needs.check_prepared(other.mask.as_ref()).is_err(), "{:?}", other.mask);
+        }
+        assert!(Needs { problem: &problem(), ..needs }.check_prepared(needs.problem.mask.as_ref()).is_err());
+
+        let tensors = RawTensors::new(256, 512, 768, 1024).mask(2048);
+        let accepts = |address, bytes| tensors.mask_summary(address, bytes).checked(&needs).is_ok();
+        assert!(accepts(4096, 80) && !accepts(4096, 79) && !accepts(4104, 80) && !accepts(0, 80));
+    }
+
+    #[test]
     fn a_slice_covers_its_strides_in_its_dtype() {
-        let needs = Needs { problem: &problem(), workspace_bytes: 0 };
+        let needs = Needs { problem: &problem(), workspace_bytes: 0, summary_bytes: 0 };
         for (role, bytes) in [(Role::K, 2 * (100 + 64 + 8)), (Role::KeyLengths, 8), (Role::Stats, 80)] {
             assert!(
                 needs.check_size(role, bytes).is_ok() && needs.check_size(role, bytes - 1).is_err(),

@@ -6,19 +6,23 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDro
 use half::{bf16, f16};
 
 use super::{
-    RawTensors,
+    PreparedMask, RawTensors,
     raw::{Needs, ROLES},
 };
 use crate::{
     error::{Result, ensure},
     plan::Role,
-    problem::DType,
+    problem::{DType, Layout},
 };
 
 /// The buffers of a call, for [`Plan::run`](super::Plan::run). Each starts at its tensor's first
 /// element and reaches at least to the last; the problem has the shapes and strides.
 #[must_use]
-pub struct Tensors<'a>([Option<Slice<'a>>; ROLES.len()]);
+pub struct Tensors<'a> {
+    slices: [Option<Slice<'a>>; ROLES.len()],
+    /// The layout that the mask was prepared with, if it was.
+    prepared: Option<Layout>,
+}
 
 impl<'a> Tensors<'a> {
     /// Q, K, V and the output. 8-bit K and V are slices of `u8`.
@@ -28,7 +32,7 @@ impl<'a> Tensors<'a> {
         v: &'a impl DevicePtr<KV>,
         out: &'a mut impl DevicePtrMut<T>,
     ) -> Self {
-        Self(Default::default())
+        Self { slices: Default::default(), prepared: None }
             .with(Role::Q, Access::Read(q))
             .with(Role::K, Access::Read(k))
             .with(Role::V, Access::Read(v))
@@ -37,7 +41,14 @@ impl<'a> Tensors<'a> {
 
     /// The mask tensor, if the problem has one. A boolean mask is a slice of `bool` or of `u8`.
     pub fn mask<T: Element>(self, mask: &'a impl DevicePtr<T>) -> Self {
-        self.with(Role::Mask, Access::Read(mask))
+        Self { prepared: None, ..self }.with(Role::Mask, Access::Read(mask))
+    }
+
+    /// In place of [`mask`](Self::mask), if the problem has a prepared one.
+    pub fn prepared_mask<T: Element>(self, prepared: &PreparedMask<'a, T>) -> Self {
+        Self { prepared: Some(prepared.layout), ..self }
+            .with(Role::Mask, Access::Read(prepared.mask))
+            .with(Role::MaskSummary, Access::Read(prepared.summary))
     }
 
     /// The number of keys of each batch entry, if the problem has them.
@@ -59,7 +70,7 @@ impl<'a> Tensors<'a> {
 
     fn with<T: Sealed>(mut self, role: Role, access: Access<'a, T>) -> Self {
         let place = ROLES.iter().position(|&known| known == role).expect("every setter's role is in ROLES");
-        self.0[place] = Some(T::erase(access));
+        self.slices[place] = Some(T::erase(access));
         self
     }
 
@@ -69,16 +80,19 @@ impl<'a> Tensors<'a> {
         needs: &Needs<'_>,
         stream: &'s CudaStream,
     ) -> Result<(RawTensors, [Option<SyncOnDrop<'s>>; ROLES.len()])> {
-        for (role, slice) in ROLES.into_iter().zip(&self.0) {
+        needs.check_prepared(self.prepared.as_ref())?;
+        for (role, slice) in ROLES.into_iter().zip(&self.slices) {
             slice.as_ref().map_or(Ok(()), |slice| slice.check(role, needs, stream))?;
         }
         let (mut raw, mut guards) = (RawTensors::new(0, 0, 0, 0), [const { None }; ROLES.len()]);
-        for ((role, slice), held) in ROLES.into_iter().zip(&mut self.0).zip(&mut guards) {
+        for ((role, slice), held) in ROLES.into_iter().zip(&mut self.slices).zip(&mut guards) {
             let Some(slice) = slice else { continue };
             let (bytes, (address, guard)) = slice.bind(stream);
             raw.addresses.set(role, address);
-            if role == Role::Workspace {
-                raw.workspace_bytes = bytes;
+            match role {
+                Role::Workspace => raw.workspace_bytes = bytes,
+                Role::MaskSummary => raw.summary_bytes = bytes,
+                _ => {}
             }
             *held = Some(guard);
         }
@@ -88,7 +102,7 @@ impl<'a> Tensors<'a> {
 
 impl fmt::Debug for Tensors<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let given = ROLES.iter().zip(&self.0).filter(|(_, slice)| slice.is_some()).map(|(role, _)| role);
+        let given = ROLES.iter().zip(&self.slices).filter(|(_, slice)| slice.is_some()).map(|(role, _)| role);
         formatter.debug_tuple("Tensors").field(&given.collect::<Vec<_>>()).finish()
     }
 }
@@ -123,7 +137,7 @@ impl<T: Sealed> Access<'_, T> {
         }
     }
 
-    fn check(&self, role: Role, needs: &Needs<'_>, stream: &CudaStream) -> Result<()> {
+    pub(super) fn check(&self, role: Role, needs: &Needs<'_>, stream: &CudaStream) -> Result<()> {
         let (theirs, ours) = (self.slice().stream().context(), stream.context());
         ensure!(
             theirs == ours,

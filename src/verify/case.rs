@@ -28,6 +28,8 @@ pub struct Case {
     pub is_huge: bool,
     /// A problem on the same inputs that must give the same bits.
     pub twin: Option<ProblemBuilder>,
+    /// Whether to run it with its mask prepared too, which must give the same bits.
+    pub also_prepared: bool,
 }
 
 /// How a tensor lies in memory.
@@ -73,7 +75,16 @@ impl Storage {
 impl Case {
     pub fn new(name: impl Into<String>, builder: ProblemBuilder) -> Self {
         let (name, elements, key_lengths) = (name.into(), Default::default(), Vec::new());
-        Self { name, builder, elements, key_lengths, sm_count: 3, is_huge: false, twin: None }
+        Self {
+            name,
+            builder,
+            elements,
+            key_lengths,
+            sm_count: 3,
+            is_huge: false,
+            twin: None,
+            also_prepared: false,
+        }
     }
 
     pub fn problem(&self) -> Result<Problem> {
@@ -152,6 +163,7 @@ impl Case {
             k: tensor(Operand::K, problem.k),
             v: tensor(Operand::V, problem.v),
             mask: problem.mask.map(|layout| tensor(Operand::Mask, layout)),
+            mask_summary: None,
             key_lengths,
         })
     }

@@ -198,17 +198,24 @@ impl Check {
     ) -> Result<Accuracy, Stop> {
         let (case, config, program) = (&self.shared.case, self.config()?, self.program()?);
         let (out, accuracy) = check_all_rows(backend, &program, inputs, expected)?;
-        let same_bits = |program: &Program, what: &str| {
+        let same_bits = |program: &Program, inputs: &Inputs, what: &str| {
             let other = output(backend, program, inputs, 1).map_err(|stop| stop.during(what))?;
             expected.check(&other, None).map_err(|mismatch| Stop::from(mismatch).during(what))?;
             (other == out).then_some(()).ok_or_else(|| Stop::Failed(format!("{what} gives other bits")))
         };
-        same_bits(&program, "a second run (with the next seed, and no statistics)")?;
+        same_bits(&program, inputs, "a second run (with the next seed, and no statistics)")?;
         if let Some(twin) = &case.twin {
             same_bits(
                 &kernels::program(&twin.build()?, config, &case.target(self.arch))?,
+                inputs,
                 "the call with no mask",
             )?;
+        }
+        if case.also_prepared {
+            let target = case.target(self.arch);
+            let inputs =
+                with_prepared_mask(backend, inputs, &target).map_err(|stop| stop.during("the scan"))?;
+            same_bits(&kernels::program(&inputs.problem, config, &target)?, &inputs, "the prepared call")?;
         }
         if let Some(target) = backend.hardware() {
             let program = kernels::program(&inputs.problem, config, &target)?;
@@ -231,6 +238,14 @@ impl Stop {
 fn output(backend: &dyn Backend, program: &Program, inputs: &Inputs, seed: u64) -> Result<Vec<u8>, Stop> {
     let fetch = [(Role::Out, 0..inputs.problem.out.span_bytes())];
     Ok(backend.run(&Call { program, inputs, with_stats: false, seed, fetch: &fetch })?.concat())
+}
+
+fn with_prepared_mask(backend: &dyn Backend, inputs: &Inputs, target: &Target) -> Result<Inputs, Stop> {
+    let program = &kernels::scan_program(&inputs.problem, target)?;
+    let fetch = [(Role::Workspace, 0..program.workspace_bytes)];
+    let summary = backend.run(&Call { program, inputs, with_stats: false, seed: 2, fetch: &fetch })?.concat();
+    let problem = Problem { mask_prepared: true, ..inputs.problem };
+    Ok(Inputs { problem, mask_summary: Some(summary), ..inputs.clone() })
 }
 
 fn check_all_rows(
@@ -299,6 +314,17 @@ mod tests {
         assert!(check_gaps(&layout, &span).is_ok());
         span[6] = 0;
         assert!(check_gaps(&layout, &span).unwrap_err().0.starts_with("byte 6"));
+    }
+
+    #[test]
+    fn every_family_reads_a_summary_in_the_prepared_cases() {
+        let mut families = HashSet::new();
+        for check in Check::all(Arch::SM_90).unwrap().iter().filter(|it| it.shared.case.also_prepared) {
+            let scans = check.program().unwrap().launches().any(|it| it.kernel.name == "scan_mask");
+            assert!(scans, "{} would ignore its summary", check.name());
+            families.insert(check.config().unwrap().family().name());
+        }
+        assert_eq!(families.len(), kernels::families().len());
     }
 
     #[test]

@@ -17,6 +17,8 @@ pub struct Inputs {
     pub k: HostTensor,
     pub v: HostTensor,
     pub mask: Option<HostTensor>,
+    /// What a scan wrote, where the mask is prepared.
+    pub mask_summary: Option<Vec<u8>>,
     /// One for each batch entry, where the problem has that rule.
     pub key_lengths: Option<Vec<i32>>,
 }
@@ -56,6 +58,7 @@ impl Inputs {
             k: normal(Operand::K, problem.k),
             v: normal(Operand::V, problem.v),
             mask: problem.mask.map(mask),
+            mask_summary: None,
             key_lengths: problem.rules.key_lengths.then(|| (0..problem.batch()).map(key_length).collect()),
         }
     }
@@ -79,6 +82,9 @@ impl Inputs {
         let inputs = inputs.into_iter().chain(self.mask.iter().map(|mask| (Role::Mask, mask)));
         let mut buffers: Vec<_> =
             inputs.map(|(role, input)| tensor(role, input.layout(), input.period())).collect();
+        if let Some(summary) = &self.mask_summary {
+            buffers.push(aligned(Role::MaskSummary, summary.len() as u64, summary));
+        }
         if let Some(lengths) = &self.key_lengths {
             buffers.push(aligned(Role::KeyLengths, 4 * lengths.len() as u64, bytemuck::cast_slice(lengths)));
         }

@@ -40,6 +40,34 @@ pub fn tensors(shape: Shape) -> Vec<Case> {
     [layouts(shape), hidden_keys(shape), biases(shape), lowest_fills(shape)].into_iter().flatten().collect()
 }
 
+/// With keys enough that every family's default config scans, and queries so few that all serve them.
+pub fn prepared() -> Vec<Case> {
+    let shape = Shape { name: "scanned", len_q: 70, len_k: 1101, sm_count: 3 };
+    let decoding = Shape { name: "decoding", len_q: 3, sm_count: 14, ..shape };
+    // Hidden, mixed and clear cells, which lie elsewhere for each batch entry and head.
+    let stripe = |[batch, head, query, key]: [u32; 4]| {
+        key.wrapping_sub(300 * batch + 70 * head + query) < 400 && (key < 800 || key % 3 == 0)
+    };
+    let left_padded = |[batch, _, query, key]: [u32; 4]| key > 600 * batch && query != 1;
+    let cases = [
+        marked(masked(shape, "bool_stripes", Bool), 0.0, stripe),
+        marked(masked(decoding, "bool_stripes", Bool), 0.0, stripe),
+        marked(masked(shape, "bool_shared_by_queries", Bool), 0.0, stripe)
+            .stored(&[Mask], Storage::broadcast(&[1, 2])),
+        marked(masked(shape, "left_padded_with_min_and_causal", Bf16), lowest(Bf16), left_padded)
+            .change(|it| it.causal(BottomRight)),
+        masked(shape, "bias_shared_by_the_batch_and_causal", Bf16)
+            .change(|it| it.causal(BottomRight))
+            .filled(Mask, move |index, normal| if stripe(index) { normal } else { f32::NEG_INFINITY })
+            .stored(&[Mask], Storage::broadcast(&[0])),
+    ];
+    let prepared = |mut case: Case| {
+        case.also_prepared = true;
+        case
+    };
+    cases.map(prepared).into()
+}
+
 fn masked(shape: Shape, name: &str, dtype: DType) -> Case {
     shape.case(name).change(|it| it.mask(dtype))
 }
