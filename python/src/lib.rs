@@ -39,6 +39,7 @@ impl Problem {
         head_dim_v: usize,
         layouts: [([usize; 4], usize); 5],
         mask_dtype: Option<&str>,
+        mask_prepared: bool,
         causal: bool,
         scale: Option<f32>,
         lowp_kv: Option<(String, f32, f32)>,
@@ -52,7 +53,8 @@ impl Problem {
             builder = builder.strides(operand, strides).alignment(operand, alignment);
         }
         if let Some(dtype) = mask_dtype {
-            builder = builder.mask(parse_dtype(dtype)?);
+            let dtype = parse_dtype(dtype)?;
+            builder = if mask_prepared { builder.prepared_mask(dtype) } else { builder.mask(dtype) };
         }
         if causal {
             builder = builder.causal(Causal::TopLeft);
@@ -81,6 +83,10 @@ impl Runtime {
     fn plan(&self, python: Python<'_>, problem: &Problem) -> PyResult<Plan> {
         python.detach(|| self.0.plan(&problem.0)).map(Plan).map_err(exception)
     }
+
+    fn plan_mask_scan(&self, python: Python<'_>, problem: &Problem) -> PyResult<MaskScan> {
+        python.detach(|| self.0.plan_mask_scan(&problem.0)).map(MaskScan).map_err(exception)
+    }
 }
 
 /// At the level that `SDPA_TUNE_LOG` names, or else warnings.
@@ -105,19 +111,40 @@ impl Plan {
         self.0.workspace_bytes()
     }
 
-    /// `addresses` are those of Q, K, V, the output and the mask, or 0 for none.
+    /// `addresses` are those of Q, K, V, the output and the mask, or 0 for none. `summary` is the
+    /// address and the size of a prepared mask's.
     fn run(
         &self,
         python: Python<'_>,
         stream: usize,
         addresses: (u64, u64, u64, u64, u64),
         workspace: u64,
+        summary: (u64, usize),
     ) -> PyResult<()> {
         let (q, k, v, out, mask) = addresses;
-        let tensors = RawTensors::new(q, k, v, out).mask(mask).workspace(workspace, self.0.workspace_bytes());
+        let tensors = RawTensors::new(q, k, v, out)
+            .mask(mask)
+            .mask_summary(summary.0, summary.1)
+            .workspace(workspace, self.0.workspace_bytes());
         // SAFETY: this module is private to the package, which takes the problem and the addresses
         // from the same live tensors. Detached, because a launch blocks while the queue is full.
         python.detach(|| unsafe { self.0.run_raw(stream as CUstream, &tensors) }).map_err(exception)
+    }
+}
+
+#[pyclass(frozen, module = "sdpa_tune._native")]
+struct MaskScan(sdpa_tune::MaskScan);
+
+#[pymethods]
+impl MaskScan {
+    #[getter]
+    fn summary_bytes(&self) -> usize {
+        self.0.summary_bytes()
+    }
+
+    fn run(&self, python: Python<'_>, stream: usize, mask: u64, summary: u64) -> PyResult<()> {
+        // SAFETY: as for `Plan::run`.
+        python.detach(|| unsafe { self.0.run_raw(stream as CUstream, mask, summary) }).map_err(exception)
     }
 }
 
@@ -126,5 +153,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<Problem>()?;
     module.add_class::<Runtime>()?;
+    module.add_class::<MaskScan>()?;
     module.add_class::<Plan>()
 }

@@ -1,12 +1,14 @@
 """Shapes and strides, on the CPU: plain attention on the views that the kernels would be given."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
 from torch import Tensor
 
 from sdpa_tune.torch._geometry import MASK, Geometry, K, V, geometry
+from sdpa_tune.torch._matrices import Axes, distinct_axes, first_matrices
 from support import plain, stored_as
 
 
@@ -57,6 +59,30 @@ def test_any_ranks_broadcasts_and_strides(enable_gqa: bool, tidy: bool) -> None:
         torch.testing.assert_close(
             got, plain(q.dtype, q, k, v, mask, enable_gqa=enable_gqa), msg=f"seed {seed}"
         )
+
+
+def starts(axes: Axes) -> list[int]:
+    return [sum(at) for at in product(*(range(0, size * step, step) for size, step in axes if step))]
+
+
+def test_each_call_finds_its_matrices_in_a_summary() -> None:
+    looped = 0
+    for seed in range(300):
+        rng = random.Random(seed)
+        leading = [rng.randint(1, 3) for _ in range(rng.randint(0, 4))]
+        q = scrambled(rng, [*leading, 2, 2], tidy=seed % 2 == 0)
+        k, mask = (scrambled(rng, [*(rng.choice([it, it, 1]) for it in leading), 2, 2], False) for _ in "km")
+        layout = geometry(q, k, k, mask, False)
+        firsts = first_matrices(layout, mask)
+        if firsts is None:
+            assert len(leading) > 2, f"seed {seed}"
+            continue
+        scanned = starts(distinct_axes(mask))
+        own = starts([(axis.size, axis.strides[MASK]) for axis in (layout.batch, layout.heads)])
+        for first, offsets in zip(firsts, layout.offsets(), strict=True):
+            assert scanned[first : first + len(own)] == [offsets[MASK] + at for at in own], f"seed {seed}"
+        looped += any(firsts)
+    assert looped >= 5
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (3, 2, 1, 0)])

@@ -1,6 +1,5 @@
 """`scaled_dot_product_attention`. All that shapes and options decide is worked out once and kept."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -11,8 +10,12 @@ from sdpa_tune import _native
 from sdpa_tune._errors import InvalidInputError, OutOfMemoryError, UnsupportedError
 from sdpa_tune.torch import _checks
 from sdpa_tune.torch._geometry import Geometry, K, V, geometry
+from sdpa_tune.torch._matrices import first_matrices
+from sdpa_tune.torch._prepared_mask import PreparedMask
+from sdpa_tune.torch._runtimes import runtime
 
-MAX_PREPARED = 4096
+MAX_CALLS = 4096
+NO_SUMMARY = (0, 0)
 
 
 class Options(NamedTuple):
@@ -22,9 +25,10 @@ class Options(NamedTuple):
     allow_lowp_kv: bool
     k_scale: float
     v_scale: float
+    has_summary: bool
 
 
-class Prepared(NamedTuple):
+class Call(NamedTuple):
     geometry: Geometry
     # None where the result is all zeros.
     plan: _native.Plan | None
@@ -32,16 +36,18 @@ class Prepared(NamedTuple):
     workspace_bytes: int
     # Of Q, K, V, the output and the mask.
     element_bytes: tuple[int, ...]
+    # Where each run of the plan starts in a prepared mask's summary. None where it reads none.
+    first_matrices: list[int] | None
 
 
-_prepared: dict[object, Prepared] = {}
+_calls: dict[object, Call] = {}
 
 
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | PreparedMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -57,6 +63,8 @@ def scaled_dot_product_attention(
     in memory in the order of the query's. A row that sees no key is zeros, and `is_causal` and
     `attn_mask` may be given together. The first call of a kind compiles a kernel, in seconds.
 
+    Calls that share a mask can share its scan: see `prepare_mask`.
+
     With `allow_lowp_kv`, `key` and `value` may be float8 under a 16-bit `query`, and stand for
     their elements times `k_scale` and `v_scale`.
 
@@ -68,8 +76,13 @@ def scaled_dot_product_attention(
     """
     if dropout_p != 0:
         _checks.refuse_dropout(dropout_p)
+    prepared = summary = None
+    if isinstance(attn_mask, PreparedMask):
+        prepared = attn_mask
+        attn_mask, summary = prepared._unchanged()
     scale = None if scale is None else float(scale)
-    options = (bool(is_causal), scale, bool(enable_gqa), bool(allow_lowp_kv), float(k_scale), float(v_scale))
+    lowp = (bool(allow_lowp_kv), float(k_scale), float(v_scale))
+    options = (bool(is_causal), scale, bool(enable_gqa), *lowp, summary is not None)
     try:
         q, k, v = query.data_ptr(), key.data_ptr(), value.data_ptr()
         mask = 0 if attn_mask is None else attn_mask.data_ptr()
@@ -83,13 +96,13 @@ def scaled_dot_product_attention(
         _checks.check_no_derivative(query, key, value, attn_mask)
 
     try:
-        prepared = _prepared.get(signature)
-        if prepared is None:
-            prepared = _prepare(query, key, value, attn_mask, Options(*options))
-            if len(_prepared) >= MAX_PREPARED:
-                _prepared.clear()
-            _prepared[signature] = prepared
-        layout, plan, device, workspace_bytes, element_bytes = prepared
+        call = _calls.get(signature)
+        if call is None:
+            call = _plan_call(query, key, value, attn_mask, Options(*options))
+            if len(_calls) >= MAX_CALLS:
+                _calls.clear()
+            _calls[signature] = call
+        layout, plan, device, workspace_bytes, element_bytes, firsts = call
 
         out = query.new_empty_strided(layout.out_shape, layout.out_strides)
         if plan is None:
@@ -99,15 +112,26 @@ def scaled_dot_product_attention(
         scratch = 0 if workspace is None else workspace.data_ptr()
         stream = torch._C._cuda_getCurrentRawStream(device)
         addresses = (q, k, v, out.data_ptr(), mask)
+        if prepared is not None:
+            prepared._keep_for(stream)
         if not layout.outer:
-            plan.run(stream, addresses, scratch)
+            plan.run(stream, addresses, scratch, _summary_part(summary, firsts, 0))
             return out
-        for offsets in layout.offsets():
+        for index, offsets in enumerate(layout.offsets()):
             parts = zip(addresses, offsets, element_bytes, strict=True)
-            plan.run(stream, tuple(start + offset * size for start, offset, size in parts), scratch)
+            starts = tuple(start + offset * size for start, offset, size in parts)
+            plan.run(stream, starts, scratch, _summary_part(summary, firsts, index))
         return out
     except OutOfMemoryError as cause:
         raise torch.OutOfMemoryError(str(cause)) from cause
+
+
+def _summary_part(summary: Tensor | None, firsts: list[int] | None, run: int) -> tuple[int, int]:
+    """The address at which a run's part of the summary starts, and the bytes from there on."""
+    if summary is None or firsts is None:
+        return NO_SUMMARY
+    offset = firsts[run] * summary.stride(0)
+    return summary.data_ptr() + offset, summary.numel() - offset
 
 
 def _traits(tensor: Tensor, address: int) -> object:
@@ -123,7 +147,7 @@ def _traits(tensor: Tensor, address: int) -> object:
     )
 
 
-def _prepare(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Prepared:
+def _plan_call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Call:
     _checks.check_plain(query, key, value, mask)
     _checks.check_devices(query, key, value, mask)
     _checks.check_dtypes(query, key, value, mask, options.allow_lowp_kv)
@@ -131,6 +155,7 @@ def _prepare(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, opt
     if lowp_kv is None and (options.k_scale, options.v_scale) != (1, 1):
         raise InvalidInputError(f"k_scale and v_scale are for float8 keys and values, and key is {key.dtype}")
     layout = geometry(query, key, value, mask, options.enable_gqa)
+    firsts = first_matrices(layout, mask) if mask is not None and options.has_summary else None
 
     # An output from PyTorch's allocator is aligned.
     starts = [0 if tensor is None else tensor.data_ptr() for tensor in (query, key, value, None, mask)]
@@ -150,6 +175,7 @@ def _prepare(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, opt
             head_dim_v=value.shape[-1],
             layouts=[(layout.strides(operand), start) for operand, start in enumerate(starts)],
             mask_dtype=None if mask is None else str(mask.dtype),
+            mask_prepared=firsts is not None,
             causal=options.is_causal,
             scale=options.scale,
             lowp_kv=lowp_kv,
@@ -157,10 +183,5 @@ def _prepare(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, opt
     if not query.is_cuda:
         raise UnsupportedError(f"query is on {query.device}, which is no CUDA device; {_checks.USE_PYTORCH}")
     device = query.get_device()
-    plan = None if problem is None else _runtime(device).plan(problem)
-    return Prepared(layout, plan, device, 0 if plan is None else plan.workspace_bytes, element_bytes)
-
-
-@cache
-def _runtime(device: int) -> _native.Runtime:
-    return _native.Runtime(device)
+    plan = None if problem is None else runtime(device).plan(problem)
+    return Call(layout, plan, device, 0 if plan is None else plan.workspace_bytes, element_bytes, firsts)

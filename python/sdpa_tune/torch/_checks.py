@@ -15,20 +15,34 @@ USE_PYTORCH = "use torch.nn.functional.scaled_dot_product_attention for this cal
 def check_plain(*tensors: object) -> None:
     """Each of Q, K, V and the mask is memory that holds its values."""
     for name, tensor in zip(NAMES, tensors, strict=True):
-        if tensor is None and name == "attn_mask":
-            continue
-        if not isinstance(tensor, Tensor):
-            raise InvalidInputError(f"{name} is a {type(tensor).__name__}; pass a tensor")
-        if type(tensor) not in (Tensor, torch.nn.Parameter):
-            raise UnsupportedError(f"{name} is a {type(tensor).__name__}, a tensor subclass; {USE_PYTORCH}")
-        if tensor.is_nested or tensor.layout != torch.strided:
-            raise UnsupportedError(f"{name} is nested or sparse; {USE_PYTORCH}")
-        if tensor.is_neg():
-            raise UnsupportedError(f"{name} is a lazily negated view; call resolve_neg() on it")
-        try:
-            tensor.data_ptr()
-        except RuntimeError as cause:
-            raise UnsupportedError(f"{name} has no memory, as under torch.func; {USE_PYTORCH}") from cause
+        if tensor is not None or name != "attn_mask":
+            _check_plain(name, tensor)
+
+
+def _check_plain(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise InvalidInputError(f"{name} is a {type(tensor).__name__}; pass a tensor")
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        raise UnsupportedError(f"{name} is a {type(tensor).__name__}, a tensor subclass; {USE_PYTORCH}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise UnsupportedError(f"{name} is nested or sparse; {USE_PYTORCH}")
+    if tensor.is_neg():
+        raise UnsupportedError(f"{name} is a lazily negated view; call resolve_neg() on it")
+    try:
+        tensor.data_ptr()
+    except RuntimeError as cause:
+        raise UnsupportedError(f"{name} has no memory, as under torch.func; {USE_PYTORCH}") from cause
+
+
+def check_lone_mask(mask: Tensor) -> None:
+    """Some call could take this mask."""
+    _check_plain("mask", mask)
+    if mask.dtype == torch.float64:
+        raise UnsupportedError(f"mask is {mask.dtype}; cast it to float32")
+    if mask.dtype != torch.bool and mask.dtype not in FLOATS:
+        raise InvalidInputError(f"mask is {mask.dtype}; make it bool, float32 or the query's dtype")
+    if not mask.is_cuda:
+        raise UnsupportedError(f"mask is on {mask.device}, which is no CUDA device; move it to the query's")
 
 
 def check_devices(query: Tensor, *others: Tensor | None) -> None:
