@@ -25,6 +25,8 @@ knobs! {
     stages: u32 = &[4, 2, 3, 6, 8],
     /// Keys are split until each SM has about this many tiles.
     tiles_per_sm: u32 = &[4, 1, 2, 3, 6, 8, 12, 16, 32],
+    /// K and V leave L2 before other data.
+    read_once: bool = SWITCH,
     /// A mask tensor is scanned first, so that hidden blocks are skipped.
     scan: bool = SWITCH,
 }
@@ -46,7 +48,7 @@ fn packed_rows(problem: &Problem) -> u32 {
 impl Knobs {
     /// A team is as tall as the packed rows, so that K and V are read once, as far as that fits.
     fn kernel(&self, problem: &Problem, target: &Target) -> WarpKernel {
-        let heads = sharing_heads(problem);
+        let packing = Packing { heads: sharing_heads(problem), splits: 1, read_once: self.read_once };
         let mut kernel = WarpKernel {
             warps: packed_rows(problem).div_ceil(16).next_power_of_two().min(8),
             row_tiles: 1,
@@ -54,7 +56,7 @@ impl Knobs {
             stages: self.stages,
             teams: 1,
             scan: self.scan,
-            packing: Some(Packing { heads, splits: 1 }),
+            packing: Some(packing),
         };
         while kernel.warps > 1 && kernel.shared_bytes(problem) > target.arch.shared_bytes() {
             kernel.warps /= 2;
@@ -65,10 +67,8 @@ impl Knobs {
             .map_or(problem.len_k(), |(before, after)| problem.len_k().min(before + after + problem.len_q()));
         // A second launch costs as much as a few blocks.
         let worthwhile = if keys <= 128 { 1 } else { keys.div_ceil(self.block_k).min(MAX_SPLITS) };
-        WarpKernel {
-            packing: Some(Packing { heads, splits: (wanted as u32).clamp(1, worthwhile) }),
-            ..kernel
-        }
+        let splits = (wanted as u32).clamp(1, worthwhile);
+        WarpKernel { packing: Some(Packing { splits, ..packing }), ..kernel }
     }
 }
 
@@ -95,7 +95,13 @@ impl Family for Decode {
     }
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
-        let usual = Knobs { block_k: 32, stages: 4, tiles_per_sm: 4, scan: mask::scan_pays(problem) };
+        let usual = Knobs {
+            block_k: 32,
+            stages: 3,
+            tiles_per_sm: 4,
+            read_once: false,
+            scan: mask::scan_pays(problem),
+        };
         let fits = usual.kernel(problem, target).check(problem, target).is_ok();
         if fits { usual } else { Knobs { block_k: 16, stages: 2, ..usual } }.into_config(&Self)
     }
@@ -105,11 +111,12 @@ impl Family for Decode {
         if !self.suits(problem, target) && problem.len_k() <= 128 {
             return Vec::new();
         }
-        let pipelines = [(16, 4), (16, 8), (32, 3), (32, 4), (32, 6), (64, 3), (64, 4)];
+        let pipelines = [(16, 4), (32, 3), (32, 4), (64, 3)];
         vary(&mut space, &pipelines, |knobs, (block_k, stages)| {
             (knobs.block_k, knobs.stages) = (block_k, stages)
         });
-        vary(&mut space, &[2, 3, 4, 6, 8, 16], |knobs, value| knobs.tiles_per_sm = value);
+        vary(&mut space, &[2, 3, 4, 8, 16], |knobs, value| knobs.tiles_per_sm = value);
+        vary(&mut space, &[false, true], |knobs, value| knobs.read_once = value);
         if mask::can_scan(problem) {
             vary(&mut space, &[false, true], |knobs, value| knobs.scan = value);
         }

@@ -70,7 +70,10 @@ impl Family for Portable {
         let block_q = covering(problem.len_q(), if fills_gpu || !narrow { 128 } else { 64 });
         let mut knobs = Knobs {
             block_q,
-            block_k: covering(problem.len_k(), if problem.dtype() == DType::F32 { 32 } else { 64 }),
+            block_k: covering(
+                problem.len_k(),
+                if problem.dtype() == DType::F32 || !narrow { 32 } else { 64 },
+            ),
             warp_rows: if block_q == 128 && problem.head_dim_v() <= 64 { 32 } else { 16 },
             stages: 3,
             teams: 1,

@@ -33,6 +33,7 @@ pub struct WarpKernel {
 pub struct Packing {
     pub heads: u32,
     pub splits: u32,
+    pub read_once: bool,
 }
 
 /// A head dim as `count` pieces of `width` columns, the last padded with zeros.
@@ -143,6 +144,7 @@ impl WarpKernel {
             ("STAGES", self.stages.into()),
             ("PACKED", self.packing.is_some().into()),
             ("SPLIT", self.packing.is_some().into()),
+            ("READ_ONCE", self.packing.is_some_and(|packing| packing.read_once).into()),
             ("CHUNKS", chunks.count.into()),
             ("CHUNK", chunks.width.into()),
             ("SLICES", slices.count.into()),

@@ -82,6 +82,12 @@ pub struct Check {
     config: Result<Config>,
 }
 
+/// The same config with its scan turned on, if it was off: most cases are too small for it to pay.
+fn with_scan(config: &Config) -> Option<Config> {
+    let knobs = config.knobs().map(|(knob, value)| (knob.name, if knob.name == "scan" { 1 } else { value }));
+    Config::from_names(config.family().name(), knobs).ok().filter(|scanning| scanning != config)
+}
+
 impl Check {
     /// Each case under each family that supports it, a sample of each search space, and the shipped winners.
     pub fn all(arch: Arch) -> Result<Vec<Self>> {
@@ -95,6 +101,11 @@ impl Check {
                 able.map(|family| Ok(family.default_config(&problem, &target))).collect();
             if configs.is_empty() {
                 configs.push(kernels::default_config(&problem, &target));
+            }
+            let scanning: Vec<_> = configs.iter().flatten().filter_map(with_scan).map(Ok).collect();
+            if problem.mask.is_some() {
+                let name = format!("{}::scanned", case.name);
+                checks.extend(Self::of(arch, case.clone().named(name), scanning));
             }
             checks.extend(Self::of(arch, case, configs));
         }

@@ -28,6 +28,13 @@ struct Ring {
     advance();
   }
 
+  // Passes over a slot unread. Every lane must have seen it full before it can be filled again.
+  DEV void skip() {
+    await_full();
+    sync_warp();
+    release();
+  }
+
   DEV void advance() {
     if (++slot == SLOTS) slot = 0, parity ^= 1;
   }

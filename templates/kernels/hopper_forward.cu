@@ -51,6 +51,10 @@ DEV int loaded_key(Block block, const Job& job) {
   return KEY_LENGTHS ? min(block.key(), job.keys - BLOCK_K) : block.key();
 }
 
+DEV Interval keys_of_tile(const Params& p, const Tile& tile, int keys) {
+  return keys_of_any(p, tile.row, min(tile.row + BLOCK_Q, p.len_q) - 1, keys);
+}
+
 class Producer {
  public:
   DEV explicit Producer(const Params& params) : p(params) {}
@@ -65,7 +69,7 @@ class Producer {
       const Job job = start_tile(round == 0 ? block_index() : next_index(round));
       if (!job.exists()) break;
       const Tile& tile = job.tile;
-      const Walk walk(p, tile, keys_of_any(p, tile.row, min(tile.row + BLOCK_Q, p.len_q) - 1, job.keys));
+      const Walk walk(p, tile, keys_of_tile(p, tile, job.keys));
       int index = 0;
 #pragma unroll 1
       do {
@@ -143,13 +147,16 @@ class Consumer {
   DEV void run() {
     if (group == GROUPS - 1) pass_turn();
     Job job = await_job();
+    sit_out(idle_blocks(job), false);
     first_scores(job);
     while (true) {
       attend(job);
       if (!Q_REGS) release_q();
       Job next;
       if (CHAIN) next = await_job();
-      if (CHAIN && next.exists()) {  // the next tile's first product goes out with this tile's last
+      const bool chained = CHAIN && next.exists();
+      if (chained &&
+          idle_blocks(next) == 0) {  // the next tile's first product goes out with this tile's last
         issue_scores();
         issue_values();
         pass_turn();
@@ -161,12 +168,15 @@ class Consumer {
         store_output(job.tile);
         begin_tile(next);
       } else {
+        if (chained) take_turn();
         issue_values();
+        if (chained) pass_turn();
         finish_rows(job.tile);
         receive_values();
         store_output(job.tile);
         if (!CHAIN) next = await_job();
-        if (CHAIN || !next.exists()) break;
+        if (!next.exists()) break;
+        sit_out(idle_blocks(next), chained);
         first_scores(next);
       }
       job = next;
@@ -189,10 +199,28 @@ class Consumer {
   TensorMask<BLOCK_K / 2, false> mask;
   Block block;
   Interval unmasked;  // the keys that all of this warp's rows see
-  float gain, shrink[2], normaliser[2];
-  bool shrink_due;
+  float gain, normaliser[2];
 
   // ---- One tile, from its first scores to its last weights.
+
+  // How many of the tile's first blocks the rules hide from this whole warpgroup. It always
+  // computes the last, even if it has no rows.
+  DEV int idle_blocks(const Job& job) const {
+    if constexpr (MASKED || GROUPS == 1 || GROUPS == 2 && !BOUNDED_AFTER) return 0;
+    const int keys = KEY_LENGTHS ? job.keys : p.len_k, first_row = job.tile.row + 64 * group;
+    const BlockRange all(keys_of_tile(p, job.tile, keys));
+    const BlockRange own({0, first_row < p.len_q ? visible_keys(p, first_row + 63, keys).end : 0});
+    return clamp((all.last_key - own.last_key) / BLOCK_K, 0, all.count - 1);
+  }
+
+  DEV void sit_out(int blocks, bool turn_taken) {
+#pragma unroll 1
+    for (int i = 0; i < blocks; ++i) {
+      if (i > 0 || !turn_taken) take_turn(), pass_turn();
+      k_ring.skip();
+      v_ring.skip();
+    }
+  }
 
   DEV void first_scores(const Job& job) {
     issue_scores();
@@ -242,7 +270,7 @@ class Consumer {
     mask.fetch(p, need_of(job), rows_of(job.tile), block.key());
   }
 
-  // The part of the softmax that touches neither O nor P, and so can overlap their product.
+  // Scaling and masking touch neither O nor P, and so can overlap their product.
   DEV void prepare_scores(const Job& job) {
     const Rows rows = rows_of(job.tile);
     const int key = loaded_key(block, job);
@@ -255,7 +283,6 @@ class Consumer {
     if (!contains(unmasked, block.key(), BLOCK_K)) {
       apply_rules(p, s, rows, key, {KEY_LENGTHS ? block.key() : 0, KEY_LENGTHS ? job.keys : p.len_k});
     }
-    if (!SKIP_MAX) shrink_due = softmax.observe(s, gain, shrink);
   }
 
   DEV void add_shared_bias() {
@@ -275,17 +302,14 @@ class Consumer {
     bias_ring.release();
   }
 
-  // With SKIP_MAX the weights are computed on trust, and again in the rare case that they overflow.
+  // Weights are computed on trust, with no search for the maximum, and again in the rare case that
+  // they overflow.
   DEV void weigh_scores() {
-    if constexpr (SKIP_MAX) {
 #pragma unroll 1
-      for (bool observed = softmax.unsettled;; observed = true) {
-        if (observed && softmax.observe(s, gain, shrink)) scale_rows(o, shrink);
-        if (softmax.weigh(s, gain, weights, observed)) return;
-      }
-    } else {
-      if (shrink_due) scale_rows(o, shrink);
-      softmax.weigh(s, gain, weights, true);
+    for (bool observed = softmax.unsettled;; observed = true) {
+      float shrink[2];
+      if (observed && softmax.observe(s, gain, shrink)) scale_rows(o, shrink);
+      if (softmax.weigh(s, gain, weights, observed)) return;
     }
   }
 

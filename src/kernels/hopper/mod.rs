@@ -39,8 +39,6 @@ knobs! {
     pingpong: bool = SWITCH,
     /// A tile's first product is issued with the last of the tile before.
     chain: bool = SWITCH,
-    /// Row maxima are found only when weights overflow without them.
-    skip_max: bool = SWITCH,
     /// Tiles are taken from a counter, not dealt in advance.
     dynamic: bool = SWITCH,
     /// How much of K and V the tiles in flight may span, where long tiles go first.
@@ -129,10 +127,10 @@ fn can_share_bias(problem: &Problem) -> bool {
 
 /// Whether this family has the problem to itself, so that others need not be timed.
 pub(super) fn serves_large(problem: &Problem, target: &Target) -> bool {
+    let scores = problem.rows() * u64::from(problem.len_k());
     Hopper.supports(problem, target).is_ok()
-        && problem.len_q() > 256
-        && problem.len_k() > 256
-        && problem.rows() >= 128 * u64::from(target.sm_count)
+        && (problem.len_q() > 128 || problem.len_k() > 512)
+        && scores > 1 << 22
 }
 
 impl Family for Hopper {
@@ -196,7 +194,6 @@ impl Family for Hopper {
             ("O_SHARED", knobs.o_shared.into()),
             ("PINGPONG", knobs.pingpong.into()),
             ("CHAIN", knobs.chain.into()),
-            ("SKIP_MAX", knobs.skip_max.into()),
             ("BIAS_SHARED", knobs.bias_shared.into()),
             ("CONSUMER_REGISTERS", consumer_registers.into()),
             ("PRODUCER_REGISTERS", producer_registers.into()),

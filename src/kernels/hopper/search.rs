@@ -7,85 +7,112 @@ use crate::{
     problem::{DType, Layout, Problem},
 };
 
-pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
+/// A tile's height and width, and roughly the time of one of its rows, in percent of the best. Tall
+/// tiles read K and V less often, which at the power limit is speed.
+type TileSize = (u32, u32, u64);
+
+fn tile_sizes(problem: &Problem) -> &'static [TileSize] {
     let widest = problem.head_dim().max(problem.head_dim_v());
-    let tiles = |block_q| problem.batch() * problem.heads() * problem.len_q().div_ceil(block_q);
+    if widest <= 64 {
+        &[(64, 128, 170), (128, 128, 117), (192, 128, 100), (256, 64, 101)]
+    } else if widest <= 128 {
+        &[(64, 128, 150), (128, 128, 104), (192, 64, 100)]
+    } else {
+        &[(64, 64, 140), (128, 64, 100)]
+    }
+}
+
+/// Of the tile sizes, the one whose waves end first.
+pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
+    let scan = mask::scan_pays(problem);
+    // More than two consumers have no registers to spare for a mask's values.
+    let only_bits = |mask: Layout| mask.dtype == DType::Bool && scan && !problem.rules.key_lengths;
+    let tallest = problem.mask.map_or(256, |mask| if only_bits(mask) { 192 } else { 128 });
+    let time = |&&(block_q, _, row_time): &&TileSize| {
+        let tiles = problem.batch() * problem.heads() * problem.len_q().div_ceil(block_q);
+        u64::from(tiles.div_ceil(target.sm_count)) * u64::from(block_q) * row_time
+    };
+    let sizes = tile_sizes(problem).iter().filter(|(block_q, ..)| *block_q <= tallest);
+    let &(block_q, block_k, _) = sizes.min_by_key(time).expect("64 rows are never too tall");
+
     let uneven = problem.rules.keys_after().is_some() || problem.rules.key_lengths || problem.mask.is_some();
-    let narrow = Knobs {
-        block_q: 128,
-        block_k: 128,
+    let knobs = Knobs {
+        block_q,
+        block_k,
         stages: 2,
-        q_stages: 1,
-        q_regs: true,
+        q_stages: 2,
+        q_regs: false,
         o_shared: true,
-        pingpong: true,
-        chain: false,
-        skip_max: true,
+        pingpong: block_q > 64,
+        chain: problem.mask.is_none(),
         dynamic: uneven,
         section_mib: 16,
-        scan: mask::scan_pays(problem),
+        scan,
         bias_shared: false,
     };
-    // Three consumers have no registers to spare for a mask's values.
-    let only_bits = |mask: Layout| mask.dtype == DType::Bool && narrow.scan && !problem.rules.key_lengths;
-    let reads_values = problem.mask.is_some_and(|mask| !only_bits(mask));
-    let mut knobs = match widest {
-        ..=64 if !reads_values && problem.len_q() > 1024 && tiles(192) > target.sm_count => {
-            Knobs { block_q: 192, q_stages: 2, q_regs: false, ..narrow }
-        }
-        ..=128 if problem.mask.is_some() => Knobs { q_stages: 2, q_regs: false, ..narrow },
-        ..=128 => narrow,
-        _ => Knobs { block_k: 64, q_regs: false, o_shared: false, ..narrow },
-    };
-    if problem.len_q() <= 64 || 2 * tiles(128) <= target.sm_count {
-        knobs = Knobs { block_q: 64, pingpong: false, ..knobs };
-    }
-    knobs
+    let bias_shared = is_per_head(problem);
+    let choices = [
+        Knobs { bias_shared, ..knobs },
+        Knobs { bias_shared, block_k: 64, ..knobs },
+        Knobs { q_stages: 1, chain: false, ..knobs },
+        Knobs { q_stages: 1, chain: false, o_shared: false, ..knobs },
+    ];
+    choices.into_iter().find(|knobs| knobs.check(problem).is_ok()).expect("the last fits every head dim")
+}
+
+/// A mask with its own values for each head is nearly always a bias.
+fn is_per_head(problem: &Problem) -> bool {
+    can_share_bias(problem) && problem.mask.is_some_and(|mask| mask.strides[1] != 0)
 }
 
 pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
     let base = rule_of_thumb(problem, target);
-    let widest = problem.head_dim().max(problem.head_dim_v());
-    let mut space = vec![base];
-    let heights: &[u32] = match widest {
-        ..=64 => &[128, 192, 256],
-        ..=128 => &[128, 192],
-        _ => &[128],
-    };
-    vary(&mut space, heights, |knobs, value| knobs.block_q = value);
-    space.retain(|knobs| knobs.block_q < problem.len_q() + 64);
-    space.push(base);
-    space = space.into_iter().flat_map(|knobs| widths(problem, knobs)).collect();
-    if mask::can_scan(problem) && !problem.mask.is_some_and(|mask| mask.dtype == DType::Bool) {
+    let useful = |block_q: u32| block_q == base.block_q || (128..problem.len_q() + 64).contains(&block_q);
+    let heights = tile_sizes(problem).iter().map(|&(block_q, ..)| block_q).filter(|&block_q| useful(block_q));
+    let lean =
+        Knobs { q_stages: 1, o_shared: false, pingpong: false, chain: false, bias_shared: false, ..base };
+    let mut space: Vec<_> = heights.flat_map(|block_q| widths(problem, Knobs { block_q, ..lean })).collect();
+
+    if is_per_head(problem) {
+        for knobs in &mut space {
+            knobs.bias_shared = true;
+        }
+    }
+    if mask::can_scan(problem) && (problem.len_k() <= 512 || is_per_head(problem)) {
         vary(&mut space, &[false, true], |knobs, value| knobs.scan = value);
     }
-    if can_share_bias(problem) {
-        vary(&mut space, &[false, true], |knobs, value| knobs.bias_shared = value);
-    }
-    vary(&mut space, &[(true, 1), (false, 2), (false, 1)], |knobs, q| (knobs.q_regs, knobs.q_stages) = q);
-    // One slot that is read to the end is only for where nothing else fits.
+    // With few keys a tile is soon done, and Q must be fetched further ahead.
+    let deepest = if problem.len_k() <= 256 { 3 } else { 2 };
+    let q_buffers = [(true, 1), (false, 2), (false, 1), (false, deepest)];
+    vary(&mut space, &q_buffers, |knobs, q| (knobs.q_regs, knobs.q_stages) = q);
+    // One slot that is read to the end is only for where two leave no room for the output.
     space.retain(|knobs| {
-        knobs.q_regs || knobs.q_stages > 1 || Knobs { q_stages: 2, ..*knobs }.check(problem).is_err()
+        knobs.q_regs
+            || knobs.q_stages > 1
+            || Knobs { q_stages: 2, o_shared: true, ..*knobs }.check(problem).is_err()
     });
     for knobs in &mut space {
         knobs.o_shared = Knobs { o_shared: true, ..*knobs }.check(problem).is_ok();
     }
     vary(&mut space, &[2, 3], |knobs, value| knobs.stages = value);
-    vary(&mut space, &[false, true], |knobs, value| knobs.pingpong = value);
     vary(&mut space, &[false, true], |knobs, value| knobs.chain = value);
-    vary(&mut space, &[false, true], |knobs, value| knobs.skip_max = value);
+    vary(&mut space, &[false, true], |knobs, value| knobs.pingpong = value || knobs.groups() > 2);
     space
 }
 
-/// The blocks worth trying under a tile: the usual widths, and those that waste fewer keys.
+/// The blocks worth trying under a tile: the usual ones, and for few keys the one that wastes least.
 fn widths(problem: &Problem, knobs: Knobs) -> Vec<Knobs> {
-    let lean = Knobs { q_regs: false, o_shared: false, ..knobs };
-    let fitting =
-        BLOCK_KS.iter().copied().filter(|&block_k| Knobs { block_k, ..lean }.check(problem).is_ok());
-    let fitting: Vec<u32> = fitting.collect();
-    let usual = [128, 64].into_iter().find(|width| fitting.contains(width));
+    let with = |block_k| Knobs { block_k, ..knobs };
+    let fits = |block_k: &u32| with(*block_k).check(problem).is_ok();
+    let usual: &[u32] = match (problem.mask, knobs.groups(), problem.head_dim().max(problem.head_dim_v())) {
+        (Some(_), ..) => &[128, 64],
+        (None, ..=2, ..=128) | (None, 3, ..=64) => &[128],
+        (None, 3, _) => &[80, 64],
+        _ => &[96, 80, 64],
+    };
     // A block costs about as much as 16 more keys.
     let cost = |block_k: &u32| problem.len_k().div_ceil(*block_k) * (block_k + 16);
-    let thrifty = fitting.iter().copied().min_by_key(cost).filter(|_| problem.mask.is_none());
-    usual.into_iter().chain(thrifty).map(|block_k| Knobs { block_k, ..knobs }).collect()
+    let ragged = problem.mask.is_none() && problem.len_k() < 1024;
+    let thrifty = BLOCK_KS.iter().copied().filter(fits).min_by_key(cost).filter(|_| ragged);
+    usual.iter().copied().filter(fits).chain(thrifty).map(with).collect()
 }
