@@ -34,7 +34,7 @@ const PLAIN: Fault = Fault {
     report: "rows are wrong",
 };
 
-const FAULTS: [Fault; 12] = [
+const FAULTS: [Fault; 13] = [
     Fault {
         name: "causal_bound_off_by_one",
         check: "hopper::rules::top_left::ragged",
@@ -73,8 +73,8 @@ const FAULTS: [Fault; 12] = [
     Fault {
         name: "output_not_rescaled",
         check: "hopper::scores::spikes::ragged",
-        right: "if (shrink_due) scale_rows(o, shrink);",
-        wrong: "",
+        right: "scale_rows(o, shrink);",
+        wrong: ";",
         ..PLAIN
     },
     Fault {
@@ -88,6 +88,14 @@ const FAULTS: [Fault; 12] = [
         name: "dropped_proxy_fence",
         right: "fence_async_proxy(); sync_warp();",
         wrong: "sync_warp();",
+        report: "no proxy fence",
+        ..PLAIN
+    },
+    Fault {
+        name: "buffer_refilled_under_a_load",
+        config: "hopper block_q=128 block_k=64 q_regs",
+        right: "fence_async_proxy(); sync_warp(); release();",
+        wrong: "sync_warp(); release();",
         report: "no proxy fence",
         ..PLAIN
     },

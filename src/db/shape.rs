@@ -4,7 +4,7 @@
 
 use crate::{
     arch::Target,
-    kernels::Config,
+    kernels::{self, Config},
     problem::{DType, Problem},
 };
 
@@ -21,6 +21,8 @@ pub struct Regime {
     window: bool,
     /// Whether the mask tensor is boolean, if there is one.
     boolean_tensor: Option<bool>,
+    /// So that no record that skips nothing serves a mask that may hide most keys.
+    needs_scan: bool,
     /// Few query rows share each K/V head, so reading the keys is the work.
     decode_like: bool,
 }
@@ -66,6 +68,7 @@ impl Shape {
                 causal: rules.causal.is_some(),
                 window: rules.window.is_some(),
                 boolean_tensor: mask.map(|mask| mask.dtype == DType::Bool),
+                needs_scan: kernels::needs_scan(problem),
                 decode_like,
             },
             sizes: [problem.batch(), problem.heads(), k.sizes[1], v.sizes[1], len_q, len_k],

@@ -25,8 +25,8 @@ knobs! {
     stages: u32 = &[4, 2, 3, 6, 8],
     /// Keys are split until each SM has about this many tiles.
     tiles_per_sm: u32 = &[4, 1, 2, 3, 6, 8, 12, 16, 32],
-    /// K and V leave L2 before other data.
-    read_once: bool = SWITCH,
+    /// Splits that share a thread block, and merge without a second launch.
+    teams: u32 = &[1, 2, 4],
     /// A mask tensor is scanned first, so that hidden blocks are skipped.
     scan: bool = SWITCH,
 }
@@ -48,17 +48,21 @@ fn packed_rows(problem: &Problem) -> u32 {
 impl Knobs {
     /// A team is as tall as the packed rows, so that K and V are read once, as far as that fits.
     fn kernel(&self, problem: &Problem, target: &Target) -> WarpKernel {
-        let packing = Packing { heads: sharing_heads(problem), splits: 1, read_once: self.read_once };
+        let packing =
+            Packing { heads: sharing_heads(problem), splits: 1, read_once: packed_rows(problem) <= 128 };
         let mut kernel = WarpKernel {
             warps: packed_rows(problem).div_ceil(16).next_power_of_two().min(8),
             row_tiles: 1,
             block_k: self.block_k,
             stages: self.stages,
-            teams: 1,
+            teams: self.teams,
             scan: self.scan,
             packing: Some(packing),
         };
-        while kernel.warps > 1 && kernel.shared_bytes(problem) > target.arch.shared_bytes() {
+        while kernel.warps > 1
+            && kernel.teams == 1
+            && kernel.shared_bytes(problem) > target.arch.shared_bytes()
+        {
             kernel.warps /= 2;
         }
         let wanted = u64::from(self.tiles_per_sm * target.sm_count) / kernel.teams_per_split(problem);
@@ -67,7 +71,7 @@ impl Knobs {
             .map_or(problem.len_k(), |(before, after)| problem.len_k().min(before + after + problem.len_q()));
         // A second launch costs as much as a few blocks.
         let worthwhile = if keys <= 128 { 1 } else { keys.div_ceil(self.block_k).min(MAX_SPLITS) };
-        let splits = (wanted as u32).clamp(1, worthwhile);
+        let splits = ((wanted as u32).min(worthwhile) / self.teams).max(1) * self.teams;
         WarpKernel { packing: Some(Packing { splits, ..packing }), ..kernel }
     }
 }
@@ -98,8 +102,9 @@ impl Family for Decode {
         let usual = Knobs {
             block_k: 32,
             stages: 3,
-            tiles_per_sm: 4,
-            read_once: false,
+            // Widening 8-bit keys takes a warp twice as long as loading them.
+            tiles_per_sm: if problem.k.dtype.is_fp8() { 8 } else { 4 },
+            teams: 1,
             scan: mask::scan_pays(problem),
         };
         let fits = usual.kernel(problem, target).check(problem, target).is_ok();
@@ -116,10 +121,8 @@ impl Family for Decode {
             (knobs.block_k, knobs.stages) = (block_k, stages)
         });
         vary(&mut space, &[2, 3, 4, 8, 16], |knobs, value| knobs.tiles_per_sm = value);
-        vary(&mut space, &[false, true], |knobs, value| knobs.read_once = value);
-        if mask::can_scan(problem) {
-            vary(&mut space, &[false, true], |knobs, value| knobs.scan = value);
-        }
+        vary(&mut space, &[1, 2, 4], |knobs, value| knobs.teams = value);
+        vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
         space.into_iter().map(|knobs| knobs.into_config(&Self)).collect()
     }
 

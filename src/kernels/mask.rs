@@ -23,6 +23,24 @@ pub fn scan_pays(problem: &Problem) -> bool {
     can_scan(problem) && (problem.len_k() > 1024 || problem.len_k() > 128 && scores >= 1 << 23)
 }
 
+/// Whether every config worth storing scans. The tuner's mask has one pattern and a caller's may have
+/// another, so reading the values directly competes only on small masks and on a bias for each head.
+pub fn needs_scan(problem: &Problem) -> bool {
+    let is_bias = problem.mask.is_some_and(|mask| mask.dtype != DType::Bool && mask.strides[1] != 0);
+    scan_pays(problem) && !is_bias
+}
+
+/// The values of the `scan` knob that are worth timing.
+pub fn scan_choices(problem: &Problem) -> &'static [bool] {
+    if needs_scan(problem) {
+        &[true]
+    } else if can_scan(problem) && problem.len_k() > CELL {
+        &[false, true]
+    } else {
+        &[false]
+    }
+}
+
 /// Strides in bytes for a dense array of `sizes`, 0 on axes of size 1, and its size in bytes.
 fn dense(sizes: [u32; 4], element_bytes: u64) -> ([u64; 4], u64) {
     let strides = Layout::contiguous_strides(sizes);
@@ -125,11 +143,11 @@ impl Summary {
             ("row_blocks", Value::Divisor(row_blocks)),
             ("heads", Value::Divisor(heads)),
         ]);
-        let geometry = Geometry {
-            blocks: batch * heads * row_blocks,
-            threads: THREADS,
-            shared_bytes: THREADS / 8 + THREADS,
-        };
+        // A decoding step has few lists and long ones, and waits for each round of their loads.
+        let long = rows * tiling.pack <= CELL && problem.len_k() / tiling.block_k > THREADS;
+        let threads = if long { 1024 } else { THREADS };
+        let geometry =
+            Geometry { blocks: batch * heads * row_blocks, threads, shared_bytes: threads / 8 + threads };
         program.steps.push(arguments.launch("list_blocks", 1, target, geometry));
         lists
     }

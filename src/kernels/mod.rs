@@ -9,6 +9,7 @@ mod portable;
 mod warp_kernel;
 
 pub use config::{Config, Knob};
+pub use mask::needs_scan;
 pub use mask::scan_program;
 
 use crate::{

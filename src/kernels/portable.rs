@@ -108,9 +108,7 @@ impl Family for Portable {
         if problem.len_q() <= 64 {
             vary(&mut space, &[1, 2, 4], |knobs, value| knobs.teams = value);
         }
-        if mask::can_scan(problem) && problem.len_k() > 64 {
-            vary(&mut space, &[false, true], |knobs, value| knobs.scan = value);
-        }
+        vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
         space.into_iter().map(|knobs| knobs.into_config(&Self)).collect()
     }
 

@@ -32,7 +32,9 @@ pub struct WarpKernel {
 #[derive(Clone, Copy)]
 pub struct Packing {
     pub heads: u32,
+    /// A multiple of the teams in a thread block.
     pub splits: u32,
+    /// One tile reads each key, so K and V may leave L2 before other data.
     pub read_once: bool,
 }
 
@@ -45,8 +47,7 @@ struct Pieces {
 
 impl Pieces {
     fn of(dim: u32, dtype: DType) -> Self {
-        let widest = if dtype == DType::F32 { 128 } else { 256 };
-        let count = dim.div_ceil(widest).max(1);
+        let count = dim.div_ceil(256).max(1);
         Self {
             count,
             width: dim.div_ceil(count).max(1).next_multiple_of(if dtype.is_fp8() { 32 } else { 16 }),
@@ -97,7 +98,10 @@ impl WarpKernel {
         let q_pitch = chunks.columns() * problem.dtype().bytes() + 16;
         let kv_pitch = chunks.width.max(slices.width) * problem.k.dtype.bytes() + 16;
         let (ring_at, slot_bytes) = (self.tiling().block_q * q_pitch, self.block_k * kv_pitch);
-        TeamMemory { q_pitch, kv_pitch, ring_at, slot_bytes, bytes: ring_at + self.stages * slot_bytes }
+        let merging = self.packing.is_some() && self.teams > 1;
+        let merge_bytes = if merging { 32 * self.warps * 4 * (4 + slices.width / 2) } else { 0 };
+        let bytes = merge_bytes.max(ring_at + self.stages * slot_bytes);
+        TeamMemory { q_pitch, kv_pitch, ring_at, slot_bytes, bytes }
     }
 
     pub fn shared_bytes(&self, problem: &Problem) -> u32 {
@@ -157,7 +161,8 @@ impl WarpKernel {
             ("SLOT_BYTES", memory.slot_bytes.into()),
             ("TEAM_BYTES", memory.bytes.into()),
         ]);
-        let partial_rows = if splits > 1 { problem.rows() * u64::from(splits) } else { 0 };
+        let parts = splits.div_ceil(self.teams);
+        let partial_rows = if parts > 1 { problem.rows() * u64::from(parts) } else { 0 };
         let partials =
             [4 * u64::from(slices.columns()), 8].map(|row_bytes| program.reserve(partial_rows * row_bytes));
         arguments.params.extend(partial_params(problem, partials));
@@ -174,8 +179,8 @@ impl WarpKernel {
             shared_bytes: self.shared_bytes(problem),
         };
         program.steps.push(arguments.launch("warp_forward", 1, target, geometry));
-        if splits > 1 {
-            program.steps.push(combine(problem, splits, partials, target));
+        if parts > 1 {
+            program.steps.push(combine(problem, parts, partials, target));
         }
         Ok(program)
     }

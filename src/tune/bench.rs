@@ -79,23 +79,28 @@ impl<'a> Bench<'a> {
         let call = |stream: &Stream| unsafe { executable.run(stream.raw(), &addresses) };
 
         self.tensors.poison(&self.stream)?;
-        let first_call_us = self.time(call)?;
+        self.time(call)?;
         // SAFETY: `time` waited for the call.
         let inspected = match unsafe { self.inspector.inspect(&self.stream, addresses, self.expected) }? {
             Ok(inspected) => inspected,
             Err(mismatch) => return Ok(Err(Rejection::new(Cause::Wrong, mismatch))),
         };
 
-        let calls = match self.calls_a_graph {
-            Some(calls) => calls,
-            None => ((GRAPH_US / self.time(call)?).ceil() as u32).clamp(1, MOST_CALLS_A_GRAPH),
-        };
-        self.calls_a_graph = Some(calls);
+        // A race may spoil a few rows that the sample misses, but hardly the same ones twice.
+        let second_call_us = self.time(call)?;
+        // SAFETY: as above.
+        if unsafe { self.inspector.inspect(&self.stream, addresses, self.expected) }?.ok() != Some(inspected)
+        {
+            return Ok(Err(Rejection::new(Cause::Wrong, "a second call gave other bits")));
+        }
+
+        let enough = || ((GRAPH_US / second_call_us).ceil() as u32).clamp(1, MOST_CALLS_A_GRAPH);
+        let calls = *self.calls_a_graph.get_or_insert_with(enough);
         let graph = self.stream.capture(|| (0..calls).try_for_each(|_| call(&self.stream)))?;
         // A graph's first replay is slow, by enough to matter only where calls are short.
         // SAFETY: as for `call`.
         let replay_us =
-            if calls > 1 { self.time(|stream| unsafe { graph.launch(stream) })? } else { first_call_us };
+            if calls > 1 { self.time(|stream| unsafe { graph.launch(stream) })? } else { second_call_us };
         self.entrants.push(Entrant { name: name.to_owned(), graph, replay_us });
         Ok(Ok(inspected))
     }

@@ -25,7 +25,9 @@ DEV void add_product(float* c, const Left& a, u32 b0, u32 b1) {
 
 // S += Q K^T over CHUNK columns.
 DEV void add_scores(float (&s)[ROW_TILES][BLOCK_K / 2], u32 q_at, u32 k_at) {
-#pragma unroll
+  // Unrolled whole, a wide head dim would outgrow the instruction cache.
+  constexpr int UNROLL = CHUNK <= 128 ? CHUNK / 8 : 4;
+#pragma unroll UNROLL
   for (int step = 0; step < CHUNK / 8; ++step) {
     Left q[ROW_TILES];
 #pragma unroll

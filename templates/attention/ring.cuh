@@ -28,6 +28,14 @@ struct Ring {
     advance();
   }
 
+  // For a slot that lanes read themselves. Their loads may still be queued when the barrier is
+  // reached, and only a proxy fence keeps the copy engine from overtaking them.
+  DEV void release_after_loads() {
+    fence_async_proxy();
+    sync_warp();
+    release();
+  }
+
   // Passes over a slot unread. Every lane must have seen it full before it can be filled again.
   DEV void skip() {
     await_full();

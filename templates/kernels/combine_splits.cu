@@ -1,5 +1,6 @@
 // clang-format off
 {% include "prelude.cuh" %}
+{% include "attention/blend.cuh" %}
 {% include "attention/fragment.cuh" %}
 {% include "attention/output.cuh" %}
 // clang-format on
@@ -13,12 +14,10 @@ struct Partial {
   float top, sum, values[4];
 
   DEV void merge(const Partial& other) {
-    const float raised = fmaxf(top, other.top);
-    const float own = factor(top, raised), theirs = factor(other.top, raised);
-    top = raised;
-    sum = sum * own + other.sum * theirs;
+    const Blend blend = blend_into(top, other.top);
+    sum = blend(sum, other.sum);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = values[i] * own + other.values[i] * theirs;
+    for (int i = 0; i < 4; ++i) values[i] = blend(values[i], other.values[i]);
   }
 
   DEV Partial of_lane(int distance) const {
@@ -27,10 +26,6 @@ struct Partial {
     for (int i = 0; i < 4; ++i) other.values[i] = shuffle_xor(values[i], distance);
     return other;
   }
-
- private:
-  // Equal tops may both be minus infinity.
-  static DEV float factor(float from, float to) { return from == to ? 1.f : exp2_fast((from - to) * LOG2_E); }
 };
 
 DEV Partial load_partial(const Params& p, i64 index, int column) {

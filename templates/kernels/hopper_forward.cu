@@ -71,10 +71,15 @@ class Producer {
       const Tile& tile = job.tile;
       const Walk walk(p, tile, keys_of_tile(p, tile, job.keys));
       int index = 0;
+      Block upcoming = walk[0];  // read a step ahead, as a list is in global memory
 #pragma unroll 1
       do {
-        Block block = walk[index];
-        if (index == walk.count - 1) block.word |= Block::LAST;
+        Block block = upcoming;
+        if (index == walk.count - 1) {
+          block.word |= Block::LAST;
+        } else {
+          upcoming = walk[index + 1];
+        }
         load_k(job, block);
         if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
         v_box = {0, loaded_key(block, job), tile.head / p.group_v, tile.batch};
@@ -151,19 +156,18 @@ class Consumer {
     first_scores(job);
     while (true) {
       attend(job);
-      if (!Q_REGS) release_q();
+      if (!Q_REGS) q_ring.release();
       Job next;
       if (CHAIN) next = await_job();
       const bool chained = CHAIN && next.exists();
       if (chained &&
           idle_blocks(next) == 0) {  // the next tile's first product goes out with this tile's last
-        issue_scores();
+        issue_scores(next);
         issue_values();
         pass_turn();
-        fetch_mask(next);
         finish_rows(job.tile);
         receive_scores<1>();
-        if (Q_REGS) release_q();
+        if (Q_REGS) q_ring.release_after_loads();
         receive_values();
         store_output(job.tile);
         begin_tile(next);
@@ -223,11 +227,10 @@ class Consumer {
   }
 
   DEV void first_scores(const Job& job) {
-    issue_scores();
+    issue_scores(job);
     pass_turn();
-    fetch_mask(job);
     receive_scores<0>();
-    if (Q_REGS) release_q();
+    if (Q_REGS) q_ring.release_after_loads();
     begin_tile(job);
   }
 
@@ -244,10 +247,9 @@ class Consumer {
     while (true) {
       weigh_scores();
       if (block.is_last()) return;
-      issue_scores();
+      issue_scores(job);
       issue_values();
       pass_turn();
-      fetch_mask(job);
       receive_scores<1>();
       prepare_scores(job);
       receive_values();
@@ -262,12 +264,6 @@ class Consumer {
   // The scan's bits do not line up with a block that was moved.
   DEV Need need_of(const Job& job) const {
     return loaded_key(block, job) == block.key() ? block.need() : VALUES;
-  }
-
-  // Learns which block the scores in flight are of.
-  DEV void fetch_mask(const Job& job) {
-    block = {uniform(load_shared<u32>(block_address(k_ring)))};
-    mask.fetch(p, need_of(job), rows_of(job.tile), block.key());
   }
 
   // Scaling and masking touch neither O nor P, and so can overlap their product.
@@ -297,9 +293,7 @@ class Consumer {
         s[8 * step + i] = fmaf(s[8 * step + i], gain, to_float(Element{u16(pairs[i / 2] >> i % 2 * 16)}));
     }
     gain = 1.f;
-    pin(s);
-    sync_warp();
-    bias_ring.release();
+    bias_ring.release_after_loads();
   }
 
   // Weights are computed on trust, with no search for the maximum, and again in the rare case that
@@ -322,8 +316,15 @@ class Consumer {
     if (PINGPONG) arrive_named(group + 1 == GROUPS ? 1 : group + 2, 256);
   }
 
-  DEV void issue_scores() {
+  DEV void read_block() { block = {uniform(load_shared<u32>(block_address(k_ring)))}; }
+
+  // A mask's loads go first: issuing products blocks until they have all but run.
+  DEV void issue_scores(const Job& job) {
     k_ring.await_full();
+    if (MASKED) {
+      read_block();
+      mask.fetch(p, need_of(job), rows_of(job.tile), block.key());
+    }
     take_turn();
     const auto queries = Panels<BLOCK_Q>{q_ring.data()}.from_row(64 * group);
     const Panels<BLOCK_K> keys = {k_ring.data()};
@@ -344,6 +345,7 @@ class Consumer {
 
   template <int PENDING>
   DEV void receive_scores() {
+    if (!MASKED) read_block();
     wgmma_wait<PENDING>();
     pin(s);
     k_ring.release();
@@ -380,11 +382,6 @@ class Consumer {
       pin(q);
     }
     return job;
-  }
-
-  DEV void release_q() {
-    sync_warp();
-    q_ring.release();
   }
 
   DEV void finish_rows(const Tile& tile) {

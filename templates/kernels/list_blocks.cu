@@ -27,11 +27,9 @@ DEV Prefix sum_over_warps(int count) {
   if (lane_index() == 0) store_shared(shared_base() + thread_index() / 32 * 4, count);
   sync_block();
   Prefix prefix = {};
-#pragma unroll
-  for (int warp = 0; warp < WARPS; ++warp) {
-    if (warp == thread_index() / 32) prefix.before = prefix.total;
-    prefix.total += load_shared<int>(shared_base() + 4 * warp);
-  }
+  if (lane_index() < WARPS) prefix.total = load_shared<int>(shared_base() + 4 * lane_index());
+  prefix.before = sum_over_lanes(lane_index() < thread_index() / 32 ? prefix.total : 0);
+  prefix.total = sum_over_lanes(prefix.total);
   sync_block();
   return prefix;
 }

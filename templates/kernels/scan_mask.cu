@@ -59,7 +59,7 @@ DEV Classes<u64> classify_row(const Params& p, const char* at, int count) {
   const int misalignment = u64(at) % 16, surplus = misalignment / sizeof(Mask);
   const char* aligned = at - misalignment;
   if (p.mask.column_stride != sizeof(Mask) || aligned < p.mask.data ||
-      aligned + 16 * (CHUNKS + 1) > p.mask_end) {
+      aligned + 16 * (CHUNKS + (surplus > 0)) > p.mask_end) {
 #pragma unroll 8
     for (int i = 0; i < count; ++i) {
       classes.add(classify(load_global<Mask>(at + i * p.mask.column_stride)),
@@ -114,7 +114,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ADDITIVE ? 2 : 4)
 
   // A cell of a real bias is read by the attention kernel anyway, so two corners settle it. The
   // first of a segment is still read here, for its anchors.
-  const bool settled = ADDITIVE && count > 0 && place > 0 &&
+  const bool settled = ADDITIVE && rows > 8 && count > 0 && place > 0 &&
                        (is_value(corner + (count - 1) * p.mask.column_stride) &
                         is_value(corner + (rows - 1) * p.mask.row_stride));
   u32 kinds = settled ? HAS_OPEN | HAS_VALUE : 0;

@@ -4,6 +4,7 @@
 {% include "ptx/matrix.cuh" %}
 {% include "ptx/mma.cuh" %}
 {% include "attention/scoring.cuh" %}
+{% include "attention/blend.cuh" %}
 {% include "attention/copy_tile.cuh" %}
 {% include "attention/padded_tile.cuh" %}
 {% if Element == "F32" -%}
@@ -20,15 +21,17 @@
 // Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q rows;
 // a block is BLOCK_K keys. With PACKED, the rows of heads that share K and V alternate in one tile.
 //
-// Roles: a thread block is a few independent teams, each with its own shared memory. A team computes
-// SLICE output columns of one tile, over every `splits`-th block. Each of its warps owns ROW_TILES
-// fragments of 16 rows. With more than one split, it leaves partial results for `combine_splits`.
+// Roles: a thread block is a few teams, each with its own shared memory. A team computes SLICE output
+// columns of one tile, over every `splits`-th block. Each of its warps owns ROW_TILES fragments of 16
+// rows. Without SPLIT, teams take different tiles. With it, they take splits of one and merge them;
+// if the tile has further thread blocks, each leaves a partial result for `combine_splits`.
 //
 // Protocol: Q stays in shared memory. A block arrives as pieces: CHUNKS column ranges of K, then the
 // slice of V. Pieces pass through a ring of STAGES slots, one group of copies each. The team's one
 // barrier a piece says both that this piece has landed and that the slot before it is free.
 
 constexpr int PIECES = CHUNKS + 1, WARP_ROWS = 16 * ROW_TILES;
+constexpr int TEAMS = THREADS / TEAM_THREADS, WARPS = TEAM_THREADS / 32;
 
 struct Job {
   Tile tile;
@@ -157,7 +160,7 @@ DEV void store_output(const Params& p, const Job& job, const Rows& rows, const f
   }
 }
 
-// For each row and split: its top and sum, and SLICES * SLICE weighted values in fp32.
+// For each row and thread block: its top and sum, and SLICES * SLICE weighted values in fp32.
 DEV void store_partial(const Params& p, const Job& job, const Rows& rows, const float (&o)[SLICE / 2],
                        Softmax& softmax) {
   float unused[2];
@@ -165,7 +168,7 @@ DEV void store_partial(const Params& p, const Job& job, const Rows& rows, const 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (rows.query[half] >= p.len_q) continue;
-    const i64 index = stats_index(p, rows, half) * p.splits.value + job.split;
+    const i64 index = stats_index(p, rows, half) * (p.splits.value / TEAMS) + job.split / TEAMS;
     if (job.first_column == 0 && lane_index() % 4 == 0) softmax.store(p.partial_stats, index, half);
     char* row = p.partials + 4 * (index * SLICES * SLICE + job.first_column);
     if constexpr (INTERLEAVED_OUTPUT) {
@@ -176,6 +179,44 @@ DEV void store_partial(const Params& p, const Job& job, const Rows& rows, const 
 #pragma unroll
       for (int i = 2 * half; i < SLICE / 2; i += 4)
         store_global(row + 4 * column_of(i), Words<2>{as_bits(o[i]), as_bits(o[i + 1])});
+    }
+  }
+}
+
+// Leaves the first team with the result of all. Each thread of another team hands its registers, four
+// at a time, to the thread in its place; by then the team's shared memory is free for that.
+DEV void merge_teams(float (&o)[SLICE / 2], Softmax& softmax) {
+  struct alignas(16) Floats {
+    float x[4];
+  };
+  const auto address = [](int team, int index) {
+    return shared_base() + team * TEAM_BYTES + 16 * (index * TEAM_THREADS + thread_index() % TEAM_THREADS);
+  };
+  const int own_team = thread_index() / TEAM_THREADS;
+  sync_block();
+  if (own_team > 0) {
+    store_shared(address(own_team, 0),
+                 Floats{softmax.top[0], softmax.top[1], softmax.sum[0], softmax.sum[1]});
+#pragma unroll
+    for (int i = 0; i < SLICE / 2; i += 4)
+      store_shared(address(own_team, 1 + i / 4), Floats{o[i], o[i + 1], o[i + 2], o[i + 3]});
+  }
+  sync_block();
+  if (own_team > 0) return;
+#pragma unroll 1
+  for (int team = 1; team < TEAMS; ++team) {
+    const Floats stats = load_shared<Floats>(address(team, 0));
+    Blend blends[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      blends[half] = blend_into(softmax.top[half], stats.x[half]);
+      softmax.sum[half] = blends[half](softmax.sum[half], stats.x[2 + half]);
+    }
+#pragma unroll
+    for (int i = 0; i < SLICE / 2; i += 4) {
+      const Floats theirs = load_shared<Floats>(address(team, 1 + i / 4));
+#pragma unroll
+      for (int j = 0; j < 4; ++j) o[i + j] = blends[half_of(j)](o[i + j], theirs.x[j]);
     }
   }
 }
@@ -225,9 +266,13 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
     add_values(o, weights, v_at);
   }
 
+  if constexpr (SPLIT && TEAMS > 1) {
+    merge_teams(o[0], softmax[0]);
+    if (thread_index() >= TEAM_THREADS) return;
+  }
 #pragma unroll
   for (int t = 0; t < ROW_TILES; ++t) {
-    if (SPLIT && p.splits.value > 1) {
+    if (SPLIT && p.splits.value > TEAMS) {
       store_partial(p, job, rows[t], o[t], softmax[t]);
     } else {
       store_output(p, job, rows[t], o[t], softmax[t]);
@@ -236,7 +281,6 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) warp_forward(const __grid_constant__ Params p) {
-  constexpr int TEAMS = THREADS / TEAM_THREADS, WARPS = TEAM_THREADS / 32;
   const int warp = uniform(thread_index() / 32), team = TEAMS == 1 ? 0 : warp / WARPS;
   const int unit = block_index() * TEAMS + team, sliced = SPLIT ? unit / p.splits : unit;
   Job job = {tile_at(p, sliced / SLICES), sliced % SLICES * SLICE, SPLIT ? unit % p.splits : 0};

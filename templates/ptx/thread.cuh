@@ -25,6 +25,7 @@ DEV int not_hoisted(int x) {
 }
 DEV bool any_lane(bool x) { return __any_sync(~0u, x); }
 DEV u32 ballot(bool x) { return __ballot_sync(~0u, x); }
+DEV u32 sum_over_lanes(u32 x) { return __reduce_add_sync(~0u, x); }
 DEV u32 or_over_lanes(u32 x) { return __reduce_or_sync(~0u, x); }
 
 DEV void sync_warp() { __syncwarp(); }

@@ -78,9 +78,7 @@ pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
             knobs.bias_shared = true;
         }
     }
-    if mask::can_scan(problem) && (problem.len_k() <= 512 || is_per_head(problem)) {
-        vary(&mut space, &[false, true], |knobs, value| knobs.scan = value);
-    }
+    vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
     // With few keys a tile is soon done, and Q must be fetched further ahead.
     let deepest = if problem.len_k() <= 256 { 3 } else { 2 };
     let q_buffers = [(true, 1), (false, 2), (false, 1), (false, deepest)];

@@ -96,7 +96,7 @@ void tensor_store(u32 from, const void* map, const int (&at)[4]) {
   ++own_block().transfers;
   ++self().store_groups.issued;
   self().stores.push_back([box] {
-    box.for_each_chunk(READ, WRITE,
+    box.for_each_chunk(LATE_READ, WRITE,
                        [](const u8* shared, u8* global, u32 bytes) { std::copy_n(shared, bytes, global); });
   });
   // The oldest goes first, so that a count says which have finished.

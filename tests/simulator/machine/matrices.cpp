@@ -177,7 +177,7 @@ template <class Operand>
 static void read_operand(Operand& operand, Format format, u64 descriptor, u32 count, bool transposed) {
   for_each_chunk(descriptor, count, transposed, [&](u32 address, u32 index, u32 k) {
     u16 chunk[8];
-    std::memcpy(chunk, shared_at(address, 16, 16, READ), 16);
+    std::memcpy(chunk, shared_at(address, 16, 16, LATE_READ), 16);
     for (u32 i = 0; i < 8; ++i)
       operand.set(index + i * transposed, k + i * !transposed, widen(format, chunk[i]));
   });

@@ -4,13 +4,16 @@
 
 namespace sim {
 
-static const char* verb(Access access) { return access == READ || access == ASYNC_READ ? "reads" : "writes"; }
+static const char* verb(Access access) {
+  return access == WRITE || access == ASYNC_WRITE ? "writes" : "reads";
+}
 
-// The copy engine and wgmma may miss an ordinary store until a proxy fence has followed it.
-static void check_fenced(const SharedWrite& write, u32 offset) {
-  if (write.writer && std::max(write.writer->last_proxy_fence, self().last_proxy_fence) < write.time)
-    fault("shared offset %u is read asynchronously, with no proxy fence since thread %u wrote it", offset,
-          write.writer->index);
+// Only a proxy fence orders an ordinary access before one by the copy engine or wgmma. Without it
+// they may miss a store, or overwrite what a load has yet to read.
+static void check_fenced(const SharedUse& use, u32 offset, Access access, const char* what) {
+  if (use.thread && std::max(use.thread->last_proxy_fence, self().last_proxy_fence) < use.time)
+    fault("%s shared offset %u asynchronously, with no proxy fence since thread %u %s it", verb(access),
+          offset, use.thread->index, what);
 }
 
 u8* shared_at(u32 address, u32 bytes, u32 alignment, Access access) {
@@ -21,11 +24,15 @@ u8* shared_at(u32 address, u32 bytes, u32 alignment, Access access) {
           block.shared.size());
   if (address & (alignment - 1))
     fault("%s shared offset %u, which is not aligned to %u bytes", verb(access), offset, alignment);
-  for (u32 chunk = offset / 16; access != READ && 16 * chunk < offset + bytes; ++chunk) {
-    SharedWrite& write = block.writes[chunk];
-    if (access == ASYNC_READ) check_fenced(write, 16 * chunk);
+  for (u32 chunk = offset / 16; 16 * chunk < offset + bytes; ++chunk) {
+    SharedUse &read = block.reads[chunk], &write = block.writes[chunk];
+    if (access == READ) read = {++machine->memory_clock, &self()};
     if (access == WRITE) write = {++machine->memory_clock, &self()};
-    if (access == ASYNC_WRITE) write = {};
+    if (access == ASYNC_READ) check_fenced(write, 16 * chunk, access, "wrote");
+    if (access == ASYNC_WRITE) {
+      check_fenced(read, 16 * chunk, access, "read");
+      read = write = {};
+    }
   }
   return block.shared.data() + offset;
 }

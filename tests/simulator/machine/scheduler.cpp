@@ -102,7 +102,8 @@ static std::unique_ptr<Block> start_block(const Launch& launch, u32 index) {
   block->warps.resize(launch.threads / WARP);
   block->warpgroups.resize((launch.threads + WARPGROUP - 1) / WARPGROUP);
   block->shared.assign(launch.shared_bytes, POISON);
-  block->writes.resize((launch.shared_bytes + 15) / 16);
+  block->reads.resize((launch.shared_bytes + 15) / 16);
+  block->writes.resize(block->reads.size());
   for (u32 i = 0; i < launch.threads; ++i) {
     Thread& thread = block->threads[i];
     thread.context = thread.stack.start(run_thread, i);

@@ -140,9 +140,9 @@ struct Mbarrier {
 };
 
 // The last ordinary store to 16 bytes of shared memory.
-struct SharedWrite {
+struct SharedUse {
   u64 time = 0;
-  const Thread* writer = nullptr;
+  const Thread* thread = nullptr;
 };
 
 struct Block {
@@ -155,7 +155,7 @@ struct Block {
   std::array<NamedBarrier, 16> barriers;
   std::map<u32, Mbarrier> mbarriers;
   std::vector<u8> shared;
-  std::vector<SharedWrite> writes;
+  std::vector<SharedUse> reads, writes;
 };
 
 enum Engine { TENSOR_LOAD, TENSOR_STORE, TENSOR_CORE, ENGINES };
@@ -205,7 +205,8 @@ Mbarrier& mbarrier_at(u32 address);
 void settle(Mbarrier& barrier);
 
 // memory.cpp
-enum Access { READ, WRITE, ASYNC_READ, ASYNC_WRITE };
+// ASYNC_READ is checked when a read is issued; LATE_READ is that read taking place.
+enum Access { READ, WRITE, ASYNC_READ, LATE_READ, ASYNC_WRITE };
 u8* shared_at(u32 address, u32 bytes, u32 alignment, Access access);
 u8* global_at(const void* address, u64 bytes, u32 alignment, Access access);
 

@@ -22,6 +22,9 @@ DEV T uniform(T x) {
 DEV int not_hoisted(int x) { return x; }
 DEV u32 ballot(bool x) { return sim::ballot(sim::ALL_LANES, x); }
 DEV bool any_lane(bool x) { return ballot(x); }
+DEV u32 sum_over_lanes(u32 x) {
+  return sim::reduce(sim::ALL_LANES, x, [](u32 a, u32 b) { return a + b; });
+}
 DEV u32 or_over_lanes(u32 x) {
   return sim::reduce(sim::ALL_LANES, x, [](u32 a, u32 b) { return a | b; });
 }
