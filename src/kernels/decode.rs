@@ -52,6 +52,7 @@ impl Knobs {
             Packing { heads: sharing_heads(problem), splits: 1, read_once: packed_rows(problem) <= 128 };
         let mut kernel = WarpKernel {
             warps: packed_rows(problem).div_ceil(16).next_power_of_two().min(8),
+            sides: 1,
             row_tiles: 1,
             block_k: self.block_k,
             stages: self.stages,

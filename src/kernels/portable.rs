@@ -1,5 +1,7 @@
 //! The `portable` family: any layout, head dim and GPU, and fp32.
 
+use std::iter::successors;
+
 use super::{
     Config, Family, Knob,
     arguments::vary,
@@ -23,6 +25,8 @@ knobs! {
     block_k: u32 = &[64, 16, 32, 128],
     /// Rows that one warp owns. With 32, each value read from shared memory is used twice.
     warp_rows: u32 = &[16, 32],
+    /// Warps that share those rows and halve the columns, so that a wide V needs the scores only once.
+    sides: u32 = &[1, 2],
     /// Buffers that pieces of K and V pass through.
     stages: u32 = &[2, 3, 4],
     /// Tiles in a thread block: for short queries, several heads.
@@ -35,6 +39,7 @@ impl Knobs {
     fn kernel(&self) -> WarpKernel {
         WarpKernel {
             warps: self.block_q / self.warp_rows,
+            sides: self.sides,
             row_tiles: self.warp_rows / 16,
             block_k: self.block_k,
             stages: self.stages,
@@ -43,6 +48,24 @@ impl Knobs {
             packing: None,
         }
     }
+
+    /// The next thing to give up for shared memory or registers.
+    fn smaller(&self) -> Option<Self> {
+        Some(match *self {
+            Self { stages: 3.., .. } => Self { stages: 2, ..*self },
+            Self { block_k: 64.., .. } => Self { block_k: 32, ..*self },
+            Self { warp_rows: 32, .. } => Self { warp_rows: 16, ..*self },
+            Self { block_q: 128.., .. } => Self { block_q: 64, ..*self },
+            Self { block_k: 32, .. } => Self { block_k: 16, ..*self },
+            Self { block_q: 32.., .. } => Self { block_q: self.block_q / 2, ..*self },
+            _ => return None,
+        })
+    }
+}
+
+/// Whether a row of the output is more than one warp holds with ease.
+fn is_wide(problem: &Problem) -> bool {
+    problem.head_dim_v() * problem.dtype().bytes() > 512
 }
 
 /// The smallest tile that covers `length`, within `16..=most`.
@@ -68,30 +91,23 @@ impl Family for Portable {
         let fills_gpu = problem.rows() >= 256 * u64::from(target.sm_count);
         let narrow = problem.head_dim().max(problem.head_dim_v()) * problem.dtype().bytes() <= 256;
         let block_q = covering(problem.len_q(), if fills_gpu || !narrow { 128 } else { 64 });
-        let mut knobs = Knobs {
+        let usual = Knobs {
             block_q,
             block_k: covering(
                 problem.len_k(),
                 if problem.dtype() == DType::F32 || !narrow { 32 } else { 64 },
             ),
             warp_rows: if block_q == 128 && problem.head_dim_v() <= 64 { 32 } else { 16 },
+            sides: 1,
             stages: 3,
             teams: 1,
             scan: mask::scan_pays(problem),
         };
-        // The smallest of these fits every head dim on every GPU.
-        while knobs.kernel().check(problem, target).is_err() {
-            match knobs {
-                Knobs { stages: 3.., .. } => knobs.stages = 2,
-                Knobs { block_k: 64.., .. } => knobs.block_k = 32,
-                Knobs { warp_rows: 32, .. } => knobs.warp_rows = 16,
-                Knobs { block_q: 64.., .. } => knobs.block_q /= 2,
-                Knobs { block_k: 32, .. } => knobs.block_k = 16,
-                Knobs { block_q: 32, .. } => knobs.block_q = 16,
-                _ => break,
-            }
-        }
-        knobs.into_config(&Self)
+        let fits = |knobs: &Knobs| knobs.kernel().check(problem, target).is_ok();
+        let paired = is_wide(problem).then(|| Knobs { block_q: block_q.min(64), sides: 2, ..usual });
+        let mut choices =
+            paired.into_iter().chain([usual]).flat_map(|knobs| successors(Some(knobs), Knobs::smaller));
+        choices.find(fits).expect("the smallest fits every head dim on every GPU").into_config(&Self)
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
@@ -102,7 +118,11 @@ impl Family for Portable {
         }
         let (block_q, block_k) = (covering(problem.len_q(), 128), covering(problem.len_k(), 64));
         vary(&mut space, &[block_q, (block_q / 2).max(16)], |knobs, value| knobs.block_q = value);
+        let block_k = if is_wide(problem) { block_k.min(32) } else { block_k };
         vary(&mut space, &[block_k, (block_k / 2).max(16)], |knobs, value| knobs.block_k = value);
+        if is_wide(problem) {
+            vary(&mut space, &[1, 2], |knobs, value| knobs.sides = value);
+        }
         vary(&mut space, &[16, 32], |knobs, value| knobs.warp_rows = value);
         vary(&mut space, &[2, 3], |knobs, value| knobs.stages = value);
         if problem.len_q() <= 64 {

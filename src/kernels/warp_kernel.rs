@@ -17,8 +17,10 @@ const SECTION_BYTES: u64 = 16 << 20;
 /// One way to run `templates/kernels/warp_forward.cu`.
 #[derive(Clone, Copy)]
 pub struct WarpKernel {
-    /// Warps in a team.
+    /// Warps with rows of their own in a team.
     pub warps: u32,
+    /// 2 where each of them has a partner that takes half of the columns.
+    pub sides: u32,
     /// Fragments of 16 rows in a warp.
     pub row_tiles: u32,
     pub block_k: u32,
@@ -38,24 +40,23 @@ pub struct Packing {
     pub read_once: bool,
 }
 
-/// A head dim as `count` pieces of `width` columns, the last padded with zeros.
+/// A head dim as `count` pieces, of `width` columns for each side, the last padded with zeros.
 #[derive(Clone, Copy)]
 struct Pieces {
     count: u32,
+    sides: u32,
     width: u32,
 }
 
 impl Pieces {
-    fn of(dim: u32, dtype: DType) -> Self {
-        let count = dim.div_ceil(256).max(1);
-        Self {
-            count,
-            width: dim.div_ceil(count).max(1).next_multiple_of(if dtype.is_fp8() { 32 } else { 16 }),
-        }
+    fn of(dim: u32, dtype: DType, sides: u32) -> Self {
+        let count = dim.div_ceil(256 * sides).max(1);
+        let step = if dtype.is_fp8() { 32 } else { 16 };
+        Self { count, sides, width: dim.div_ceil(count * sides).max(1).next_multiple_of(step) }
     }
 
     fn columns(self) -> u32 {
-        self.count * self.width
+        self.count * self.sides * self.width
     }
 }
 
@@ -65,6 +66,7 @@ struct TeamMemory {
     kv_pitch: u32,
     ring_at: u32,
     slot_bytes: u32,
+    exchange_at: u32,
     bytes: u32,
 }
 
@@ -82,26 +84,32 @@ impl WarpKernel {
 
     /// Tiles times output slices: the teams that one split takes.
     pub fn teams_per_split(&self, problem: &Problem) -> u64 {
-        u64::from(self.tiling().tiles(problem)) * u64::from(Self::slices(problem).count)
+        u64::from(self.tiling().tiles(problem)) * u64::from(self.slices(problem).count)
     }
 
-    fn chunks(problem: &Problem) -> Pieces {
-        Pieces::of(problem.head_dim(), problem.k.dtype)
+    fn team_threads(&self) -> u32 {
+        32 * self.warps * self.sides
     }
 
-    fn slices(problem: &Problem) -> Pieces {
-        Pieces::of(problem.head_dim_v(), problem.v.dtype)
+    fn chunks(&self, problem: &Problem) -> Pieces {
+        Pieces::of(problem.head_dim(), problem.k.dtype, self.sides)
+    }
+
+    fn slices(&self, problem: &Problem) -> Pieces {
+        Pieces::of(problem.head_dim_v(), problem.v.dtype, self.sides)
     }
 
     fn memory(&self, problem: &Problem) -> TeamMemory {
-        let (chunks, slices) = (Self::chunks(problem), Self::slices(problem));
+        let (chunks, slices) = (self.chunks(problem), self.slices(problem));
         let q_pitch = chunks.columns() * problem.dtype().bytes() + 16;
-        let kv_pitch = chunks.width.max(slices.width) * problem.k.dtype.bytes() + 16;
+        let kv_pitch = self.sides * chunks.width.max(slices.width) * problem.k.dtype.bytes() + 16;
         let (ring_at, slot_bytes) = (self.tiling().block_q * q_pitch, self.block_k * kv_pitch);
+        let exchange_at = ring_at + self.stages * slot_bytes;
+        let exchange_bytes = if self.sides > 1 { self.team_threads() * 4 * self.block_k / 2 } else { 0 };
         let merging = self.packing.is_some() && self.teams > 1;
-        let merge_bytes = if merging { 32 * self.warps * 4 * (4 + slices.width / 2) } else { 0 };
-        let bytes = merge_bytes.max(ring_at + self.stages * slot_bytes);
-        TeamMemory { q_pitch, kv_pitch, ring_at, slot_bytes, bytes }
+        let merge_bytes = if merging { self.team_threads() * 4 * (4 + slices.width / 2) } else { 0 };
+        let bytes = merge_bytes.max(exchange_at + exchange_bytes);
+        TeamMemory { q_pitch, kv_pitch, ring_at, slot_bytes, exchange_at, bytes }
     }
 
     pub fn shared_bytes(&self, problem: &Problem) -> u32 {
@@ -115,15 +123,15 @@ impl WarpKernel {
         let per_key_quarters = if problem.dtype() == DType::F32 { 4 } else { 3 };
         let mask_quarters =
             problem.mask.filter(|_| !self.scan).map_or(0, |mask| mask.dtype.bytes().div_ceil(2));
-        let per_tile =
-            Self::slices(problem).width / 2 + self.block_k * (per_key_quarters + mask_quarters) / 4;
+        let per_tile = self.slices(problem).width / 2 + self.block_k * (per_key_quarters + mask_quarters) / 4;
         let needed = self.row_tiles * per_tile;
         ensure!(
             needed <= REGISTERS,
             Unsupported,
             "its fragments take {needed} registers a thread, of {REGISTERS}"
         );
-        let warps = self.teams * self.warps;
+        ensure!(self.sides == 1 || self.row_tiles == 1, Unsupported, "two sides need a warp_rows of 16");
+        let warps = self.teams * self.warps * self.sides;
         ensure!(warps <= 8, Unsupported, "it has {warps} warps in a thread block, and the most is 8");
         let (bytes, limit) = (self.shared_bytes(problem), target.arch.shared_bytes());
         ensure!(bytes <= limit, Unsupported, "it needs {bytes} bytes of shared memory, and has {limit}");
@@ -140,10 +148,11 @@ impl WarpKernel {
         let mut program = Program::default();
         let mut arguments = Arguments::for_attention(problem, tiling, SECTION_BYTES);
         mask::attach(problem, tiling, self.scan, target, &mut program, &mut arguments)?;
-        let (chunks, slices, memory) = (Self::chunks(problem), Self::slices(problem), self.memory(problem));
+        let (chunks, slices, memory) = (self.chunks(problem), self.slices(problem), self.memory(problem));
         arguments.constants.extend([
             ("KvElement", problem.k.dtype.into()),
-            ("TEAM_THREADS", (32 * self.warps).into()),
+            ("TEAM_THREADS", self.team_threads().into()),
+            ("SIDES", self.sides.into()),
             ("ROW_TILES", self.row_tiles.into()),
             ("STAGES", self.stages.into()),
             ("PACKED", self.packing.is_some().into()),
@@ -159,6 +168,7 @@ impl WarpKernel {
             ("KV_PITCH", memory.kv_pitch.into()),
             ("RING_AT", memory.ring_at.into()),
             ("SLOT_BYTES", memory.slot_bytes.into()),
+            ("EXCHANGE_AT", memory.exchange_at.into()),
             ("TEAM_BYTES", memory.bytes.into()),
         ]);
         let parts = splits.div_ceil(self.teams);
@@ -175,12 +185,12 @@ impl WarpKernel {
         ]);
         let geometry = Geometry {
             blocks: (teams as u32).div_ceil(self.teams),
-            threads: 32 * self.warps * self.teams,
+            threads: self.team_threads() * self.teams,
             shared_bytes: self.shared_bytes(problem),
         };
         program.steps.push(arguments.launch("warp_forward", 1, target, geometry));
         if parts > 1 {
-            program.steps.push(combine(problem, parts, partials, target));
+            program.steps.push(combine(problem, slices.columns(), parts, partials, target));
         }
         Ok(program)
     }
@@ -195,9 +205,8 @@ fn partial_params(problem: &Problem, [values, stats]: [Address; 2]) -> [(&'stati
 }
 
 /// Keys are split only where tiles are few, so rows and threads fit 32 bits here.
-fn combine(problem: &Problem, splits: u32, partials: [Address; 2], target: &Target) -> Step {
+fn combine(problem: &Problem, columns: u32, splits: u32, partials: [Address; 2], target: &Target) -> Step {
     const THREADS: u32 = 128;
-    let columns = WarpKernel::slices(problem).columns();
     let sharers = splits.div_ceil(4).next_power_of_two().min(32);
     let mut arguments = Arguments::new();
     arguments.output(problem);

@@ -21,10 +21,12 @@
 // Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q rows;
 // a block is BLOCK_K keys. With PACKED, the rows of heads that share K and V alternate in one tile.
 //
-// Roles: a thread block is a few teams, each with its own shared memory. A team computes SLICE output
-// columns of one tile, over every `splits`-th block. Each of its warps owns ROW_TILES fragments of 16
-// rows. Without SPLIT, teams take different tiles. With it, they take splits of one and merge them;
-// if the tile has further thread blocks, each leaves a partial result for `combine_splits`.
+// Roles: a thread block is a few teams, each with its own shared memory. A team computes a slice of
+// the output columns of one tile, over every `splits`-th block. Each of its warps owns ROW_TILES
+// fragments of 16 rows by SLICE columns. With two SIDES, a pair of warps shares those rows: each
+// takes half of every piece, and they add up their scores. Without SPLIT, teams take different
+// tiles. With it, they take splits of one and merge them; if the tile has further thread blocks,
+// each leaves a partial result for `combine_splits`.
 //
 // Protocol: Q stays in shared memory. A block arrives as pieces: CHUNKS column ranges of K, then the
 // slice of V. Pieces pass through a ring of STAGES slots, one group of copies each. The team's one
@@ -32,6 +34,7 @@
 
 constexpr int PIECES = CHUNKS + 1, WARP_ROWS = 16 * ROW_TILES;
 constexpr int TEAMS = THREADS / TEAM_THREADS, WARPS = TEAM_THREADS / 32;
+constexpr int TEAM_CHUNK = SIDES * CHUNK, TEAM_SLICE = SIDES * SLICE;
 
 struct Job {
   Tile tile;
@@ -107,7 +110,8 @@ class Pipeline {
       return SourceRow{p.q.row(job.tile.batch, head_of(p, job.tile, job.tile.row + row), query),
                        query < p.len_q};
     };
-    copy_tile<Element, Q_VECTOR, BLOCK_Q, CHUNKS * CHUNK, Q_PITCH>(q_at, row_at, HEAD_DIM, p.q.column_stride);
+    copy_tile<Element, Q_VECTOR, BLOCK_Q, CHUNKS * TEAM_CHUNK, Q_PITCH>(q_at, row_at, HEAD_DIM,
+                                                                        p.q.column_stride);
   }
 
   // Past the last block the group stays empty, which keeps the count of groups in step.
@@ -115,9 +119,10 @@ class Pipeline {
     if (index < job.blocks) {
       const int key = block(index).key();
       if (piece < CHUNKS) {
-        load_keys<CHUNK>(into, p.k, k + piece * CHUNK * p.k.column_stride, key, HEAD_DIM - piece * CHUNK);
+        const int column = piece * TEAM_CHUNK;
+        load_keys<TEAM_CHUNK>(into, p.k, k + column * p.k.column_stride, key, HEAD_DIM - column);
       } else {
-        load_keys<SLICE>(into, p.v, v, key, HEAD_DIM_V - job.first_column);
+        load_keys<TEAM_SLICE>(into, p.v, v, key, HEAD_DIM_V - job.first_column);
       }
     }
     commit_copies();
@@ -143,19 +148,19 @@ DEV void with_interleaved_fours(const float (&o)[SLICE / 2], int half, float fac
   }
 }
 
-DEV void store_output(const Params& p, const Job& job, const Rows& rows, const float (&o)[SLICE / 2],
+DEV void store_output(const Params& p, int first_column, const Rows& rows, const float (&o)[SLICE / 2],
                       Softmax& softmax) {
   float normaliser[2];
   softmax.finish(normaliser);
   if (!SAME<KvElement, Element>) normaliser[0] *= p.v_scale, normaliser[1] *= p.v_scale;
-  if (job.first_column == 0) softmax.store_stats(p, rows);
-  if constexpr (!INTERLEAVED_OUTPUT) return store_fragment(p, rows, job.first_column, o, normaliser);
+  if (first_column == 0) softmax.store_stats(p, rows);
+  if constexpr (!INTERLEAVED_OUTPUT) return store_fragment(p, rows, first_column, o, normaliser);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (rows.query[half] >= p.len_q) continue;
     char* row = p.out.row(rows.batch, rows.head[half], rows.query[half]);
     with_interleaved_fours(o, half, normaliser[half], [&](int column, float a, float b, float c, float d) {
-      store_four(p, row, job.first_column + column, round_four(a, b, c, d));
+      store_four(p, row, first_column + column, round_four(a, b, c, d));
     });
   }
 }
@@ -221,12 +226,18 @@ DEV void merge_teams(float (&o)[SLICE / 2], Softmax& softmax) {
   }
 }
 
+// Where a warp leaves its part of the scores for the other side.
+DEV u32 exchange_address(u32 team_at, int warp, int i) {
+  return team_at + EXCHANGE_AT + 4 * (32 * (warp * BLOCK_K / 2 + i) + lane_index());
+}
+
 DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
-  const int first_row = job.tile.row + warp * WARP_ROWS;
+  static_assert(SIDES == 1 || ROW_TILES == 1 && !SPLIT);
+  const int side = warp % SIDES, tile_row = warp / SIDES * WARP_ROWS, first_row = job.tile.row + tile_row;
   const int first_query = query_of(p, first_row), last_query = query_of(p, first_row + WARP_ROWS - 1);
   const Interval unmasked = keys_of_all(p, first_query, last_query, job.keys);
   const Interval wanted = keys_of_any(p, first_query, last_query, first_query < p.len_q ? job.keys : 0);
-  const u32 q_at = pipeline.q_at + warp * WARP_ROWS * Q_PITCH;
+  const u32 q_at = pipeline.q_at + tile_row * Q_PITCH + side * CHUNK * sizeof(Element);
 
   Rows rows[ROW_TILES];
   Softmax softmax[ROW_TILES];
@@ -248,11 +259,17 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
     float s[ROW_TILES][BLOCK_K / 2] = {};
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      const u32 k_at = pipeline.receive(index, chunk);
-      if (computes) add_scores(s, q_at + chunk * CHUNK * sizeof(Element), k_at);
+      const u32 k_at = pipeline.receive(index, chunk) + side * CHUNK * sizeof(KvElement);
+      if (computes) add_scores(s, q_at + chunk * TEAM_CHUNK * sizeof(Element), k_at);
     }
-    const u32 v_at = pipeline.receive(index, CHUNKS);
+#pragma unroll
+    for (int i = 0; SIDES == 2 && i < BLOCK_K / 2; ++i)
+      store_shared(exchange_address(pipeline.q_at, warp, i), s[0][i]);
+    const u32 v_at = pipeline.receive(index, CHUNKS) + side * SLICE * sizeof(KvElement);
     if (!computes) continue;
+#pragma unroll
+    for (int i = 0; SIDES == 2 && i < BLOCK_K / 2; ++i)
+      s[0][i] += load_shared<float>(exchange_address(pipeline.q_at, warp ^ 1, i));
 
     u32 weights[ROW_TILES][BLOCK_K / 2 * sizeof(Element) / 4];
 #pragma unroll
@@ -275,7 +292,7 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
     if (SPLIT && p.splits.value > TEAMS) {
       store_partial(p, job, rows[t], o[t], softmax[t]);
     } else {
-      store_output(p, job, rows[t], o[t], softmax[t]);
+      store_output(p, job.first_column + side * SLICE, rows[t], o[t], softmax[t]);
     }
   }
 }
@@ -283,7 +300,7 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
 extern "C" __global__ void __launch_bounds__(THREADS) warp_forward(const __grid_constant__ Params p) {
   const int warp = uniform(thread_index() / 32), team = TEAMS == 1 ? 0 : warp / WARPS;
   const int unit = block_index() * TEAMS + team, sliced = SPLIT ? unit / p.splits : unit;
-  Job job = {tile_at(p, sliced / SLICES), sliced % SLICES * SLICE, SPLIT ? unit % p.splits : 0};
+  Job job = {tile_at(p, sliced / SLICES), sliced % SLICES * TEAM_SLICE, SPLIT ? unit % p.splits : 0};
   await_previous_kernel();
   if (sliced / SLICES >= p.tiles) return;
 
