@@ -98,7 +98,13 @@ impl Compiler {
         let used_entry = entry(unsafe { sys::culib() })?;
         let path = discovery::file_mapped_at(used_entry).unwrap_or(resolved);
         if used_entry != asked_entry {
-            tracing::warn!("using {}, which the loader prefers to {}", path.display(), asked.display());
+            let notice = format!("using {}, which the loader prefers to {}", path.display(), asked.display());
+            match discovery::named_by_user() {
+                Some(_) => {
+                    tracing::warn!("{notice}; take the first off the loader's path to use SDPA_TUNE_NVRTC")
+                }
+                None => tracing::info!("{notice}"),
+            }
         }
 
         let (mut major, mut minor) = (0, 0);

@@ -34,10 +34,15 @@ pub fn fetched_nvrtc_dir() -> Option<PathBuf> {
     cache_dir().map(|cache| cache.join("nvrtc"))
 }
 
+/// The library, or a place of it, that ends the search.
+pub(super) fn named_by_user() -> Option<PathBuf> {
+    path_variable("SDPA_TUNE_NVRTC")
+}
+
 /// The library to load: the first whose cubins `driver` runs, or else the first of all.
 pub(super) fn find(driver: Option<Version>) -> Result<PathBuf> {
     let newest = driver.map_or(u32::MAX, |driver| driver.major);
-    if let Some(asked) = path_variable("SDPA_TUNE_NVRTC") {
+    if let Some(asked) = named_by_user() {
         if asked.is_file() {
             return Ok(asked);
         }
