@@ -6,7 +6,8 @@ use clap::Args;
 
 use super::{
     artifacts::{Artifacts, Pick},
-    options::{self, Options},
+    nvrtc,
+    options::Options,
     output,
     suite::Selection,
 };
@@ -56,7 +57,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
             "there are no records to pack; tune first, or give --suite or a problem"
         );
     }
-    Artifacts::compile(options::toolchain(Compiler::load())?, &picks)?.add_to(&mut bundle);
+    Artifacts::compile(nvrtc::toolchain(Compiler::load())?, &picks)?.add_to(&mut bundle);
 
     let path =
         arguments.out.as_deref().or(arguments.upgrade.as_deref()).unwrap_or("out/kernels.bundle".as_ref());

@@ -5,8 +5,10 @@ mod bundle;
 mod doctor;
 mod emit;
 mod explain;
+mod gpu;
 mod grid;
 mod mask_file;
+mod nvrtc;
 mod options;
 mod output;
 mod probe;
@@ -88,7 +90,7 @@ fn run(CommandLine { command, options, tune }: CommandLine) -> Result<()> {
         "flags before a command are for tuning alone; put them after the command"
     );
     if options.fetch_nvrtc {
-        options::fetch_nvrtc()?;
+        nvrtc::fetch()?;
     }
     match command {
         None => tune::run(&options, &tune),

@@ -3,12 +3,7 @@
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{
-    grid::Grid,
-    mask_file,
-    options::{Gpu, Options},
-    output,
-};
+use super::{gpu::Gpu, grid::Grid, mask_file, options::Options, output};
 use crate::{
     db::Dispatcher,
     error::{Result, ensure},

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::{
     artifacts::{Artifacts, Pick},
-    options::{Gpu, Options},
+    gpu::Gpu,
+    options::Options,
     output,
     suite::{self, Selection},
     untimed,

@@ -6,7 +6,8 @@ use serde_json::json;
 
 use super::{
     artifacts::{Artifacts, Pick},
-    options::{self, Gpu, Options},
+    gpu::Gpu,
+    options::{self, Options},
     output, suite,
     tune::Arguments,
 };

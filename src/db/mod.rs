@@ -79,6 +79,14 @@ impl Database {
         if path.exists() { Self::read(path) } else { Ok(Self::default()) }
     }
 
+    /// The `named` file, or else the usual one. The tuner creates that, so it need not be there yet.
+    pub fn of_user(named: Option<&Path>) -> Result<Self> {
+        match named {
+            Some(path) => Self::read(path),
+            None => files::user_database().map_or(Ok(Self::default()), |usual| Self::read_or_empty(&usual)),
+        }
+    }
+
     /// Reads the file, changes it and replaces it, while other processes wait to do the same. A
     /// file that does not parse is left as it is.
     pub fn update(path: &Path, change: impl FnOnce(&mut Self)) -> Result<()> {

@@ -85,12 +85,7 @@ impl RuntimeBuilder {
 
     /// Reads the files and opens the GPU. NVRTC is not looked for until a kernel needs compiling.
     pub fn build(self) -> Result<Runtime> {
-        let user = match (self.database, files::user_database()) {
-            (Some(named), _) => Database::read(&named)?,
-            // The tuner creates this one, so it need not be there yet.
-            (None, Some(usual)) => Database::read_or_empty(&usual)?,
-            (None, None) => Database::default(),
-        };
+        let user = Database::of_user(self.database.as_deref())?;
         let bundle =
             match self.bundle.or_else(|| files::path_variable("SDPA_TUNE_BUNDLE").map(BundleInput::File)) {
                 Some(BundleInput::File(path)) => Bundle::read(&path)?,

@@ -1,0 +1,101 @@
+//! The GPU that `--gpu` names, whether or not it is here.
+
+use std::str::FromStr;
+
+use super::nvrtc;
+use crate::{
+    arch::{Arch, Target},
+    cuda::{Compiler, Device},
+    error::{Error, Result, error},
+    tune::Toolchain,
+};
+
+#[derive(Clone, Debug)]
+pub struct GpuName {
+    pub arch: Arch,
+    /// In capitals, where the name was a product's and not an architecture's.
+    product: Option<String>,
+}
+
+impl FromStr for GpuName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let arch: Arch = text.parse()?;
+        let name = words(text).concat();
+        let is_product = !name.starts_with(|first: char| first.is_ascii_digit())
+            && !["SM", "COMPUTE"].iter().any(|prefix| name.starts_with(prefix));
+        Ok(Self { arch, product: is_product.then_some(name) })
+    }
+}
+
+impl GpuName {
+    fn describes(&self, arch: Arch, device_name: &str) -> bool {
+        let words = words(device_name);
+        let is_named = |product: &String| {
+            words.contains(product) || words.windows(2).any(|pair| pair.concat() == *product)
+        };
+        arch == self.arch && self.product.as_ref().is_none_or(is_named)
+    }
+
+    pub fn find(&self) -> Result<Device> {
+        let mut others = Vec::new();
+        for ordinal in 0..Device::count()? {
+            match Device::open(ordinal) {
+                Ok(device) if self.describes(device.target().arch, device.name()) => return Ok(device),
+                Ok(device) => {
+                    others.push(format!("GPU {ordinal} is {}, {}", device.name(), device.target().arch))
+                }
+                Err(cause) => others.push(format!("GPU {ordinal}: {cause}")),
+            }
+        }
+        let wanted = self.product.clone().unwrap_or_else(|| self.arch.to_string());
+        Err(error!(Unavailable, "no visible GPU is {wanted} ({})", others.join("; ")))
+    }
+}
+
+fn words(name: &str) -> Vec<String> {
+    let words = name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    words.map(str::to_uppercase).collect()
+}
+
+/// The GPU that a command is about.
+pub struct Gpu {
+    pub target: Target,
+    /// Or the reason why it is not here.
+    pub device: Result<Device>,
+}
+
+impl From<Device> for Gpu {
+    fn from(device: Device) -> Self {
+        Self { target: device.target(), device: Ok(device) }
+    }
+}
+
+impl Gpu {
+    /// Where the GPU is here, with an NVRTC whose kernels its driver runs.
+    pub fn toolchain(&self) -> Result<Toolchain<'static>> {
+        nvrtc::toolchain(self.device.as_ref().map_or_else(|_| Compiler::load(), Device::compiler))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_product_is_never_taken_for_another() {
+        for (name, arch, device, expected) in [
+            ("sm_90", "sm_90", "NVIDIA H200", true),
+            ("9.0", "sm_90", "NVIDIA H100 80GB HBM3", true),
+            ("sm_90", "sm_80", "NVIDIA A100-SXM4-80GB", false),
+            ("a100", "sm_80", "NVIDIA A100-SXM4-80GB", true),
+            ("H100", "sm_90", "NVIDIA H200", false),
+            ("H20", "sm_90", "NVIDIA H200", false),
+            ("RTX 4090", "sm_89", "NVIDIA GeForce RTX 4090", true),
+        ] {
+            let found = name.parse::<GpuName>().unwrap().describes(arch.parse().unwrap(), device);
+            assert_eq!(found, expected, "{name} and {device}");
+        }
+    }
+}
