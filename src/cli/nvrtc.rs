@@ -9,8 +9,8 @@ use std::{
 use super::output;
 use crate::{
     cache::Cache,
-    cuda::{Compiler, NVRTC_WHEEL, fetched_nvrtc_dir},
-    error::{Result, ensure, error},
+    cuda::{Compiler, Wheel, driver_version},
+    error::{Result, error},
     files,
     tune::Toolchain,
 };
@@ -24,27 +24,27 @@ pub fn cache() -> &'static Cache {
     &CACHE
 }
 
-/// Installs the pinned wheel in our cache, unless NVRTC loads without it.
+/// Installs a pinned wheel in our cache, unless there is an NVRTC whose kernels the driver runs.
 pub fn fetch() -> Result<()> {
-    let Err(missing) = Compiler::load() else { return Ok(()) };
-    // That variable ends the search, so nothing fetched would be found.
-    ensure!(files::path_variable("SDPA_TUNE_NVRTC").is_none(), Unavailable, "{missing}");
-    let folder = fetched_nvrtc_dir();
-    let folder =
-        folder.ok_or_else(|| error!(File, "there is no home folder for NVRTC; set SDPA_TUNE_CACHE"))?;
+    let Some(Wheel { requirement, folder }) = Wheel::needed(driver_version().ok()) else {
+        return Compiler::load().map(drop);
+    };
+    let cache = files::cache_dir()
+        .ok_or_else(|| error!(File, "there is no home folder for NVRTC; set SDPA_TUNE_CACHE"))?;
+    let folder = cache.join(folder);
     let unwritable = |cause: io::Error| error!(File, "cannot write {}: {cause}", folder.display());
-    output::note(format_args!("Fetching {NVRTC_WHEEL} into {}", folder.display()));
+    output::note(format_args!("Fetching {requirement} into {}", folder.display()));
 
     // Beside its final place and then renamed, so that an interrupted download is never found.
     let staging =
         tempfile::tempdir_in(files::create_parent(&folder).map_err(unwritable)?).map_err(unwritable)?;
     let mut pip = Command::new("python3");
     pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-deps"]);
-    pip.args(["--only-binary=:all:", NVRTC_WHEEL, "--target"]).arg(staging.path());
+    pip.args(["--only-binary=:all:", requirement, "--target"]).arg(staging.path());
     let failed = |cause: &dyn std::fmt::Display| {
         error!(
             Unavailable,
-            "`python3 -m pip install {NVRTC_WHEEL}` failed: {cause}; it needs Python, pip and a network"
+            "`python3 -m pip install {requirement}` failed: {cause}; it needs Python, pip and a network"
         )
     };
     let finished = pip.stdin(Stdio::null()).output().map_err(|cause| failed(&cause))?;

@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(long, global = true, value_name = "FILE")]
     db: Option<PathBuf>,
 
-    /// Install NVIDIA's NVRTC wheel in our cache with pip, unless there is an NVRTC already
+    /// Install NVIDIA's NVRTC wheel in our cache with pip, unless a usable NVRTC is here already
     #[arg(long, global = true)]
     pub fetch_nvrtc: bool,
 

@@ -8,7 +8,7 @@ use cudarc::driver::{
 };
 
 use super::{
-    Compiler, Version,
+    Compiler, Version, Wheel,
     driver::{self, During, RelaxedCapture, RestoreContext},
 };
 use crate::{
@@ -98,10 +98,10 @@ impl Device {
             compiler.version().major <= driver.major,
             Unavailable,
             "{} is NVRTC {}, whose kernels a CUDA {driver} driver cannot run; upgrade the driver, or \
-             `pip install nvidia-cuda-nvrtc-cu{}` and point SDPA_TUNE_NVRTC at it",
+             run sdpa-tune with --fetch-nvrtc, or `pip install {}` and point SDPA_TUNE_NVRTC at it",
             compiler.path().display(),
             compiler.version(),
-            driver.major
+            Wheel::for_driver(Some(driver)).requirement
         );
         Ok(compiler)
     }

@@ -12,9 +12,6 @@ use crate::{
     files::{cache_dir, default_cache_dir, path_variable},
 };
 
-/// What `--fetch-nvrtc` asks pip for.
-pub const NVRTC_WHEEL: &str = "nvidia-cuda-nvrtc==13.0.88";
-
 /// Where the library lies under a toolkit, an environment or a folder of Python packages.
 const LIBRARY_FOLDERS: [&str; 7] = [
     "",
@@ -29,9 +26,37 @@ const LIBRARY_FOLDERS: [&str; 7] = [
 /// The major versions that cudarc loads, the best first.
 const MAJORS: [u32; 2] = [13, 12];
 
-/// The `pip --target` folder for [`NVRTC_WHEEL`]. None without a home.
-pub fn fetched_nvrtc_dir() -> Option<PathBuf> {
-    cache_dir().map(|cache| cache.join("nvrtc"))
+/// One of NVIDIA's pinned wheels of NVRTC.
+#[derive(Clone, Copy, Debug)]
+pub struct Wheel {
+    /// What pip is asked for.
+    pub requirement: &'static str,
+    /// Its `pip --target` folder within our cache. Machines with different drivers may share that cache.
+    pub folder: &'static str,
+}
+
+impl Wheel {
+    const CUDA_13: Self = Self { requirement: "nvidia-cuda-nvrtc==13.0.88", folder: "nvrtc" };
+    const CUDA_12: Self = Self { requirement: "nvidia-cuda-nvrtc-cu12==12.9.86", folder: "nvrtc-12" };
+
+    /// The newest whose cubins `driver` runs.
+    pub fn for_driver(driver: Option<Version>) -> Self {
+        if driver.is_some_and(|driver| driver.major < 13) { Self::CUDA_12 } else { Self::CUDA_13 }
+    }
+
+    /// The one to install, unless the search would end without it. This loads nothing, as a process
+    /// keeps the first NVRTC that it loads.
+    pub fn needed(driver: Option<Version>) -> Option<Self> {
+        let is_served =
+            named_by_user().is_some() || find(driver).is_ok_and(|library| suits(&library, driver));
+        (!is_served).then(|| Self::for_driver(driver))
+    }
+}
+
+/// Whether `driver` runs the cubins of a library that [`search`] found, and so named by its major version.
+fn suits(library: &Path, driver: Option<Version>) -> bool {
+    let major = library.extension().and_then(|major| major.to_str()?.parse::<u32>().ok());
+    major.zip(driver).is_none_or(|(major, driver)| major <= driver.major)
 }
 
 /// The library, or a place of it, that ends the search.
@@ -58,10 +83,11 @@ pub(super) fn find(driver: Option<Version>) -> Result<PathBuf> {
     let places: [fn() -> Vec<PathBuf>; 6] = [this_process, toolkits, environments, pythons, caches, system];
     search(places.into_iter().flat_map(|list| list()), newest).map_err(|looked| {
         let looked: Vec<_> = looked.iter().map(|place| place.display().to_string()).collect();
+        let wheel = Wheel::for_driver(driver).requirement;
         let driver = driver.map_or("there is no driver".to_owned(), |it| format!("the driver runs CUDA {it}"));
         error!(
             Unavailable,
-            "no NVRTC (libnvrtc.so.13 or .12; {driver}). Run sdpa-tune with --fetch-nvrtc, `pip install {NVRTC_WHEEL}`, \
+            "no NVRTC (libnvrtc.so.13 or .12; {driver}). Run sdpa-tune with --fetch-nvrtc, `pip install {wheel}`, \
              or set SDPA_TUNE_NVRTC to the library. Looked in: {}",
             looked.join(", ")
         )
@@ -129,7 +155,8 @@ fn pythons() -> Vec<PathBuf> {
 }
 
 fn caches() -> Vec<PathBuf> {
-    fetched_nvrtc_dir().into_iter().chain(default_cache_dir().map(|cache| cache.join("nvrtc"))).collect()
+    let caches = cache_dir().into_iter().chain(default_cache_dir());
+    caches.flat_map(|cache| [Wheel::CUDA_13, Wheel::CUDA_12].map(|wheel| cache.join(wheel.folder))).collect()
 }
 
 fn system() -> Vec<PathBuf> {
@@ -180,6 +207,15 @@ mod tests {
         assert_eq!(found(3, 12), Ok(old));
         assert_eq!(found(2, 12), Ok(new));
         assert_eq!(found(1, 13), Err(vec![places[0].clone()]));
+    }
+
+    #[test]
+    fn a_cuda_12_driver_gets_nvrtc_12() {
+        let [old, new] = [12, 13].map(|major| Some(Version::new(major, 4)));
+        let library = Path::new("lib/libnvrtc.so.13");
+        assert!(!suits(library, old) && suits(library, new) && suits(library, None));
+        let is_12 = |driver| Wheel::for_driver(driver).requirement.contains("==12.");
+        assert!(is_12(old) && !is_12(new) && !is_12(None));
     }
 
     #[test]

@@ -9,7 +9,7 @@ mod stream;
 
 pub use compiler::{Compiler, Cubin};
 pub use device::{Device, Function};
-pub use discovery::{NVRTC_WHEEL, fetched_nvrtc_dir};
+pub use discovery::Wheel;
 pub use driver::{Version, driver_version};
 pub use executable::{Addresses, Executable, RawStream};
 pub use stream::{Buffer, Event, Graph, Stream};

@@ -7,7 +7,7 @@ use std::ptr;
 use cudarc::driver::{result, sys};
 
 use super::{Device, RawStream, Version, driver::During};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 
 /// A stream that does not wait for the default one.
 #[derive(Debug)]
@@ -219,22 +219,23 @@ impl Event {
 
     /// Waits for this event, and gives the device's time from `start` to it.
     pub fn microseconds_since(&self, start: &Event) -> Result<f64> {
-        // cudarc would panic on the missing symbol.
-        let (driver, needed) = (self.device.driver_version(), Version::new(12, 8));
-        ensure!(
-            driver >= needed,
-            Unavailable,
-            "the driver runs CUDA {driver}; timing needs one for {needed} or later"
-        );
         let _current = self.device.enter()?;
-        // SAFETY: both events are alive.
-        unsafe {
-            result::event::synchronize(self.handle).during("running on the GPU")?;
-            Ok(1e3
-                * f64::from(
-                    result::event::elapsed(start.handle, self.handle).during("reading the GPU's clock")?,
-                ))
-        }
+        // SAFETY: the event is alive.
+        unsafe { result::event::synchronize(self.handle) }.during("running on the GPU")?;
+        let milliseconds = if self.device.driver_version() >= Version::new(12, 8) {
+            // SAFETY: both events are alive.
+            unsafe { result::event::elapsed(start.handle, self.handle) }
+        } else {
+            // cudarc knows only the later entry point, and would panic.
+            type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
+            // SAFETY: the driver is loaded, and that is the function's type.
+            let elapsed = unsafe { sys::culib().get::<Elapsed>("cuEventElapsedTime") }
+                .map_err(|cause| error!(Unavailable, "the driver cannot time events: {cause}; upgrade it"))?;
+            let mut milliseconds = 0.0;
+            // SAFETY: both events are alive, and the pointer is to a local.
+            unsafe { elapsed(&mut milliseconds, start.handle, self.handle) }.result().map(|()| milliseconds)
+        };
+        Ok(1e3 * f64::from(milliseconds.during("reading the GPU's clock")?))
     }
 }
 
