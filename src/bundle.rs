@@ -5,6 +5,7 @@
 
 use std::{
     collections::BTreeMap,
+    fs::File,
     io::{self, Read},
     path::Path,
 };
@@ -24,6 +25,8 @@ pub const MAX_BYTES: u64 = 512 << 20;
 pub const MAX_UNPACKED_BYTES: u64 = 2 << 30;
 pub const MAX_ENTRY_BYTES: u64 = db::MAX_BYTES;
 
+/// How every zstd frame starts.
+const MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 const MANIFEST: &str = "manifest.toml";
 const RECORDS: &str = "records.toml";
 
@@ -150,12 +153,26 @@ impl Bundle {
         Self::from_bytes(&files::read_limited(path, MAX_BYTES)?, &path.display().to_string())
     }
 
+    /// Replaces only a bundle, so that a slip of the hand costs no database.
     pub fn write(&self, path: &Path) -> Result<()> {
+        let mut start = Vec::new();
+        if path.is_file() {
+            let read =
+                File::open(path).and_then(|file| file.take(MAGIC.len() as u64).read_to_end(&mut start));
+            read.map_err(|cause| error!(File, "cannot read {}: {cause}", path.display()))?;
+        }
+        ensure!(
+            MAGIC.starts_with(&start),
+            File,
+            "{} exists and is no bundle; remove it, or name another file",
+            path.display()
+        );
         files::write_atomically(path, &self.to_bytes()?)
     }
 
     /// Checks every checksum. `name` is for errors.
     pub fn from_bytes(bytes: &[u8], name: &str) -> Result<Self> {
+        ensure!(bytes.starts_with(&MAGIC), File, "{name} is no bundle; `sdpa-tune bundle` makes one");
         let damaged = |cause: &dyn std::fmt::Display| {
             error!(File, "{name} is not a sound bundle: {cause}; copy or build it again")
         };

@@ -173,6 +173,18 @@ fn upgrading_builds_the_kernels_of_a_bundles_records() {
 }
 
 #[test]
+fn a_bundle_replaces_only_a_bundle() {
+    let sandbox = Sandbox::with_record();
+    let records = fs::read(sandbox.path("mine.toml")).unwrap();
+    sandbox.run(&format!("bundle {PROBLEM} --out mine.toml")).refused("mine.toml exists and is no bundle");
+    sandbox.run("bundle --upgrade mine.toml").refused("mine.toml is no bundle");
+    assert_eq!(fs::read(sandbox.path("mine.toml")).unwrap(), records);
+    for _ in 0..2 {
+        sandbox.run(&format!("bundle {PROBLEM} --out again")).succeeded();
+    }
+}
+
+#[test]
 fn doctor_reports_every_check_and_fails_without_a_gpu() {
     let sandbox = Sandbox::with_record();
     let doctor = sandbox.run("doctor --db mine.toml --json");
