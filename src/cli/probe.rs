@@ -9,6 +9,7 @@ use crate::{
     error::{Result, ensure},
     kernels::{Config, families},
     tune::{self, Candidate, Job, Rejection, share_of_cells_skipped},
+    verify::Inputs,
     workload::{Mask, Workload},
 };
 
@@ -122,16 +123,23 @@ impl Variant {
     }
 
     fn lines(&self, candidates: Vec<Candidate>, dispatched_digest: Option<u64>) -> Result<Vec<Line>> {
-        let skipped = share_of_cells_skipped(&self.job.inputs()?);
+        let (mut by_rules, mut with_scan) = (0.0, 0.0);
+        // Where none ran, the mask may be too large to make.
+        if candidates.iter().any(|candidate| candidate.verdict.is_ok()) {
+            let inputs = self.job.inputs()?;
+            with_scan = share_of_cells_skipped(&inputs);
+            by_rules = share_of_cells_skipped(&Inputs { mask: None, ..inputs });
+        }
         let line =
             |kernel, is_dispatched, result| Line { mask: self.mask.clone(), kernel, is_dispatched, result };
         let ran = candidates.into_iter().map(|Candidate { config, resources, verdict, timing }| {
+            let scans = config.knobs().any(|(knob, value)| knob.name == "scan" && value != 0);
             let time_us = timing.final_us.unwrap_or(f64::NAN);
             let result = verdict.map(|inspected| Measured {
                 time_us,
                 tflops: output::teraflops(self.job.workload.flops(), time_us),
                 workspace_bytes: resources.unwrap_or_default().workspace_bytes,
-                skipped,
+                skipped: if scans { with_scan } else { by_rules },
                 error: inspected.error,
                 same_bits: dispatched_digest.map(|digest| digest == inspected.digest),
             });

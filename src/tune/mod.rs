@@ -25,10 +25,10 @@ pub use skipped::share_of_cells_skipped;
 
 use crate::{
     cuda::Device,
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, ensure},
     kernels::{self, Config},
     plan::Program,
-    problem::Problem,
+    problem::{Layout, Problem},
     verify::{Expected, HostTensor, Inputs},
     workload::Workload,
 };
@@ -61,6 +61,23 @@ impl Job {
         let inputs = Inputs::of_workload(&self.workload, INPUT_SEED)?;
         Ok(Inputs { problem: self.problem()?, mask: self.own_mask.clone().or(inputs.mask), ..inputs })
     }
+
+    /// The inputs and their reference. Tensors that the GPU cannot hold are refused before they are
+    /// made, as they might exhaust the host's memory first.
+    fn prepare(&self, gpu_bytes: u64) -> Result<(Inputs, Expected)> {
+        let Problem { q, k, v, out, mask, .. } = self.problem()?;
+        let bytes: u64 = [q, k, v, out].iter().chain(&mask).map(Layout::span_bytes).sum();
+        ensure!(
+            bytes <= gpu_bytes,
+            OutOfMemory,
+            "the tensors take {} MiB, and the GPU has {}",
+            bytes >> 20,
+            gpu_bytes >> 20
+        );
+        let inputs = self.inputs()?;
+        let expected = Expected::sampled_rows(&inputs);
+        Ok((inputs, expected))
+    }
 }
 
 /// Runs the jobs in order, and hands each outcome to `finished` with the job's index. A candidate
@@ -71,7 +88,7 @@ pub fn run(
     jobs: &[Job],
     mut finished: impl FnMut(usize, Outcome) -> Result<()>,
 ) -> Result<()> {
-    let target = device.target();
+    let (target, (_, gpu_bytes)) = (device.target(), device.memory()?);
     let plan = |job: &Job| -> Result<Vec<Result<Arc<Program>>>> {
         let problem = job.problem()?;
         Ok(job
@@ -87,18 +104,18 @@ pub fn run(
         thread::scope(|scope| {
             // A rendezvous, so that at most two jobs' masks are in memory.
             let (sender, receiver) = mpsc::sync_channel(0);
-            scope.spawn(move || {
-                let with_reference = |inputs| (Expected::sampled_rows(&inputs), inputs);
-                jobs.iter().try_for_each(|job| sender.send(job.inputs().map(with_reference)).ok())
-            });
+            scope.spawn(move || jobs.iter().try_for_each(|job| sender.send(job.prepare(gpu_bytes)).ok()));
             let inspector = toolchain.cache.compile(toolchain.compiler, inspect::SOURCE, target.arch)?;
             let mut start = Instant::now();
             for (index, prepared) in receiver.into_iter().enumerate() {
-                let (job, (expected, inputs)) = (&jobs[index], prepared?);
+                let job = &jobs[index];
                 let build = |program: &Result<Arc<Program>>| builder.build(&program.clone()?);
                 let builds: Vec<_> = programs[index].iter().map(build).collect();
                 let waited = start.elapsed();
-                let outcome = match Bench::new(device, &inputs, &expected, &inspector.bytes) {
+                let bench = prepared.as_ref().map_err(Clone::clone);
+                let bench = bench
+                    .and_then(|(inputs, expected)| Bench::new(device, inputs, expected, &inspector.bytes));
+                let outcome = match bench {
                     Ok(mut bench) => {
                         let outcome = contest(&mut bench, job, &builds);
                         bench.close();

@@ -115,3 +115,13 @@ fn with_no_sound_candidate_there_is_no_record() {
 fn a_fault_ends_the_contest() {
     assert_eq!(scripted(&[Script::Takes(100.0), Script::Faults]).unwrap_err().kind(), ErrorKind::Driver);
 }
+
+#[test]
+fn a_mask_past_the_gpus_memory_is_never_made() {
+    let job = |length| {
+        let workload = Workload::new(DType::Bf16, [1, 1, length, 8]);
+        Job::new(Workload { mask: "random".parse().unwrap(), ..workload }, Vec::new())
+    };
+    let refusal = |length| job(length).prepare(80 << 30).err().map(|cause| cause.kind());
+    assert_eq!((refusal(64), refusal(1_000_000)), (None, Some(ErrorKind::OutOfMemory)));
+}
