@@ -1,8 +1,8 @@
 //! Generates, tunes and dispatches attention kernels for NVIDIA GPUs.
 
 #![cfg_attr(not(feature = "internals"), warn(missing_docs))]
-// Shared modules also hold what only the tuner or the tests call.
-#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
+// Shared modules also hold what only the tuner calls. The default build finds what nothing calls.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 mod arch;
 mod bundle;
@@ -23,6 +23,7 @@ mod runtime;
 #[cfg(feature = "cli")]
 mod tune;
 #[cfg(feature = "cli")]
+#[cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports, reason = "the simulator calls them"))]
 mod verify;
 mod workload;
 

@@ -31,8 +31,6 @@ pub struct Cubin {
     pub registers: u32,
     /// Bytes of registers that a thread stores to local memory.
     pub spilled_bytes: u32,
-    /// Bytes of local memory that a thread has, for spills and for arrays indexed at run time.
-    pub stack_bytes: u32,
     /// Whether the assembler serialised `wgmma` or ignored `setmaxnreg`.
     pub serialized: bool,
     pub log: String,
@@ -49,7 +47,6 @@ impl Cubin {
             bytes,
             registers: largest(" registers"),
             spilled_bytes: largest(" bytes spill stores"),
-            stack_bytes: largest(" bytes stack frame"),
             serialized: log.contains("Potential Performance Loss"),
             log,
         }
@@ -199,10 +196,7 @@ mod tests {
                    ptxas         .     16 bytes stack frame, 12 bytes spill stores, 20 bytes spill loads\n\
                    ptxas info    : Used 168 registers, used 16 barriers";
         let cubin = Cubin::new(Vec::new(), log.to_owned());
-        assert_eq!(
-            (cubin.registers, cubin.spilled_bytes, cubin.stack_bytes, cubin.serialized),
-            (168, 12, 16, true)
-        );
+        assert_eq!((cubin.registers, cubin.spilled_bytes, cubin.serialized), (168, 12, true));
     }
 
     #[test]

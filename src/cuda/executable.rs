@@ -119,6 +119,7 @@ impl Executable {
         &self.program
     }
 
+    #[cfg(feature = "internals")]
     pub fn functions(&self) -> &[Arc<Function>] {
         &self.functions
     }

@@ -117,13 +117,6 @@ impl Stream {
         unsafe { result::stream::synchronize(self.handle) }.during("running on the GPU")
     }
 
-    /// A new buffer with these contents.
-    pub fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
-        let buffer = Buffer::new(&self.device, bytes.len())?;
-        self.write(&buffer, 0, bytes)?;
-        Ok(buffer)
-    }
-
     /// Copies `bytes` to an offset in the buffer, and waits.
     pub fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         let (_current, to) = (self.device.enter()?, buffer.address_of(offset, bytes.len())?);
@@ -132,13 +125,6 @@ impl Stream {
             unsafe { result::memcpy_htod_async(to, bytes, self.handle) }.during("copying to the GPU")?;
         }
         self.synchronize()
-    }
-
-    /// The buffer's contents once all work so far has run.
-    pub fn download(&self, buffer: &Buffer) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; buffer.bytes];
-        self.read(buffer, 0, &mut bytes)?;
-        Ok(bytes)
     }
 
     /// Fills `bytes` from an offset in the buffer, once all work so far has run.

@@ -120,7 +120,6 @@ struct Remembered {
 pub struct Dispatcher {
     target: Target,
     regimes: HashMap<Regime, Vec<Entry>>,
-    skipped: Vec<String>,
     memo: Box<[Mutex<Option<Box<Remembered>>>]>,
 }
 
@@ -131,7 +130,7 @@ impl Dispatcher {
         gpu: Option<&str>,
         databases: impl IntoIterator<Item = (Source, &'a Database)>,
     ) -> Self {
-        let (mut regimes, mut skipped) = (HashMap::<_, Vec<_>>::default(), Vec::new());
+        let mut regimes = HashMap::<_, Vec<_>>::default();
         for (source, database) in databases {
             for record in database.0.values().filter(|record| record.measured_on.arch == target.arch) {
                 match record.checked() {
@@ -143,20 +142,12 @@ impl Dispatcher {
                         regimes.entry(shape.regime).or_default().push(entry);
                     }
                     Err(reason) => {
-                        let warning =
-                            format!("skipping the record of {} in {source}: {reason}", record.workload);
-                        tracing::warn!("{warning}");
-                        skipped.push(warning);
+                        tracing::warn!("skipping the record of {} in {source}: {reason}", record.workload)
                     }
                 }
             }
         }
-        Self { target, regimes, skipped, memo: (0..MEMO_SLOTS).map(|_| Mutex::default()).collect() }
-    }
-
-    /// A warning for each record that cannot be used.
-    pub fn skipped(&self) -> &[String] {
-        &self.skipped
+        Self { target, regimes, memo: (0..MEMO_SLOTS).map(|_| Mutex::default()).collect() }
     }
 
     /// The best choice, from `family` if one is named.

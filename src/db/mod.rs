@@ -15,7 +15,7 @@ use std::{
 
 use include_dir::{Dir, include_dir};
 pub use lookup::{Choice, Dispatcher, Origin, Source};
-pub use record::{Machine, Record, StoredConfig};
+pub use record::{Machine, Record};
 use serde::Deserialize;
 
 use crate::{

@@ -89,7 +89,8 @@ fn an_edited_record_is_skipped_but_survives_a_rewrite() {
     ] {
         let database = Database::parse(edited(from, to), "db").unwrap();
         let dispatcher = Dispatcher::new(target(), Some(GPU), [(Source::User, &database)]);
-        assert!(dispatcher.skipped().concat().contains(words), "{to}: {:?}", dispatcher.skipped());
+        let reason = database.records().next().unwrap().checked().unwrap_err().to_string();
+        assert!(reason.contains(words), "{to}: {reason}");
         assert_eq!(found(&dispatcher, square(1024)), None);
         assert!(database.to_string().contains(to));
     }

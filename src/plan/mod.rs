@@ -2,7 +2,7 @@
 
 mod params;
 
-pub use params::{Binder, PARAMS_CAPACITY, PackedParams, Params, TensorMap, Value};
+pub use params::{Binder, PackedParams, Params, TensorMap, Value};
 
 use crate::{arch::Arch, problem::DType};
 
