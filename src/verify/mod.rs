@@ -7,6 +7,8 @@ mod device;
 mod expected;
 mod gpu;
 mod inputs;
+#[cfg(test)]
+mod planning;
 mod tensor;
 
 pub use check::{Backend, Call, Check, Stop};

@@ -88,6 +88,7 @@ pub fn sizes() -> Vec<Case> {
         bf16("no_heads", [2, 0, 5, 64], 7),
         bf16("no_queries", [2, 2, 0, 64], 7),
         bf16("no_keys", [2, 2, 5, 64], 0),
+        bf16("no_keys_under_a_mask", [2, 2, 5, 64], 0).change(|it| it.mask(DType::Bool)),
         bf16("no_value_dim", [2, 2, 5, 64], 7).change(|it| it.head_dim_v(0)),
         bf16("no_query_dim", [2, 2, 5, 0], 7).change(|it| it.head_dim_v(64)),
         bf16("many_short_heads", [9, 8, 64, 16], 64).stored(ALL, Storage::ordered([0, 2, 1, 3])),

@@ -1,11 +1,12 @@
 //! Mask rules and mask tensors.
 
-use super::{Case, Shape};
+use super::{Case, DECODING, RAGGED, Shape};
 use crate::{
     problem::{
         Causal::{BottomRight, TopLeft},
         DType::{self, Bf16, Bool, F16, F32},
         Operand::{K, Mask, Q, V},
+        Problem,
     },
     verify::{case::Storage, tensor::lowest},
 };
@@ -38,6 +39,54 @@ pub fn rules(shape: Shape) -> Vec<Case> {
 
 pub fn tensors(shape: Shape) -> Vec<Case> {
     [layouts(shape), hidden_keys(shape), biases(shape), lowest_fills(shape)].into_iter().flatten().collect()
+}
+
+/// Masks together with other features. One shape is enough, and that with few queries is the cheapest.
+pub fn combinations() -> Vec<Case> {
+    let case = |name: &str, dtype| masked(DECODING, name, dtype);
+    let all_true = |shape, name| marked(masked(shape, name, Bool), 0.0, |_| true);
+    let twinned = |mut case: Case, twin| {
+        case.twin = Some(twin);
+        case
+    };
+    let whole_rows = |[.., query, _]: [u32; 4], _| [0.0, lowest(Bf16), f32::NEG_INFINITY][query as usize % 3];
+    // So long that a tile's blocks are listed in several rounds.
+    let cache = Problem::builder(Bf16, [1, 2, 1, 64]).heads_kv(1).len_k(33_100).mask(Bool);
+    let mut cases = vec![
+        twinned(
+            all_true(RAGGED, "all_true_and_causal").change(|it| it.causal(BottomRight)),
+            RAGGED.problem(Bf16, 64).causal(BottomRight),
+        ),
+        twinned(
+            all_true(DECODING, "all_true_and_key_lengths").with_key_lengths(&[831, 37]),
+            DECODING.problem(Bf16, 64).key_lengths(),
+        ),
+        case("bool_and_key_lengths_of_0_and_1", Bool).with_key_lengths(&[0, 1]),
+        marked(case("true_only_past_the_key_lengths", Bool), 0.0, |[.., key]| key >= 200)
+            .with_key_lengths(&[200, 70]),
+        // In the first entry the fills count, as the keys that would outweigh them do not exist.
+        case("min_is_all_that_key_lengths_leave", Bf16).with_key_lengths(&[150, 290]).filled(
+            Mask,
+            |[.., key], _| match key {
+                ..150 => lowest(Bf16),
+                150..290 => 0.0,
+                _ => f32::NAN,
+            },
+        ),
+        case("min_and_infinity_shared_by_keys", Bf16)
+            .filled(Mask, whole_rows)
+            .stored(&[Mask], Storage::broadcast(&[3])),
+        case("bool_on_k_and_v_heads_that_differ", Bool).change(|it| it.heads_k_and_v(1, 2)),
+        case("bool_on_e4m3", Bool).change(|it| it.allow_lowp_kv(DType::F8E4M3, 0.7, 1.9)),
+        marked(case("long_static_cache", Bool).change(|_| cache), 0.0, |[_, head, _, key]| {
+            key < 200 + 170 * head || key > 33_000
+        }),
+    ];
+    // Only rows of an even length are read in pairs.
+    cases.extend(
+        [Bool, F32].map(|dtype| case(&format!("{dtype}_even_keys"), dtype).change(|it| it.len_k(902))),
+    );
+    cases
 }
 
 /// With keys enough that every family's default config scans, and queries so few that all serve them.

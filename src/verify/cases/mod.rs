@@ -69,12 +69,13 @@ fn spiked(case: Case) -> Case {
 pub fn all() -> Vec<Case> {
     let in_both_shapes =
         |cases: fn(Shape) -> Vec<Case>| [RAGGED, DECODING].into_iter().flat_map(cases).collect();
-    let groups: [(&str, Vec<Case>); 10] = [
+    let groups: [(&str, Vec<Case>); 11] = [
         ("layout", in_both_shapes(layout::strides)),
         ("dims", in_both_shapes(layout::head_dims)),
         ("sizes", layout::sizes()),
         ("rules", in_both_shapes(masks::rules)),
         ("masks", in_both_shapes(masks::tensors)),
+        ("masks::combined", masks::combinations()),
         ("prepared", masks::prepared()),
         ("scores", in_both_shapes(scores::extremes)),
         ("dtypes", in_both_shapes(scores::dtypes)),

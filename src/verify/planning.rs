@@ -1,0 +1,170 @@
+//! Planning must work for any valid problem, on any architecture, far past the sizes that tests can run.
+
+use proptest::{array, option, prelude::*, sample::select};
+
+use crate::{
+    arch::{Arch, Target},
+    error::{ErrorKind, Result},
+    kernels::{self, Config},
+    plan::{Binder, Program, Role, TensorMap, Value},
+    problem::{
+        Causal,
+        DType::{Bf16, Bool, F8E4M3, F8E5M2, F16, F32},
+        Operand, Problem,
+    },
+};
+
+const OPERANDS: [Operand; 5] = [Operand::Q, Operand::K, Operand::V, Operand::Out, Operand::Mask];
+
+/// Empty, tiny, or beside a power of two up to `2^bits`.
+fn count(bits: u32) -> impl Strategy<Value = usize> {
+    prop_oneof![
+        1 => Just(0),
+        12 => 1..=9_usize,
+        6 => 1..=1_usize << bits.min(13),
+        8 => (1..=bits, 0..3_usize).prop_map(|(power, beside)| (1 << power) + beside - 1),
+    ]
+}
+
+fn head_dim() -> impl Strategy<Value = usize> {
+    prop_oneof![2 => (1..=32_usize).prop_map(|eights| 8 * eights), 1 => 0..=1024_usize, 1 => count(10)]
+}
+
+/// Which axes are broadcast, and an alignment. Mostly what the fastest kernels need.
+fn storage() -> impl Strategy<Value = ([bool; 4], usize)> {
+    let broadcast = [0.3, 0.3, 0.2, 0.05].map(proptest::bool::weighted);
+    (broadcast, prop_oneof![12 => Just(16), 1 => select(&[1, 2, 4, 8])])
+}
+
+prop_compose! {
+    fn description()(
+        (batch, heads_kv, groups) in (count(29), count(29), array::uniform2(select(&[1, 1, 1, 2, 3, 8, 71]))),
+        (len_q, len_k, dim, dim_v) in (count(28), count(29), head_dim(), head_dim()),
+        dtype in select(&[Bf16, F16, F32]),
+        fp8 in option::weighted(0.2, select(&[F8E4M3, F8E5M2])),
+        (mask, prepared) in (option::of(0..3_usize), any::<bool>()),
+        causal in option::of(select(&[Causal::TopLeft, Causal::BottomRight])),
+        window in option::weighted(0.3, (count(31), count(31))),
+        (key_lengths, softcap) in (any::<bool>(), any::<bool>()),
+        storages in array::uniform5(storage()),
+    ) -> Result<Problem> {
+        let mut builder = Problem::builder(dtype, [batch, heads_kv * groups[0] * groups[1], len_q, dim])
+            .heads_k_and_v(heads_kv, heads_kv * groups[1])
+            .len_k(len_k)
+            .head_dim_v(dim_v);
+        builder = fp8.into_iter().fold(builder, |it, fp8| it.allow_lowp_kv(fp8, 1.0, 1.0));
+        builder = causal.into_iter().fold(builder, |it, corner| it.causal(corner));
+        builder = window.into_iter().fold(builder, |it, (before, after)| it.window(before, after));
+        builder = if key_lengths { builder.key_lengths() } else { builder };
+        builder = if softcap { builder.softcap(30.0) } else { builder };
+        if let Some(mask) = mask.map(|index| [Bool, F32, dtype][index]) {
+            builder = if prepared { builder.prepared_mask(mask) } else { builder.mask(mask) };
+        }
+        let heads = heads_kv * groups[0] * groups[1];
+        let shapes = [
+            [batch, heads, len_q, dim],
+            [batch, heads_kv, len_k, dim],
+            [batch, heads_kv * groups[1], len_k, dim_v],
+            [batch, heads, len_q, dim_v],
+            [batch, heads, len_q, len_k],
+        ];
+        for ((operand, shape), (broadcast, alignment)) in OPERANDS.into_iter().zip(shapes).zip(storages) {
+            let (mut strides, mut stride) = ([0; 4], 1_usize);
+            for axis in (0..4).rev().filter(|&axis| operand == Operand::Out || !broadcast[axis]) {
+                strides[axis] = stride;
+                stride = stride.saturating_mul(shape[axis]);
+            }
+            builder = builder.strides(operand, strides).alignment(operand, alignment);
+        }
+        builder.build()
+    }
+}
+
+fn problem() -> impl Strategy<Value = Problem> {
+    description().prop_filter_map("the builder refuses it", Result::ok)
+}
+
+fn target() -> impl Strategy<Value = Target> {
+    let arch = prop_oneof![Just(Arch::SM_90), select(Arch::all().collect::<Vec<_>>())];
+    (arch, 1..=256_u32).prop_map(|(arch, sm_count)| Target { arch, sm_count })
+}
+
+struct Unbound;
+
+impl Binder for Unbound {
+    fn address(&self, _: Role) -> u64 {
+        0
+    }
+
+    fn encode(&self, _: &TensorMap) -> Result<[u8; 128]> {
+        Ok([0; 128])
+    }
+}
+
+fn assert_launchable(program: &Program, target: &Target) {
+    for launch in program.launches() {
+        let kernel = &launch.kernel;
+        assert!((1..1 << 31).contains(&launch.blocks), "{launch:?}");
+        assert!((32..=1024).contains(&kernel.threads) && kernel.threads % 32 == 0, "{kernel:?}");
+        assert!(kernel.shared_bytes <= target.arch.shared_bytes(), "{kernel:?}");
+        for (name, value) in &launch.params.0 {
+            let is_out_of_range = matches!(value, Value::Int(..0) | Value::Divisor(0 | 0x8000_0000..));
+            assert!(!is_out_of_range, "{name} is {value:?}");
+        }
+        // This panics on parameters that outgrow their capacity.
+        launch.params.pack(&Unbound).unwrap();
+    }
+}
+
+/// Past this a launch may be unable to number its blocks, which is a refusal like any other.
+fn fits_a_gpu(problem: &Problem) -> bool {
+    let distinct_rows = |sizes: [u32; 4], strides: [u64; 4]| {
+        (0..3).map(|axis| if strides[axis] == 0 { 1 } else { u64::from(sizes[axis]) }).product::<u64>()
+    };
+    let mask_rows =
+        problem.mask.filter(|it| !it.is_empty()).map_or(0, |it| distinct_rows(it.sizes, it.strides));
+    problem.out.span_bytes() < 1 << 39 && mask_rows * u64::from(problem.len_k().div_ceil(512)) < 1 << 31
+}
+
+fn assert_defaults_are_legal(problem: &Problem, target: &Target) {
+    let able =
+        kernels::families().iter().filter(|it| problem.rows() > 0 && it.supports(problem, target).is_ok());
+    let defaults = able.map(|family| family.default_config(problem, target));
+    for config in defaults.chain([kernels::default_config(problem, target).unwrap()]) {
+        match kernels::program(problem, &config, target) {
+            Ok(program) => assert_launchable(&program, target),
+            Err(error) => assert!(!fits_a_gpu(problem), "`{config}` is illegal: {error}"),
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        failure_persistence: None,
+        max_local_rejects: u32::MAX,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(0),
+        ..ProptestConfig::with_cases(10_000)
+    })]
+
+    #[test]
+    fn every_default_is_legal(problem in problem(), target in target()) {
+        assert_defaults_are_legal(&problem, &target);
+    }
+
+    #[test]
+    fn any_knob_values_are_launchable_or_refused(problem in problem(), target in target(), seed: u64) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        for family in kernels::families() {
+            let knobs = family.knobs().iter().map(|knob| (knob.name, knob.values[random.usize(..knob.values.len())]));
+            match kernels::program(&problem, &Config::from_names(family.name(), knobs).unwrap(), &target) {
+                Ok(program) => assert_launchable(&program, &target),
+                Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}"),
+            }
+            if problem.rows() > 0 && family.supports(&problem, &target).is_ok() {
+                for config in random.choose_multiple(family.search_space(&problem, &target), 2) {
+                    kernels::program(&problem, &config, &target).iter().for_each(|it| assert_launchable(it, &target));
+                }
+            }
+        }
+    }
+}
