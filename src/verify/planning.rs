@@ -39,7 +39,7 @@ fn storage() -> impl Strategy<Value = ([bool; 4], usize)> {
 prop_compose! {
     fn description()(
         (batch, heads_kv, groups) in (count(29), count(29), array::uniform2(select(&[1, 1, 1, 2, 3, 8, 71]))),
-        (len_q, len_k, dim, dim_v) in (count(28), count(29), head_dim(), head_dim()),
+        (len_q, len_k, dim, dim_v) in (count(29), count(29), head_dim(), head_dim()),
         dtype in select(&[Bf16, F16, F32]),
         fp8 in option::weighted(0.2, select(&[F8E4M3, F8E5M2])),
         (mask, prepared) in (option::of(0..3_usize), any::<bool>()),
@@ -136,6 +136,12 @@ fn assert_defaults_are_legal(problem: &Problem, target: &Target) {
             Err(error) => assert!(!fits_a_gpu(problem), "`{config}` is illegal: {error}"),
         }
     }
+}
+
+#[test]
+fn the_most_queries_have_a_default() {
+    let builder = Problem::builder(Bf16, [1, 1, 1 << 29, 8]).len_k(16).allow_lowp_kv(F8E4M3, 1.0, 1.0);
+    assert_defaults_are_legal(&builder.build().unwrap(), &Target::typical(Arch::SM_90));
 }
 
 proptest! {

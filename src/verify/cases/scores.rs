@@ -45,6 +45,8 @@ pub fn extremes(shape: Shape) -> Vec<Case> {
         nan_query(shape.case("nan_query_masked").change(|it| it.mask(Bool))),
         sharp(shape.case("softcap").change(|it| it.softcap(5.0))),
         shape.case("softcap_of_1e30").change(|it| it.softcap(1e30)),
+        shape.case("softcap_of_1e38").change(|it| it.softcap(1e38)),
+        shape.case("softcap_of_the_largest_float").change(|it| it.softcap(f32::MAX)),
         causal("softcap_causal").change(|it| it.softcap(30.0)),
         shape.case("softcap_with_negative_scale").change(|it| it.softcap(2.0).scale(-0.3)),
     ];
