@@ -100,7 +100,8 @@ impl Arguments {
         // The softmax folds the scale into its exponentials only if that keeps the order of
         // scores, and leaves minus infinity what it is.
         let prescale = problem.softcap.is_none() && !(1e-20..1e20).contains(&problem.scale);
-        let (prescale_by, gain) = match problem.softcap {
+        // A cap past 1e18 changes no score that a softmax can tell apart, and would overflow.
+        let (prescale_by, gain) = match problem.softcap.map(|cap| cap.min(1e18)) {
             Some(cap) => (problem.scale / cap, cap),
             None if prescale => (problem.scale, 1.0),
             None => (1.0, problem.scale),

@@ -95,7 +95,7 @@ impl Family for Decode {
 
     fn suits(&self, problem: &Problem, target: &Target) -> bool {
         let few_tiles = 2 * problem.batch() * problem.heads() <= target.sm_count;
-        let long = problem.len_k() >= 512.max(8 * problem.len_q());
+        let long = problem.len_k() >= 512 && problem.len_k() / 8 >= problem.len_q();
         problem.k.dtype.is_fp8() || problem.len_q() <= 4 || long && (problem.len_q() <= 32 || few_tiles)
     }
 

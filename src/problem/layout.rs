@@ -46,28 +46,18 @@ impl Layout {
         self.strides.map(|stride| stride.saturating_mul(self.dtype.bytes().into()))
     }
 
-    /// The widest access, in bytes and up to 16, that is aligned at the start of every row and
-    /// divides the rows into whole pieces.
-    pub fn vector_bytes(&self) -> u32 {
+    /// What every row's address is a multiple of, up to 16 bytes; one element's size if rows have gaps.
+    pub fn row_alignment(&self) -> u32 {
         if self.strides[3] != 1 {
             return self.dtype.bytes();
         }
-        let [batch, head, row, element] = self.byte_strides();
-        let width = element * u64::from(self.sizes[3]);
-        1 << (u64::from(self.alignment) | batch | head | row | width).trailing_zeros()
+        let [batch, head, row, _] = self.byte_strides();
+        1 << (u64::from(self.alignment) | batch | head | row).trailing_zeros()
     }
 
-    /// Whether the two differ at most in alignment, and in how often they repeat a broadcast batch
-    /// entry, head or row.
-    pub fn has_the_elements_of(&self, other: &Self) -> bool {
-        let distinct = |layout: &Self| {
-            let count = |axis: usize| match layout.sizes[axis] {
-                size if axis < 3 && layout.strides[axis] == 0 => size.min(1),
-                size => size,
-            };
-            (layout.dtype, layout.strides, [0, 1, 2, 3].map(count))
-        };
-        distinct(self) == distinct(other)
+    /// The widest access, in bytes, that is aligned in every row and divides it into whole pieces.
+    pub fn vector_bytes(&self) -> u32 {
+        1 << (self.row_alignment() | (self.sizes[3] * self.dtype.bytes())).trailing_zeros()
     }
 
     /// False only if no two elements share an address. Axes that interleave count as overlapping.

@@ -53,12 +53,7 @@ impl DeviceTensors {
         self.0.iter().map(|it| (it.role, it.buffer.address() + it.offset as u64)).collect()
     }
 
-    /// A buffer's whole span, once all work so far has run.
-    pub fn download(&self, stream: &Stream, role: Role) -> Result<Vec<u8>> {
-        let allocation = self.allocation(role)?;
-        self.read(stream, role, 0..(allocation.buffer.bytes() - allocation.offset) as u64)
-    }
-
+    /// Once all work so far has run.
     pub fn read(&self, stream: &Stream, role: Role, range: Range<u64>) -> Result<Vec<u8>> {
         let allocation = self.allocation(role)?;
         let mut bytes = vec![0; (range.end - range.start) as usize];

@@ -121,8 +121,8 @@ impl Knobs {
 
 fn can_share_bias(problem: &Problem) -> bool {
     let fits =
-        |mask: Layout| mask.dtype == problem.dtype() && mask.vector_bytes() == 16 && mask.strides[2] != 0;
-    problem.mask.is_some_and(fits) && !problem.rules.key_lengths
+        |mask: Layout| mask.dtype == problem.dtype() && mask.row_alignment() == 16 && mask.strides[2] != 0;
+    problem.mask.is_some_and(fits) && problem.len_k() > 0 && !problem.rules.key_lengths
 }
 
 /// Whether this family has the problem to itself, so that others need not be timed.
