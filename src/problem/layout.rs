@@ -57,7 +57,20 @@ impl Layout {
 
     /// The widest access, in bytes, that is aligned in every row and divides it into whole pieces.
     pub fn vector_bytes(&self) -> u32 {
-        1 << (self.row_alignment() | (self.sizes[3] * self.dtype.bytes())).trailing_zeros()
+        1 << (self.row_alignment() | self.sizes[3].wrapping_mul(self.dtype.bytes())).trailing_zeros()
+    }
+
+    /// Whether the two differ at most in alignment, and in how often they repeat a broadcast batch
+    /// entry, head or row.
+    pub fn has_the_elements_of(&self, other: &Self) -> bool {
+        let distinct = |layout: &Self| {
+            let count = |axis: usize| match layout.sizes[axis] {
+                size if axis < 3 && layout.strides[axis] == 0 => size.min(1),
+                size => size,
+            };
+            (layout.dtype, layout.strides, [0, 1, 2, 3].map(count))
+        };
+        distinct(self) == distinct(other)
     }
 
     /// False only if no two elements share an address. Axes that interleave count as overlapping.
