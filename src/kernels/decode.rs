@@ -48,8 +48,7 @@ fn packed_rows(problem: &Problem) -> u32 {
 impl Knobs {
     /// A team is as tall as the packed rows, so that K and V are read once, as far as that fits.
     fn kernel(&self, problem: &Problem, target: &Target) -> WarpKernel {
-        let packing =
-            Packing { heads: sharing_heads(problem), splits: 1, read_once: packed_rows(problem) <= 128 };
+        let packing = Packing { heads: sharing_heads(problem), splits: 1 };
         let mut kernel = WarpKernel {
             warps: packed_rows(problem).div_ceil(16).next_power_of_two().min(8),
             sides: 1,

@@ -36,8 +36,6 @@ pub struct Packing {
     pub heads: u32,
     /// A multiple of the teams in a thread block.
     pub splits: u32,
-    /// One tile reads each key, so K and V may leave L2 before other data.
-    pub read_once: bool,
 }
 
 /// A head dim as `count` pieces, of `width` columns for each side, the last padded with zeros.
@@ -157,7 +155,6 @@ impl WarpKernel {
             ("STAGES", self.stages.into()),
             ("PACKED", self.packing.is_some().into()),
             ("SPLIT", self.packing.is_some().into()),
-            ("READ_ONCE", self.packing.is_some_and(|packing| packing.read_once).into()),
             ("CHUNKS", chunks.count.into()),
             ("CHUNK", chunks.width.into()),
             ("SLICES", slices.count.into()),

@@ -31,7 +31,7 @@ DEV void copy_tile(u32 to, RowAt row_at, int columns, i64 column_stride) {
       const char* from = source.start + vector * vector_stride;
       const bool exists = source.exists && vector * ELEMENTS < columns;
       if constexpr (VECTOR >= 4) {
-        copy_async<VECTOR, READ_ONCE>(at, from, exists);
+        copy_async<VECTOR>(at, from, exists);
       } else {
         store_shared(at, exists ? load_global<T>(from) : T{});
       }

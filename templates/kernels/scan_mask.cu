@@ -72,6 +72,17 @@ DEV Classes<u64> classify_row(const Params& p, const char* at, int count) {
   for (int i = 0; i <= CHUNKS; ++i) {
     if (i < CHUNKS || surplus) chunks[i] = load_global<Words<4>>(aligned + 16 * i);
   }
+  if constexpr (!ADDITIVE) {
+    // Most rows of most cells are all true or all false, which is much quicker to see.
+    constexpr u32 ALL_TRUE = 0x01010101;
+    u32 in_all = ~0u, in_any = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * (CHUNKS + 1); ++i) {
+      const u32 word = chunks[i / 4].word[i % 4];
+      if (i < 4 * CHUNKS || surplus) in_all &= word, in_any |= word;
+    }
+    if (in_all == ALL_TRUE || in_any == 0) return {in_any ? ~0ull : 0};
+  }
 #pragma unroll
   for (int i = 0; i < CHUNKS; ++i)
     classes.add(classify(chunks[i]), [&](u64 bits) { return bits << i * CHUNK_ELEMENTS; });

@@ -1,17 +1,11 @@
 // ---- Asynchronous copies from global to shared memory (cp.async), in groups that end in order.
 
-// Copies BYTES (4, 8 or 16), or writes as many zeros and reads nothing unless `present`. With
-// READ_ONCE, L2 evicts these bytes before others.
-template <int BYTES, bool READ_ONCE>
+// Copies BYTES (4, 8 or 16), or writes as many zeros and reads nothing unless `present`. It takes no
+// cache policy: with one, NVRTC 13.0 assembles some forms of address into an illegal instruction.
+template <int BYTES>
 DEV void copy_async(u32 to, const char* from, bool present) {
   const int read = present ? BYTES : 0;
-  if constexpr (BYTES == 16 && READ_ONCE) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
-                 "l"(from), "r"(read), "l"(policy)
-                 : "memory");
-  } else if constexpr (BYTES == 16) {
+  if constexpr (BYTES == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(read)
                  : "memory");
   } else {

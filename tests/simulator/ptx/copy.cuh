@@ -1,4 +1,4 @@
-template <int BYTES, bool READ_ONCE>
+template <int BYTES>
 DEV void copy_async(u32 to, const char* from, bool present) {
   sim::copy_async(to, from, BYTES, present ? BYTES : 0);
 }
