@@ -16,7 +16,7 @@ pub type RawStream = sys::CUstream;
 
 /// The device address of each role. One that is not set is null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Addresses([u64; 16]);
+pub struct Addresses([u64; Role::COUNT]);
 
 impl Addresses {
     #[must_use]

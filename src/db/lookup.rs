@@ -153,8 +153,8 @@ impl Dispatcher {
     /// The best choice, from `family` if one is named.
     pub fn lookup(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Arc<Choice>> {
         let name = family.map(Family::name);
-        let Problem { q, k, v, mask, mask_prepared, rules, scale, .. } = problem;
-        let key = (q, k, v.strides, mask, mask_prepared, rules, scale.to_bits(), name);
+        let Problem { q, k, v, mask, mask_prepared, rules, scale, backward, .. } = problem;
+        let key = (q, k, v.strides, mask, mask_prepared, rules, scale.to_bits(), backward.is_some(), name);
         let hash = FixedState::default().hash_one(key);
         let slot = || self.memo[hash as usize % MEMO_SLOTS].lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(known) = slot().as_ref().filter(|known| known.problem == *problem && known.family == name)

@@ -14,7 +14,7 @@ pub use mask::scan_program;
 
 use crate::{
     arch::Target,
-    error::{Result, error, suggestion},
+    error::{Result, ensure, error, suggestion},
     plan::Program,
     problem::Problem,
 };
@@ -24,6 +24,11 @@ pub trait Family: Sync {
     fn name(&self) -> &'static str;
 
     fn knobs(&self) -> &'static [Knob];
+
+    /// Whether it computes gradients. It is asked only about problems of its own direction.
+    fn is_backward(&self) -> bool {
+        false
+    }
 
     /// An `Unsupported` error with the reason, if no config could serve the problem.
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()>;
@@ -48,6 +53,31 @@ pub fn families() -> &'static [&'static dyn Family] {
     &[&decode::Decode, &hopper::Hopper, &portable::Portable]
 }
 
+/// The families of the problem's direction, forward or backward.
+pub fn families_for(problem: &Problem) -> impl Iterator<Item = &'static dyn Family> + Clone + use<> {
+    let backward = problem.backward.is_some();
+    families().iter().copied().filter(move |family| family.is_backward() == backward)
+}
+
+/// Like [`family`], but for a backward problem the name of a forward family stands for its counterpart.
+pub fn family_for(name: &str, problem: &Problem) -> Result<&'static dyn Family> {
+    let named = family(name)?;
+    let found = match name {
+        _ if named.is_backward() || problem.backward.is_none() => named,
+        "hopper" => family("hopper-backward")?,
+        _ => family("portable-backward")?,
+    };
+    check_direction(found, problem)?;
+    Ok(found)
+}
+
+fn check_direction(family: &dyn Family, problem: &Problem) -> Result<()> {
+    let direction = if problem.backward.is_some() { "backward" } else { "forward" };
+    let fits = family.is_backward() == problem.backward.is_some();
+    ensure!(fits, Unsupported, "{} serves no {direction} problems", family.name());
+    Ok(())
+}
+
 pub fn family(name: &str) -> Result<&'static dyn Family> {
     families().iter().copied().find(|family| family.name() == name).ok_or_else(|| {
         let names: Vec<_> = families().iter().map(|family| family.name()).collect();
@@ -57,6 +87,7 @@ pub fn family(name: &str) -> Result<&'static dyn Family> {
 
 /// The steps that solve `problem` under `config`. This is the one check of a config's legality.
 pub fn program(problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
+    check_direction(config.family(), problem)?;
     if problem.rows() == 0 {
         return Ok(Program::default());
     }
@@ -69,11 +100,11 @@ pub fn default_config(problem: &Problem, target: &Target) -> Result<Config> {
     if problem.rows() == 0 {
         return Config::from_names(families()[0].name(), []);
     }
-    let able = || families().iter().filter(|family| family.supports(problem, target).is_ok());
+    let able = || families_for(problem).filter(|family| family.supports(problem, target).is_ok());
     match able().find(|family| family.suits(problem, target)).or_else(|| able().next()) {
         Some(family) => Ok(family.default_config(problem, target)),
         None => {
-            let reasons = families().iter().filter_map(|family| family.supports(problem, target).err());
+            let reasons = families_for(problem).filter_map(|family| family.supports(problem, target).err());
             let reasons: Vec<_> = reasons.map(|reason| reason.to_string()).collect();
             Err(error!(Unsupported, "no kernel serves this problem: {}", reasons.join("; ")))
         }
@@ -83,7 +114,7 @@ pub fn default_config(problem: &Problem, target: &Target) -> Result<Config> {
 /// Every legal config worth timing, of every family, with the default first.
 pub fn candidates(problem: &Problem, target: &Target) -> Result<Vec<Config>> {
     let mut found = vec![default_config(problem, target)?];
-    for family in families() {
+    for family in families_for(problem) {
         if problem.rows() == 0 || family.supports(problem, target).is_err() {
             continue;
         }

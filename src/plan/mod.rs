@@ -17,12 +17,30 @@ pub enum Role {
     /// One `i32` for each batch entry.
     KeyLengths,
     /// `f32` of shape (batch, heads, len_q, 2): a maximum `m` in natural units and the sum of
-    /// `exp(score - m)`. A null address asks for none.
+    /// `exp(score - m)`. Backward reads it. Forward takes a null address for none, unless it returns
+    /// the weights.
     Stats,
     /// Scratch memory of any contents, aligned to 16 bytes.
     Workspace,
     /// What a scan found in a prepared mask. Aligned to 16 bytes.
     MaskSummary,
+    /// `f32` of shape (batch, heads, len_q): the log-sum-exp, which forward writes. Null for none.
+    Lse,
+    /// Its gradient, which backward reads. Null for zeros.
+    LseGrad,
+    /// Two `u64` for dropout: a seed and an offset.
+    Seed,
+    Weights,
+    OutGrad,
+    WeightsGrad,
+    QGrad,
+    KGrad,
+    VGrad,
+    MaskGrad,
+}
+
+impl Role {
+    pub const COUNT: usize = Self::MaskGrad as usize + 1;
 }
 
 /// A byte offset into a buffer.

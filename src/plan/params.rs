@@ -4,7 +4,7 @@ use super::{Address, Role};
 use crate::{error::Result, problem::Layout};
 
 /// No kernel's parameters are larger than this.
-const PARAMS_CAPACITY: usize = 1024;
+const PARAMS_CAPACITY: usize = 1536;
 
 /// A tensor as the copy engine sees it: boxes of `box_rows` rows by 128 bytes, swizzled in shared
 /// memory by 128 bytes. Elements out of range load as zeros and are not stored.

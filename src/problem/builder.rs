@@ -1,7 +1,7 @@
 //! Building and validating a [`Problem`].
 
-use super::{Causal, DType, Layout, Operand, Problem, Rules};
-use crate::error::{Result, ensure};
+use super::{Backward, Causal, DType, Layout, Operand, Problem, Rules, Weights};
+use crate::error::{Result, ensure, error};
 
 /// Kernels index rows, keys and tiles with 32-bit integers, and add a few of them.
 const MAX_COUNT: usize = 1 << 29;
@@ -25,8 +25,13 @@ pub struct ProblemBuilder {
     rules: Rules,
     scale: Option<f32>,
     softcap: Option<f32>,
-    strides: [Option<[usize; 4]>; 5],
-    alignments: [usize; 5],
+    dropout: f32,
+    weights: Option<Weights>,
+    backward: bool,
+    deterministic: bool,
+    mask_grad: Option<[usize; 4]>,
+    strides: [Option<[usize; 4]>; Operand::COUNT],
+    alignments: [usize; Operand::COUNT],
 }
 
 impl ProblemBuilder {
@@ -45,8 +50,13 @@ impl ProblemBuilder {
             rules: Rules::default(),
             scale: None,
             softcap: None,
-            strides: [None; 5],
-            alignments: [16; 5],
+            dropout: 0.0,
+            weights: None,
+            backward: false,
+            deterministic: false,
+            mask_grad: None,
+            strides: [None; Operand::COUNT],
+            alignments: [16; Operand::COUNT],
         }
     }
 
@@ -118,6 +128,35 @@ impl ProblemBuilder {
         Self { softcap: Some(cap), ..self }
     }
 
+    /// Drops this share of the weights, and divides the rest by `1 - rate`. Which ones depends only
+    /// on a seed and an offset in device memory, and on the batch entry, head, query and key.
+    pub fn dropout(self, rate: f32) -> Self {
+        Self { dropout: rate, ..self }
+    }
+
+    /// The call also returns the attention weights, in Q's dtype. A [`backward`](Self::backward) call
+    /// takes their gradient instead.
+    pub fn weights(self, weights: Weights) -> Self {
+        Self { weights: Some(weights), ..self }
+    }
+
+    /// Computes the gradients of Q, K and V, from the forward call's output and row statistics and
+    /// the output's gradient.
+    pub fn backward(self) -> Self {
+        Self { backward: true, ..self }
+    }
+
+    /// A backward call gives the same bits every time, as a forward call always does.
+    pub fn deterministic(self) -> Self {
+        Self { deterministic: true, ..self }
+    }
+
+    /// A backward call also computes the gradient of its float mask, in the mask's dtype. It is summed
+    /// over the axes on which `shape` is 1.
+    pub fn mask_grad(self, shape: [usize; 4]) -> Self {
+        Self { mask_grad: Some(shape), ..self }
+    }
+
     /// A tensor's strides in elements, in the order of its shape.
     pub fn strides(mut self, operand: Operand, strides: [usize; 4]) -> Self {
         self.strides[operand as usize] = Some(strides);
@@ -145,27 +184,80 @@ impl ProblemBuilder {
             ensure!(cap.is_normal() && cap > 0.0, Invalid, "softcap is {cap}; give a finite number above 0");
         }
 
-        let out = self.layout(Operand::Out, self.dtype, [batch, heads, len_q, self.head_dim_v])?;
-        ensure!(
-            !out.may_overlap_itself(),
-            Invalid,
-            "the output of shape {:?} overlaps itself with strides {:?}; give each element its own address",
-            out.sizes,
-            out.strides
+        let rate = self.dropout;
+        ensure!((0.0..=1.0).contains(&rate), Invalid, "the dropout rate is {rate}; give one from 0 to 1");
+
+        let scores = [batch, heads, len_q, self.len_k];
+        let out_shape = [batch, heads, len_q, self.head_dim_v];
+        let k_shape = [batch, self.heads_k, self.len_k, head_dim];
+        let v_shape = [batch, self.heads_v, self.len_k, self.head_dim_v];
+        let weights_shape = self.weights.map(|weights| match weights {
+            Weights::PerHead => scores,
+            Weights::Averaged => [batch, 1, len_q, self.len_k],
+        });
+        let (read, written) = (
+            |operand, shape| self.layout(operand, self.dtype, shape),
+            |operand, shape| self.written(operand, self.dtype, shape),
         );
-        let mask = |dtype| self.layout(Operand::Mask, dtype, [batch, heads, len_q, self.len_k]);
+        let backward = || -> Result<Backward> {
+            ensure!(
+                self.lowp_kv.is_none(),
+                Unsupported,
+                "K and V are {kv_dtype}, which has no gradients; convert them to {}",
+                self.dtype
+            );
+            Ok(Backward {
+                out_grad: read(Operand::OutGrad, out_shape)?,
+                weights_grad: weights_shape.map(|shape| read(Operand::WeightsGrad, shape)).transpose()?,
+                q_grad: written(Operand::QGrad, self.q_shape)?,
+                k_grad: written(Operand::KGrad, k_shape)?,
+                v_grad: written(Operand::VGrad, v_shape)?,
+                mask_grad: self.mask_grad.map(|shape| self.mask_grad_layout(shape, scores)).transpose()?,
+                deterministic: self.deterministic,
+            })
+        };
+        let weights_shape = weights_shape.filter(|_| !self.backward);
         Ok(Problem {
-            q: self.layout(Operand::Q, self.dtype, self.q_shape)?,
-            k: self.layout(Operand::K, kv_dtype, [batch, self.heads_k, self.len_k, head_dim])?,
-            v: self.layout(Operand::V, kv_dtype, [batch, self.heads_v, self.len_k, self.head_dim_v])?,
-            out,
-            mask: self.mask.map(mask).transpose()?,
+            q: read(Operand::Q, self.q_shape)?,
+            k: self.layout(Operand::K, kv_dtype, k_shape)?,
+            v: self.layout(Operand::V, kv_dtype, v_shape)?,
+            out: if self.backward {
+                read(Operand::Out, out_shape)
+            } else {
+                written(Operand::Out, out_shape)
+            }?,
+            mask: self.mask.map(|dtype| self.layout(Operand::Mask, dtype, scores)).transpose()?,
             mask_prepared: self.mask_prepared,
             rules: self.rules,
             scale: scale * k_scale,
             v_scale,
             softcap: self.softcap,
+            dropout: rate,
+            weights: weights_shape.map(|shape| written(Operand::Weights, shape)).transpose()?,
+            backward: self.backward.then(backward).transpose()?,
         })
+    }
+
+    fn mask_grad_layout(&self, shape: [usize; 4], scores: [usize; 4]) -> Result<Layout> {
+        let dtype = self.mask.filter(|&dtype| dtype != DType::Bool);
+        let dtype = dtype.ok_or_else(|| error!(Invalid, "only a float mask has a gradient; declare one"))?;
+        ensure!(
+            shape.iter().zip(scores).all(|(&size, full)| size == 1 || size == full),
+            Invalid,
+            "the mask's gradient has shape {shape:?} and the scores {scores:?}; make each size equal, or 1"
+        );
+        self.written(Operand::MaskGrad, dtype, shape)
+    }
+
+    fn written(&self, operand: Operand, dtype: DType, shape: [usize; 4]) -> Result<Layout> {
+        let layout = self.layout(operand, dtype, shape)?;
+        ensure!(
+            !layout.may_overlap_itself(),
+            Invalid,
+            "{operand:?} of shape {shape:?} overlaps itself with strides {:?}; give each element its own address",
+            layout.strides
+        );
+        Ok(layout)
     }
 
     fn check_sizes(&self) -> Result<()> {
@@ -249,7 +341,7 @@ mod tests {
 
     #[test]
     fn refusals_name_the_value() {
-        let cases: [(ProblemBuilder, ErrorKind, &str); 11] = [
+        let cases: [(ProblemBuilder, ErrorKind, &str); 17] = [
             (plain().heads_kv(3), Invalid, "Q has 8 heads and K has 3"),
             (plain().heads_k_and_v(2, 0), Invalid, "V has 0"),
             (plain().head_dim_v(1025), Unsupported, "head_dim_v is 1025"),
@@ -260,6 +352,12 @@ mod tests {
             (plain().allow_lowp_kv(DType::F16, 1.0, 1.0), Invalid, "K and V are fp16"),
             (plain().strides(Operand::Out, [0, 6400, 64, 1]), Invalid, "overlaps itself"),
             (plain().strides(Operand::K, [usize::MAX, 0, 64, 1]), Unsupported, "K of shape"),
+            (plain().dropout(1.5), Invalid, "rate is 1.5"),
+            (plain().dropout(f32::NAN), Invalid, "rate is NaN"),
+            (plain().backward().strides(Operand::KGrad, [0, 6400, 64, 1]), Invalid, "KGrad of shape"),
+            (plain().backward().allow_lowp_kv(DType::F8E4M3, 1.0, 1.0), Unsupported, "has no gradients"),
+            (plain().backward().mask(DType::Bool).mask_grad([1; 4]), Invalid, "only a float mask"),
+            (plain().backward().mask(DType::F32).mask_grad([1, 4, 1, 1]), Invalid, "shape [1, 4, 1, 1]"),
             (plain().alignment(Operand::V, 1), Invalid, "V is aligned to 1 bytes"),
         ];
         for (builder, kind, words) in cases {

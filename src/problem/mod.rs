@@ -1,11 +1,13 @@
 //! What to compute: shapes, strides, dtypes and masks, validated once.
 
 mod builder;
+mod dropout;
 mod dtype;
 mod layout;
 mod rule;
 
 pub use builder::ProblemBuilder;
+pub use dropout::Dropout;
 pub use dtype::DType;
 pub use layout::Layout;
 pub use rule::{Causal, Rules};
@@ -24,9 +26,50 @@ pub enum Operand {
     Out,
     /// A mask tensor: (batch, heads, len_q, len_k), with stride 0 where it is broadcast.
     Mask,
+    /// The attention weights: (batch, heads, len_q, len_k), with one head if they are averaged.
+    Weights,
+    /// The gradient of the output, of its shape. An input of backward.
+    OutGrad,
+    /// The gradient of the weights, of their shape. An input of backward.
+    WeightsGrad,
+    /// The gradient of Q, of its shape.
+    QGrad,
+    /// The gradient of K, of its shape.
+    KGrad,
+    /// The gradient of V, of its shape.
+    VGrad,
+    /// The gradient of a float mask, of the shape given to [`ProblemBuilder::mask_grad`].
+    MaskGrad,
 }
 
-/// A validated description of `softmax(scale · Q Kᵀ + mask) V`. It holds no data.
+impl Operand {
+    pub(crate) const COUNT: usize = Self::MaskGrad as usize + 1;
+}
+
+/// Which attention weights a call returns. They are those that multiply V, so dropout shows in them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Weights {
+    /// A matrix for each head.
+    PerHead,
+    /// Their mean over the heads, computed without storing each head's.
+    Averaged,
+}
+
+/// What makes a problem a backward one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Backward {
+    pub out_grad: Layout,
+    pub weights_grad: Option<Layout>,
+    pub q_grad: Layout,
+    pub k_grad: Layout,
+    pub v_grad: Layout,
+    /// Summed over its axes of size 1.
+    pub mask_grad: Option<Layout>,
+    pub deterministic: bool,
+}
+
+/// A validated description of `softmax(scale · Q Kᵀ + mask) V`, or of its gradients. It holds no data.
 ///
 /// ```
 /// use sdpa_tune::{Causal, DType, Problem};
@@ -49,6 +92,11 @@ pub struct Problem {
     /// The scale of fp8 values.
     pub(crate) v_scale: f32,
     pub(crate) softcap: Option<f32>,
+    /// The share of weights that are dropped, or 0.
+    pub(crate) dropout: f32,
+    /// Only in a forward problem. With fewer heads than Q, they are averaged.
+    pub(crate) weights: Option<Layout>,
+    pub(crate) backward: Option<Backward>,
 }
 
 impl Problem {
@@ -59,12 +107,20 @@ impl Problem {
     }
 
     pub(crate) fn layout(&self, operand: Operand) -> Option<&Layout> {
+        let backward = self.backward.as_ref();
         match operand {
             Operand::Q => Some(&self.q),
             Operand::K => Some(&self.k),
             Operand::V => Some(&self.v),
             Operand::Out => Some(&self.out),
             Operand::Mask => self.mask.as_ref(),
+            Operand::Weights => self.weights.as_ref(),
+            Operand::OutGrad => backward.map(|it| &it.out_grad),
+            Operand::WeightsGrad => backward.and_then(|it| it.weights_grad.as_ref()),
+            Operand::QGrad => backward.map(|it| &it.q_grad),
+            Operand::KGrad => backward.map(|it| &it.k_grad),
+            Operand::VGrad => backward.map(|it| &it.v_grad),
+            Operand::MaskGrad => backward.and_then(|it| it.mask_grad.as_ref()),
         }
     }
 

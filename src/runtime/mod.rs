@@ -74,7 +74,7 @@ impl Runtime {
 
     /// Like [`plan`](Self::plan), with only the kernels of one family, such as `"hopper"`.
     pub fn plan_with_family(&self, problem: &Problem, family: &str) -> Result<Plan> {
-        self.plan_among(problem, Some(kernels::family(family)?))
+        self.plan_among(problem, Some(kernels::family_for(family, problem)?))
     }
 
     /// Loads the kernel that prepares the problem's mask. Nothing else of the problem matters.

@@ -20,7 +20,7 @@ type Element = Arc<dyn Fn([u32; 4], f32) -> f32 + Send + Sync>;
 pub struct Case {
     pub name: String,
     builder: ProblemBuilder,
-    elements: [Option<Element>; 5],
+    elements: [Option<Element>; Operand::COUNT],
     key_lengths: Vec<i32>,
     /// So few that each block of a persistent kernel takes several tiles.
     pub sm_count: u32,

@@ -101,7 +101,7 @@ impl Inputs {
             Operand::K => Some(&self.k),
             Operand::V => Some(&self.v),
             Operand::Mask => self.mask.as_ref(),
-            Operand::Out => None,
+            _ => None,
         }
     }
 }
