@@ -6,7 +6,7 @@ use super::{grid::Grid, options::Options, output};
 use crate::{
     db::Choice,
     error::Result,
-    kernels::{Family, families},
+    kernels::{Family, families_for},
     plan::Step,
 };
 
@@ -21,8 +21,8 @@ pub fn run(options: &Options, grid: &Grid) -> Result<()> {
         Err(_) => format!("{} with {} SMs assumed, as it is not here", gpu.target.arch, gpu.target.sm_count),
     };
     let steps: Vec<_> = program.steps.iter().map(describe).collect();
-    let others = families().iter().filter(|family| family.name() != config.family().name());
-    let if_forced = |family: &&'static dyn Family| match dispatcher.lookup(&problem, Some(*family)) {
+    let others = families_for(&problem).filter(|family| family.name() != config.family().name());
+    let if_forced = |family: &'static dyn Family| match dispatcher.lookup(&problem, Some(family)) {
         Ok(choice) => format!("{}, from {}", choice.config, choice.origin),
         Err(cause) => format!("{} is unsupported, because {cause}", family.name()),
     };

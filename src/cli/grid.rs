@@ -93,6 +93,24 @@ pub struct Grid {
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[serde(deserialize_with = "values")]
     softcap: Vec<bool>,
+
+    /// Some weights are dropped
+    #[arg(long, value_name = "BOOL", value_delimiter = ',')]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[serde(deserialize_with = "values")]
+    dropout: Vec<bool>,
+
+    /// The gradients of Q, K and V, in place of the output
+    #[arg(long, value_name = "BOOL", value_delimiter = ',')]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[serde(deserialize_with = "values")]
+    backward: Vec<bool>,
+
+    /// Backward gives the same bits every time, as forward always does
+    #[arg(long, value_name = "BOOL", value_delimiter = ',')]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[serde(deserialize_with = "values")]
+    deterministic: Vec<bool>,
 }
 
 /// One value or a list of them, each spelled as on the command line.
@@ -149,6 +167,9 @@ impl Grid {
         let share = |whole: u32, part: u32| (whole / part).max(1);
         // A field that has a default sets it too, for a later step to replace.
         let product = Product(vec![Workload::new(DType::Bf16, [0; 4])])
+            .times(&self.backward, |it, backward| Workload { backward, ..it })?
+            .times(&self.deterministic, |it, asked| Workload { deterministic: asked && it.backward, ..it })?
+            .times(&self.dropout, |it, dropout| Workload { dropout, ..it })?
             .times(&self.dtype, |it, dtype| Workload { dtype, kv_dtype: dtype, ..it })?
             .times(&self.kv_dtype, |it, kv_dtype| Workload { kv_dtype, ..it })?
             .times(&self.head_dim, |it, head_dim| Workload { head_dim, head_dim_v: head_dim, ..it })?

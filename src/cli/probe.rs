@@ -7,7 +7,7 @@ use super::{gpu::Gpu, grid::Grid, mask_file, options::Options, output};
 use crate::{
     db::Dispatcher,
     error::{Result, ensure},
-    kernels::{Config, families},
+    kernels::{Config, families_for},
     tune::{self, Candidate, Job, Rejection, share_of_cells_skipped},
     verify::Inputs,
     workload::{Mask, Workload},
@@ -109,7 +109,7 @@ impl Variant {
         let problem = job.problem()?;
         let dispatched = dispatcher.lookup(&problem, None).ok().map(|choice| choice.config.clone());
         let mut unsupported = Vec::new();
-        for &family in families() {
+        for family in families_for(&problem) {
             match (&dispatched, dispatcher.lookup(&problem, Some(family))) {
                 (Some(config), _) if config.family().name() == family.name() => {
                     job.configs.push(config.clone())

@@ -24,8 +24,8 @@ use crate::{
 
 /// The memo holds this many choices, each problem in the one slot that its hash names.
 const MEMO_SLOTS: usize = 4096;
-/// The family that is far ahead on large problems, so another's win holds only close to its shape.
-const FASTEST_AT_SCALE: &str = "hopper";
+/// The families that are far ahead on large problems, so another's win holds only close to its shape.
+const FASTEST_AT_SCALE: [&str; 2] = ["hopper", "hopper-backward"];
 
 /// Where a config was found. Earlier sources win over later ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -185,7 +185,7 @@ impl Dispatcher {
         let is_at_scale = LazyCell::new(|| {
             family.is_none()
                 && kernels::default_config(problem, &self.target)
-                    .is_ok_and(|it| it.family().name() == FASTEST_AT_SCALE)
+                    .is_ok_and(|it| FASTEST_AT_SCALE.contains(&it.family().name()))
         });
         let rank = |entry: &Entry| {
             let name = entry.config.family().name();
@@ -198,7 +198,9 @@ impl Dispatcher {
             let distance = Some(shape.distance(&entry.shape)).filter(|&distance| distance <= CUT_OFF)?;
             let distance = distance + shape.padding_penalty(&entry.shape, entry.tiles);
             let applies = distance <= CUT_OFF
-                && (name == FASTEST_AT_SCALE || shape.is_within_double(&entry.shape) || !*is_at_scale);
+                && (FASTEST_AT_SCALE.contains(&name)
+                    || shape.is_within_double(&entry.shape)
+                    || !*is_at_scale);
             // Borrowed records of all sources compete, after every exact one.
             applies.then(|| (Source::RuleOfThumb, distance + entry.handicap()))
         };

@@ -14,6 +14,9 @@ pub const CUT_OFF: f32 = 3.5;
 /// Problems of different regimes never share a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Regime {
+    backward: bool,
+    deterministic: bool,
+    dropout: bool,
     head_dims: [u32; 2],
     /// Of Q, and of K and V.
     element_bytes: [u32; 2],
@@ -53,16 +56,19 @@ pub struct Shape {
 
 impl Shape {
     pub fn of(problem: &Problem, target: &Target) -> Self {
-        let Problem { q, k, v, mask, rules, .. } = problem;
+        let Problem { q, k, v, mask, rules, backward, .. } = problem;
         let (len_q, len_k) = (problem.len_q(), problem.len_k());
         let group = u64::from(problem.heads() / k.sizes[1].max(v.sizes[1]).max(1)).max(1);
-        let decode_like = len_q <= 8 || u64::from(len_q) * group <= 64;
+        let decode_like = backward.is_none() && (len_q <= 8 || u64::from(len_q) * group <= 64);
         let packed = if decode_like { group } else { 1 };
         let lengths = [u64::from(len_q) * packed, len_k.into()];
         let heads = u64::from(problem.batch()) * u64::from(problem.heads()) / packed;
         let log2 = |count: u64| (count.max(1) as f32).log2();
         Self {
             regime: Regime {
+                backward: backward.is_some(),
+                deterministic: backward.is_some_and(|it| it.deterministic),
+                dropout: problem.dropout > 0.0,
                 head_dims: [problem.head_dim(), problem.head_dim_v()],
                 element_bytes: [q.dtype.bytes(), k.dtype.bytes()],
                 causal: rules.causal.is_some(),

@@ -15,11 +15,20 @@ use crate::{
 
 /// The cap of a workload with `softcap`. Its value has no bearing on speed.
 const SOFTCAP: f32 = 30.0;
+/// The rate of a workload with `dropout`. Nor has this.
+const DROPOUT: f32 = 0.1;
+/// Backward makes five products where forward makes two.
+const BACKWARD_FLOPS: f64 = 2.5;
 
 /// What is tuned, and the key of the database. Fields are in the order that records sort by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "Spelled", into = "Spelled")]
 pub struct Workload {
+    /// The gradients of Q, K and V, in place of the output.
+    pub backward: bool,
+    /// Only with `backward`, as forward always is.
+    pub deterministic: bool,
+    pub dropout: bool,
     pub dtype: DType,
     pub kv_dtype: DType,
     pub head_dim: u32,
@@ -39,6 +48,9 @@ impl Workload {
     /// Unmasked self-attention on `[batch, heads, length, head_dim]`.
     pub fn new(dtype: DType, [batch, heads, length, head_dim]: [u32; 4]) -> Self {
         Self {
+            backward: false,
+            deterministic: false,
+            dropout: false,
             dtype,
             kv_dtype: dtype,
             head_dim,
@@ -54,8 +66,8 @@ impl Workload {
         }
     }
 
-    /// Q, K, V and the output are views of `[batch, length, heads, dim]` memory, as a projection
-    /// leaves them. A mask tensor is contiguous in its [`mask_shape`](Self::mask_shape).
+    /// Q, K, V, the output and their gradients are views of `[batch, length, heads, dim]` memory, as a
+    /// projection leaves them. A mask tensor is contiguous in its [`mask_shape`](Self::mask_shape).
     pub fn problem(&self) -> Result<Problem> {
         self.builder().build()
     }
@@ -67,14 +79,24 @@ impl Workload {
             .heads_kv(self.heads_kv as usize)
             .len_k(self.len_k as usize)
             .head_dim_v(self.head_dim_v as usize);
-        for (operand, sizes) in [
-            (Operand::Q, [self.len_q, self.heads, self.head_dim]),
-            (Operand::K, [self.len_k, self.heads_kv, self.head_dim]),
-            (Operand::V, [self.len_k, self.heads_kv, self.head_dim_v]),
-            (Operand::Out, [self.len_q, self.heads, self.head_dim_v]),
+        for (operand, gradient, sizes) in [
+            (Operand::Q, Operand::QGrad, [self.len_q, self.heads, self.head_dim]),
+            (Operand::K, Operand::KGrad, [self.len_k, self.heads_kv, self.head_dim]),
+            (Operand::V, Operand::VGrad, [self.len_k, self.heads_kv, self.head_dim_v]),
+            (Operand::Out, Operand::OutGrad, [self.len_q, self.heads, self.head_dim_v]),
         ] {
             let [length, heads, dim] = sizes.map(|size| size as usize);
-            builder = builder.strides(operand, [length.saturating_mul(heads * dim), dim, heads * dim, 1]);
+            let strides = [length.saturating_mul(heads * dim), dim, heads * dim, 1];
+            builder = builder.strides(operand, strides).strides(gradient, strides);
+        }
+        if self.backward {
+            builder = builder.backward();
+        }
+        if self.deterministic {
+            builder = builder.deterministic();
+        }
+        if self.dropout {
+            builder = builder.dropout(DROPOUT);
         }
         if self.kv_dtype != self.dtype {
             builder = builder.allow_lowp_kv(self.kv_dtype, 1.0, 1.0);
@@ -100,6 +122,11 @@ impl Workload {
         builder
     }
 
+    /// The call that comes before a backward one. A forward workload is its own.
+    pub fn forward(&self) -> Self {
+        Self { backward: false, deterministic: false, ..*self }
+    }
+
     /// The shape of the mask tensor before it is broadcast, if there is one.
     pub fn mask_shape(&self) -> Option<[u32; 4]> {
         let Self { batch, heads, len_q, len_k, .. } = *self;
@@ -114,14 +141,16 @@ impl Workload {
     }
 
     /// The operations of both products on the scores that causality and a window rule leave. What
-    /// hides keys by its contents (a tensor, key lengths) does not lower the count.
+    /// hides keys by its contents (a tensor, key lengths) does not lower the count. Backward counts as
+    /// 2.5 forwards.
     pub fn flops(&self) -> f64 {
         let causal = self.causal.then_some(Causal::TopLeft);
         let rules = Rules { causal, window: self.mask.window, ..Rules::default() };
         let scores: u64 =
             (0..self.len_q).map(|row| rules.visible(row, self.len_q, self.len_k).len() as u64).sum();
         let per_score = 2.0 * (f64::from(self.head_dim) + f64::from(self.head_dim_v));
-        per_score * scores as f64 * f64::from(self.batch) * f64::from(self.heads)
+        let forwards = if self.backward { BACKWARD_FLOPS } else { 1.0 };
+        forwards * per_score * scores as f64 * f64::from(self.batch) * f64::from(self.heads)
     }
 }
 
@@ -141,6 +170,9 @@ impl fmt::Display for Workload {
         words.extend(self.causal.then(|| "causal".to_owned()));
         words.extend(self.softcap.then(|| "softcap".to_owned()));
         words.extend((!self.mask.is_none()).then(|| self.mask.to_string()));
+        words.extend(self.dropout.then(|| "dropout".to_owned()));
+        words.extend(self.backward.then(|| "backward".to_owned()));
+        words.extend(self.deterministic.then(|| "deterministic".to_owned()));
         formatter.pad(&words.join(" "))
     }
 }
@@ -168,6 +200,12 @@ struct Spelled {
     softcap: bool,
     #[serde(default, skip_serializing_if = "Mask::is_none", with = "as_text")]
     mask: Mask,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    dropout: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    backward: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    deterministic: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -176,7 +214,7 @@ struct SpelledDType(#[serde(with = "as_text")] DType);
 
 impl From<Spelled> for Workload {
     fn from(spelled: Spelled) -> Self {
-        let Spelled { batch, heads, len_q, head_dim, causal, softcap, mask, .. } = spelled;
+        let Spelled { batch, heads, len_q, head_dim, causal, softcap, mask, dropout, backward, .. } = spelled;
         let dtype = spelled.dtype.map_or(DType::Bf16, |dtype| dtype.0);
         Self {
             kv_dtype: spelled.kv_dtype.map_or(dtype, |dtype| dtype.0),
@@ -186,6 +224,9 @@ impl From<Spelled> for Workload {
             mask,
             causal,
             softcap,
+            dropout,
+            backward,
+            deterministic: backward && spelled.deterministic,
             ..Self::new(dtype, [batch, heads, len_q, head_dim])
         }
     }
@@ -208,6 +249,9 @@ impl From<Workload> for Spelled {
             causal,
             softcap,
             mask,
+            dropout: workload.dropout,
+            backward: workload.backward,
+            deterministic: workload.deterministic,
         }
     }
 }
@@ -246,6 +290,20 @@ mod tests {
         assert_eq!(masked("random").flops(), per_score * 35.0);
         assert_eq!(Workload { causal: true, ..masked("none") }.flops(), per_score * 15.0);
         assert_eq!(masked("window:2").flops(), per_score * 9.0);
+        assert_eq!(Workload { backward: true, ..masked("none") }.flops(), 2.5 * per_score * 35.0);
+    }
+
+    #[test]
+    fn training_keys_reach_the_problem_the_name_and_the_file() {
+        let workload = Workload { backward: true, deterministic: true, dropout: true, ..masked("none") };
+        let (problem, text) = (workload.problem().unwrap(), toml::to_string(&workload).unwrap());
+        let backward = problem.backward.unwrap();
+        assert!(backward.deterministic && problem.dropout > 0.0);
+        assert_eq!([backward.out_grad, backward.k_grad], [problem.out, problem.k]);
+        assert_eq!(workload.to_string(), "bf16 b2 h3 s5x7 d8 dropout backward deterministic");
+        assert_eq!(toml::from_str::<Workload>(&text).unwrap(), workload);
+        let forward = text.replace("backward = true", "");
+        assert_eq!(toml::from_str::<Workload>(&forward).unwrap(), workload.forward());
     }
 
     #[test]
