@@ -28,7 +28,7 @@ mod verify;
 mod workload;
 
 #[cfg(feature = "cli")]
-pub use cli::command_line;
+pub use cli::{command_line, hosted_command_line};
 pub use db::{Origin, Source};
 pub use error::{Error, ErrorKind, Result};
 pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder, Weights};

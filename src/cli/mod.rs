@@ -61,11 +61,28 @@ enum Command {
 
 /// Runs the `sdpa-tune` command and returns its exit status. The first argument is the program's name.
 ///
+/// Tuning starts this executable again as a worker, so it must hand its arguments straight to this
+/// function. Where it does not, use [`hosted_command_line`].
+///
 /// ```
 /// assert_eq!(sdpa_tune::command_line(["sdpa-tune", "--version"]), 0);
 /// ```
 pub fn command_line(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
-    let line = match CommandLine::try_parse_from(arguments.into_iter().map(Into::into)) {
+    hosted_command_line(env::current_exe().ok(), arguments)
+}
+
+/// Like [`command_line`], inside another program, such as an interpreter. `own_command` is a program
+/// and its first arguments that start this command afresh, in a process that prints nothing else.
+///
+/// ```
+/// let own_command = ["python3", "-m", "sdpa_tune"];
+/// assert_eq!(sdpa_tune::hosted_command_line(own_command, ["sdpa-tune", "--version"]), 0);
+/// ```
+pub fn hosted_command_line(
+    own_command: impl IntoIterator<Item = impl Into<OsString>>,
+    arguments: impl IntoIterator<Item = impl Into<OsString>>,
+) -> u8 {
+    let mut line = match CommandLine::try_parse_from(arguments.into_iter().map(Into::into)) {
         Ok(line) => line,
         Err(usage) => {
             // There is nowhere else to say it.
@@ -73,6 +90,7 @@ pub fn command_line(arguments: impl IntoIterator<Item = impl Into<OsString>>) ->
             return usage.exit_code() as u8;
         }
     };
+    line.options.own_command = own_command.into_iter().map(Into::into).collect();
     start_logging();
     match run(line) {
         Ok(()) => 0,

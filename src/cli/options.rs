@@ -1,6 +1,6 @@
 //! The flags that every command takes, and the GPU and records that they stand for.
 
-use std::path::PathBuf;
+use std::{ffi::OsString, path::PathBuf};
 
 use clap::Args;
 
@@ -32,6 +32,10 @@ pub struct Options {
     /// Print JSON in place of a table
     #[arg(long, global = true)]
     pub json: bool,
+
+    /// The program and first arguments that start this command in another process.
+    #[arg(skip)]
+    pub own_command: Vec<OsString>,
 }
 
 impl Options {
