@@ -44,6 +44,7 @@ fn made_up_database(target: Target) -> sdpa_tune::Result<Database> {
                     time_us: 1.0,
                     runner_up_us: None,
                     default_us: None,
+                    candidates: Default::default(),
                     measured_on,
                 });
             }

@@ -54,6 +54,7 @@ impl Sandbox {
             time_us: 1.0,
             runner_up_us: None,
             default_us: None,
+            candidates: Default::default(),
             measured_on: Machine::new("a test's GPU", target(), "13.0"),
         };
         let sandbox = Self::new();
@@ -182,6 +183,29 @@ fn a_bundle_replaces_only_a_bundle() {
     for _ in 0..2 {
         sandbox.run(&format!("bundle {PROBLEM} --out again")).succeeded();
     }
+}
+
+#[test]
+fn merging_gives_one_result_in_any_order_and_in_any_steps() {
+    let sandbox = Sandbox::with_record();
+    let text = fs::read_to_string(sandbox.path("mine.toml")).unwrap();
+    fs::write(sandbox.path("faster"), text.replace("time_us = 1.0", "time_us = 0.5")).unwrap();
+    fs::write(sandbox.path("tied"), text.replace("time_us = 1.0", "time_us = 0.5001\ndefault_us = 2.0"))
+        .unwrap();
+    fs::write(sandbox.path("longer"), text.replace("2000", "4000")).unwrap();
+    let merged = sandbox.json("merge mine.toml faster tied longer --db one");
+    assert_eq!((&merged["records"], &merged["added"]), (&2.into(), &2.into()));
+    sandbox.run("merge longer tied faster mine.toml --db two").succeeded();
+    for file in ["tied", "mine.toml", "longer", "faster", "three"] {
+        sandbox.run(&format!("merge {file} --db three")).succeeded();
+    }
+    let read = |name| fs::read_to_string(sandbox.path(name)).unwrap();
+    assert!(read("one").contains("time_us = 0.5\n") && read("one").contains("4000"));
+    assert_eq!((read("two"), read("three")), (read("one"), read("one")));
+
+    sandbox.run("merge faster absent --db mine.toml").refused("cannot read absent");
+    assert_eq!(read("mine.toml"), text);
+    assert_eq!(sandbox.json("merge faster --db mine.toml")["replaced"], 1);
 }
 
 #[test]

@@ -58,6 +58,7 @@ fn record(device: &Device, workload: Workload, config: &kernels::Config) -> Resu
         time_us: 1.0,
         runner_up_us: None,
         default_us: None,
+        candidates: Default::default(),
         measured_on,
     })
 }

@@ -8,6 +8,7 @@ mod explain;
 mod gpu;
 mod grid;
 mod mask_file;
+mod merge;
 mod nvrtc;
 mod options;
 mod output;
@@ -53,6 +54,8 @@ enum Command {
     Verify(verify::Arguments),
     /// Pack records and compiled kernels for machines that have only a driver
     Bundle(bundle::Arguments),
+    /// Add the records of other databases to yours
+    Merge(merge::Arguments),
     /// Check the driver, the GPUs, NVRTC and our files
     Doctor,
     /// Print a completion script for a shell
@@ -117,6 +120,7 @@ fn run(CommandLine { command, options, tune }: CommandLine) -> Result<()> {
         Some(Command::Probe(arguments)) => probe::run(&options, &arguments),
         Some(Command::Verify(arguments)) => verify::run(&options, &arguments),
         Some(Command::Bundle(arguments)) => bundle::run(&options, &arguments),
+        Some(Command::Merge(arguments)) => merge::run(&options, &arguments),
         Some(Command::Doctor) => doctor::run(&options),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

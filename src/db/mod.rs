@@ -15,7 +15,7 @@ use std::{
 
 use include_dir::{Dir, include_dir};
 pub use lookup::{Choice, Dispatcher, Origin, Source};
-pub use record::{Machine, Record};
+pub use record::{Candidates, Machine, Record};
 use serde::Deserialize;
 
 use crate::{
@@ -116,7 +116,7 @@ impl Database {
                     (
                         it.checked().is_err(),
                         !it.measured_on.has_current_templates(),
-                        it.time_us.to_bits(),
+                        record::to_nanoseconds(it.time_us).to_bits(),
                         it.to_string(),
                     )
                 };
@@ -125,6 +125,10 @@ impl Database {
                 }
             }
         }
+    }
+
+    pub fn contains(&self, record: &Record) -> bool {
+        self.0.get(&key(record)).is_some_and(|held| **held == *record)
     }
 
     pub fn records(&self) -> impl ExactSizeIterator<Item = &Record> {

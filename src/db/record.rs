@@ -26,7 +26,45 @@ pub struct Record {
     pub runner_up_us: Option<f64>,
     /// The rule of thumb's time, unless that was rejected.
     pub default_us: Option<f64>,
+    /// What became of all that raced. [`Candidates::of`] makes it; the default says nothing.
+    #[serde(default)]
+    pub candidates: Candidates,
     pub measured_on: Machine,
+}
+
+/// The summary of a search that `report` shows. Dispatch ignores it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Candidates {
+    pub timed: u32,
+    /// The fastest time, the three quartiles and the slowest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spread_us: Option<[f64; 5]>,
+    /// How many were not timed, by cause.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub rejected: BTreeMap<String, u32>,
+}
+
+impl Candidates {
+    /// `times_us` has the best estimate of each timed candidate, the winner and those dropped early
+    /// included. `causes` has a short kebab-case name for each rejected one, such as `spills`; any
+    /// name will do, and `report` prints it. Candidates that were never tried belong in neither.
+    pub fn of(
+        times_us: impl IntoIterator<Item = f64>,
+        causes: impl IntoIterator<Item = impl ToString>,
+    ) -> Self {
+        let mut times: Vec<_> = times_us.into_iter().map(to_nanoseconds).collect();
+        times.sort_by(f64::total_cmp);
+        let spread = |last: usize| [0, 1, 2, 3, 4].map(|quarter| times[(quarter * last + 2) / 4]);
+        let mut rejected = BTreeMap::new();
+        causes.into_iter().for_each(|cause| *rejected.entry(cause.to_string()).or_default() += 1);
+        Self { timed: times.len() as u32, spread_us: times.len().checked_sub(1).map(spread), rejected }
+    }
+}
+
+/// Rounds microseconds as files store them. No timer here resolves less than a nanosecond.
+pub(super) fn to_nanoseconds(us: f64) -> f64 {
+    if us < 1e12 { (us * 1e3).round() / 1e3 } else { us }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,8 +172,10 @@ impl fmt::Display for Record {
             ("default_us", self.default_us),
         ];
         for (key, time) in times {
-            // No timer here resolves less than a nanosecond.
-            time.map_or(Ok(()), |time| line(formatter, key, (time * 1e3).round() / 1e3))?;
+            time.map_or(Ok(()), |time| line(formatter, key, to_nanoseconds(time)))?;
+        }
+        if self.candidates != Candidates::default() {
+            line(formatter, "candidates", &self.candidates)?;
         }
         line(formatter, "measured_on", &self.measured_on)
     }

@@ -24,7 +24,15 @@ fn tiled(block_k: u32) -> Config {
 fn record(workload: Workload) -> Record {
     let config = (&tiled(128)).into();
     let measured_on = Machine::new(GPU, target(), "13.0");
-    Record { workload, config, time_us: 10.0, runner_up_us: Some(11.5), default_us: None, measured_on }
+    Record {
+        workload,
+        config,
+        time_us: 10.0,
+        runner_up_us: Some(11.5),
+        default_us: None,
+        candidates: Candidates::default(),
+        measured_on,
+    }
 }
 
 fn edited(from: &str, to: &str) -> String {
@@ -56,6 +64,16 @@ fn a_file_is_sorted_and_reads_back() {
         text.replace('\n', "\r\n").replace("bf16", "BFloat16").replace("sm_90", "H100")
     );
     assert_eq!(Database::parse(untidy, "db").unwrap(), database);
+}
+
+#[test]
+fn a_search_is_summed_up_in_one_line() {
+    let candidates = Candidates::of([14.0, 10.00004, 30.0, 12.0, 11.5], ["wrong", "spills", "spills"]);
+    let database = Database::from_iter([Record { candidates, ..record(square(1024)) }]);
+    let line = "candidates = { timed = 5, spread_us = [10.0, 11.5, 12.0, 14.0, 30.0], \
+                rejected = { spills = 2, wrong = 1 } }\n";
+    assert!(database.to_string().contains(line), "{database}");
+    assert_eq!(Database::parse(database.to_string(), "db").unwrap(), database);
 }
 
 #[test]

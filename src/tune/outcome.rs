@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{inspect::Inspected, race::Timing};
 use crate::{
-    db::{Machine, Record},
+    db::{Candidates, Machine, Record},
     error::{Error, ErrorKind},
     kernels::Config,
     workload::Workload,
@@ -29,6 +29,13 @@ pub enum Cause {
     DoesNotCompile,
     Wrong,
     Failed,
+}
+
+impl Cause {
+    /// As files spell it.
+    fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().to_owned()
+    }
 }
 
 impl Rejection {
@@ -112,6 +119,10 @@ impl Outcome {
             time_us,
             runner_up_us: finalists.get(1).map(|&(_, us)| us),
             default_us: default.timing.final_us,
+            candidates: Candidates::of(
+                self.0.iter().filter_map(|it| it.timing.final_us.or(it.timing.heat_us)),
+                self.0.iter().filter_map(|it| Some(it.verdict.as_ref().err()?.cause.name())),
+            ),
             measured_on: machine.clone(),
         };
         Ok((config.clone(), record))
