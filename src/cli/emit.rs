@@ -2,11 +2,12 @@
 
 use clap::Args;
 
-use super::{artifacts::Pick, grid::Grid, options::Options, output};
+use super::{artifacts::Pick, options::Options, output};
 use crate::{
     error::{Result, error, suggestion},
     kernels::Config,
     render::render,
+    workload::Grid,
 };
 
 #[derive(Args, Debug)]

@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
-use super::{grid::Grid, options::Options, output};
+use super::{options::Options, output};
 use crate::{
     db::Choice,
     error::Result,
     kernels::{Family, families_for},
     plan::Step,
+    workload::Grid,
 };
 
 pub fn run(options: &Options, grid: &Grid) -> Result<()> {

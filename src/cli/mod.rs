@@ -6,7 +6,6 @@ mod doctor;
 mod emit;
 mod explain;
 mod gpu;
-mod grid;
 mod mask_file;
 mod merge;
 mod nvrtc;
@@ -24,7 +23,10 @@ use clap::{CommandFactory, Parser, Subcommand};
 use options::Options;
 use tracing::level_filters::LevelFilter;
 
-use crate::error::{Result, ensure};
+use crate::{
+    error::{Result, ensure},
+    workload::Grid,
+};
 
 /// Generates attention kernels for an NVIDIA GPU, measures them, and remembers the fastest.
 ///
@@ -47,7 +49,7 @@ enum Command {
     /// Print the CUDA source of a problem's kernel
     Emit(emit::Arguments),
     /// Show what dispatch picks for a problem, and why
-    Explain(grid::Grid),
+    Explain(Grid),
     /// Race every family on a problem, with its mask and without
     Probe(probe::Arguments),
     /// Check every kernel family against an f64 reference on this GPU

@@ -3,14 +3,14 @@
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{gpu::Gpu, grid::Grid, mask_file, options::Options, output};
+use super::{gpu::Gpu, mask_file, options::Options, output};
 use crate::{
     db::Dispatcher,
     error::{Result, ensure},
     kernels::{Config, families_for},
     tune::{self, Candidate, Job, Rejection, share_of_cells_skipped},
     verify::Inputs,
-    workload::{Mask, Workload},
+    workload::{Grid, Mask, Workload},
 };
 
 #[derive(Args, Debug)]

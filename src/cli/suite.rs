@@ -1,23 +1,15 @@
-//! Suites: lists of workloads, built in or from a file.
-
-use std::{collections::HashSet, path::Path};
+//! The flags that name a suite or a problem.
 
 use clap::Args;
-use include_dir::{Dir, include_dir};
-use serde::Deserialize;
-use toml::Spanned;
 
-use super::grid::{Grid, MAX_WORKLOADS};
+pub use crate::workload::suite::load;
 use crate::{
-    error::{Result, ensure, error, suggestion},
-    files,
-    workload::Workload,
+    error::Result,
+    workload::{
+        Grid, Workload,
+        suite::{distinct, names},
+    },
 };
-
-static BUILT_IN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/tuning/suites");
-
-const FORMAT: u32 = 1;
-const MAX_BYTES: u64 = 16 << 20;
 
 /// The problems that a command works on.
 #[derive(Args, Debug, Default, PartialEq)]
@@ -43,135 +35,4 @@ impl Selection {
 
 fn suite_help() -> String {
     format!("A suite file, or a built-in suite: {}. May be repeated", names().join(", "))
-}
-
-fn names() -> Vec<&'static str> {
-    let suites = BUILT_IN.files().filter_map(|file| file.path().to_str()?.strip_suffix(".toml"));
-    let mut names: Vec<_> = suites.collect();
-    names.sort_unstable();
-    names
-}
-
-/// A built-in suite, or else a file.
-pub fn load(suite: &str) -> Result<Vec<Workload>> {
-    let is_path = suite.contains(['/', '.']) || Path::new(suite).is_file();
-    if is_path && !names().contains(&suite) {
-        return parse(&files::read_limited(suite.as_ref(), MAX_BYTES)?, suite);
-    }
-    built_in(suite)
-}
-
-fn built_in(name: &str) -> Result<Vec<Workload>> {
-    let file = BUILT_IN.get_file(format!("{}.toml", name.trim().to_lowercase()));
-    let file =
-        file.ok_or_else(|| error!(Invalid, "unknown suite `{name}`; {}", suggestion(name, &names())))?;
-    parse(file.contents(), &format!("suite {name}"))
-}
-
-fn parse(bytes: &[u8], name: &str) -> Result<Vec<Workload>> {
-    #[derive(Deserialize)]
-    struct Header {
-        format: Option<u32>,
-    }
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Document {
-        #[serde(rename = "format")]
-        _format: Option<u32>,
-        #[serde(default)]
-        include: Vec<Spanned<String>>,
-        #[serde(default)]
-        problem: Vec<Spanned<Grid>>,
-    }
-    let text = files::as_utf8(bytes, name)?.trim_start_matches('\u{feff}');
-    if files::parse_toml::<Header>(text, name)?.format.is_some() {
-        files::check_format(text, name, FORMAT)?;
-    }
-    let document: Document = files::parse_toml(text, name)?;
-
-    let included = document.include.iter().map(|suite| (suite.span(), built_in(suite.get_ref())));
-    let own = document.problem.iter().map(|grid| (grid.span(), grid.get_ref().workloads()));
-    let mut workloads = Vec::new();
-    for (span, part) in included.chain(own) {
-        let line = || files::line_at(text.as_bytes(), span.start);
-        workloads.extend(part.map_err(|cause| error!(File, "{name}, line {}: {cause}", line()))?);
-        ensure!(workloads.len() <= MAX_WORKLOADS, File, "{name} has over {MAX_WORKLOADS} problems; split it");
-    }
-    ensure!(!workloads.is_empty(), File, "{name} has no problems; add a [[problem]] table");
-    Ok(distinct(workloads))
-}
-
-fn distinct(mut workloads: Vec<Workload>) -> Vec<Workload> {
-    let mut seen = HashSet::new();
-    workloads.retain(|workload| seen.insert(*workload));
-    workloads
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const SMALL: &str = "[[problem]]\nbatch = 2\nheads = 8\nlen_q = [64, 128]\nhead_dim = 32\n";
-
-    fn shapes(text: &str) -> Vec<String> {
-        parse(text.as_bytes(), "mine").unwrap().iter().map(Workload::to_string).collect()
-    }
-
-    #[test]
-    fn every_built_in_suite_loads() {
-        for name in names() {
-            assert!(!load(name).unwrap().is_empty(), "{name}");
-        }
-    }
-
-    #[test]
-    fn dense_keeps_tokens_and_hidden_size_fixed_and_is_part_of_the_default() {
-        let (dense, default) = (load("dense").unwrap(), load("default").unwrap());
-        assert_eq!(dense.len(), 18);
-        for workload in dense {
-            assert_eq!((workload.batch * workload.len_q, workload.heads * workload.head_dim), (16384, 2048));
-            assert!(default.contains(&workload));
-        }
-    }
-
-    #[test]
-    fn lists_multiply_out_and_repeats_count_once() {
-        assert_eq!(
-            shapes(&format!("{SMALL}heads_kv = 2\ncausal = [false, true]\n{SMALL}heads_kv = 2")),
-            [
-                "bf16 b2 h8/2 s64 d32",
-                "bf16 b2 h8/2 s128 d32",
-                "bf16 b2 h8/2 s64 d32 causal",
-                "bf16 b2 h8/2 s128 d32 causal"
-            ]
-        );
-    }
-
-    #[test]
-    fn other_spellings_mean_the_same() {
-        let untidy =
-            format!("\u{feff}format = 1\n{SMALL}dtype = ' BFloat16'\ncausal = 'FALSE'").replace('\n', "\r\n");
-        assert_eq!(shapes(&untidy), shapes(SMALL));
-    }
-
-    #[test]
-    fn mistakes_are_named_with_their_line() {
-        let thousand = format!("{:?}", (1..=1000).collect::<Vec<_>>());
-        for (text, words) in [
-            (format!("{SMALL}casual = true"), "line 6: unknown key `casual`; did you mean `causal`?"),
-            (format!("{SMALL}dtype = 'bf61'"), "line 6: cannot use \"bf61\""),
-            (format!("{SMALL}len_k = -1"), "line 6: cannot use -1"),
-            (format!("{SMALL}len_k = []"), "line 6: the list is empty"),
-            (format!("{SMALL}{SMALL}heads_kv = 3"), "line 6: Q has 8 heads and K has 3"),
-            (format!("{SMALL}len_k = 0"), "line 1: len_k is 0"),
-            (format!("{SMALL}tokens = 4096"), "one of batch and tokens"),
-            (format!("{SMALL}len_k = {thousand}\nhead_dim_v = {thousand}"), "over 100000 problems"),
-            ("include = ['dens']".to_owned(), "line 1: unknown suite `dens`; did you mean `dense`?"),
-            ("format = 2\nnew_key = 1".to_owned(), "has format 2"),
-            (String::new(), "has no problems"),
-        ] {
-            let message = parse(text.as_bytes(), "mine").unwrap_err().to_string();
-            assert!(message.starts_with("mine") && message.contains(words), "{message}");
-        }
-    }
 }

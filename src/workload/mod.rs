@@ -1,9 +1,12 @@
 //! A problem as files and command lines spell it: sizes and kinds, with no strides or scales.
 
+mod grid;
 mod mask;
+pub mod suite;
 
 use std::fmt;
 
+pub use grid::Grid;
 pub use mask::{Fill, Mask, MaskTensor, Pattern};
 use serde::{Deserialize, Serialize};
 

@@ -2,74 +2,74 @@
 
 use std::{fmt::Display, str::FromStr};
 
-use clap::Args;
 use serde::{Deserialize, Deserializer, de::Error as _};
 
+use super::{Mask, Workload};
 use crate::{
     error::{Result, ensure, error},
     problem::DType,
-    workload::{Mask, Workload},
 };
 
 pub const MAX_WORKLOADS: usize = 100_000;
 
 /// An empty list is a field that was not given.
-#[derive(Args, Clone, Debug, Default, Deserialize, PartialEq)]
-#[command(next_help_heading = "Problem")]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[cfg_attr(feature = "cli", derive(clap::Args))]
+#[cfg_attr(feature = "cli", command(next_help_heading = "Problem"))]
 #[serde(default, deny_unknown_fields)]
 pub struct Grid {
     /// Batch entries [default: 4]
-    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     batch: Vec<u32>,
 
     /// In place of --batch: batch × len_q
-    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     tokens: Vec<u32>,
 
     /// Query heads [default: 16]
-    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     heads: Vec<u32>,
 
     /// In place of --heads: heads × head_dim
-    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     hidden: Vec<u32>,
 
     /// Heads of K and V [default: as Q]
-    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     heads_kv: Vec<u32>,
 
     /// Queries [default: 4096]
-    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     len_q: Vec<u32>,
 
     /// Keys [default: as queries]
-    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     len_k: Vec<u32>,
 
     /// Head dim of Q and K [default: 128]
-    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     head_dim: Vec<u32>,
 
     /// Head dim of V [default: as Q]
-    #[arg(long, value_name = "N", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     head_dim_v: Vec<u32>,
 
     /// fp16, bf16 or fp32 [default: bf16]
-    #[arg(long, value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     dtype: Vec<DType>,
 
     /// e4m3 or e5m2, for K and V in 8 bits [default: as Q]
-    #[arg(long, value_name = "DTYPE", value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "DTYPE", value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     kv_dtype: Vec<DType>,
 
@@ -78,37 +78,37 @@ pub struct Grid {
     /// Rules: window:W, window:BEFORE:AFTER, key-lengths. Tensors: all-true, window-tensor:W,
     /// causal-tensor, padding, documents:N, random, bias; boolean unless followed by :additive or :min.
     /// For probe, a part may also be a safetensors file: FILE.safetensors or FILE.safetensors:TENSOR.
-    #[arg(long, value_delimiter = ',')]
+    #[cfg_attr(feature = "cli", arg(long, value_delimiter = ','))]
     #[serde(deserialize_with = "values")]
     pub mask: Vec<String>,
 
     /// Query i sees keys 0 to i
-    #[arg(long, value_name = "BOOL", value_delimiter = ',')]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
+    #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
     #[serde(deserialize_with = "values")]
     causal: Vec<bool>,
 
     /// Scores pass through tanh
-    #[arg(long, value_name = "BOOL", value_delimiter = ',')]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
+    #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
     #[serde(deserialize_with = "values")]
     softcap: Vec<bool>,
 
     /// Some weights are dropped
-    #[arg(long, value_name = "BOOL", value_delimiter = ',')]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
+    #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
     #[serde(deserialize_with = "values")]
     dropout: Vec<bool>,
 
     /// The gradients of Q, K and V, in place of the output
-    #[arg(long, value_name = "BOOL", value_delimiter = ',')]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
+    #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
     #[serde(deserialize_with = "values")]
     backward: Vec<bool>,
 
     /// Backward gives the same bits every time, as forward always does
-    #[arg(long, value_name = "BOOL", value_delimiter = ',')]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
+    #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
     #[serde(deserialize_with = "values")]
     deterministic: Vec<bool>,
 }
