@@ -3,11 +3,12 @@
 //! An entry is a checksum, the length of the compiler's log, the log and the cubin.
 
 use std::{
-    fs,
+    env, fs,
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+    time::SystemTime,
 };
 
 use blake3::Hash;
@@ -23,21 +24,39 @@ use crate::{
 };
 
 const MAX_ENTRY_BYTES: u64 = 64 << 20;
+const DEFAULT_LIMIT_MIB: u64 = 1024;
+/// How the name of an entry starts until it is whole.
+const PARTIAL: &str = ".tmp";
 
 /// Never fails for the disk's sake: a damaged entry is rebuilt, and one that cannot be written
-/// stays in memory.
+/// stays in memory. Past its limit, the entries that were used longest ago go.
 #[derive(Debug)]
 pub struct Cache {
     root: Option<PathBuf>,
     /// Made and checked on first use.
     folder: OnceLock<Option<PathBuf>>,
     unwritten: Mutex<HashMap<Hash, Cubin>>,
+    limit_bytes: u64,
+    /// How much more may be stored before the folder is measured again.
+    allowance: Mutex<u64>,
+}
+
+/// One of our files in the folder.
+pub struct Entry {
+    path: PathBuf,
+    pub bytes: u64,
+    used: SystemTime,
 }
 
 impl Cache {
     /// A cache under `root`, or in memory alone.
     pub fn new(root: Option<PathBuf>) -> Self {
-        Self { root, folder: OnceLock::new(), unwritten: Mutex::default() }
+        let (unwritten, allowance) = Default::default();
+        Self { root, folder: OnceLock::new(), unwritten, limit_bytes: limit_bytes(), allowance }
+    }
+
+    pub fn limit_bytes(&self) -> u64 {
+        self.limit_bytes
     }
 
     /// The launch's kernel, compiled if it has to be.
@@ -62,6 +81,55 @@ impl Cache {
         self.folder.get_or_init(open).as_deref()
     }
 
+    /// Files with other names are not ours to count or remove.
+    pub fn entries(&self) -> Vec<Entry> {
+        let entry = |found: fs::DirEntry| {
+            let name = found.file_name().into_string().ok()?;
+            let file = found.metadata().ok()?;
+            let is_ours = file.is_file() && (Hash::from_hex(&name).is_ok() || name.starts_with(PARTIAL));
+            is_ours.then_some(Entry { path: found.path(), bytes: file.len(), used: file.modified().ok()? })
+        };
+        self.folder().into_iter().flat_map(fs::read_dir).flatten().flatten().filter_map(entry).collect()
+    }
+
+    /// Removes entries, the least recently used first, until the rest take at most `bytes`.
+    pub fn shrink_to(&self, bytes: u64) -> io::Result<()> {
+        let mut entries = self.entries();
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.used));
+        let mut total = 0;
+        for entry in entries {
+            total += entry.bytes.max(1);
+            if total > bytes {
+                files::remove_if_there(&entry.path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Listing a full cache takes a while, so each listing makes room for many entries.
+    fn make_room(&self, bytes: u64) -> io::Result<()> {
+        let mut allowance = self.allowance.lock().unwrap_or_else(PoisonError::into_inner);
+        if *allowance < bytes {
+            let room = bytes.max(self.limit_bytes / 32);
+            let rest = self.limit_bytes.checked_sub(room);
+            self.shrink_to(rest.ok_or_else(|| io::Error::other("it is larger than SDPA_TUNE_CACHE_MIB"))?)?;
+            *allowance = room;
+        }
+        *allowance -= bytes;
+        Ok(())
+    }
+
+    /// With no wait for the disk: the checksum catches what a crash leaves.
+    fn store(&self, path: &Path, entry: &[u8]) -> io::Result<()> {
+        let folder = path.parent().unwrap_or(path);
+        make_private(folder)?;
+        self.make_room(entry.len() as u64)?;
+        let mut file = tempfile::NamedTempFile::with_prefix_in(PARTIAL, folder)?;
+        file.write_all(entry)?;
+        file.persist(path)?;
+        Ok(())
+    }
+
     fn get_or_build(
         &self,
         fingerprint: &str,
@@ -73,13 +141,12 @@ impl Cache {
             return Ok(cubin.clone());
         }
         let path = self.folder().map(|folder| folder.join(key.to_hex().as_str()));
-        let stored = path.as_ref().and_then(|path| files::read_limited(path, MAX_ENTRY_BYTES).ok());
-        if let Some(cubin) = stored.and_then(|entry| decode(&key, &entry)) {
+        if let Some(cubin) = path.as_ref().and_then(|path| fetch(path, &key)) {
             return Ok(cubin);
         }
         let cubin = build()?;
         let warn = |cause: &io::Error| tracing::info!("keeping a kernel in memory: {cause}");
-        if path.is_none_or(|path| store(&path, &encode(&key, &cubin)).inspect_err(warn).is_err()) {
+        if path.is_none_or(|path| self.store(&path, &encode(&key, &cubin)).inspect_err(warn).is_err()) {
             self.unwritten().insert(key, cubin.clone());
         }
         Ok(cubin)
@@ -103,14 +170,23 @@ fn make_private(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// With no wait for the disk: the checksum catches what a crash leaves.
-fn store(path: &Path, entry: &[u8]) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    make_private(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(entry)?;
-    file.persist(path)?;
-    Ok(())
+fn limit_bytes() -> u64 {
+    let asked = env::var("SDPA_TUNE_CACHE_MIB").ok().filter(|asked| !asked.is_empty());
+    let mebibytes = asked.map_or(DEFAULT_LIMIT_MIB, |asked| {
+        asked.trim().parse().unwrap_or_else(|_| {
+            tracing::warn!("SDPA_TUNE_CACHE_MIB is `{asked}`, not a whole number; using {DEFAULT_LIMIT_MIB}");
+            DEFAULT_LIMIT_MIB
+        })
+    });
+    mebibytes.saturating_mul(1 << 20)
+}
+
+/// The entry's cubin if it is sound, which then counts as just used.
+fn fetch(path: &Path, key: &Hash) -> Option<Cubin> {
+    let cubin = decode(key, &files::read_limited(path, MAX_ENTRY_BYTES).ok()?)?;
+    // A cache that cannot be written still serves.
+    let _ = fs::File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+    Some(cubin)
 }
 
 /// The checksum is keyed, so an entry under the wrong name is damaged too.
@@ -169,6 +245,40 @@ mod tests {
                 assert_eq!(fs::read(&path).unwrap(), whole);
             }
         }
+    }
+
+    #[test]
+    fn past_the_limit_the_least_recently_used_go() {
+        let root = tempfile::tempdir().unwrap();
+        let cache = Cache { limit_bytes: 10_000, ..Cache::new(Some(root.path().into())) };
+        let stranger = cache.folder().unwrap().join("notes");
+        fs::write(&stranger, [0; 20_000]).unwrap();
+        let source = |number: usize| format!("{number:1000}");
+        for number in 1..30 {
+            // A file's time is only as fine as the kernel's tick.
+            std::thread::sleep(std::time::Duration::from_millis(12));
+            assert!(builds(&cache, "13.0", &source(number)));
+            assert!(!builds(&cache, "13.0", &source(1)));
+            assert!(cache.entries().iter().map(|entry| entry.bytes).sum::<u64>() <= 10_000);
+        }
+        assert!(!builds(&cache, "13.0", &source(25)) && builds(&cache, "13.0", &source(2)));
+
+        let (held, huge) = (cache.entries().len(), "x".repeat(10_000));
+        assert!(builds(&cache, "13.0", &huge) && !builds(&cache, "13.0", &huge));
+        assert_eq!(cache.entries().len(), held);
+        cache.shrink_to(0).unwrap();
+        assert!(cache.entries().is_empty() && stranger.exists());
+    }
+
+    #[test]
+    fn a_plain_copy_serves() {
+        let [first, second] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let (cache, copy) = (Cache::new(Some(first.path().into())), second.path().join("kernels"));
+        builds(&cache, "13.0", "a");
+        fs::DirBuilder::new().mode(0o755).create(&copy).unwrap();
+        let entry = cache.entries().remove(0).path;
+        fs::write(copy.join(entry.file_name().unwrap()), fs::read(entry).unwrap()).unwrap();
+        assert!(!builds(&Cache::new(Some(second.path().into())), "13.0", "a"));
     }
 
     #[test]

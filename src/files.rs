@@ -3,6 +3,7 @@
 use std::{
     env, fs,
     io::{self, Read, Write},
+    iter,
     path::{Path, PathBuf},
 };
 
@@ -40,6 +41,7 @@ pub fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
     // A pipe has no length to check beforehand.
     let stated = file.metadata().map_err(unreadable)?.len();
     if stated <= limit {
+        bytes.reserve_exact(stated as usize);
         file.take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)?;
     }
     ensure!(stated.max(bytes.len() as u64) <= limit, File, "{name} is over {} MiB; split it", limit >> 20);
@@ -50,10 +52,12 @@ pub fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
 /// its permissions, and a link stays a link.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     let replace = || -> io::Result<()> {
-        let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let path = follow_links(path);
         let folder = create_parent(&path)?;
         // Created by hand, as a temporary file would otherwise ignore the umask and be private.
-        let mut file = tempfile::Builder::new().make_in(folder, |name| fs::File::create_new(name))?;
+        let mut file = tempfile::Builder::new()
+            .prefix(&partial_prefix(&path))
+            .make_in(folder, |name| fs::File::create_new(name))?;
         if let Ok(old) = fs::metadata(&path) {
             if !old.is_file() {
                 return Err(io::Error::other("it is not a regular file"));
@@ -66,6 +70,46 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
         Ok(())
     };
     replace().map_err(|cause| error!(File, "cannot write {}: {cause}", path.display()))
+}
+
+/// How the name of a file's replacement starts until it is whole.
+fn partial_prefix(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    // A hash, as the name may be as long as names can be.
+    format!(".sdpa-tune-partial-{}-", &blake3::hash(name).to_hex()[..8])
+}
+
+/// The file that `path` stands for, whether or not it exists yet.
+fn follow_links(path: &Path) -> PathBuf {
+    const MOST_LINKS: usize = 40;
+    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS).last().unwrap_or_default()
+}
+
+/// Waits for the turn to replace a file, which lasts until the result is dropped or the process ends.
+pub fn lock(path: &Path) -> Result<fs::File> {
+    let lock = || -> io::Result<fs::File> {
+        let path = follow_links(path);
+        let folder = create_parent(&path)?;
+        // Another file, as replacing this one would drop a lock on it.
+        let beside = folder.join(format!(".{}.lock", path.file_name().unwrap_or_default().display()));
+        // Reading is enough where another user made the lock file.
+        let file = fs::File::options().append(true).create(true).open(&beside);
+        let file = file.or_else(|cause| fs::File::open(&beside).map_err(|_| cause))?;
+        file.lock()?;
+        // Nobody else is writing, so these are what killed writers left.
+        let (names, prefix) = (fs::read_dir(folder).into_iter().flatten().flatten(), partial_prefix(&path));
+        for left in names.filter(|it| it.file_name().as_encoded_bytes().starts_with(prefix.as_bytes())) {
+            let _ = fs::remove_file(left.path());
+        }
+        Ok(file)
+    };
+    lock().map_err(|cause| error!(File, "cannot write {}: {cause}", path.display()))
+}
+
+pub fn remove_if_there(path: &Path) -> io::Result<()> {
+    fs::remove_file(path)
+        .or_else(|cause| if cause.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(cause) })
 }
 
 /// The folder that holds `path`, made if it is missing.
@@ -146,9 +190,9 @@ mod tests {
     fn replacing_keeps_the_link_and_the_mode() {
         let folder = tempfile::tempdir().unwrap();
         let (file, link) = (folder.path().join("new/file"), folder.path().join("link"));
-        write_atomically(&file, b"old").unwrap();
+        symlink("new/file", &link).unwrap();
+        write_atomically(&link, b"old").unwrap();
         fs::set_permissions(&file, fs::Permissions::from_mode(0o640)).unwrap();
-        symlink(&file, &link).unwrap();
         write_atomically(&link, b"new").unwrap();
         assert_eq!(fs::read(&file).unwrap(), b"new");
         assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o640);

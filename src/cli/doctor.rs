@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{nvrtc, options::Options, output};
+use super::{cache, options::Options, output};
 use crate::{
     bundle::Bundle,
     cuda::{Compiler, Device, driver_version},
@@ -24,10 +24,7 @@ pub fn run(options: &Options) -> Result<()> {
     let compiler = device.as_ref().map_or_else(|_| Compiler::load(), Device::compiler);
     checks.push(("NVRTC", compiler.map(|it| format!("{} at {}", it.version(), it.path().display()))));
 
-    let cache = nvrtc::cache().folder().map(|folder| folder.display().to_string());
-    let uncached =
-        || error!(File, "kernels stay in memory; set SDPA_TUNE_CACHE to a folder that only you can write");
-    checks.push(("cache", cache.ok_or_else(uncached)));
+    checks.push(("cache", cache::folder().map(|folder| folder.display().to_string())));
     let user = options.database_path().and_then(|path| {
         Ok(format!("{}: {}", path.display(), survey(&options.database()?, &path.display().to_string())?))
     });

@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod bundle;
+mod cache;
 mod doctor;
 mod emit;
 mod explain;
@@ -58,6 +59,8 @@ enum Command {
     Bundle(bundle::Arguments),
     /// Add the records of other databases to yours
     Merge(merge::Arguments),
+    /// Show, clear or fill the cache of compiled kernels
+    Cache(cache::Arguments),
     /// Check the driver, the GPUs, NVRTC and our files
     Doctor,
     /// Print a completion script for a shell
@@ -123,6 +126,7 @@ fn run(CommandLine { command, options, tune }: CommandLine) -> Result<()> {
         Some(Command::Verify(arguments)) => verify::run(&options, &arguments),
         Some(Command::Bundle(arguments)) => bundle::run(&options, &arguments),
         Some(Command::Merge(arguments)) => merge::run(&options, &arguments),
+        Some(Command::Cache(arguments)) => cache::run(&options, &arguments),
         Some(Command::Doctor) => doctor::run(&options),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

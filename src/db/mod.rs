@@ -8,8 +8,8 @@ mod tests;
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
-    fmt, fs,
-    path::{Path, PathBuf},
+    fmt,
+    path::Path,
     sync::{Arc, LazyLock},
 };
 
@@ -20,7 +20,7 @@ use serde::Deserialize;
 
 use crate::{
     arch::Arch,
-    error::{Result, error},
+    error::{Result, ensure},
     files,
     workload::Workload,
 };
@@ -90,10 +90,18 @@ impl Database {
     /// Reads the file, changes it and replaces it, while other processes wait to do the same. A
     /// file that does not parse is left as it is.
     pub fn update(path: &Path, change: impl FnOnce(&mut Self)) -> Result<()> {
-        let _lock = lock(path).map_err(|cause| error!(File, "cannot write {}: {cause}", path.display()))?;
+        let _turn = files::lock(path)?;
         let mut database = Self::read_or_empty(path)?;
         change(&mut database);
-        files::write_atomically(path, database.to_string().as_bytes())
+        let text = database.to_string();
+        ensure!(
+            text.len() as u64 <= MAX_BYTES,
+            File,
+            "{} would be over {} MiB, and is left as it was; name another with --db",
+            path.display(),
+            MAX_BYTES >> 20
+        );
+        files::write_atomically(path, text.as_bytes())
     }
 
     /// Adds a new measurement, in place of any earlier one.
@@ -138,18 +146,6 @@ impl Database {
 
 fn key(record: &Record) -> (Arch, String, Workload) {
     (record.measured_on.arch, record.measured_on.gpu.clone(), record.workload)
-}
-
-/// Locks a hidden file beside the database, as replacing the database would drop a lock on it.
-fn lock(path: &Path) -> std::io::Result<fs::File> {
-    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-    let name = format!(".{}.lock", path.file_name().unwrap_or_default().display());
-    let beside: PathBuf = files::create_parent(&path)?.join(name);
-    // Reading is enough where another user made the lock file.
-    let file = fs::File::options().append(true).create(true).open(&beside);
-    let file = file.or_else(|cause| fs::File::open(&beside).map_err(|_| cause))?;
-    file.lock()?;
-    Ok(file)
 }
 
 impl FromIterator<Record> for Database {

@@ -1,0 +1,103 @@
+//! `sdpa-tune cache`: the compiled kernels on disk.
+
+use std::{path::Path, sync::Arc};
+
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::{nvrtc, options::Options, output, suite::Selection};
+use crate::{
+    error::{Result, ensure, error},
+    kernels,
+    tune::{Builder, about},
+    verify::Check,
+};
+
+#[derive(Args, Debug)]
+#[group(skip)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(Debug, Subcommand)]
+enum Action {
+    /// Remove every compiled kernel
+    Clear,
+    /// Compile ahead of time, with no GPU; a copy of the folder serves any machine with the same NVRTC
+    Fill(Box<Fill>),
+}
+
+#[derive(Args, Debug)]
+struct Fill {
+    /// Every config that tuning may try on the problems, besides the one that dispatch picks
+    #[arg(long)]
+    candidates: bool,
+
+    /// The kernels of `verify`, or of its checks whose name contains FILTER; may be repeated
+    #[arg(long, value_name = "FILTER", num_args = 0..=1, default_missing_value = "")]
+    verify: Vec<String>,
+
+    #[command(flatten)]
+    selection: Selection,
+}
+
+pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
+    let (cache, folder) = (nvrtc::cache(), folder()?.display().to_string());
+    match &arguments.action {
+        None => {}
+        Some(Action::Clear) => {
+            cache.shrink_to(0).map_err(|cause| error!(File, "cannot clear {folder}: {cause}"))?
+        }
+        Some(Action::Fill(fill)) => fill.run(options)?,
+    }
+    let (entries, limit) = (cache.entries(), cache.limit_bytes());
+    let bytes = entries.iter().map(|entry| entry.bytes).sum();
+    if options.json {
+        let summary =
+            json!({ "folder": folder, "kernels": entries.len(), "bytes": bytes, "limit_bytes": limit });
+        return output::print_json(&summary);
+    }
+    let (kernels, size) = (output::count(entries.len(), "kernel"), output::size(bytes));
+    output::print(format_args!("{folder} holds {kernels}: {size} of at most {} MiB.", limit >> 20))
+}
+
+pub fn folder() -> Result<&'static Path> {
+    let uncached =
+        || error!(File, "kernels stay in memory; set SDPA_TUNE_CACHE to a folder that only you can write");
+    nvrtc::cache().folder().ok_or_else(uncached)
+}
+
+impl Fill {
+    fn run(&self, options: &Options) -> Result<()> {
+        let (workloads, gpu) = (self.selection.workloads()?.unwrap_or_default(), options.find_gpu()?);
+        ensure!(
+            !workloads.is_empty() || !self.verify.is_empty() && !self.candidates,
+            Invalid,
+            "there is nothing to compile; give --suite, a problem or --verify"
+        );
+        let (dispatcher, mut programs) = (options.dispatcher(&gpu)?, Vec::new());
+        for workload in workloads.iter().flat_map(|workload| [workload.forward(), *workload]) {
+            let choice = dispatcher.lookup(&workload.problem()?, None);
+            programs.push(choice.map_err(|cause| about(&workload, &cause))?.program.clone());
+        }
+        for workload in workloads.iter().filter(|_| self.candidates) {
+            let problem = workload.problem()?;
+            for config in kernels::candidates(&problem, &gpu.target)? {
+                programs.push(Arc::new(kernels::program(&problem, &config, &gpu.target)?));
+            }
+        }
+        for filter in &self.verify {
+            let mut checks = Check::all(gpu.target.arch)?;
+            checks.retain(|check| check.name().contains(filter));
+            ensure!(!checks.is_empty(), Invalid, "no check has `{filter}` in its name");
+            programs.extend(checks.iter().flat_map(Check::program).map(Arc::new));
+        }
+
+        let builder = Builder::new(gpu.toolchain()?, programs.iter().map(Arc::as_ref));
+        output::note(format_args!("Compiling {}.", output::count(builder.kernel_count(), "kernel")));
+        let progress = output::progress(builder.kernel_count());
+        builder.compile_all(|| progress.inc(1));
+        programs.iter().try_for_each(|program| builder.build(program).map(drop))
+    }
+}
