@@ -23,7 +23,15 @@ fn common_workloads() -> Vec<Workload> {
             Workload { len_q: 1, heads_kv: 4, ..prefill(DType::Bf16, head_dim) },
         ]
     });
-    in_half_precision.chain([64, 128].map(|head_dim| prefill(DType::F32, head_dim))).collect()
+    let forward = in_half_precision.chain([64, 128].map(|head_dim| prefill(DType::F32, head_dim)));
+    let backward = forward.clone().filter(|it| it.len_q > 1).map(|it| Workload { backward: true, ..it });
+    let dropping = Workload { dropout: true, causal: true, ..prefill(DType::Bf16, 64) };
+    let training = [
+        dropping,
+        Workload { backward: true, ..dropping },
+        Workload { backward: true, deterministic: true, ..prefill(DType::Bf16, 128) },
+    ];
+    forward.chain(backward).chain(training).collect()
 }
 
 #[test]
@@ -34,7 +42,7 @@ fn every_default_compiles_without_spills_for_every_architecture() {
         for target in Arch::all().map(Target::typical) {
             for workload in common_workloads() {
                 let problem = workload.problem().unwrap();
-                if family.supports(&problem, &target).is_ok() {
+                if family.is_backward() == workload.backward && family.supports(&problem, &target).is_ok() {
                     served += 1;
                     let config = family.default_config(&problem, &target);
                     let name = format!("{} {workload} `{config}`", target.arch);

@@ -38,7 +38,7 @@ pub struct Inspector {
 impl Inspector {
     /// `out` has no gaps, and `cubin` is of [`SOURCE`].
     pub fn new(stream: &Stream, cubin: &[u8], out: &Layout, expected: &Expected) -> Result<Self> {
-        let rows: Vec<Row> = expected.rows().collect();
+        let rows: Vec<Row> = expected.outputs()[0].rows().collect();
         let sizes = [1, 1, rows.len() as u32, out.sizes[3]];
         let gathered = Layout::new(out.dtype, sizes, Layout::contiguous_strides(sizes), 16);
         let (program, findings_at) = program(&gathered, &stream.device().target());
@@ -69,7 +69,7 @@ impl Inspector {
         let (findings, rows) = bytes.split_at(FINDINGS_BYTES as usize);
         let [not_finite, digest] = bytemuck::pod_read_unaligned::<[u64; 2]>(findings);
         let row = |index| read_row(&self.gathered, rows, [0, 0, index]).collect();
-        let sampled = expected.check_rows((0..self.gathered.sizes[2]).map(row));
+        let sampled = expected.outputs()[0].check_rows((0..self.gathered.sizes[2]).map(row));
         let unwritten = format!("{not_finite} elements of the output are unwritten or not finite");
         Ok(match (sampled, not_finite) {
             (Ok(accuracy), 0) => Ok(Inspected { error: accuracy.error, digest }),

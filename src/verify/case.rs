@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    inputs::{Inputs, Noise},
+    inputs::{Inputs, Noise, dropout_seed},
     tensor::HostTensor,
 };
 use crate::{
@@ -30,6 +30,8 @@ pub struct Case {
     pub twin: Option<ProblemBuilder>,
     /// Whether to run it with its mask prepared too, which must give the same bits.
     pub also_prepared: bool,
+    /// Whether a backward call is given a gradient of the log-sum-exp.
+    has_lse_grad: bool,
 }
 
 /// How a tensor lies in memory.
@@ -84,6 +86,7 @@ impl Case {
             is_huge: false,
             twin: None,
             also_prepared: false,
+            has_lse_grad: false,
         }
     }
 
@@ -129,6 +132,10 @@ impl Case {
         Self { key_lengths: key_lengths.to_vec(), ..self.change(ProblemBuilder::key_lengths) }
     }
 
+    pub fn with_lse_grad(self) -> Self {
+        Self { has_lse_grad: true, ..self }
+    }
+
     pub fn inputs(&self) -> Result<Inputs> {
         let problem = self.problem()?;
         let seed = blake3::hash(self.name.as_bytes()).as_bytes()[..8]
@@ -157,13 +164,20 @@ impl Case {
                 }
             })
         };
+        let optional = |operand| problem.layout(operand).map(|&layout| tensor(operand, layout));
+        let lse_sizes = [problem.batch(), problem.heads(), problem.len_q(), 1];
+        let lse = Layout::new(DType::F32, lse_sizes, Layout::contiguous_strides(lse_sizes), 4);
         Ok(Inputs {
             problem,
             q: tensor(Operand::Q, problem.q),
             k: tensor(Operand::K, problem.k),
             v: tensor(Operand::V, problem.v),
-            mask: problem.mask.map(|layout| tensor(Operand::Mask, layout)),
+            mask: optional(Operand::Mask),
             mask_summary: None,
+            seed: dropout_seed(seed),
+            out_grad: optional(Operand::OutGrad),
+            weights_grad: optional(Operand::WeightsGrad),
+            lse_grad: self.has_lse_grad.then(|| tensor(Operand::Out, lse)),
             key_lengths,
         })
     }

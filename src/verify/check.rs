@@ -1,8 +1,7 @@
-//! Runs one case under one config, on the GPU or on the tests' simulator, and judges the result.
+//! A case under one config, and all that is asked of it.
 
 use std::{
     collections::HashSet,
-    ops::Range,
     sync::{Arc, OnceLock},
 };
 
@@ -11,60 +10,18 @@ use rayon::prelude::*;
 use super::{
     case::Case,
     cases,
-    expected::{Accuracy, Expected, Mismatch},
+    expected::Expected,
     inputs::Inputs,
-    tensor::{POISON, decode_row, row_bytes, rows},
+    output::Accuracy,
+    run::{Backend, Runner, Stop, forward_program},
 };
 use crate::{
-    arch::{Arch, Target},
-    error::{Error, Result},
+    arch::Arch,
+    error::Result,
     kernels::{self, Config},
-    plan::{Launch, Program, Role},
-    problem::{Layout, Problem},
+    plan::Program,
+    problem::{Layout, Operand, Problem},
 };
-
-/// Why a check did not pass.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stop {
-    Failed(String),
-    Skipped(String),
-}
-
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
-
-impl From<Mismatch> for Stop {
-    fn from(mismatch: Mismatch) -> Self {
-        Self::Failed(mismatch.0)
-    }
-}
-
-/// One run of a program, on fresh [buffers](Inputs::buffers).
-pub struct Call<'a> {
-    pub program: &'a Program,
-    pub inputs: &'a Inputs,
-    pub with_stats: bool,
-    /// Picks the order of events, where the backend has a say in it.
-    pub seed: u64,
-    /// The bytes to hand back.
-    pub fetch: &'a [(Role, Range<u64>)],
-}
-
-/// Something that runs programs.
-pub trait Backend: Sync {
-    /// The GPU, if it is a real one. Only that is given huge cases.
-    fn hardware(&self) -> Option<Target> {
-        None
-    }
-
-    /// Does the slow part of a launch ahead of time.
-    fn compile(&self, launch: &Launch) -> Result<(), Stop>;
-
-    fn run(&self, call: &Call) -> Result<Vec<Vec<u8>>, Stop>;
-}
 
 /// A case, and its inputs and reference once some family's check has needed them.
 struct Shared {
@@ -94,8 +51,7 @@ impl Check {
         let mut checks = Vec::new();
         for case in cases::all() {
             let (problem, target) = (case.problem()?, case.target(arch));
-            let able = kernels::families()
-                .iter()
+            let able = kernels::families_for(&problem)
                 .filter(|it| problem.rows() > 0 && it.supports(&problem, &target).is_ok());
             let mut configs: Vec<_> =
                 able.map(|family| Ok(family.default_config(&problem, &target))).collect();
@@ -147,7 +103,11 @@ impl Check {
 
     /// Compiles all that these checks launch, side by side. A kernel that fails will fail its checks.
     pub fn compile_all<'a>(checks: impl IntoIterator<Item = &'a Self>, backend: &dyn Backend) -> usize {
-        let programs: Vec<_> = checks.into_iter().filter_map(|check| check.program().ok()).collect();
+        let programs = |check: &Self| -> Result<_> {
+            let case = &check.shared.case;
+            Ok([Some(check.program()?), forward_program(&case.problem()?, &case.target(check.arch))?])
+        };
+        let programs: Vec<_> = checks.into_iter().flat_map(programs).flatten().flatten().collect();
         let mut seen = HashSet::new();
         let launches: Vec<_> =
             programs.iter().flat_map(Program::launches).filter(|it| seen.insert(&it.kernel)).collect();
@@ -161,19 +121,22 @@ impl Check {
             (false, _) => self.run_small(backend, inputs, expected),
             (true, None) => Err(Stop::Skipped("too large to simulate".to_owned())),
             (true, Some(target)) => {
-                let program = kernels::program(&inputs.problem, self.config()?, &target)?;
-                check_sampled_rows(backend, &program, inputs, expected)
+                Runner { target, ..self.runner(backend)? }.check_sampled_rows(inputs, expected)
             }
         })
     }
 
-    /// Checks that two backends give the same output, but for rounding.
+    /// Checks that two backends give the same outputs, but for rounding.
     pub fn compare(&self, first: &dyn Backend, second: &dyn Backend) -> Result<Accuracy, Stop> {
         self.in_context(|inputs, expected| {
-            let program = self.program()?;
-            let outputs = [output(first, &program, inputs, 0)?, output(second, &program, inputs, 0)?];
-            Ok(expected.check_agreement(&outputs[0], &outputs[1])?)
+            let spans = |backend| self.runner(backend)?.outputs(inputs, expected, 0);
+            let pairs = expected.outputs().iter().zip(spans(first)?.into_iter().zip(spans(second)?));
+            Ok(Accuracy::worst_of(pairs.map(|(output, spans)| output.check_agreement(&spans.0, &spans.1)))?)
         })
+    }
+
+    fn runner<'a>(&'a self, backend: &'a dyn Backend) -> Result<Runner<'a>> {
+        Ok(Runner { backend, config: self.config()?, target: self.shared.case.target(self.arch) })
     }
 
     fn config(&self) -> Result<&Config> {
@@ -207,130 +170,60 @@ impl Check {
         inputs: &Inputs,
         expected: &Expected,
     ) -> Result<Accuracy, Stop> {
-        let (case, config, program) = (&self.shared.case, self.config()?, self.program()?);
-        let (out, accuracy) = check_all_rows(backend, &program, inputs, expected)?;
-        let same_bits = |program: &Program, inputs: &Inputs, what: &str| {
-            let other = output(backend, program, inputs, 1).map_err(|stop| stop.during(what))?;
-            expected.check(&other, None).map_err(|mismatch| Stop::from(mismatch).during(what))?;
-            (other == out).then_some(()).ok_or_else(|| Stop::Failed(format!("{what} gives other bits")))
+        let (case, runner) = (&self.shared.case, self.runner(backend)?);
+        let (first, accuracy) = runner.check_all_rows(inputs, expected)?;
+        let same_bits = |inputs: &Inputs, what: &str| {
+            let again = runner.outputs(inputs, expected, 1).map_err(|stop| stop.during(what))?;
+            expected.check(&again).map_err(|mismatch| Stop::from(mismatch).during(what))?;
+            let mut pairs = expected.outputs().iter().zip(first.iter().zip(&again));
+            match pairs.find(|(output, (first, again))| output.repeats && first != again) {
+                Some((output, _)) => Err(Stop::Failed(format!("{what} gives {:?} other bits", output.role))),
+                None => Ok(()),
+            }
         };
-        same_bits(&program, inputs, "a second run (with the next seed, and no statistics)")?;
+        // Simulating every backward call twice would take too long.
+        if backend.hardware().is_some() || expected.outputs().iter().all(|output| output.repeats) {
+            same_bits(inputs, "a second run (with the next seed, and no optional outputs)")?;
+        }
         if let Some(twin) = &case.twin {
             same_bits(
-                &kernels::program(&twin.build()?, config, &case.target(self.arch))?,
-                inputs,
+                &Inputs { problem: twin.build()?, mask: None, ..inputs.clone() },
                 "the call with no mask",
             )?;
         }
         if case.also_prepared {
-            let target = case.target(self.arch);
-            let inputs =
-                with_prepared_mask(backend, inputs, &target).map_err(|stop| stop.during("the scan"))?;
-            same_bits(&kernels::program(&inputs.problem, config, &target)?, &inputs, "the prepared call")?;
+            let prepared = runner.with_prepared_mask(inputs).map_err(|stop| stop.during("the scan"))?;
+            same_bits(&prepared, "the prepared call")?;
         }
         if let Some(target) = backend.hardware() {
-            let program = kernels::program(&inputs.problem, config, &target)?;
-            check_all_rows(backend, &program, inputs, expected)
-                .map_err(|stop| stop.during("the plan for all SMs"))?;
+            let checked = Runner { target, ..runner }.check_all_rows(inputs, expected);
+            checked.map_err(|stop| stop.during("the plan for all SMs"))?;
         }
         Ok(accuracy)
     }
 }
 
-impl Stop {
-    fn during(self, what: &str) -> Self {
-        match self {
-            Self::Failed(reason) => Self::Failed(format!("in {what}: {reason}")),
-            skipped => skipped,
-        }
-    }
-}
-
-fn output(backend: &dyn Backend, program: &Program, inputs: &Inputs, seed: u64) -> Result<Vec<u8>, Stop> {
-    let fetch = [(Role::Out, 0..inputs.problem.out.span_bytes())];
-    Ok(backend.run(&Call { program, inputs, with_stats: false, seed, fetch: &fetch })?.concat())
-}
-
-fn with_prepared_mask(backend: &dyn Backend, inputs: &Inputs, target: &Target) -> Result<Inputs, Stop> {
-    let program = &kernels::scan_program(&inputs.problem, target)?;
-    let fetch = [(Role::Workspace, 0..program.workspace_bytes)];
-    let summary = backend.run(&Call { program, inputs, with_stats: false, seed: 2, fetch: &fetch })?.concat();
-    let problem = Problem { mask_prepared: true, ..inputs.problem };
-    Ok(Inputs { problem, mask_summary: Some(summary), ..inputs.clone() })
-}
-
-fn check_all_rows(
-    backend: &dyn Backend,
-    program: &Program,
-    inputs: &Inputs,
-    expected: &Expected,
-) -> Result<(Vec<u8>, Accuracy), Stop> {
-    let problem = &inputs.problem;
-    let fetch = [(Role::Out, 0..problem.out.span_bytes()), (Role::Stats, 0..problem.stats_bytes())];
-    let mut fetched = backend.run(&Call { program, inputs, with_stats: true, seed: 0, fetch: &fetch })?;
-    let accuracy = expected.check(&fetched[0], Some(&fetched[1]))?;
-    check_gaps(&problem.out, &fetched[0])?;
-    Ok((fetched.swap_remove(0), accuracy))
-}
-
-fn check_sampled_rows(
-    backend: &dyn Backend,
-    program: &Program,
-    inputs: &Inputs,
-    expected: &Expected,
-) -> Result<Accuracy, Stop> {
-    let layout = &inputs.problem.out;
-    if layout.span_bytes() < 1 << 28 {
-        return Ok(expected.check(&output(backend, program, inputs, 0)?, None)?);
-    }
-    let fetch: Vec<_> = expected.rows().map(|row| (Role::Out, row_bytes(layout, row))).collect();
-    let fetched = backend.run(&Call { program, inputs, with_stats: false, seed: 0, fetch: &fetch })?;
-    Ok(expected.check_rows(fetched.iter().map(|bytes| decode_row(layout, bytes).collect()))?)
-}
-
-/// What lies between the output's elements belongs to someone else.
-fn check_gaps(layout: &Layout, span: &[u8]) -> Result<(), Mismatch> {
-    let mut gaps = span.to_vec();
-    for row in rows(layout).filter(|_| !layout.is_empty()) {
-        let Range { start, end } = row_bytes(layout, row);
-        for element in gaps[start as usize..end as usize].chunks_mut(layout.byte_strides()[3] as usize) {
-            element[..layout.dtype.bytes() as usize].fill(POISON);
-        }
-    }
-    let written = gaps.iter().position(|&byte| byte != POISON);
-    written.map_or(Ok(()), |at| {
-        Err(Mismatch(format!("byte {at} of the output is written, but is in no element")))
-    })
-}
-
 fn describe(problem: &Problem) -> String {
-    let tensors = [("q", problem.q), ("k", problem.k), ("v", problem.v), ("out", problem.out)];
-    let tensors = tensors.into_iter().chain(problem.mask.map(|mask| ("mask", mask)));
-    let lines = tensors.map(|(name, Layout { dtype, sizes, strides, alignment })| {
-        format!("\n    {name}: {dtype} {sizes:?}, strides {strides:?}, aligned to {alignment}")
-    });
-    let Problem { rules, scale, softcap, .. } = problem;
-    format!("scale {scale}, softcap {softcap:?}, {rules:?}{}", lines.collect::<String>())
+    use Operand::{K, KGrad, Mask, MaskGrad, Out, OutGrad, Q, QGrad, V, VGrad, Weights, WeightsGrad};
+    let line = |operand| {
+        let Layout { dtype, sizes, strides, alignment } = problem.layout(operand)?;
+        Some(format!("\n    {operand:?}: {dtype} {sizes:?}, strides {strides:?}, aligned to {alignment}"))
+    };
+    let lines = [Q, K, V, Out, Mask, Weights, OutGrad, WeightsGrad, QGrad, KGrad, VGrad, MaskGrad].map(line);
+    let Problem { rules, scale, softcap, dropout, .. } = problem;
+    let lines: String = lines.into_iter().flatten().collect();
+    format!("scale {scale}, softcap {softcap:?}, dropout {dropout}, {rules:?}{lines}")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{problem::DType, verify::HostTensor};
-
-    #[test]
-    fn a_store_between_rows_is_found() {
-        let layout = Layout::new(DType::F16, [1, 1, 2, 3], [0, 0, 5, 1], 16);
-        let mut span = HostTensor::from_fn(layout, |_| 1.0).period().to_vec();
-        assert!(check_gaps(&layout, &span).is_ok());
-        span[6] = 0;
-        assert!(check_gaps(&layout, &span).unwrap_err().0.starts_with("byte 6"));
-    }
 
     #[test]
     fn every_family_reads_a_summary_in_the_prepared_cases() {
         let mut families = HashSet::new();
-        for check in Check::all(Arch::SM_90).unwrap().iter().filter(|it| it.shared.case.also_prepared) {
+        let checks = Check::all(Arch::SM_90).unwrap();
+        for check in checks.iter().filter(|it| it.shared.case.also_prepared && it.config.is_ok()) {
             let scans = check.program().unwrap().launches().any(|it| it.kernel.name == "scan_mask");
             assert!(scans, "{} would ignore its summary", check.name());
             families.insert(check.config().unwrap().family().name());

@@ -1,9 +1,8 @@
 //! A call's buffers on the GPU.
 
-use std::ops::Range;
-
 use super::{
-    inputs::{Contents, Inputs},
+    expected::Piece,
+    inputs::{Contents, Inputs, Writer},
     tensor::POISON,
 };
 use crate::{
@@ -22,31 +21,33 @@ struct Allocation {
     role: Role,
     buffer: Buffer,
     offset: usize,
-    is_input: bool,
+    writer: Writer,
 }
 
 impl DeviceTensors {
-    /// Uploads the inputs, and poisons the output, the workspace and the statistics.
+    /// Uploads the inputs, and poisons all else. For a backward problem, next run its
+    /// [forward program](super::forward_program) on these addresses, with a workspace of its own.
     pub fn new(stream: &Stream, inputs: &Inputs, workspace_bytes: u64, with_stats: bool) -> Result<Self> {
         let allocate = |contents: Contents| {
             let offset = contents.misalignment as usize;
             let buffer = Buffer::new(stream.device(), offset + contents.bytes as usize)?;
-            if contents.is_input() {
+            if contents.writer == Writer::Host {
                 stream.write(&buffer, offset, contents.period)?;
                 stream.repeat(&buffer, offset, contents.period.len())?;
+            } else {
+                stream.fill(&buffer, POISON)?;
             }
-            Ok(Allocation { role: contents.role, buffer, offset, is_input: contents.is_input() })
+            Ok(Allocation { role: contents.role, buffer, offset, writer: contents.writer })
         };
-        let tensors = Self(
-            inputs.buffers(workspace_bytes, with_stats).into_iter().map(allocate).collect::<Result<_>>()?,
-        );
-        tensors.poison(stream)?;
-        Ok(tensors)
+        inputs.buffers(workspace_bytes, with_stats).into_iter().map(allocate).collect::<Result<_>>().map(Self)
     }
 
-    /// Makes all that a call writes NaN again.
+    /// Makes all that a call writes NaN again. What a backward call has from forward stays.
     pub fn poison(&self, stream: &Stream) -> Result<()> {
-        self.0.iter().filter(|it| !it.is_input).try_for_each(|it| stream.fill(&it.buffer, POISON))
+        self.0
+            .iter()
+            .filter(|it| it.writer == Writer::Call)
+            .try_for_each(|it| stream.fill(&it.buffer, POISON))
     }
 
     pub fn addresses(&self) -> Addresses {
@@ -54,11 +55,14 @@ impl DeviceTensors {
     }
 
     /// Once all work so far has run.
-    pub fn read(&self, stream: &Stream, role: Role, range: Range<u64>) -> Result<Vec<u8>> {
-        let allocation = self.allocation(role)?;
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        stream.read(&allocation.buffer, allocation.offset + range.start as usize, &mut bytes)?;
-        Ok(bytes)
+    pub fn read(&self, stream: &Stream, pieces: &[Piece]) -> Result<Vec<Vec<u8>>> {
+        let read = |(role, range): &Piece| {
+            let allocation = self.allocation(*role)?;
+            let mut bytes = vec![0; (range.end - range.start) as usize];
+            stream.read(&allocation.buffer, allocation.offset + range.start as usize, &mut bytes)?;
+            Ok(bytes)
+        };
+        pieces.iter().map(read).collect()
     }
 
     fn allocation(&self, role: Role) -> Result<&Allocation> {

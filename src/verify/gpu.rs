@@ -9,17 +9,19 @@ use std::{
 };
 
 use super::{
-    check::{Backend, Call, Check, Stop},
+    check::Check,
     device::DeviceTensors,
-    expected::Accuracy,
+    output::Accuracy,
+    run::{Backend, Call, Stop},
+    tensor::POISON,
 };
 use crate::{
     arch::Target,
     cache::Cache,
-    cuda::{Compiler, Device, Executable, Function, Stream},
+    cuda::{Buffer, Compiler, Device, Executable, Function, Stream},
     error::{ErrorKind, Result, ensure},
     files::cache_dir,
-    plan::{Kernel, Launch},
+    plan::{Kernel, Launch, Program, Role},
 };
 
 /// No case takes a second, even under compute-sanitizer.
@@ -82,13 +84,16 @@ impl Backend for Gpu {
     fn run(&self, call: &Call) -> Result<Vec<Vec<u8>>, Stop> {
         // Outside the lock, in case a kernel was not foreseen.
         let is_new = |launch: &&Launch| !self.state().functions.contains_key(&launch.kernel);
-        call.program.launches().filter(is_new).try_for_each(|launch| self.compile(launch))?;
+        let programs = call.forward.into_iter().chain([call.program]);
+        programs.flat_map(Program::launches).filter(is_new).try_for_each(|launch| self.compile(launch))?;
         let mut state = self.state();
         if state.is_lost {
             return Err(Stop::Skipped("an earlier kernel faulted or hung".to_owned()));
         }
-        let executable =
-            Executable::new(&self.device, call.program.clone(), |launch| self.function(&mut state, launch))?;
+        let mut load = |program: &Program| {
+            Executable::new(&self.device, program.clone(), |launch| self.function(&mut state, launch))
+        };
+        let (forward, executable) = (call.forward.map(&mut load).transpose()?, load(call.program)?);
         let tensors = match DeviceTensors::new(
             &state.stream,
             call.inputs,
@@ -100,18 +105,23 @@ impl Backend for Gpu {
             }
             tensors => tensors?,
         };
-        // SAFETY: the buffers are those of the program's problem, and live until the stream is idle.
-        let enqueued = unsafe { executable.run(state.stream.raw(), &tensors.addresses()) };
+        let workspace = Buffer::new(&self.device, call.forward.map_or(0, |it| it.workspace_bytes as usize))?;
+        state.stream.fill(&workspace, POISON)?;
+        let addresses = tensors.addresses();
+        let first =
+            forward.iter().map(|forward| (forward, addresses.with(Role::Workspace, workspace.address())));
+        let enqueued = first.chain([(&executable, addresses)]).try_for_each(|(executable, addresses)| {
+            // SAFETY: the buffers are those of the programs' problem, and live until the stream is idle.
+            unsafe { executable.run(state.stream.raw(), &addresses) }
+        });
         if let Err(error) = wait_with_limit(&state.stream) {
             state.is_lost = true;
             // Freeing memory or a kernel would wait for the hung one.
-            std::mem::forget((tensors, std::mem::take(&mut state.functions)));
+            std::mem::forget((tensors, workspace, std::mem::take(&mut state.functions)));
             return Err(error.into());
         }
         enqueued?;
-        let fetched =
-            call.fetch.iter().map(|(role, range)| tensors.read(&state.stream, *role, range.clone()));
-        Ok(fetched.collect::<Result<_>>()?)
+        Ok(tensors.read(&state.stream, call.fetch)?)
     }
 }
 

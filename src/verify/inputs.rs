@@ -1,5 +1,7 @@
 //! Seeded contents for a problem's tensors.
 
+use std::ops::Range;
+
 use super::tensor::{HostTensor, POISON, lowest};
 use crate::{
     error::Result,
@@ -9,7 +11,7 @@ use crate::{
     workload::{Fill, MaskTensor, Pattern, Workload},
 };
 
-/// Everything that a call reads.
+/// Everything that a call reads, but for what a [forward call](Self::forward) leaves a backward one.
 #[derive(Clone, Debug)]
 pub struct Inputs {
     pub problem: Problem,
@@ -21,6 +23,12 @@ pub struct Inputs {
     pub mask_summary: Option<Vec<u8>>,
     /// One for each batch entry, where the problem has that rule.
     pub key_lengths: Option<Vec<i32>>,
+    /// The seed and offset of dropout.
+    pub seed: [u64; 2],
+    pub out_grad: Option<HostTensor>,
+    pub weights_grad: Option<HostTensor>,
+    /// With one column. A backward call may do without.
+    pub lse_grad: Option<HostTensor>,
 }
 
 /// One buffer of a call, and what it holds beforehand.
@@ -32,12 +40,29 @@ pub struct Contents<'a> {
     pub period: &'a [u8],
     /// How far past a multiple of 16 its address must be, to be no better aligned than promised.
     pub misalignment: u32,
+    pub writer: Writer,
 }
 
-impl Contents<'_> {
-    pub fn is_input(&self) -> bool {
-        !matches!(self.role, Role::Out | Role::Stats | Role::Workspace)
-    }
+/// Who fills a buffer. One that the host does not fill starts as poison.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writer {
+    Host,
+    /// The forward call before a backward one.
+    Forward,
+    Call,
+}
+
+/// The tensors that a call writes, but for the statistics and the log-sum-exp.
+pub fn written(problem: &Problem) -> impl Iterator<Item = (Role, Layout)> {
+    let out = problem.backward.is_none().then_some((Role::Out, problem.out));
+    let others = [
+        (Role::Weights, Operand::Weights),
+        (Role::QGrad, Operand::QGrad),
+        (Role::KGrad, Operand::KGrad),
+        (Role::VGrad, Operand::VGrad),
+        (Role::MaskGrad, Operand::MaskGrad),
+    ];
+    out.into_iter().chain(others.into_iter().filter_map(|(role, it)| Some((role, *problem.layout(it)?))))
 }
 
 impl Inputs {
@@ -51,6 +76,7 @@ impl Inputs {
             }
             _ => normal(Operand::Mask, layout),
         };
+        let optional = |operand| problem.layout(operand).map(|&layout| normal(operand, layout));
         let key_length = |batch| padded_length(batch, problem.batch(), problem.len_k()) as i32;
         Self {
             problem: *problem,
@@ -60,7 +86,17 @@ impl Inputs {
             mask: problem.mask.map(mask),
             mask_summary: None,
             key_lengths: problem.rules.key_lengths.then(|| (0..problem.batch()).map(key_length).collect()),
+            seed: dropout_seed(seed),
+            out_grad: optional(Operand::OutGrad),
+            weights_grad: optional(Operand::WeightsGrad),
+            lse_grad: None,
         }
+    }
+
+    /// The inputs of the forward call that comes before a backward one.
+    pub fn forward(&self) -> Self {
+        let problem = Problem { backward: None, ..self.problem };
+        Self { problem, out_grad: None, weights_grad: None, lse_grad: None, ..self.clone() }
     }
 
     /// Like [`random`](Self::random), with the workload's own mask.
@@ -71,39 +107,70 @@ impl Inputs {
         Ok(inputs)
     }
 
-    /// Every buffer of a call. Those that it writes start as poison.
+    /// Every buffer of a call. A forward call gets those of the statistics and the log-sum-exp only
+    /// `with_stats`, or where it needs them.
     pub fn buffers(&self, workspace_bytes: u64, with_stats: bool) -> Vec<Contents<'_>> {
-        let aligned = |role, bytes, period| Contents { role, bytes, period, misalignment: 0 };
-        let tensor = |role, layout: &Layout, period| Contents {
-            misalignment: layout.alignment % 16,
-            ..aligned(role, layout.span_bytes(), period)
+        let problem = &self.problem;
+        let given = |role, period| Contents {
+            role,
+            bytes: <[u8]>::len(period) as u64,
+            period,
+            misalignment: 0,
+            writer: Writer::Host,
         };
-        let inputs = [(Role::Q, &self.q), (Role::K, &self.k), (Role::V, &self.v)];
-        let inputs = inputs.into_iter().chain(self.mask.iter().map(|mask| (Role::Mask, mask)));
+        let poisoned = |role, bytes, writer| Contents { bytes, writer, ..given(role, &[POISON]) };
+        let laid_out = |layout: &Layout, contents| Contents {
+            bytes: layout.span_bytes(),
+            misalignment: layout.alignment % 16,
+            ..contents
+        };
+        let tensors = [
+            (Role::Q, Some(&self.q)),
+            (Role::K, Some(&self.k)),
+            (Role::V, Some(&self.v)),
+            (Role::Mask, self.mask.as_ref()),
+            (Role::OutGrad, self.out_grad.as_ref()),
+            (Role::WeightsGrad, self.weights_grad.as_ref()),
+            (Role::LseGrad, self.lse_grad.as_ref()),
+        ];
+        let tensors = tensors.into_iter().filter_map(|(role, tensor)| Some((role, tensor?)));
         let mut buffers: Vec<_> =
-            inputs.map(|(role, input)| tensor(role, input.layout(), input.period())).collect();
-        if let Some(summary) = &self.mask_summary {
-            buffers.push(aligned(Role::MaskSummary, summary.len() as u64, summary));
+            tensors.map(|(role, it)| laid_out(it.layout(), given(role, it.period()))).collect();
+        buffers.extend(self.mask_summary.iter().map(|summary| given(Role::MaskSummary, summary)));
+        buffers.extend(self.key_lengths.iter().map(|it| given(Role::KeyLengths, bytemuck::cast_slice(it))));
+        buffers.extend((problem.dropout > 0.0).then(|| given(Role::Seed, bytemuck::cast_slice(&self.seed))));
+
+        buffers.extend(written(problem).map(|(role, it)| laid_out(&it, poisoned(role, 0, Writer::Call))));
+        buffers.push(poisoned(Role::Workspace, workspace_bytes, Writer::Call));
+        let stats = |writer| poisoned(Role::Stats, problem.stats_bytes(), writer);
+        if problem.backward.is_some() {
+            let out = laid_out(&problem.out, poisoned(Role::Out, 0, Writer::Forward));
+            buffers.extend([out, stats(Writer::Forward)]);
+        } else {
+            buffers.extend((with_stats || problem.weights.is_some()).then(|| stats(Writer::Call)));
+            buffers.extend(with_stats.then(|| poisoned(Role::Lse, 4 * problem.rows(), Writer::Call)));
         }
-        if let Some(lengths) = &self.key_lengths {
-            buffers.push(aligned(Role::KeyLengths, 4 * lengths.len() as u64, bytemuck::cast_slice(lengths)));
-        }
-        buffers.push(tensor(Role::Out, &self.problem.out, &[POISON]));
-        buffers.push(aligned(Role::Workspace, workspace_bytes, &[POISON]));
-        buffers.extend(with_stats.then(|| aligned(Role::Stats, self.problem.stats_bytes(), &[POISON])));
         buffers
     }
 
-    /// `None` for the output, and for a mask that the problem lacks.
+    /// `None` for what a call writes, and for what the problem lacks.
     pub fn tensor(&self, operand: Operand) -> Option<&HostTensor> {
         match operand {
             Operand::Q => Some(&self.q),
             Operand::K => Some(&self.k),
             Operand::V => Some(&self.v),
             Operand::Mask => self.mask.as_ref(),
+            Operand::OutGrad => self.out_grad.as_ref(),
+            Operand::WeightsGrad => self.weights_grad.as_ref(),
             _ => None,
         }
     }
+}
+
+/// With bits in both halves of both words.
+pub fn dropout_seed(seed: u64) -> [u64; 2] {
+    let mut random = fastrand::Rng::with_seed(seed);
+    [random.u64(..), random.u64(..)]
 }
 
 /// From a quarter of the keys in the first batch entry to all in the last.
@@ -156,12 +223,20 @@ fn generated_mask(tensor: MaskTensor, layout: Layout, noise: Noise) -> HostTenso
 }
 
 impl Elements for Inputs {
-    fn row(&self, operand: Operand, row: Row, count: u32) -> Vec<f32> {
-        self.tensor(operand).map_or_else(Vec::new, |tensor| tensor.row(row, count))
+    fn row(&self, operand: Operand, row: Row, columns: Range<u32>) -> Vec<f32> {
+        self.tensor(operand).map_or_else(Vec::new, |tensor| tensor.columns(row, columns))
     }
 
     fn key_length(&self, batch: u32) -> i32 {
         self.key_lengths.as_ref().map_or(i32::MAX, |lengths| lengths[batch as usize])
+    }
+
+    fn seed(&self) -> [u64; 2] {
+        self.seed
+    }
+
+    fn lse_grad(&self, row: Row) -> f32 {
+        self.lse_grad.as_ref().map_or(0.0, |tensor| tensor.row(row, 1)[0])
     }
 }
 
@@ -205,7 +280,7 @@ mod tests {
         let row = |mask: &str, row| {
             let workload =
                 Workload { mask: mask.parse().unwrap(), ..Workload::new(DType::F16, [2, 3, 8, 8]) };
-            Inputs::of_workload(&workload, 0).unwrap().row(Operand::Mask, row, 6)
+            Inputs::of_workload(&workload, 0).unwrap().row(Operand::Mask, row, 0..6)
         };
         assert_eq!(row("window-tensor:2", [1, 2, 3]), [0.0, 0.0, 1.0, 1.0, 0.0, 0.0]);
         assert_eq!(row("documents:2", [0, 0, 2]), [1.0, 1.0, 1.0, 0.0, 0.0, 0.0]);

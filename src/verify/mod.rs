@@ -7,13 +7,18 @@ mod device;
 mod expected;
 mod gpu;
 mod inputs;
+mod output;
 #[cfg(test)]
 mod planning;
+mod run;
+mod sample;
 mod tensor;
 
-pub use check::{Backend, Call, Check, Stop};
+pub use check::Check;
 pub use device::DeviceTensors;
-pub use expected::{Accuracy, Expected, Mismatch};
+pub use expected::{Expected, Piece};
 pub use gpu::{Gpu, Report, sweep};
-pub use inputs::{Contents, Inputs};
+pub use inputs::{Contents, Inputs, Writer};
+pub use output::{Accuracy, Mismatch, Output};
+pub use run::{Backend, Call, Stop, forward_program};
 pub use tensor::{HostTensor, POISON, lowest, read_row, row_offset};

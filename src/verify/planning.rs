@@ -127,8 +127,8 @@ fn fits_a_gpu(problem: &Problem) -> bool {
 }
 
 fn assert_defaults_are_legal(problem: &Problem, target: &Target) {
-    let able =
-        kernels::families().iter().filter(|it| problem.rows() > 0 && it.supports(problem, target).is_ok());
+    let able = kernels::families_for(problem)
+        .filter(|it| problem.rows() > 0 && it.supports(problem, target).is_ok());
     let defaults = able.map(|family| family.default_config(problem, target));
     for config in defaults.chain([kernels::default_config(problem, target).unwrap()]) {
         match kernels::program(problem, &config, target) {
@@ -160,7 +160,7 @@ proptest! {
     #[test]
     fn any_knob_values_are_launchable_or_refused(problem in problem(), target in target(), seed: u64) {
         let mut random = fastrand::Rng::with_seed(seed);
-        for family in kernels::families() {
+        for family in kernels::families_for(&problem) {
             let knobs = family.knobs().iter().map(|knob| (knob.name, knob.values[random.usize(..knob.values.len())]));
             match kernels::program(&problem, &Config::from_names(family.name(), knobs).unwrap(), &target) {
                 Ok(program) => assert_launchable(&program, &target),

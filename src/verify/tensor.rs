@@ -77,9 +77,13 @@ impl HostTensor {
 
     /// The first `count` elements of a row.
     pub fn row(&self, row: Row, count: u32) -> Vec<f32> {
+        self.columns(row, 0..count)
+    }
+
+    pub fn columns(&self, row: Row, columns: Range<u32>) -> Vec<f32> {
         let (start, step) = (row_offset(&self.layout, row), self.layout.byte_strides()[3]);
         let at = |column| (start + u64::from(column) * step) % self.period.len() as u64;
-        (0..count).map(|column| decode(self.layout.dtype, &self.period[at(column) as usize..])).collect()
+        columns.map(|column| decode(self.layout.dtype, &self.period[at(column) as usize..])).collect()
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use sdpa_tune::internals::{
     plan::{self, Binder, Role, Value},
-    verify::Contents,
+    verify::{Contents, Writer},
 };
 
 pub type KernelEntry = unsafe extern "C" fn(params: *const u8);
@@ -74,10 +74,19 @@ impl Memory {
                 // In the middle of a range of 2^44 bytes, and aligned no better than promised.
                 address: ((2 * buffer.role as u64 + 3) << 43) + 16 + u64::from(buffer.misalignment),
                 contents,
-                writable: !buffer.is_input(),
+                writable: buffer.writer == Writer::Call,
             }
         };
         Self(buffers.iter().map(allocate).collect())
+    }
+
+    /// Takes what a forward call left for a backward one.
+    pub fn inherit(&mut self, forward: Self) {
+        for theirs in forward.0.into_iter().filter(|it| matches!(it.role, Role::Out | Role::Stats)) {
+            if let Some(ours) = self.0.iter_mut().find(|it| it.role == theirs.role) {
+                ours.contents = theirs.contents;
+            }
+        }
     }
 
     pub fn bytes(&mut self, role: Role, range: Range<u64>) -> Result<&mut [u8], String> {

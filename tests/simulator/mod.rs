@@ -7,8 +7,8 @@ pub mod harness;
 mod launch;
 
 use sdpa_tune::internals::{
-    plan::{Launch, Step},
-    verify::{Backend, Call, Stop},
+    plan::{Launch, Program, Step},
+    verify::{Backend, Call, Piece, Stop},
 };
 
 pub use self::compiler::Edit;
@@ -25,6 +25,19 @@ impl Simulator {
     pub fn new(seed: u64, edit: Edit) -> Result<Self, String> {
         Ok(Self { compiler: Compiler::new(edit)?, seed })
     }
+
+    fn execute(&self, program: &Program, memory: &mut Memory, seed: u64) -> Result<(), Stop> {
+        let run = |step: &Step| match step {
+            Step::Zero { at, bytes } => {
+                memory.bytes(at.role, at.offset..at.offset + bytes).map(|it| it.fill(0))
+            }
+            Step::Launch(launch) => self.compiler.kernel(launch).and_then(|kernel| {
+                let ran = launch::run(self.compiler.machine(), kernel, launch, memory, seed);
+                ran.map_err(|fault| format!("{}: {fault}", launch.kernel.name))
+            }),
+        };
+        program.steps.iter().try_for_each(run).map_err(Stop::Failed)
+    }
 }
 
 impl Backend for Simulator {
@@ -34,22 +47,13 @@ impl Backend for Simulator {
 
     fn run(&self, call: &Call) -> Result<Vec<Vec<u8>>, Stop> {
         let mut memory = Memory::new(&call.inputs.buffers(call.program.workspace_bytes, call.with_stats));
-        let seed = self.seed.wrapping_add(call.seed);
-        for step in &call.program.steps {
-            let done = match step {
-                Step::Zero { at, bytes } => {
-                    memory.bytes(at.role, at.offset..at.offset + bytes).map(|it| it.fill(0))
-                }
-                Step::Launch(launch) => self.compiler.kernel(launch).and_then(|kernel| {
-                    let ran = launch::run(self.compiler.machine(), kernel, launch, &mut memory, seed);
-                    ran.map_err(|fault| format!("{}: {fault}", launch.kernel.name))
-                }),
-            };
-            done.map_err(Stop::Failed)?;
+        if let Some(forward) = call.forward {
+            let mut theirs = Memory::new(&call.inputs.forward().buffers(forward.workspace_bytes, true));
+            self.execute(forward, &mut theirs, self.seed)?;
+            memory.inherit(theirs);
         }
-        let fetch = |(role, range): &(_, std::ops::Range<u64>)| {
-            memory.bytes(*role, range.clone()).map(|it| it.to_vec())
-        };
+        self.execute(call.program, &mut memory, self.seed.wrapping_add(call.seed))?;
+        let fetch = |(role, range): &Piece| memory.bytes(*role, range.clone()).map(|it| it.to_vec());
         call.fetch.iter().map(fetch).collect::<Result<_, _>>().map_err(Stop::Failed)
     }
 }

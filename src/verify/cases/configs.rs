@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Case, DECODING, RAGGED, Shape, spiked};
+use super::{BACKWARD, Case, DECODING, RAGGED, Shape, spiked};
 use crate::{
     arch::{Arch, Target},
     db::Database,
@@ -15,10 +15,13 @@ use crate::{
 
 /// Keeps the suite's time flat as the database grows.
 const MOST_WINNERS: usize = 32;
+const MOST_BACKWARD_WINNERS: usize = 12;
 
 /// With several of even the largest tiles each way.
 const MANY_TILES: Shape = Shape { len_q: 397, len_k: 603, sm_count: 2, ..RAGGED };
-const SHORT: Shape = Shape { name: "short", len_q: 29, len_k: 45, sm_count: 2 };
+const SHORT: Shape = Shape { name: "short", len_q: 29, len_k: 45, ..MANY_TILES };
+const MANY_TILES_BACKWARD: Shape = Shape { len_q: 269, len_k: 395, ..BACKWARD };
+const SHORT_BACKWARD: Shape = Shape { name: "short_backward", is_backward: true, ..SHORT };
 
 /// The kinds of problem that a sample is spread over.
 fn kinds(shape: Shape) -> Vec<Case> {
@@ -30,7 +33,7 @@ fn kinds(shape: Shape) -> Vec<Case> {
         1 if head > 0 => normal,
         _ => f32::NEG_INFINITY,
     };
-    vec![
+    let mut kinds = vec![
         kind("d64", DType::Bf16, 64),
         causal(kind("d64_causal", DType::F16, 64)),
         kind("d128", DType::F16, 128),
@@ -44,7 +47,12 @@ fn kinds(shape: Shape) -> Vec<Case> {
             .filled(Operand::Mask, documents),
         kind("d16", DType::Bf16, 16),
         kind("fp32", DType::F32, 32),
-    ]
+    ];
+    kinds.push(kind("dropout", DType::Bf16, 64).change(|it| it.dropout(0.5)));
+    if shape.is_backward {
+        kinds.push(kind("deterministic", DType::Bf16, 128).change(|it| it.deterministic()));
+    }
+    kinds
 }
 
 /// For each family, few configs that together have every value of every knob. Knobs of up to three
@@ -53,7 +61,10 @@ pub fn covering_sample(arch: Arch) -> Result<Vec<(Case, Config)>> {
     let mut sample = Vec::new();
     for &family in kernels::families() {
         // The shapes that a family is meant for come first. The others cover only what is left.
-        let mut shapes = [MANY_TILES, SHORT, DECODING];
+        let mut shapes = match family.is_backward() {
+            false => vec![MANY_TILES, SHORT, DECODING],
+            true => vec![MANY_TILES_BACKWARD, SHORT_BACKWARD],
+        };
         shapes.sort_by_key(|&shape| {
             let (problem, target) = (at_full_size(shape).case("").problem(), Target::typical(arch));
             !problem.is_ok_and(|it| family.supports(&it, &target).is_ok() && family.suits(&it, &target))
@@ -147,18 +158,23 @@ pub fn winners(arch: Arch) -> Result<Vec<(Case, Config)>> {
             winners.push((case, config));
         }
     }
-    let count = winners.len().min(MOST_WINNERS);
-    Ok((0..count).map(|index| winners[index * winners.len() / count].clone()).collect())
+    let spaced = |all: Vec<(Case, Config)>, most: usize| {
+        let count = all.len().min(most);
+        (0..count).map(move |index| all[index * all.len() / count].clone())
+    };
+    let (backward, forward) = winners.into_iter().partition(|(_, config)| config.family().is_backward());
+    Ok(spaced(forward, MOST_WINNERS).chain(spaced(backward, MOST_BACKWARD_WINNERS)).collect())
 }
 
 fn shrunken(workload: &Workload) -> Result<Case> {
+    let shape = if workload.backward { MANY_TILES_BACKWARD } else { MANY_TILES };
     let mut small = Workload {
         batch: workload.batch.min(2),
         heads: workload.heads / workload.heads_kv.max(1),
         heads_kv: 1,
-        len_q: workload.len_q.min(MANY_TILES.len_q),
+        len_q: workload.len_q.min(shape.len_q),
         // Mask rows stay as aligned as they were.
-        len_k: workload.len_k.min(592 + workload.len_k % 16),
+        len_k: workload.len_k.min(shape.len_k / 16 * 16 + workload.len_k % 16),
         ..*workload
     };
     if small.len_q > 64 {
@@ -170,7 +186,7 @@ fn shrunken(workload: &Workload) -> Result<Case> {
     small.mask.window = small.mask.window.map(|(before, after)| (before.min(200), after.min(200)));
     let name = format!("winners::{workload}").replace([' ', '/'], "_");
     let mut case = spiked(Case::new(name, small.builder()));
-    case.sm_count = if small.len_q > 64 { MANY_TILES.sm_count } else { DECODING.sm_count };
+    case.sm_count = if small.len_q > 64 { shape.sm_count } else { DECODING.sm_count };
     if let Some((tensor, layout)) = small.mask.tensor.zip(small.problem()?.mask) {
         case = case.filled(Operand::Mask, mask_element(tensor, layout));
     }

@@ -1,16 +1,27 @@
 //! Counts past a grid's limits and offsets past 32 bits.
 
-use super::{Case, DECODING, RAGGED, Shape};
+use super::{BACKWARD, Case, DECODING, RAGGED, Shape, backward::trained};
 use crate::problem::{
+    Causal,
     DType::{Bf16, Bool},
     Layout,
-    Operand::{self, K, Mask, Out, Q, V},
-    Problem,
+    Operand::{self, K, KGrad, Mask, MaskGrad, Out, OutGrad, Q, QGrad, V, VGrad},
+    Problem, Weights,
 };
 
+fn short(name: &str, batch: usize, heads: usize) -> Case {
+    Case::new(name, Problem::builder(Bf16, [batch, heads, 2, 64]).len_k(9))
+}
+
 pub fn cases() -> Vec<Case> {
-    let short = |name, batch, heads| Case::new(name, Problem::builder(Bf16, [batch, heads, 2, 64]).len_k(9));
+    let weighed = |case: Case| case.change(|it| it.weights(Weights::PerHead));
     let mut cases = vec![
+        weighed(short("70000_heads_of_weights", 1, 70_000)),
+        spread(
+            weighed(Shape { name: "prefill", ..RAGGED }.case("distant_weight_rows")),
+            &[Operand::Weights],
+            2,
+        ),
         short("70000_batch_entries", 70_000, 1),
         short("70000_heads", 1, 70_000),
         Case::new("mask_past_2_32", Problem::builder(Bf16, [1, 1, 66_000, 64]).mask(Bool)),
@@ -25,6 +36,26 @@ pub fn cases() -> Vec<Case> {
             spread(shape.case("distant_mask_rows").change(|it| it.mask(Bool)), &[Mask], 2),
         ]);
     }
+    cases.iter_mut().for_each(|case| case.is_huge = true);
+    cases
+}
+
+pub fn backward_cases() -> Vec<Case> {
+    let shape = Shape { heads: 4, ..BACKWARD };
+    let turned = |case: Case| case.change(|it| it.backward());
+    let biased = shape.case("distant_mask_rows").change(|it| it.mask(Bf16));
+    let long = Shape { len_q: 4100, len_k: 4100, ..shape };
+    let mut cases = vec![
+        turned(short("70000_batch_entries::backward", 70_000, 1)),
+        turned(short("70000_heads::backward", 1, 70_000)),
+        spread(shape.case("distant_query_batches"), &[Q, QGrad], 0),
+        spread(shape.case("distant_query_rows"), &[Q, QGrad], 2),
+        spread(shape.case("distant_output_rows"), &[Out, OutGrad], 2),
+        spread(shape.case("distant_key_heads"), &[K, KGrad], 1),
+        spread(shape.case("distant_value_rows"), &[V, VGrad], 2),
+        spread(trained(biased, &[]), &[Mask, MaskGrad], 2),
+        long.case_of("long_and_causal", Bf16, 128).change(|it| it.causal(Causal::BottomRight)),
+    ];
     cases.iter_mut().for_each(|case| case.is_huge = true);
     cases
 }

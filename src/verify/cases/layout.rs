@@ -1,31 +1,31 @@
 //! Strides, head counts, head dims and sizes.
 
-use super::{Case, RAGGED, Shape};
+use super::{Case, DECODING, Shape};
 use crate::{
     problem::{
         Causal, DType,
-        Operand::{self, K, Out, Q, V},
+        Operand::{self, K, KGrad, Out, OutGrad, Q, QGrad, V, VGrad},
         Problem,
     },
     verify::case::Storage,
 };
 
-const ALL: &[Operand] = &[Q, K, V, Out];
+const ALL: &[Operand] = &[Q, K, V, Out, OutGrad, QGrad, KGrad, VGrad];
 
 pub fn strides(shape: Shape) -> Vec<Case> {
     let stored = |name, operands, storage| shape.case(name).stored(operands, storage);
     let offset = |offset| Storage { offset, ..Storage::CONTIGUOUS };
     let fused = |heads: u32| Storage { padding: [0, 8 - heads, 0, 0], ..Storage::ordered([0, 2, 1, 3]) };
     let heads = |name, heads, heads_k, heads_v| {
-        let builder = Problem::builder(DType::Bf16, [1, heads, shape.len_q as usize, 64]);
-        shape.case(name).change(|_| builder.len_k(shape.len_k as usize).heads_k_and_v(heads_k, heads_v))
+        let builder = shape.with_heads(DType::Bf16, [1, heads], 64);
+        shape.case(name).change(|_| builder.heads_k_and_v(heads_k, heads_v))
     };
     vec![
         shape.case("contiguous"),
         stored("batch_length_heads", ALL, Storage::ordered([0, 2, 1, 3])),
         stored("length_batch_heads", ALL, Storage::ordered([2, 0, 1, 3])),
-        stored("heads_batch_length", &[Q, Out], Storage::ordered([1, 0, 2, 3])),
-        stored("fused_projection", &[Q], fused(4)).stored(&[K, V], fused(2)),
+        stored("heads_batch_length", &[Q, Out, QGrad], Storage::ordered([1, 0, 2, 3])),
+        stored("fused_projection", &[Q, QGrad], fused(4)).stored(&[K, V, KGrad, VGrad], fused(2)),
         stored("cropped_from_nan", ALL, Storage::padded([0, 1, 37, 8])),
         stored("broadcast_batch", &[K, V], Storage::broadcast(&[0])),
         stored("broadcast_heads", &[K, V], Storage::broadcast(&[1])),
@@ -47,7 +47,7 @@ pub fn strides(shape: Shape) -> Vec<Case> {
 }
 
 pub fn head_dims(shape: Shape) -> Vec<Case> {
-    let dims: &[(usize, usize)] = if shape.name == RAGGED.name {
+    let dims: &[(usize, usize)] = if shape.name != DECODING.name {
         &[
             (1, 1),
             (5, 5),

@@ -1,6 +1,6 @@
 //! Mask rules and mask tensors.
 
-use super::{Case, DECODING, RAGGED, Shape};
+use super::{Case, RAGGED, Shape};
 use crate::{
     problem::{
         Causal::{BottomRight, TopLeft},
@@ -41,9 +41,9 @@ pub fn tensors(shape: Shape) -> Vec<Case> {
     [layouts(shape), hidden_keys(shape), biases(shape), lowest_fills(shape)].into_iter().flatten().collect()
 }
 
-/// Masks together with other features. One shape is enough, and that with few queries is the cheapest.
-pub fn combinations() -> Vec<Case> {
-    let case = |name: &str, dtype| masked(DECODING, name, dtype);
+/// Masks together with other features. One shape is enough for most, so they take the `cheap` one.
+pub fn combinations(full: Shape, cheap: Shape) -> Vec<Case> {
+    let case = |name: &str, dtype| masked(cheap, name, dtype);
     let all_true = |shape, name| marked(masked(shape, name, Bool), 0.0, |_| true);
     let twinned = |mut case: Case, twin| {
         case.twin = Some(twin);
@@ -54,12 +54,12 @@ pub fn combinations() -> Vec<Case> {
     let cache = Problem::builder(Bf16, [1, 2, 1, 64]).heads_kv(1).len_k(33_100).mask(Bool);
     let mut cases = vec![
         twinned(
-            all_true(RAGGED, "all_true_and_causal").change(|it| it.causal(BottomRight)),
-            RAGGED.problem(Bf16, 64).causal(BottomRight),
+            all_true(full, "all_true_and_causal").change(|it| it.causal(BottomRight)),
+            full.problem(Bf16, 64).causal(BottomRight),
         ),
         twinned(
-            all_true(DECODING, "all_true_and_key_lengths").with_key_lengths(&[831, 37]),
-            DECODING.problem(Bf16, 64).key_lengths(),
+            all_true(cheap, "all_true_and_key_lengths").with_key_lengths(&[cheap.len_k as i32 - 70, 37]),
+            cheap.problem(Bf16, 64).key_lengths(),
         ),
         case("bool_and_key_lengths_of_0_and_1", Bool).with_key_lengths(&[0, 1]),
         marked(case("true_only_past_the_key_lengths", Bool), 0.0, |[.., key]| key >= 200)
@@ -83,15 +83,15 @@ pub fn combinations() -> Vec<Case> {
         }),
     ];
     // Only rows of an even length are read in pairs.
-    cases.extend(
-        [Bool, F32].map(|dtype| case(&format!("{dtype}_even_keys"), dtype).change(|it| it.len_k(902))),
-    );
+    cases.extend([Bool, F32].map(|dtype| {
+        case(&format!("{dtype}_even_keys"), dtype).change(|it| it.len_k(cheap.len_k as usize + 1))
+    }));
     cases
 }
 
 /// With keys enough that every family's default config scans, and queries so few that all serve them.
-pub fn prepared() -> Vec<Case> {
-    let shape = Shape { name: "scanned", len_q: 70, len_k: 1101, sm_count: 3 };
+pub fn prepared(heads: u32) -> Vec<Case> {
+    let shape = Shape { name: "scanned", heads, len_q: 70, len_k: 1101, ..RAGGED };
     let decoding = Shape { name: "decoding", len_q: 3, sm_count: 14, ..shape };
     // Hidden, mixed and clear cells, which lie elsewhere for each batch entry and head.
     let stripe = |[batch, head, query, key]: [u32; 4]| {
@@ -122,7 +122,7 @@ fn masked(shape: Shape, name: &str, dtype: DType) -> Case {
 }
 
 /// A mask that leaves `visible` keys as they are, and has `fill` at the others.
-fn marked(case: Case, fill: f32, visible: impl Fn([u32; 4]) -> bool + Send + Sync + 'static) -> Case {
+pub fn marked(case: Case, fill: f32, visible: impl Fn([u32; 4]) -> bool + Send + Sync + 'static) -> Case {
     let is_boolean = case.problem().is_ok_and(|it| it.mask.is_some_and(|mask| mask.dtype == Bool));
     case.filled(Mask, move |index, _| match (is_boolean, visible(index)) {
         (true, visible) => f32::from(visible),

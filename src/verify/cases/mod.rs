@@ -3,12 +3,14 @@
 //! Each distinct kernel costs a compile, so a case is bf16 with head dim 64 unless its point is
 //! another dtype or dim.
 
+mod backward;
 mod configs;
 mod huge;
 mod layout;
 mod masks;
 mod random;
 mod scores;
+mod weights;
 
 pub use configs::{covering_sample, winners};
 
@@ -23,19 +25,33 @@ use crate::problem::{
 #[derive(Clone, Copy, Debug)]
 struct Shape {
     name: &'static str,
+    /// Each two share a head of K and V.
+    heads: u32,
     len_q: u32,
     len_k: u32,
     sm_count: u32,
+    is_backward: bool,
 }
 
-const RAGGED: Shape = Shape { name: "ragged", len_q: 203, len_k: 333, sm_count: 3 };
+const RAGGED: Shape =
+    Shape { name: "ragged", heads: 4, len_q: 203, len_k: 333, sm_count: 3, is_backward: false };
 /// With enough SMs that keys are split.
-const DECODING: Shape = Shape { name: "decoding", len_q: 3, len_k: 901, sm_count: 14 };
+const DECODING: Shape = Shape { name: "decoding", len_q: 3, len_k: 901, sm_count: 14, ..RAGGED };
+/// Smaller, as a score costs four times as much.
+const BACKWARD: Shape =
+    Shape { name: "backward", heads: 2, len_q: 163, len_k: 277, sm_count: 2, is_backward: true };
+
+type Group = (&'static str, Vec<Case>);
 
 impl Shape {
-    /// Two batch entries of four query heads that share two.
     fn problem(self, dtype: DType, head_dim: usize) -> ProblemBuilder {
-        Problem::builder(dtype, [2, 4, self.len_q as usize, head_dim]).heads_kv(2).len_k(self.len_k as usize)
+        self.with_heads(dtype, [2, self.heads as usize], head_dim).heads_kv(self.heads as usize / 2)
+    }
+
+    fn with_heads(self, dtype: DType, [batch, heads]: [usize; 2], head_dim: usize) -> ProblemBuilder {
+        let builder =
+            Problem::builder(dtype, [batch, heads, self.len_q as usize, head_dim]).len_k(self.len_k as usize);
+        if self.is_backward { builder.backward() } else { builder }
     }
 
     fn case_of(self, name: &str, dtype: DType, head_dim: usize) -> Case {
@@ -69,24 +85,26 @@ fn spiked(case: Case) -> Case {
 pub fn all() -> Vec<Case> {
     let in_both_shapes =
         |cases: fn(Shape) -> Vec<Case>| [RAGGED, DECODING].into_iter().flat_map(cases).collect();
-    let groups: [(&str, Vec<Case>); 11] = [
+    let groups: [Group; 13] = [
         ("layout", in_both_shapes(layout::strides)),
         ("dims", in_both_shapes(layout::head_dims)),
         ("sizes", layout::sizes()),
         ("rules", in_both_shapes(masks::rules)),
         ("masks", in_both_shapes(masks::tensors)),
-        ("masks::combined", masks::combinations()),
-        ("prepared", masks::prepared()),
+        ("masks::combined", masks::combinations(RAGGED, DECODING)),
+        ("prepared", masks::prepared(RAGGED.heads)),
         ("scores", in_both_shapes(scores::extremes)),
         ("dtypes", in_both_shapes(scores::dtypes)),
+        ("dropout", in_both_shapes(weights::dropout)),
+        ("weights", in_both_shapes(weights::weights)),
         ("random", random::cases()),
         ("huge", huge::cases()),
     ];
-    let named = |(group, cases): (&'static str, Vec<Case>)| {
+    let named = |(group, cases): Group| {
         cases.into_iter().map(move |case| {
             let name = format!("{group}::{}", case.name);
             case.named(name)
         })
     };
-    groups.into_iter().flat_map(named).collect()
+    groups.into_iter().chain(backward::groups()).flat_map(named).collect()
 }

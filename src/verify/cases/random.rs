@@ -2,16 +2,32 @@
 
 use fastrand::Rng;
 
-use super::Case;
+use super::{BACKWARD, Case, backward::trained};
 use crate::{
     problem::{Causal, DType, Operand, Problem},
     verify::case::Storage,
 };
 
 const COUNT: u64 = 96;
+const BACKWARD_COUNT: u64 = 32;
 
 pub fn cases() -> Vec<Case> {
-    (0..COUNT).map(|seed| draw(seed, &mut Rng::with_seed(seed).fork())).collect()
+    (0..COUNT).map(|seed| draw(seed, [400, 600], &mut Rng::with_seed(seed).fork())).collect()
+}
+
+pub fn backward_cases() -> Vec<Case> {
+    let case = |seed| {
+        let random = &mut Rng::with_seed(COUNT + seed).fork();
+        let mut case = draw(seed, [280, 400], random).change(|it| it.backward());
+        for operand in [Operand::OutGrad, Operand::QGrad, Operand::KGrad, Operand::VGrad] {
+            case = case.stored(&[operand], storage(random, operand == Operand::OutGrad));
+        }
+        let axes: Vec<_> = (0..3).filter(|_| random.bool()).collect();
+        case = if seed % 16 == 6 { trained(case, &axes) } else { case };
+        case = if random.bool() { case.with_lse_grad() } else { case };
+        case.named(format!("seed_{seed:02}::{}", BACKWARD.name))
+    };
+    (0..BACKWARD_COUNT).map(case).collect()
 }
 
 fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
@@ -36,9 +52,9 @@ fn storage(random: &mut Rng, may_broadcast: bool) -> Storage {
     Storage { order, padding, broadcast, ..Storage::CONTIGUOUS }
 }
 
-fn draw(seed: u64, random: &mut Rng) -> Case {
+fn draw(seed: u64, most_lengths: [usize; 2], random: &mut Rng) -> Case {
     let (batch, heads_kv, group) = (random.usize(1..=3), random.usize(1..=2), pick(random, &[1, 1, 2, 3]));
-    let (len_q, len_k) = (length(random, 400), length(random, 600));
+    let [len_q, len_k] = most_lengths.map(|most| length(random, most));
     let corner = pick(random, &[Causal::TopLeft, Causal::BottomRight]);
     let (before, after) = (length(random, 200), length(random, 64));
     let key_lengths: Vec<_> = (0..batch).map(|_| random.i32(-1..=len_k as i32 + 1)).collect();

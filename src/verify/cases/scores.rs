@@ -60,7 +60,7 @@ pub fn extremes(shape: Shape) -> Vec<Case> {
 }
 
 /// Three times normal, which puts most of a row's weight on a few keys.
-fn sharp(case: Case) -> Case {
+pub fn sharp(case: Case) -> Case {
     [Q, K, V].into_iter().fold(case, |case, operand| case.filled(operand, |_, normal| 3.0 * normal))
 }
 
@@ -68,7 +68,7 @@ pub fn dtypes(shape: Shape) -> Vec<Case> {
     let fp8 = |name, dtype, kv_dtype| {
         shape.case_of(name, dtype, 64).change(|it| it.allow_lowp_kv(kv_dtype, 0.7, 1.9))
     };
-    let mut cases = vec![
+    let without_gradients = [
         fp8("bf16_on_e4m3", Bf16, F8E4M3),
         fp8("fp16_on_e5m2", F16, F8E5M2),
         fp8("e4m3_near_its_limits", Bf16, F8E4M3)
@@ -77,8 +77,9 @@ pub fn dtypes(shape: Shape) -> Vec<Case> {
             .change(|it| it.scale(20.0)),
         fp8("e4m3_cache", Bf16, F8E4M3).change(|it| it.causal(BottomRight)).with_key_lengths(&[300, 41]),
         fp8("e5m2_off_by_1", Bf16, F8E5M2).stored(&[K, V], Storage { offset: 1, ..Storage::CONTIGUOUS }),
-        shape.case_of("fp32_causal_d128", F32, 128).change(|it| it.causal(BottomRight)),
     ];
+    let mut cases: Vec<_> = without_gradients.into_iter().filter(|_| !shape.is_backward).collect();
+    cases.push(shape.case_of("fp32_causal_d128", F32, 128).change(|it| it.causal(BottomRight)));
     for dtype in [Bf16, F16, F32] {
         cases.push(shape.case_of(&dtype.to_string(), dtype, 64));
         cases.push(sharp(shape.case_of(&format!("{dtype}_sharp"), dtype, 64)));

@@ -1,0 +1,47 @@
+//! Attention and its gradients on the CPU: exactly, in `f64`, and plainly, in the input's own precision.
+
+mod backward;
+mod forward;
+mod number;
+mod softmax;
+
+use std::collections::BTreeMap;
+
+pub use backward::{Gradients, Saved, gradients, key_gradients, row_gradients};
+pub use forward::attend;
+pub use number::{Number, unit_roundoff};
+pub use softmax::{SWALLOWING_SIZE, Statistics};
+
+use crate::problem::{Layout, Operand};
+
+/// A row of a tensor: batch entry, head, and query or key.
+pub type Row = [u32; 3];
+
+/// Some rows of a result.
+pub type Rows = BTreeMap<Row, Vec<Number>>;
+
+/// The contents of a call's tensors, which need not exist anywhere in full.
+pub trait Elements: Sync {
+    /// Some elements of a row. A boolean is 0 or 1.
+    fn row(&self, operand: Operand, row: Row, columns: std::ops::Range<u32>) -> Vec<f32>;
+
+    /// A batch entry's number of keys, before clamping. Asked only where the problem has that rule.
+    fn key_length(&self, batch: u32) -> i32;
+
+    /// The seed and offset of dropout.
+    fn seed(&self) -> [u64; 2];
+
+    /// The gradient of a row's log-sum-exp.
+    fn lse_grad(&self, row: Row) -> f32;
+}
+
+/// Where a row of scores lies in a tensor that is summed over its axes of size 1.
+fn summed_row(layout: &Layout, row: Row) -> Row {
+    std::array::from_fn(|axis| if layout.sizes[axis] == 1 { 0 } else { row[axis] })
+}
+
+/// Adds to a row, which starts as zeros.
+fn add_row(rows: &mut Rows, row: Row, numbers: &[Number]) {
+    let sums = rows.entry(row).or_insert_with(|| vec![Number::ZERO; numbers.len()]);
+    sums.iter_mut().zip(numbers).for_each(|(sum, &number)| *sum += number);
+}

@@ -1,0 +1,165 @@
+//! From a query to its weights.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::{Elements, Number, Row, number::rounded};
+use crate::problem::{DType, Dropout, Operand, Problem};
+
+/// From this size on a number swallows what is added to it in `f32`, which defines the result.
+pub const SWALLOWING_SIZE: f64 = 1e9;
+
+/// A row's softmax, before dropout.
+#[derive(Clone, Copy, Debug)]
+pub struct Statistics {
+    pub row: Row,
+    /// The largest score, or `-inf` where the query sees no key.
+    pub maximum: f64,
+    /// The sum of `exp(score - maximum)`.
+    pub sum: f64,
+    /// The size of the terms that make up the largest score, which bounds its rounding error.
+    pub score_size: f64,
+}
+
+/// One query head of one batch entry, with some of its keys and values.
+pub struct Head<'a, E> {
+    pub problem: &'a Problem,
+    pub elements: &'a E,
+    /// The batch entry's key length.
+    length: u32,
+    /// In rising order.
+    pub keys: Vec<Key>,
+    keeps: Box<dyn Fn(u32, u32) -> bool + Sync>,
+}
+
+pub struct Key {
+    pub index: u32,
+    pub key: Vec<f32>,
+    pub value: Vec<f32>,
+}
+
+/// A key that a query sees.
+pub struct Score {
+    /// Its place among the head's [keys](Head::keys).
+    pub place: usize,
+    pub exact: f64,
+    pub plain: f64,
+    bias: f64,
+    /// The derivative of the softcap.
+    pub slope: Number,
+    /// What dropout multiplies its share by.
+    pub gain: f64,
+    /// Its share of the softmax, once that is known.
+    pub share: Number,
+}
+
+impl Score {
+    /// A number after dropout.
+    pub fn dropped(&self, number: Number, dtype: DType) -> Number {
+        Number { has_terms: self.gain != 0.0, ..number.scaled(self.gain).rounded(dtype) }
+    }
+}
+
+impl<'a, E: Elements> Head<'a, E> {
+    /// Reads those of `keys` that lie within the key length.
+    pub fn read(
+        problem: &'a Problem,
+        elements: &'a E,
+        [batch, head]: [u32; 2],
+        keys: impl IntoParallelIterator<Item = u32>,
+    ) -> Self {
+        let length = match problem.rules.key_lengths {
+            true => (elements.key_length(batch).max(0) as u32).min(problem.len_k()),
+            false => problem.len_k(),
+        };
+        let read = |operand, [_, heads, _, dim]: [u32; 4], index| {
+            elements.row(operand, [batch, head / (problem.heads() / heads), index], 0..dim)
+        };
+        let keys = keys.into_par_iter().filter(|&index| index < length).map(|index| Key {
+            index,
+            key: read(Operand::K, problem.k.sizes, index),
+            value: read(Operand::V, problem.v.sizes, index),
+        });
+        let keeps = Dropout::of(problem.dropout).keeps(elements.seed(), batch * problem.heads() + head);
+        Self { problem, elements, length, keys: keys.collect(), keeps: Box::new(keeps) }
+    }
+
+    /// The scores of a query with their shares. The head must have all its keys.
+    pub fn softmax(&self, row: Row, query: &[f32]) -> (Vec<Score>, Statistics) {
+        let mut scores = self.scores(row, query);
+        let (shares, maximum, sum) = softmax(scores.iter().map(|score| score.exact));
+        let (plain_shares, ..) = softmax(scores.iter().map(|score| score.plain));
+        for ((score, exact), plain) in scores.iter_mut().zip(shares).zip(plain_shares) {
+            score.share = Number::new(exact, rounded(self.problem.dtype(), plain));
+        }
+        let score_size = scores.iter().find(|score| score.exact == maximum).map_or(0.0, |score| {
+            let terms = query.iter().zip(&self.keys[score.place].key);
+            let terms = terms.map(|(&q, &k)| (f64::from(q) * f64::from(k)).abs());
+            terms.sum::<f64>() * f64::from(self.problem.scale.abs()) + score.bias.abs()
+        });
+        (scores, Statistics { row, maximum, sum, score_size })
+    }
+
+    pub fn scores(&self, row: Row, query: &[f32]) -> Vec<Score> {
+        let problem = self.problem;
+        let round = |value| rounded(problem.dtype(), value);
+        let softcap = problem.softcap.map(f64::from);
+        let cap = |score: f64| softcap.map_or(score, |cap| cap * (score / cap).tanh());
+        let slope = |capped: f64| softcap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2));
+        let (scale, gain) = (f64::from(problem.scale), f64::from(Dropout::of(problem.dropout).gain));
+        let visible = problem.rules.visible(row[2], problem.len_q(), self.length);
+        let [first, end] =
+            [visible.start, visible.end].map(|bound| self.keys.partition_point(|key| key.index < bound));
+        let score = |(place, bias): (usize, f64)| {
+            let key = &self.keys[place];
+            let product = Number::dot_product(query, &key.key);
+            let exact = cap(product.exact * scale);
+            let plain = round(cap(round(round(product.plain.into()) * scale)));
+            let is_swallowed = bias.abs() >= SWALLOWING_SIZE;
+            Score {
+                place,
+                exact: if is_swallowed { rounded(DType::F32, exact + bias) } else { exact + bias },
+                plain: round(plain + bias),
+                bias,
+                slope: Number::new(slope(exact), slope(plain)),
+                gain: if problem.dropout == 0.0 || (self.keeps)(row[2], key.index) { gain } else { 0.0 },
+                share: Number::ZERO,
+            }
+        };
+        let biased = (first..end).zip(self.biases(row, first..end));
+        biased.filter(|&(_, bias)| bias != f64::NEG_INFINITY).map(score).collect()
+    }
+
+    fn biases(&self, row: Row, places: Range<usize>) -> Vec<f64> {
+        let Some(mask) = self.problem.mask else { return vec![0.0; places.len()] };
+        let runs = self.keys[places].chunk_by(|left, right| left.index + 1 == right.index);
+        let read = |run: &[Key]| {
+            self.elements.row(Operand::Mask, row, run[0].index..run[0].index + run.len() as u32)
+        };
+        let bias = |value: f32| if mask.dtype == DType::Bool { value.ln() } else { value };
+        runs.flat_map(read).map(|value| bias(value).into()).collect()
+    }
+}
+
+/// The results for `rows`, head by head. Neighbours that share a head share the reading of its K and V.
+pub fn by_head<'a, E: Elements, T: Send>(
+    problem: &'a Problem,
+    elements: &'a E,
+    rows: &[Row],
+    compute: impl Fn(&Head<'a, E>, &[Row]) -> T + Sync,
+) -> Vec<T> {
+    let head = |[batch, head, _]: Row| Head::read(problem, elements, [batch, head], 0..problem.len_k());
+    rows.par_chunk_by(|left, right| left[..2] == right[..2])
+        .map(|rows| compute(&head(rows[0]), rows))
+        .collect()
+}
+
+/// The shares, the largest score, and the sum that the shares were divided by.
+fn softmax(scores: impl Iterator<Item = f64> + Clone) -> (Vec<f64>, f64, f64) {
+    let maximum = scores.clone().fold(f64::NEG_INFINITY, f64::max);
+    let mut shares: Vec<f64> = scores.map(|score| (score - maximum).exp()).collect();
+    let sum: f64 = shares.iter().sum();
+    shares.iter_mut().for_each(|share| *share /= sum);
+    (shares, maximum, sum)
+}

@@ -1,0 +1,123 @@
+//! What one tensor that a call writes must hold.
+
+use rayon::prelude::*;
+
+use super::tensor::{nth_row, read_row, row_count};
+use crate::{
+    plan::Role,
+    problem::Layout,
+    reference::{Number, Row, Rows},
+};
+
+/// How an output is wrong, with the worst element.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Mismatch(pub String);
+
+/// How close a right output was.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Accuracy {
+    /// The largest absolute error in the rows compared.
+    pub error: f64,
+    pub tolerance: f64,
+}
+
+impl Accuracy {
+    /// The one that is nearest its tolerance, or every mismatch.
+    pub fn worst_of(verdicts: impl IntoIterator<Item = Result<Self, Mismatch>>) -> Result<Self, Mismatch> {
+        let (mut worst, mut mismatches) = (Self::default(), Vec::new());
+        for verdict in verdicts {
+            match verdict {
+                Ok(next) if next.error * worst.tolerance >= worst.error * next.tolerance => worst = next,
+                Ok(_) => {}
+                Err(Mismatch(reason)) => mismatches.push(reason),
+            }
+        }
+        if mismatches.is_empty() { Ok(worst) } else { Err(Mismatch(mismatches.join("\n  "))) }
+    }
+}
+
+/// The reference for some or all rows of a tensor.
+#[derive(Clone, Debug)]
+pub struct Output {
+    pub role: Role,
+    pub layout: Layout,
+    /// Whether every run of one program must give it the same bits.
+    pub repeats: bool,
+    pub(super) reference: Rows,
+    /// The largest absolute error that is right.
+    pub(super) tolerance: f64,
+}
+
+impl Output {
+    /// The rows that have a reference.
+    pub fn rows(&self) -> impl Iterator<Item = Row> {
+        self.reference.keys().copied()
+    }
+
+    /// Checks the bytes of the whole span. Rows outside the sample must be finite, so fill it with
+    /// [`super::POISON`] before the run.
+    pub fn check(&self, span: &[u8]) -> Result<Accuracy, Mismatch> {
+        let layout = &self.layout;
+        let accuracy = self.check_rows(self.rows().map(|row| read_row(layout, span, row).collect()))?;
+        if (self.reference.len() as u64) < row_count(layout) {
+            let rows = (0..row_count(layout)).into_par_iter().map(|index| nth_row(layout, index));
+            if let Some(row) = rows.find_first(|&row| !read_row(layout, span, row).all(f32::is_finite)) {
+                return Err(Mismatch(format!("row {row:?} of {:?} is unwritten or not finite", self.role)));
+            }
+        }
+        Ok(accuracy)
+    }
+
+    /// Checks only those [`rows`](Self::rows), for an output too large to fetch.
+    pub fn check_rows(&self, rows: impl Iterator<Item = Vec<f32>>) -> Result<Accuracy, Mismatch> {
+        let mut accuracy = Accuracy { error: 0.0, tolerance: self.tolerance };
+        let (mut wrong_rows, mut worst) = (Vec::new(), (0.0, String::new()));
+        for ((&[batch, head, row], numbers), found) in self.reference.iter().zip(rows) {
+            for (column, (found, &Number { exact, has_terms, .. })) in
+                found.into_iter().zip(numbers).enumerate()
+            {
+                let allowed = if has_terms { self.tolerance } else { 0.0 };
+                let error = match (found.is_nan(), exact.is_nan()) {
+                    (true, true) => 0.0,
+                    (false, false) => (f64::from(found) - exact).abs(),
+                    _ => f64::INFINITY,
+                };
+                accuracy.error = accuracy.error.max(error);
+                if error > allowed && wrong_rows.last() != Some(&[batch, head, row]) {
+                    wrong_rows.push([batch, head, row]);
+                }
+                if error > allowed && error > worst.0 {
+                    let place = format!("{:?}[{batch}, {head}, {row}, {column}]", self.role);
+                    worst = (error, format!("{place} is {found}, not {exact:.6} ± {allowed:.2e}"));
+                }
+            }
+        }
+        match (wrong_rows.first(), wrong_rows.last()) {
+            (Some(first), Some(last)) => Err(Mismatch(format!(
+                "{}; {} of {} rows are wrong, from {first:?} to {last:?}",
+                worst.1,
+                wrong_rows.len(),
+                self.reference.len()
+            ))),
+            _ => Ok(accuracy),
+        }
+    }
+
+    /// Checks that two spans differ by no more than either may differ from the reference, and that most of
+    /// their 16-bit elements do not differ at all.
+    pub fn check_agreement(&self, first: &[u8], second: &[u8]) -> Result<Accuracy, Mismatch> {
+        let elements = |span, row| read_row(&self.layout, span, row);
+        let mut theirs = self.clone();
+        for (&row, numbers) in &mut theirs.reference {
+            numbers.iter_mut().zip(elements(second, row)).for_each(|(number, it)| number.exact = it.into());
+        }
+        let accuracy = theirs.check_rows(self.rows().map(|row| elements(first, row).collect()))?;
+        let pairs = || self.rows().flat_map(|row| elements(first, row).zip(elements(second, row)));
+        let (unequal, count) = (pairs().filter(|(x, y)| x != y && !x.is_nan()).count(), pairs().count());
+        if self.layout.dtype.is_half() && 2 * unequal > count {
+            return Err(Mismatch(format!("{unequal} of {count} elements of {:?} differ", self.role)));
+        }
+        Ok(accuracy)
+    }
+}

@@ -1,0 +1,76 @@
+//! Which rows of a large problem are compared with the reference.
+
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+
+use crate::{
+    problem::{Layout, Problem},
+    reference::Row,
+};
+
+/// A few hundred queries. Few heads, as reading a head's K and V costs as much as many of its rows.
+pub fn queries(problem: &Problem) -> BTreeSet<Row> {
+    if problem.rows() == 0 {
+        return BTreeSet::new();
+    }
+    let [batches, heads, len_q, _] = problem.q.sizes;
+    let mut random = Rng::with_seed(problem.rows());
+    let mut chosen = vec![[0, 0], [batches - 1, heads - 1], [0, heads - 1], [batches - 1, 0]];
+    chosen.extend((0..4).map(|_| [random.u32(..batches), random.u32(..heads)]));
+    let of_head = |[batch, head]: [u32; 2]| {
+        positions(len_q, &mut random).into_iter().map(move |query| [batch, head, query])
+    };
+    chosen.into_iter().flat_map(of_head).collect()
+}
+
+/// In rising order.
+pub fn keys(problem: &Problem) -> Vec<u32> {
+    positions(problem.len_k(), &mut Rng::with_seed(problem.rows())).into_iter().collect()
+}
+
+/// The first and the last query heads, with all that share a head of K or V with them.
+pub fn groups(problem: &Problem) -> Vec<[u32; 2]> {
+    if problem.rows() == 0 {
+        return Vec::new();
+    }
+    let heads = problem.heads();
+    let is_whole =
+        |count: &u32| [problem.k, problem.v].iter().all(|it| count.is_multiple_of(heads / it.sizes[1]));
+    let count = (1..heads).find(is_whole).unwrap_or(heads);
+    let (first, last) =
+        ((0..count).map(|head| [0, head]), (heads - count..heads).map(|head| [problem.batch() - 1, head]));
+    first.chain(last).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+/// Some rows of a tensor that sums the scores' shape over its axes of size 1, and the queries that add
+/// to them. None if those are too many.
+pub fn sums(problem: &Problem, layout: &Layout) -> (Vec<Row>, Vec<Row>) {
+    const MOST_QUERIES: u64 = 256;
+    let [batches, heads, queries] =
+        [0, 1, 2].map(|axis| if layout.sizes[axis] == 1 { problem.q.sizes[axis] } else { 1 });
+    let terms = u64::from(batches) * u64::from(heads) * u64::from(queries);
+    if problem.rows() == 0 || terms > MOST_QUERIES {
+        return Default::default();
+    }
+    let [batch, head, last] = [0, 1, 2].map(|axis| layout.sizes[axis] - 1);
+    let mut chosen = positions(last + 1, &mut Rng::with_seed(problem.rows()));
+    while chosen.len() as u64 * terms > MOST_QUERIES {
+        chosen.pop_first();
+    }
+    let rows: Vec<_> = chosen.into_iter().map(|row| [batch, head, row]).collect();
+    let sources = |&[batch, head, row]: &Row| {
+        (0..terms as u32)
+            .map(move |at| [batch + at / queries / heads, head + at / queries % heads, row + at % queries])
+    };
+    let sources = rows.iter().flat_map(sources).collect();
+    (rows, sources)
+}
+
+/// The edges of a length and of common tiles, and others at random.
+fn positions(length: u32, random: &mut Rng) -> BTreeSet<u32> {
+    let Some(last) = length.checked_sub(1) else { return BTreeSet::new() };
+    let last_tile = last / 64 * 64;
+    let edges = [0, 1, 63, 64, 127, 128, 191, 192, last_tile.saturating_sub(1), last_tile, last];
+    edges.into_iter().chain((0..21).map(|_| random.u32(..length))).filter(|&at| at < length).collect()
+}
