@@ -146,7 +146,8 @@ fn build_library(
     flags: &[&str],
     linked: Option<&Path>,
 ) -> Result<PathBuf, String> {
-    let library = path.with_extension(format!("{}.so", &digest(&flags.concat())[..4]));
+    // A library names the one that it links to by its full path, so a copied folder must not match.
+    let library = path.with_extension(format!("{}.so", &digest(&format!("{flags:?}{linked:?}"))[..8]));
     if !library.exists() {
         write_atomically(path, source.as_bytes()).map_err(|error| error.to_string())?;
         // Another process may be building the same library.
