@@ -4,7 +4,7 @@ use std::{env, process::Command, sync::Arc, thread};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use sdpa_tune::{
-    Causal, DType, ErrorKind, Operand, Plan, Problem, ProblemBuilder, Runtime, Source, Tensors,
+    Causal, DType, ErrorKind, Operand, Plan, Problem, ProblemBuilder, Runtime, Source, Tensors, Weights,
     cudarc::driver::{CudaSlice, CudaStream, result::ctx, sys},
     half::{bf16, f16},
     internals::{
@@ -13,6 +13,7 @@ use sdpa_tune::{
         cuda::Device,
         db::{Database, Machine, Record},
         kernels,
+        problem::Dropout,
         workload::Workload,
     },
 };
@@ -139,6 +140,78 @@ fn key_lengths_go_in_and_stats_come_out() -> Outcome {
         assert!((pair[0] + pair[1].ln() - (keys(row) as f32).ln()).abs() < 1e-2, "row {row} has {pair:?}");
     }
     buffers.check(keys)
+}
+
+fn assert_near(stream: &Arc<CudaStream>, got: &CudaSlice<bf16>, expected: impl Fn(usize) -> f32) -> Outcome {
+    for (at, got) in stream.clone_dtoh(got)?.into_iter().enumerate() {
+        let (got, expected) = (got.to_f32(), expected(at));
+        assert!(
+            (got - expected).abs() <= expected.abs() / 64.0 + 1e-4,
+            "element {at} is {got}, not {expected}"
+        );
+    }
+    Ok(())
+}
+
+/// With Q and K all zeros, each kept weight is `gain / keys`, and a key's gradient of V is their sum.
+fn dropout_is_the_same_in_the_weights_and_in_backward() -> Outcome {
+    let (runtime, keys) = (Runtime::new(0)?, SHAPE[2]);
+    let problem = Problem::builder(DType::Bf16, SHAPE).dropout(0.5);
+    let forward = runtime.plan(&problem.clone().weights(Weights::PerHead).build()?)?;
+    let backward = runtime.plan(&problem.backward().build()?)?;
+    let mut buffers = Buffers::new(&runtime)?;
+    let stream = buffers.stream.clone();
+    let filled = |value, count| stream.clone_htod(&vec![bf16::from_f32(value); count]);
+    let (seed, mut weights) = (stream.clone_htod(&[3_u64, 4])?, filled(f32::NAN, ROWS * keys)?);
+    let (mut stats, mut lse) = (stream.alloc_zeros(2 * ROWS)?, stream.alloc_zeros(ROWS)?);
+    forward
+        .run(&stream, buffers.tensors().seed(&seed).stats(&mut stats).lse(&mut lse).weights(&mut weights))?;
+
+    let weight = |matrix: usize, row: usize, key: usize| {
+        let kept = Dropout::of(0.5).keeps([3, 4], matrix as u32)(row as u32, key as u32);
+        if kept { 2.0 / keys as f32 } else { 0.0 }
+    };
+    assert_near(&stream, &weights, |at| weight(at / keys / keys, at / keys % keys, at % keys))?;
+    assert!(stream.clone_dtoh(&lse)?.iter().all(|lse| (lse - (keys as f32).ln()).abs() < 1e-2));
+
+    let Buffers { zeros, values, out, workspace, .. } = &mut buffers;
+    let (ones, nan) = (filled(1.0, ELEMENTS)?, || filled(f32::NAN, ELEMENTS));
+    let (mut dq, mut dk, mut dv) = (nan()?, nan()?, nan()?);
+    let inputs = || Tensors::backward(&*zeros, &*zeros, &*values, &*out, &stats, &ones).seed(&seed);
+    let error = forward.run(&stream, inputs()).unwrap_err();
+    assert!(error.to_string().contains("start from `Tensors::new`"), "{error}");
+    backward.run(&stream, inputs().grads(&mut dq, &mut dk, &mut dv).workspace(workspace))?;
+    assert_near(&stream, &dq, |_| 0.0)?;
+    assert_near(&stream, &dk, |_| 0.0)?;
+    assert_near(&stream, &dv, |at| {
+        (0..keys).map(|row| weight(at / SHAPE[3] / keys, row, at / SHAPE[3] % keys)).sum()
+    })
+}
+
+/// Every weight is `1 / keys` and the output's gradient is 0, so a score's is
+/// `(weights_grad - its mean + lse_grad) / keys`.
+fn gradients_flow_from_the_weights_and_lse_to_the_mask() -> Outcome {
+    let (runtime, keys) = (Runtime::new(0)?, SHAPE[2]);
+    let problem = Problem::builder(DType::Bf16, SHAPE).mask(DType::Bf16).strides(Operand::Mask, [0, 0, 0, 1]);
+    let forward = runtime.plan(&problem.build()?)?;
+    let problem = problem.backward().weights(Weights::PerHead).strides(Operand::WeightsGrad, [0, 0, 0, 1]);
+    let backward = runtime.plan(&problem.mask_grad([1, 1, 1, keys]).build()?)?;
+    let mut buffers = Buffers::new(&runtime)?;
+    let stream = buffers.stream.clone();
+    let (mask, mut stats) = (stream.alloc_zeros::<bf16>(keys)?, stream.alloc_zeros(2 * ROWS)?);
+    forward.run(&stream, buffers.tensors().mask(&mask).stats(&mut stats))?;
+
+    let Buffers { zeros, values, out, workspace, .. } = &mut buffers;
+    let odd: Vec<_> = (0..keys).map(|key| bf16::from_f32((key % 2) as f32)).collect();
+    let (weights_grad, lse_grad) = (stream.clone_htod(&odd)?, stream.clone_htod(&vec![2.0; ROWS])?);
+    let nan = |count| stream.clone_htod(&vec![bf16::NAN; count]);
+    let (mut dq, mut dk, mut dv, mut mask_grad) =
+        (nan(ELEMENTS)?, nan(ELEMENTS)?, nan(ELEMENTS)?, nan(keys)?);
+    let tensors = Tensors::backward(&*zeros, &*zeros, &*values, &*out, &stats, &*zeros).mask(&mask);
+    let tensors = tensors.weights_grad(&weights_grad).lse_grad(&lse_grad).mask_grad(&mut mask_grad);
+    backward.run(&stream, tensors.grads(&mut dq, &mut dk, &mut dv).workspace(workspace))?;
+    assert_near(&stream, &dv, |_| 0.0)?;
+    assert_near(&stream, &mask_grad, |key| (ROWS / keys) as f32 * ((key % 2) as f32 - 0.5 + 2.0))
 }
 
 fn bad_slices_are_refused_and_the_next_call_works() -> Outcome {
@@ -289,6 +362,8 @@ fn main() {
     }
     let trials = trials![
         key_lengths_go_in_and_stats_come_out,
+        dropout_is_the_same_in_the_weights_and_in_backward,
+        gradients_flow_from_the_weights_and_lse_to_the_mask,
         bad_slices_are_refused_and_the_next_call_works,
         a_fresh_thread_is_left_without_a_context,
         a_cold_call_can_be_captured,

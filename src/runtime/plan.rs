@@ -73,8 +73,8 @@ impl Plan {
     ///
     /// # Safety
     /// `stream` belongs to the runtime's context. Every address is of device memory that covers its
-    /// tensor's shape and strides, and stays valid until the call has run. The output, the
-    /// statistics and the workspace overlap nothing else.
+    /// tensor's shape and strides, and stays valid until the call has run. What the call writes,
+    /// the workspace included, overlaps nothing else.
     pub unsafe fn run_raw(&self, stream: CUstream, tensors: &RawTensors) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.executable.run(stream, tensors.checked(&self.needs())?) }

@@ -4,10 +4,10 @@ use crate::{
     cuda::Addresses,
     error::{Result, ensure, error},
     plan::{Binder, Role},
-    problem::{DType, Layout, Problem},
+    problem::{DType, Layout, Operand, Problem},
 };
 
-pub(super) const ROLES: [Role; 9] = [
+pub(super) const ROLES: [Role; Role::COUNT] = [
     Role::Q,
     Role::K,
     Role::V,
@@ -17,6 +17,16 @@ pub(super) const ROLES: [Role; 9] = [
     Role::Stats,
     Role::Workspace,
     Role::MaskSummary,
+    Role::Lse,
+    Role::LseGrad,
+    Role::Seed,
+    Role::Weights,
+    Role::OutGrad,
+    Role::WeightsGrad,
+    Role::QGrad,
+    Role::KGrad,
+    Role::VGrad,
+    Role::MaskGrad,
 ];
 
 /// The device addresses of a call, for [`Plan::run_raw`](super::Plan::run_raw). 0 stands for none.
@@ -34,6 +44,17 @@ impl RawTensors {
     pub fn new(q: u64, k: u64, v: u64, out: u64) -> Self {
         let addresses = [(Role::Q, q), (Role::K, k), (Role::V, v), (Role::Out, out)].into_iter().collect();
         Self { addresses, workspace_bytes: 0, summary_bytes: 0 }
+    }
+
+    /// For a backward problem: the forward call's inputs, output and row statistics, and the output's
+    /// gradient. It also needs [`grads`](Self::grads).
+    pub fn backward([q, k, v]: [u64; 3], out: u64, stats: u64, out_grad: u64) -> Self {
+        Self::new(q, k, v, out).stats(stats).with(Role::OutGrad, out_grad)
+    }
+
+    /// Where to write the gradients of Q, K and V.
+    pub fn grads(self, q: u64, k: u64, v: u64) -> Self {
+        self.with(Role::QGrad, q).with(Role::KGrad, k).with(Role::VGrad, v)
     }
 
     /// The mask tensor.
@@ -55,6 +76,36 @@ impl RawTensors {
     /// Where to write the row statistics.
     pub fn stats(self, address: u64) -> Self {
         self.with(Role::Stats, address)
+    }
+
+    /// Where to write the log-sum-exp.
+    pub fn lse(self, address: u64) -> Self {
+        self.with(Role::Lse, address)
+    }
+
+    /// The gradient of the log-sum-exp.
+    pub fn lse_grad(self, address: u64) -> Self {
+        self.with(Role::LseGrad, address)
+    }
+
+    /// Dropout's seed and offset.
+    pub fn seed(self, address: u64) -> Self {
+        self.with(Role::Seed, address)
+    }
+
+    /// Where to write the attention weights.
+    pub fn weights(self, address: u64) -> Self {
+        self.with(Role::Weights, address)
+    }
+
+    /// The gradient of the attention weights.
+    pub fn weights_grad(self, address: u64) -> Self {
+        self.with(Role::WeightsGrad, address)
+    }
+
+    /// Where to write the mask's gradient.
+    pub fn mask_grad(self, address: u64) -> Self {
+        self.with(Role::MaskGrad, address)
     }
 
     /// Scratch memory, and its size.
@@ -84,13 +135,31 @@ pub(super) struct Needs<'a> {
 
 impl Needs<'_> {
     fn layout(&self, role: Role) -> Option<&Layout> {
+        self.problem.layout(match role {
+            Role::Q => Operand::Q,
+            Role::K => Operand::K,
+            Role::V => Operand::V,
+            Role::Out => Operand::Out,
+            Role::Mask => Operand::Mask,
+            Role::Weights => Operand::Weights,
+            Role::OutGrad => Operand::OutGrad,
+            Role::WeightsGrad => Operand::WeightsGrad,
+            Role::QGrad => Operand::QGrad,
+            Role::KGrad => Operand::KGrad,
+            Role::VGrad => Operand::VGrad,
+            Role::MaskGrad => Operand::MaskGrad,
+            _ => return None,
+        })
+    }
+
+    fn is_backward(&self) -> bool {
+        self.problem.backward.is_some()
+    }
+
+    fn is_optional(&self, role: Role) -> bool {
         match role {
-            Role::Q => Some(&self.problem.q),
-            Role::K => Some(&self.problem.k),
-            Role::V => Some(&self.problem.v),
-            Role::Out => Some(&self.problem.out),
-            Role::Mask => self.problem.mask.as_ref(),
-            _ => None,
+            Role::Stats => !self.is_backward() && self.problem.weights.is_none(),
+            _ => matches!(role, Role::Lse | Role::LseGrad),
         }
     }
 
@@ -101,10 +170,25 @@ impl Needs<'_> {
                 self.problem.rules.key_lengths.then(|| (4 * u64::from(self.problem.batch()), 4))
             }
             Role::Stats => Some((self.problem.stats_bytes(), 8)),
+            Role::Lse => (!self.is_backward()).then(|| (4 * self.problem.rows(), 4)),
+            Role::LseGrad => self.is_backward().then(|| (4 * self.problem.rows(), 4)),
+            Role::Seed => (self.problem.dropout > 0.0).then_some((16, 8)),
             Role::Workspace => Some((self.workspace_bytes, 16)),
             Role::MaskSummary => self.problem.mask_prepared.then_some((self.summary_bytes, 16)),
             _ => self.layout(role).map(|layout| (layout.span_bytes(), layout.alignment)),
         }
+    }
+
+    /// A backward call only borrows the output, which a forward plan would write.
+    pub fn check_direction(&self, backward: bool) -> Result<()> {
+        let (theirs, remedy) =
+            if backward { ("forward", "Tensors::new") } else { ("backward", "Tensors::backward") };
+        ensure!(
+            backward == self.is_backward(),
+            Invalid,
+            "the problem is a {theirs} one; start from `{remedy}`"
+        );
+        Ok(())
     }
 
     pub fn check_dtype(&self, role: Role, holds: &[DType], type_name: &str) -> Result<()> {
@@ -155,15 +239,15 @@ impl Needs<'_> {
 
     pub fn check_address(&self, role: Role, address: u64) -> Result<()> {
         let Some((bytes, alignment)) = self.memory(role) else {
-            ensure!(
-                address == 0,
-                Invalid,
-                "{role:?} is given, and the problem has none; declare it in the builder"
-            );
+            let remedy = match role {
+                Role::Lse | Role::Weights if self.is_backward() => "a backward call takes only its gradient",
+                _ => "declare it in the builder",
+            };
+            ensure!(address == 0, Invalid, "{role:?} is given, and the problem has none; {remedy}");
             return Ok(());
         };
         ensure!(
-            address != 0 || bytes == 0 || role == Role::Stats,
+            address != 0 || bytes == 0 || self.is_optional(role),
             Invalid,
             "{role:?} is missing; the problem needs it"
         );
@@ -184,7 +268,7 @@ impl Needs<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::problem::Operand;
+    use crate::problem::Weights;
 
     fn problem() -> Problem {
         let builder = Problem::builder(DType::Bf16, [2, 1, 5, 8]).strides(Operand::K, [100, 0, 16, 1]);
@@ -209,6 +293,52 @@ mod tests {
             let message = tensors.checked(&needs).unwrap_err().to_string();
             assert!(message.contains(words), "{message}");
         }
+    }
+
+    #[test]
+    fn training_needs_what_its_problem_declares() {
+        let builder = Problem::builder(DType::Bf16, [2, 3, 5, 8]).mask(DType::F32);
+        let builder = builder.dropout(0.1).weights(Weights::Averaged);
+        let problems =
+            [builder.clone(), builder.backward().mask_grad([1, 3, 1, 5])].map(|it| it.build().unwrap());
+        let [forward, backward] =
+            problems.each_ref().map(|problem| Needs { problem, workspace_bytes: 0, summary_bytes: 0 });
+        let there = RawTensors::new(16, 16, 16, 16).mask(16).seed(8).stats(8).weights(16);
+        let back = RawTensors::backward([16; 3], 16, 8, 16).grads(16, 16, 16);
+        let back = back.mask(16).seed(8).weights_grad(16).mask_grad(16);
+        for (tensors, needs) in
+            [(there, &forward), (there.lse(4), &forward), (back, &backward), (back.lse_grad(4), &backward)]
+        {
+            tensors.checked(needs).unwrap();
+        }
+        for (tensors, needs, words) in [
+            (there.seed(0), &forward, "Seed is missing"),
+            (there.seed(4), &forward, "Seed at 0x4"),
+            (there.stats(0), &forward, "Stats is missing"),
+            (there.weights(0), &forward, "Weights is missing"),
+            (there.lse_grad(4), &forward, "LseGrad is given"),
+            (there.grads(16, 16, 16), &forward, "QGrad is given"),
+            (back.stats(0), &backward, "Stats is missing"),
+            (back.grads(16, 0, 16), &backward, "KGrad is missing"),
+            (back.mask_grad(0), &backward, "MaskGrad is missing"),
+            (back.weights_grad(2), &backward, "WeightsGrad at 0x2"),
+            (back.lse(4), &backward, "takes only its gradient"),
+        ] {
+            let message = tensors.checked(needs).unwrap_err().to_string();
+            assert!(message.contains(words), "{message}");
+        }
+        for (role, needs, bytes) in [
+            (Role::Seed, &forward, 16),
+            (Role::Lse, &forward, 120),
+            (Role::Weights, &forward, 100),
+            (Role::LseGrad, &backward, 120),
+            (Role::VGrad, &backward, 480),
+            (Role::MaskGrad, &backward, 60),
+        ] {
+            assert!(needs.check_size(role, bytes).is_ok() && needs.check_size(role, bytes - 1).is_err());
+        }
+        assert!(forward.check_direction(true).is_err() && backward.check_direction(false).is_err());
+        assert!(backward.check_dtype(Role::MaskGrad, &[DType::Bf16], "bf16").is_err());
     }
 
     #[test]

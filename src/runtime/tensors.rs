@@ -22,6 +22,7 @@ pub struct Tensors<'a> {
     slices: [Option<Slice<'a>>; ROLES.len()],
     /// The layout that the mask was prepared with, if it was.
     prepared: Option<Layout>,
+    backward: bool,
 }
 
 impl<'a> Tensors<'a> {
@@ -32,11 +33,72 @@ impl<'a> Tensors<'a> {
         v: &'a impl DevicePtr<KV>,
         out: &'a mut impl DevicePtrMut<T>,
     ) -> Self {
-        Self { slices: Default::default(), prepared: None }
+        Self { slices: Default::default(), prepared: None, backward: false }
             .with(Role::Q, Access::Read(q))
             .with(Role::K, Access::Read(k))
             .with(Role::V, Access::Read(v))
             .with(Role::Out, Access::Write(out))
+    }
+
+    /// For a [backward](crate::ProblemBuilder::backward) problem: the forward call's inputs, output and
+    /// [`stats`](Self::stats), and the output's gradient. It also needs [`grads`](Self::grads), and the
+    /// mask, key lengths and seed that the forward call had.
+    ///
+    /// ```no_run
+    /// use sdpa_tune::{DType, Problem, Runtime, Tensors, half::bf16};
+    ///
+    /// let runtime = Runtime::new(0)?;
+    /// let problem = Problem::builder(DType::Bf16, [2, 8, 1024, 64]).dropout(0.1);
+    /// let (forward, backward) = (runtime.plan(&problem.build()?)?, runtime.plan(&problem.backward().build()?)?);
+    ///
+    /// let stream = runtime.context().default_stream();
+    /// let tensor = || stream.alloc_zeros::<bf16>(2 * 8 * 1024 * 64);
+    /// let (q, k, v, mut out) = (tensor()?, tensor()?, tensor()?, tensor()?);
+    /// let mut stats = stream.alloc_zeros::<f32>(2 * 8 * 1024 * 2)?;
+    /// let bytes = forward.workspace_bytes().max(backward.workspace_bytes());
+    /// let mut workspace = stream.alloc_zeros::<u8>(bytes.max(1))?;
+    /// let seed = stream.clone_htod(&[42, 0])?;
+    /// let tensors = Tensors::new(&q, &k, &v, &mut out).stats(&mut stats);
+    /// forward.run(&stream, tensors.seed(&seed).workspace(&mut workspace))?;
+    ///
+    /// let (out_grad, mut dq, mut dk, mut dv) = (tensor()?, tensor()?, tensor()?, tensor()?);
+    /// let tensors = Tensors::backward(&q, &k, &v, &out, &stats, &out_grad).grads(&mut dq, &mut dk, &mut dv);
+    /// backward.run(&stream, tensors.seed(&seed).workspace(&mut workspace))?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn backward<T: Element>(
+        q: &'a impl DevicePtr<T>,
+        k: &'a impl DevicePtr<T>,
+        v: &'a impl DevicePtr<T>,
+        out: &'a impl DevicePtr<T>,
+        stats: &'a impl DevicePtr<f32>,
+        out_grad: &'a impl DevicePtr<T>,
+    ) -> Self {
+        Self { slices: Default::default(), prepared: None, backward: true }
+            .with(Role::Q, Access::Read(q))
+            .with(Role::K, Access::Read(k))
+            .with(Role::V, Access::Read(v))
+            .with(Role::Out, Access::Read(out))
+            .with(Role::Stats, Access::Read(stats))
+            .with(Role::OutGrad, Access::Read(out_grad))
+    }
+
+    /// Where a backward call writes the gradients of Q, K and V. It overwrites every element.
+    pub fn grads<T: Element>(
+        self,
+        q: &'a mut impl DevicePtrMut<T>,
+        k: &'a mut impl DevicePtrMut<T>,
+        v: &'a mut impl DevicePtrMut<T>,
+    ) -> Self {
+        self.with(Role::QGrad, Access::Write(q))
+            .with(Role::KGrad, Access::Write(k))
+            .with(Role::VGrad, Access::Write(v))
+    }
+
+    /// Where a backward call writes the mask's gradient, if the problem
+    /// [asks for it](crate::ProblemBuilder::mask_grad).
+    pub fn mask_grad<T: Element>(self, grad: &'a mut impl DevicePtrMut<T>) -> Self {
+        self.with(Role::MaskGrad, Access::Write(grad))
     }
 
     /// The mask tensor, if the problem has one. A boolean mask is a slice of `bool` or of `u8`.
@@ -62,6 +124,51 @@ impl<'a> Tensors<'a> {
         self.with(Role::Stats, Access::Write(stats))
     }
 
+    /// Asks a forward call for each row's log-sum-exp, contiguous as (batch, heads, len_q). It is that of
+    /// the scores before dropout, and `-inf` for a row that sees no key.
+    pub fn lse(self, lse: &'a mut impl DevicePtrMut<f32>) -> Self {
+        self.with(Role::Lse, Access::Write(lse))
+    }
+
+    /// For a backward call, the gradient of [`lse`](Self::lse), of its shape. The default is zeros.
+    pub fn lse_grad(self, grad: &'a impl DevicePtr<f32>) -> Self {
+        self.with(Role::LseGrad, Access::Read(grad))
+    }
+
+    /// A seed and an offset, if the problem has dropout. The same two numbers drop the same weights, so
+    /// change either between steps. They are read on the device, where a graph's replay can change them.
+    pub fn seed(self, seed_and_offset: &'a impl DevicePtr<u64>) -> Self {
+        self.with(Role::Seed, Access::Read(seed_and_offset))
+    }
+
+    /// Where a forward call writes the attention weights, if the problem
+    /// [asks for them](crate::ProblemBuilder::weights). It then needs [`stats`](Self::stats) too.
+    ///
+    /// ```no_run
+    /// use sdpa_tune::{DType, Problem, Runtime, Tensors, Weights};
+    ///
+    /// let runtime = Runtime::new(0)?;
+    /// let problem = Problem::builder(DType::F32, [32, 8, 20, 64]).len_k(10).weights(Weights::Averaged);
+    /// let plan = runtime.plan(&problem.build()?)?;
+    ///
+    /// let stream = runtime.context().default_stream();
+    /// let floats = |per_entry: usize| stream.alloc_zeros::<f32>(32 * per_entry);
+    /// let (q, kv, mut out) = (floats(8 * 20 * 64)?, floats(8 * 10 * 64)?, floats(8 * 20 * 64)?);
+    /// let (mut stats, mut weights) = (floats(8 * 20 * 2)?, floats(20 * 10)?);
+    /// let mut workspace = stream.alloc_zeros::<u8>(plan.workspace_bytes().max(1))?;
+    /// let tensors = Tensors::new(&q, &kv, &kv, &mut out).stats(&mut stats).weights(&mut weights);
+    /// plan.run(&stream, tensors.workspace(&mut workspace))?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn weights<T: Element>(self, weights: &'a mut impl DevicePtrMut<T>) -> Self {
+        self.with(Role::Weights, Access::Write(weights))
+    }
+
+    /// The gradient of the weights, if a backward problem has them.
+    pub fn weights_grad<T: Element>(self, grad: &'a impl DevicePtr<T>) -> Self {
+        self.with(Role::WeightsGrad, Access::Read(grad))
+    }
+
     /// Scratch memory of any contents: [`Plan::workspace_bytes`](super::Plan::workspace_bytes) or
     /// more, aligned to 16 bytes.
     pub fn workspace(self, workspace: &'a mut impl DevicePtrMut<u8>) -> Self {
@@ -80,6 +187,7 @@ impl<'a> Tensors<'a> {
         needs: &Needs<'_>,
         stream: &'s CudaStream,
     ) -> Result<(RawTensors, [Option<SyncOnDrop<'s>>; ROLES.len()])> {
+        needs.check_direction(self.backward)?;
         needs.check_prepared(self.prepared.as_ref())?;
         for (role, slice) in ROLES.into_iter().zip(&self.slices) {
             slice.as_ref().map_or(Ok(()), |slice| slice.check(role, needs, stream))?;
@@ -201,4 +309,5 @@ slices! {
     Bool(bool) holds Bool;
     U8(u8) holds Bool | F8E4M3 | F8E5M2;
     I32(i32) holds;
+    U64(u64) holds;
 }
