@@ -1,26 +1,13 @@
-from collections.abc import Sequence
+from sdpa_tune._problem import Description
 
 __version__: str
 
 class Problem:
-    def __init__(
-        self,
-        dtype: str,
-        q_shape: Sequence[int],
-        heads_kv: Sequence[int],
-        len_k: int,
-        head_dim_v: int,
-        layouts: Sequence[tuple[Sequence[int], int]],
-        mask_dtype: str | None,
-        mask_prepared: bool,
-        causal: bool,
-        scale: float | None,
-        lowp_kv: tuple[str, float, float] | None,
-    ) -> None: ...
+    def __init__(self, description: Description) -> None: ...
 
 class Runtime:
     def __init__(self, device: int) -> None: ...
-    def plan(self, problem: Problem) -> Plan: ...
+    def plan(self, problem: Problem, family: str | None) -> Plan: ...
     def plan_mask_scan(self, problem: Problem) -> MaskScan: ...
 
 class MaskScan:

@@ -1,7 +1,10 @@
 //! `sdpa_tune._native`: the public Rust API, on addresses. `_native.pyi` has its types.
 
+mod problem;
+
+use problem::Problem;
 use pyo3::{import_exception, prelude::*};
-use sdpa_tune::{Causal, DType, ErrorKind, Operand, RawTensors, cudarc::driver::sys::CUstream};
+use sdpa_tune::{ErrorKind, RawTensors, cudarc::driver::sys::CUstream};
 use tracing_subscriber::filter::LevelFilter;
 
 import_exception!(sdpa_tune._errors, Error);
@@ -19,56 +22,6 @@ fn exception(error: sdpa_tune::Error) -> PyErr {
     }
 }
 
-fn parse_dtype(name: &str) -> PyResult<DType> {
-    name.parse().map_err(exception)
-}
-
-#[pyclass(frozen, module = "sdpa_tune._native")]
-struct Problem(sdpa_tune::Problem);
-
-#[pymethods]
-impl Problem {
-    /// `layouts` has the strides and the alignment of Q, K, V, the output and the mask.
-    #[new]
-    #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
-    fn new(
-        dtype: &str,
-        q_shape: [usize; 4],
-        heads_kv: [usize; 2],
-        len_k: usize,
-        head_dim_v: usize,
-        layouts: [([usize; 4], usize); 5],
-        mask_dtype: Option<&str>,
-        mask_prepared: bool,
-        causal: bool,
-        scale: Option<f32>,
-        lowp_kv: Option<(String, f32, f32)>,
-    ) -> PyResult<Self> {
-        let mut builder = sdpa_tune::Problem::builder(parse_dtype(dtype)?, q_shape)
-            .heads_k_and_v(heads_kv[0], heads_kv[1])
-            .len_k(len_k)
-            .head_dim_v(head_dim_v);
-        let operands = [Operand::Q, Operand::K, Operand::V, Operand::Out, Operand::Mask];
-        for (operand, (strides, alignment)) in operands.into_iter().zip(layouts) {
-            builder = builder.strides(operand, strides).alignment(operand, alignment);
-        }
-        if let Some(dtype) = mask_dtype {
-            let dtype = parse_dtype(dtype)?;
-            builder = if mask_prepared { builder.prepared_mask(dtype) } else { builder.mask(dtype) };
-        }
-        if causal {
-            builder = builder.causal(Causal::TopLeft);
-        }
-        if let Some(scale) = scale {
-            builder = builder.scale(scale);
-        }
-        if let Some((dtype, k_scale, v_scale)) = lowp_kv {
-            builder = builder.allow_lowp_kv(parse_dtype(&dtype)?, k_scale, v_scale);
-        }
-        builder.build().map(Self).map_err(exception)
-    }
-}
-
 #[pyclass(frozen, module = "sdpa_tune._native")]
 struct Runtime(sdpa_tune::Runtime);
 
@@ -80,12 +33,16 @@ impl Runtime {
         python.detach(|| sdpa_tune::Runtime::new(device)).map(Self).map_err(exception)
     }
 
-    fn plan(&self, python: Python<'_>, problem: &Problem) -> PyResult<Plan> {
-        python.detach(|| self.0.plan(&problem.0)).map(Plan).map_err(exception)
+    fn plan(&self, python: Python<'_>, problem: &Problem, family: Option<&str>) -> PyResult<Plan> {
+        let plan = python.detach(|| match family {
+            Some(family) => self.0.plan_with_family(&problem.inner, family),
+            None => self.0.plan(&problem.inner),
+        });
+        Ok(Plan { inner: plan.map_err(exception)?, backward: problem.backward })
     }
 
     fn plan_mask_scan(&self, python: Python<'_>, problem: &Problem) -> PyResult<MaskScan> {
-        python.detach(|| self.0.plan_mask_scan(&problem.0)).map(MaskScan).map_err(exception)
+        python.detach(|| self.0.plan_mask_scan(&problem.inner)).map(MaskScan).map_err(exception)
     }
 }
 
@@ -102,33 +59,45 @@ fn log_to_stderr() {
 }
 
 #[pyclass(frozen, module = "sdpa_tune._native")]
-struct Plan(sdpa_tune::Plan);
+struct Plan {
+    inner: sdpa_tune::Plan,
+    backward: bool,
+}
 
 #[pymethods]
 impl Plan {
     #[getter]
     fn workspace_bytes(&self) -> usize {
-        self.0.workspace_bytes()
+        self.inner.workspace_bytes()
     }
 
-    /// `addresses` are those of Q, K, V, the output and the mask, or 0 for none. `summary` is the
-    /// address and the size of a prepared mask's.
+    /// `addresses` are in the order of `_problem.py`, with 0 for none. `summary` is the address and the
+    /// size of a prepared mask's.
     fn run(
         &self,
         python: Python<'_>,
         stream: usize,
-        addresses: (u64, u64, u64, u64, u64),
+        addresses: [u64; 15],
         workspace: u64,
         summary: (u64, usize),
     ) -> PyResult<()> {
-        let (q, k, v, out, mask) = addresses;
-        let tensors = RawTensors::new(q, k, v, out)
+        let [q, k, v, out, mask, weights, rest @ ..] = addresses;
+        let [out_grad, q_grad, k_grad, v_grad, mask_grad, stats, lse, key_lengths, seed] = rest;
+        let tensors = if self.backward {
+            let tensors = RawTensors::backward([q, k, v], out, stats, out_grad).grads(q_grad, k_grad, v_grad);
+            tensors.mask_grad(mask_grad).weights_grad(weights).lse_grad(lse)
+        } else {
+            RawTensors::new(q, k, v, out).stats(stats).weights(weights).lse(lse)
+        };
+        let tensors = tensors
             .mask(mask)
             .mask_summary(summary.0, summary.1)
-            .workspace(workspace, self.0.workspace_bytes());
+            .key_lengths(key_lengths)
+            .seed(seed)
+            .workspace(workspace, self.inner.workspace_bytes());
         // SAFETY: this module is private to the package, which takes the problem and the addresses
         // from the same live tensors. Detached, because a launch blocks while the queue is full.
-        python.detach(|| unsafe { self.0.run_raw(stream as CUstream, &tensors) }).map_err(exception)
+        python.detach(|| unsafe { self.inner.run_raw(stream as CUstream, &tensors) }).map_err(exception)
     }
 }
 

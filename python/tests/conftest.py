@@ -1,14 +1,69 @@
 from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
 
 import pytest
 import torch
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "stand_in")
+
+import stand_in  # noqa: E402
+from sdpa_tune._problem import Description  # noqa: E402
+from sdpa_tune.torch import _devices, _launch, stats  # noqa: E402
+
+if not torch.cuda.is_available():
+    stand_in.install()
 
 
 @pytest.fixture(autouse=True)
-def isolated() -> Iterator[None]:
-    """The same values in any order of tests, and no memory kept from other workers."""
+def isolated(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """The same values in any order of tests, no silent hand-over, and no memory kept from other workers."""
     torch.manual_seed(0)
+    stats(reset=True)
+    monkeypatch.setenv("SDPA_TUNE_STRICT", "1")
     yield
     torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def lenient(isolated: None, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Calls may go to PyTorch."""
+    monkeypatch.delenv("SDPA_TUNE_STRICT")
+
+
+@pytest.fixture
+def cpu_unserved(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(_devices, "obstacle", stand_in.real_obstacle)
+
+
+@pytest.fixture
+def planned(monkeypatch: pytest.MonkeyPatch) -> list[tuple[Description, str | None]]:
+    """Each problem that is planned from here on, and the family that it is held to."""
+    seen, plan = [], _devices.plan
+
+    def noting(device: int, problem: Description, family: str | None) -> object:
+        seen.append((problem, family))
+        return plan(device, problem, family)
+
+    monkeypatch.setattr(_devices, "plan", noting)
+    monkeypatch.setattr(_launch, "_calls", {})
+    return seen
+
+
+@pytest.fixture
+def launched(monkeypatch: pytest.MonkeyPatch) -> list[tuple[int, ...]]:
+    """The addresses of each run from here on."""
+    seen, load = [], _devices.plan
+
+    def noting(*arguments: Any) -> object:
+        plan = load(*arguments)
+
+        def run(stream: int, addresses: tuple[int, ...], *rest: Any) -> None:
+            seen.append(addresses)
+            plan.run(stream, addresses, *rest)
+
+        return SimpleNamespace(workspace_bytes=plan.workspace_bytes, run=run)
+
+    monkeypatch.setattr(_devices, "plan", noting)
+    monkeypatch.setattr(_launch, "_calls", {})
+    return seen

@@ -1,25 +1,28 @@
 """Inputs, plain attention and the error rule that the tests share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytest
 import torch
 from torch import Tensor
 
-from sdpa_tune.torch import scaled_dot_product_attention
+from sdpa_tune.torch import attention, scaled_dot_product_attention
 
-GPU = "cuda"
+# Without a GPU, `stand_in` serves CPU tensors.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 # (batch, heads, len_q, len_k) that dispatch gives to different kernels. All end in ragged tiles.
 REGIMES = {"long": (2, 8, 1100, 1100), "short": (2, 4, 45, 70), "decode": (2, 4, 2, 2100)}
+if DEVICE == "cpu":
+    REGIMES = {"long": (2, 8, 50, 50), "short": (2, 4, 9, 14), "decode": (2, 4, 2, 90)}
 every_regime = pytest.mark.parametrize("regime", REGIMES)
 
 
 def normal(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
-    return torch.randn(shape, device=GPU).to(dtype)
+    return torch.randn(shape, device=DEVICE).to(dtype)
 
 
 def inputs(regime: str, dtype: torch.dtype = BF16, dim: int = 64, dim_v: int | None = None) -> list[Tensor]:
@@ -40,7 +43,7 @@ def stored_as(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return tensor.permute(*order).contiguous().permute(*(order.index(axis) for axis in range(len(order))))
 
 
-def plain(
+def plain_parts(
     dtype: torch.dtype,
     q: Tensor,
     k: Tensor,
@@ -50,20 +53,51 @@ def plain(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor:
-    """Attention step by step, with every step rounded to `dtype`."""
+    causal_corner: str = "top_left",
+    window: tuple[int, int] | None = None,
+    key_lengths: Tensor | None = None,
+    softcap: float | None = None,
+    gains: Tensor | float = 1.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, log-sum-exp and weights step by step, with every step rounded to `dtype`."""
     q, k, v = (tensor.to(dtype) for tensor in (q, k, v))
     if enable_gqa:
         k, v = (it.repeat_interleave(q.shape[-3] // it.shape[-3], -3) for it in (k, v))
     scores = q @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         scores = scores.masked_fill(~attn_mask, -torch.inf)
     elif attn_mask is not None:
         scores = scores + attn_mask.to(dtype)
-    if is_causal:
-        above = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-        scores = scores.masked_fill(above, -torch.inf)
-    return scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0) @ v
+    if is_causal or window is not None or key_lengths is not None:
+        rows, keys = (torch.arange(it.shape[-2], device=q.device) for it in (q, k))
+        count = len(keys) if key_lengths is None else key_lengths[..., None, None, None]
+        ahead = keys - rows[:, None] - (count - len(rows) if causal_corner == "bottom_right" else 0)
+        before, after = window or (1 << 30, 1 << 30)
+        seen = (keys < count) & (ahead >= -before) & (ahead <= (0 if is_causal else after))
+        scores = scores.masked_fill(~seen, -torch.inf)
+    empty = scores.isneginf().all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)
+    weights = (scores.softmax(-1).masked_fill(empty, 0) * gains).to(dtype)
+    out = weights @ v
+    lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
+    return out, lse.expand(out.shape[:-1]), weights.expand(*out.shape[:-1], -1)
+
+
+def plain(
+    dtype: torch.dtype,
+    *tensors: Any,
+    return_lse: bool = False,
+    return_weights: str | None = None,
+    **options: Any,
+) -> Any:
+    """What `attention` returns."""
+    out, lse, weights = plain_parts(dtype, *tensors, **options)
+    more = [lse] * return_lse
+    if return_weights:
+        more.append(weights.mean(-3) if return_weights == "averaged" else weights)
+    return (out, *more) if more else out
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
@@ -72,14 +106,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **o
     return scaled_dot_product_attention(q, k, v, attn_mask, **options)
 
 
-def assert_near(got: Tensor, exact: Tensor, rounded: Tensor | None = None) -> None:
+def assert_near(
+    got: Tensor, exact: Tensor, rounded: Tensor | None = None, largest_gradient: float | None = None
+) -> None:
     """The error rule. Without `rounded`, plain attention in `got`'s precision, it allows one rounding."""
     assert got.shape == exact.shape
     exact = exact.double()
     # Where plain attention overflows it sets no standard.
     theirs = 0.0 if rounded is None else (rounded - exact).nan_to_num(0, 0, 0).abs().max().item()
-    largest = max(exact.abs().max().item(), 0.1)
-    factor, rounding = (4, 1e-5) if got.dtype == FP32 else (2, torch.finfo(got.dtype).eps / 2)
+    largest = max(largest_gradient or exact.abs().max().item(), 0.1)
+    half_factor = 2 if largest_gradient is None else 3
+    factor, rounding = (4, 1e-5) if got.dtype == FP32 else (half_factor, torch.finfo(got.dtype).eps / 2)
     error, allowed = (got - exact).abs().max().item(), factor * theirs + rounding * largest
     assert error <= allowed, f"{got.isnan().sum()} NaN in {tuple(got.shape)}"
 
@@ -94,6 +131,49 @@ def check(*tensors: Any, **options: Any) -> Tensor:
     got = attend(*tensors, **options)
     assert_right(got, *tensors, **options)
     return got
+
+
+def small(dtype: torch.dtype = FP32, len_q: int = 9, len_k: int = 14) -> tuple[Tensor, Tensor, Tensor]:
+    """For tests of what lies above the kernels. They share a head dim, so that few are compiled."""
+    q, k, v = (normal(2, 3, length, 16, dtype=dtype).requires_grad_() for length in (len_q, len_k, len_k))
+    return q, k, v
+
+
+def assert_same(got: Any, expected: Any) -> None:
+    """Equal but for float32's rounding."""
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-4, check_dtype=False)
+
+
+def as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def check_training(
+    *tensors: Any, call: Callable[..., Any] = attention, upstream: Sequence[Tensor] = (), **options: Any
+) -> tuple[Tensor, ...]:
+    """Holds a call's results and gradients to the error rule, and returns the gradients."""
+    wanted = [it for it in tensors if it is not None and it.requires_grad]
+    results = as_tuple(call(*tensors, **options))
+    # Not randn_like, whose draws follow the layout.
+    upstream = upstream or [normal(*it.shape, dtype=it.dtype) for it in results]
+    grads = torch.autograd.grad(results, wanted, upstream)
+
+    def reference(dtype: torch.dtype) -> list[Tensor]:
+        copies = [
+            it.detach().to(dtype).requires_grad_() if any(it is one for one in wanted) else it
+            for it in tensors
+        ]
+        found = as_tuple(plain(dtype, *copies, **options))
+        leaves = [it for it in copies if it is not None and it.requires_grad]
+        return [*found, *torch.autograd.grad(found, leaves, [it.to(dtype) for it in upstream])]
+
+    exact, rounded = reference(torch.float64), reference(tensors[0].dtype)
+    largest = max(it.abs().max().item() for it in exact[len(results) :])
+    for index, (got, right, theirs) in enumerate(zip((*results, *grads), exact, rounded, strict=True)):
+        assert torch.equal(got.isneginf(), right.isneginf())
+        got, right, theirs = (it.masked_fill(right.isneginf(), 0) for it in (got, right, theirs))
+        assert_near(got, right, theirs, largest if index >= len(results) else None)
+    return grads
 
 
 def extra_bytes(*tensors: Any, **options: Any) -> int:

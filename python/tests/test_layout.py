@@ -22,8 +22,6 @@ from support import (
     stored_as,
 )
 
-pytestmark = needs_gpu
-
 
 @every_regime
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
@@ -40,6 +38,7 @@ def test_the_output_follows_any_order(regime: str, order: tuple[int, ...]) -> No
     assert out.permute(*order).is_contiguous()
 
 
+@needs_gpu
 def test_a_fused_projection_is_not_copied() -> None:
     q, k, v = normal(2, 1100, 3, 8, 64).permute(2, 0, 3, 1, 4)
     assert check(q, k, v).transpose(1, 2).is_contiguous()
@@ -65,6 +64,7 @@ def test_misaligned_pointers(regime: str, offset: int) -> None:
     check(*(embedded(it, it.stride(), offset) for it in inputs(regime)))
 
 
+@needs_gpu
 @every_regime
 @pytest.mark.parametrize("len_k", [37, 1061])
 def test_nan_around_the_tensors(regime: str, len_k: int) -> None:
@@ -102,6 +102,7 @@ def test_grouped_heads(regime: str, heads: int, heads_k: int, heads_v: int) -> N
     check(*(normal(1, *shape, 64) for shape in shapes), enable_gqa=True)
 
 
+@needs_gpu
 @pytest.mark.parametrize("regime", ["long", "decode"])
 @pytest.mark.parametrize(
     ("dim", "dim_v"), [(1, 1), (5, 5), (72, 72), (192, 128), (64, 256), (203, 203), (512, 512), (1024, 1024)]
@@ -110,11 +111,13 @@ def test_head_dims(regime: str, dim: int, dim_v: int) -> None:
     check(*inputs(regime, dim=dim, dim_v=dim_v))
 
 
+@needs_gpu
 @pytest.mark.parametrize("batches", [(70_000, 1), (1, 70_000)], ids=str)
 def test_more_batches_than_a_grid_axis(batches: tuple[int, int]) -> None:
     check(*(normal(*batches, length, 16) for length in (3, 5, 5)))
 
 
+@needs_gpu
 @every_regime
 def test_strides_past_32_bits(regime: str) -> None:
     skip_unless_free(12)
@@ -124,6 +127,7 @@ def test_strides_past_32_bits(regime: str) -> None:
     check(*(far.as_strided(it.shape, strides, index << 20).copy_(it) for index, it in enumerate(tensors)))
 
 
+@needs_gpu
 def test_an_output_past_32_bits() -> None:
     skip_unless_free(12)
     batch = 4100

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from support import (
     BF16,
+    DEVICE,
     FP16,
     FP32,
-    GPU,
     REGIMES,
     assert_near,
     assert_right,
@@ -29,7 +29,7 @@ both_kinds = pytest.mark.parametrize("kind", [torch.bool, BF16], ids=str)
 
 
 def coin_flips(*shape: int) -> Tensor:
-    return torch.rand(shape, device=GPU) < 0.5
+    return torch.rand(shape, device=DEVICE) < 0.5
 
 
 def scattered(regime: str) -> Tensor:
@@ -165,7 +165,7 @@ def test_causal_and_a_mask_both_apply(regime: str, kind: torch.dtype) -> None:
 
 def test_a_corner_hides_as_booleans_and_is_a_bias_as_floats() -> None:
     q, k, v = (normal(1, 1, 8, 8, dtype=FP32) for _ in range(3))
-    corner = torch.zeros(8, 8, dtype=torch.bool, device=GPU)
+    corner = torch.zeros(8, 8, dtype=torch.bool, device=DEVICE)
     corner[:4, :4] = True
     assert not check(q, k, v, corner)[:, :, 4:].any()
     assert check(q, k, v, corner.float())[:, :, 4:].all()
@@ -175,7 +175,7 @@ def test_a_mask_past_32_bits() -> None:
     skip_unless_free(8)
     length = 66_000
     q, k, v = (normal(1, 1, length, 64) for _ in range(3))
-    mask = torch.zeros(length, length, dtype=torch.bool, device=GPU)
+    mask = torch.zeros(length, length, dtype=torch.bool, device=DEVICE)
     mask[:, :100] = True
     mask[-200:] = coin_flips(200, length)
     assert_right(attend(q, k, v, mask)[:, :, -300:], q[:, :, -300:], k, v, mask[-300:])

@@ -8,18 +8,34 @@ import pytest
 import torch
 from torch import Tensor
 
-from sdpa_tune import InvalidInputError, UnsupportedError
+from sdpa_tune import InvalidInputError
 from sdpa_tune.torch import PreparedMask, prepare_mask, scaled_dot_product_attention
-from support import BF16, FP16, FP32, GPU, REGIMES, assert_right, check, embedded, inputs, needs_gpu, normal
+from support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    REGIMES,
+    assert_right,
+    assert_same,
+    check,
+    check_training,
+    embedded,
+    inputs,
+    needs_gpu,
+    normal,
+    plain,
+    small,
+)
 
 LENGTH = REGIMES["long"][3]
 
 
 def banded(*shape: int, kind: torch.dtype = torch.bool) -> Tensor:
     """Each matrix shows a stretch of keys of its own, with holes in the last part."""
-    start = torch.rand(*shape[:-2], *[1] * len(shape[-2:]), device=GPU) * 0.6
-    place = torch.linspace(0, 1, shape[-1], device=GPU) - start
-    keep = (place > 0) & (place < 0.4) & ((place < 0.3) | (torch.rand(shape, device=GPU) < 0.5))
+    start = torch.rand(*shape[:-2], *[1] * len(shape[-2:]), device=DEVICE) * 0.6
+    place = torch.linspace(0, 1, shape[-1], device=DEVICE) - start
+    keep = (place > 0) & (place < 0.4) & ((place < 0.3) | (torch.rand(shape, device=DEVICE) < 0.5))
     return keep if kind == torch.bool else torch.zeros_like(keep, dtype=kind).masked_fill(~keep, -torch.inf)
 
 
@@ -28,7 +44,6 @@ def check_prepared(q: Tensor, k: Tensor, v: Tensor, prepared: PreparedMask, **op
     assert torch.equal(scaled_dot_product_attention(q, k, v, prepared, **options), expected)
 
 
-@needs_gpu
 @pytest.mark.parametrize("regime", REGIMES)
 @pytest.mark.parametrize("kind", [torch.bool, BF16, FP32], ids=str)
 @pytest.mark.parametrize("broadcast", ["", "b", "h", "hq", "bk"])
@@ -39,7 +54,7 @@ def test_the_same_bits_as_the_tensor(regime: str, kind: torch.dtype, broadcast: 
 
 
 VIEWS: dict[str, Callable[[], Tensor]] = {
-    "scalar": lambda: torch.tensor(True, device=GPU),
+    "scalar": lambda: torch.tensor(True, device=DEVICE),
     "keys": lambda: banded(LENGTH),
     "expanded": lambda: banded(2, 1, 1, LENGTH).expand(2, 8, LENGTH, LENGTH),
     "expanded keys": lambda: banded(LENGTH)[:, None].expand(LENGTH, LENGTH),
@@ -49,21 +64,18 @@ VIEWS: dict[str, Callable[[], Tensor]] = {
 }
 
 
-@needs_gpu
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_view(view: str) -> None:
     q, k, v = inputs("long")
     check_prepared(q, k, v, prepare_mask(VIEWS[view]()))
 
 
-@needs_gpu
 @pytest.mark.parametrize(("len_q", "len_k"), [(0, 5), (5, 0)])
 def test_an_empty_mask(len_q: int, len_k: int) -> None:
     q, k, mask = normal(2, len_q, 64), normal(2, len_k, 64), normal(len_q, len_k)
     assert torch.equal(scaled_dot_product_attention(q, k, k, prepare_mask(mask)), torch.zeros_like(q))
 
 
-@needs_gpu
 @pytest.mark.parametrize("batches", [(2, 3), (3, 2)])
 @pytest.mark.parametrize("broadcast", ["", "a", "b", "h"])
 def test_outer_axes(batches: tuple[int, int], broadcast: str) -> None:
@@ -76,7 +88,6 @@ def test_outer_axes(batches: tuple[int, int], broadcast: str) -> None:
         check_prepared(q, k, v, prepare_mask(mask))
 
 
-@needs_gpu
 def test_one_mask_serves_unlike_calls() -> None:
     prepared = prepare_mask(banded(2, 1, 1, LENGTH))
     q, k, v = inputs("long")
@@ -98,7 +109,6 @@ def test_a_call_does_not_scan_again() -> None:
     assert torch.equal(scaled_dot_product_attention(q, k, v, prepared), expected)
 
 
-@needs_gpu
 def test_a_copy_is_prepared_anew() -> None:
     q, k, v = inputs("long")
     check_prepared(q, k, v, copy.deepcopy(prepare_mask(banded(LENGTH, LENGTH))))
@@ -148,15 +158,13 @@ CHANGES: dict[str, Callable[[Tensor], object]] = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_mask_is_refused(change: str) -> None:
-    q, prepared = torch.zeros(5, 8), PreparedMask(torch.ones(5, 5, dtype=torch.bool), None, 0)
-    with pytest.raises(UnsupportedError, match="no CUDA device"):
-        scaled_dot_product_attention(q, q, q, prepared)
+    q, prepared = small(len_q=5)[0], prepare_mask(torch.ones(5, 5, dtype=torch.bool, device=DEVICE))
+    scaled_dot_product_attention(q, q, q, prepared)
     CHANGES[change](prepared.mask)
     with pytest.raises(InvalidInputError, match="changed in place after prepare_mask"):
         scaled_dot_product_attention(q, q, q, prepared)
 
 
-@needs_gpu
 def test_an_inference_tensor() -> None:
     q, k, v = inputs("long")
     with torch.inference_mode():
@@ -165,22 +173,22 @@ def test_an_inference_tensor() -> None:
     check_prepared(q, k, v, prepared)
 
 
-def test_a_gradient_is_not_silently_lost() -> None:
-    q, bias = torch.zeros(5, 8), torch.zeros(5, 5, requires_grad=True)
-    with pytest.raises(UnsupportedError, match="attn_mask needs a gradient"):
-        scaled_dot_product_attention(q, q, q, PreparedMask(bias, None, 0))
+def test_gradients_reach_a_prepared_bias() -> None:
+    def prepared(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        return scaled_dot_product_attention(q, k, v, prepare_mask(mask))
+
+    check_training(*small(), normal(3, 9, 14, dtype=FP32).requires_grad_(), call=prepared)
 
 
-@pytest.mark.parametrize(
-    ("mask", "error", "words"),
-    [
-        (None, InvalidInputError, "mask is a NoneType"),
-        (torch.ones(2, 2, dtype=torch.uint8), InvalidInputError, "mask is torch.uint8"),
-        (torch.ones(2, 2, dtype=torch.float64), UnsupportedError, "mask is torch.float64"),
-        (torch.ones(2, 2).to_sparse(), UnsupportedError, "mask is nested or sparse"),
-        (torch.ones(2, 2), UnsupportedError, "mask is on cpu"),
-    ],
-)
-def test_refusals(mask: Any, error: type[Exception], words: str) -> None:
-    with pytest.raises(error, match=words):
-        prepare_mask(mask)
+@pytest.mark.usefixtures("lenient")
+def test_a_mask_that_we_do_not_serve_is_handed_over_with_its_call() -> None:
+    q, k, v = (it.double() for it in small())
+    mask = normal(9, 14, dtype=torch.float64)
+    assert_same(scaled_dot_product_attention(q, k, v, prepare_mask(mask)), plain(q.dtype, q, k, v, mask))
+
+
+def test_refusals() -> None:
+    with pytest.raises(InvalidInputError, match="mask is a NoneType"):
+        prepare_mask(None)  # type: ignore[arg-type]
+    with pytest.raises(InvalidInputError, match="mask is torch.uint8"):
+        prepare_mask(torch.ones(2, 2, dtype=torch.uint8, device=DEVICE))

@@ -12,8 +12,19 @@ import pytest
 import torch
 from torch import Tensor
 
-from sdpa_tune.torch import _attention, _runtimes, scaled_dot_product_attention
-from support import BF16, FP16, GPU, assert_right, check, embedded, every_regime, inputs, needs_gpu, stored_as
+from sdpa_tune.torch import _devices, _launch, scaled_dot_product_attention
+from support import (
+    BF16,
+    DEVICE,
+    FP16,
+    assert_right,
+    check,
+    embedded,
+    every_regime,
+    inputs,
+    needs_gpu,
+    stored_as,
+)
 
 pytestmark = needs_gpu
 
@@ -21,7 +32,7 @@ pytestmark = needs_gpu
 def run_script(body: str, **variables: str) -> str:
     """What a new process prints."""
     start = "import os, torch, sdpa_tune\nfrom sdpa_tune.torch import scaled_dot_product_attention as sdpa\n"
-    start += f"ones = lambda: torch.ones(2, 4, 45, 64, dtype=torch.bfloat16, device={GPU!r})\n"
+    start += f"ones = lambda: torch.ones(2, 4, 45, 64, dtype=torch.bfloat16, device={DEVICE!r})\n"
     done = subprocess.run(
         [sys.executable, "-c", start + body], env=os.environ | variables, capture_output=True
     )
@@ -81,17 +92,17 @@ def test_tensors_on_another_device() -> None:
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_replay_sees_new_contents(regime: str, cold: bool, masked: bool) -> None:
     q, k, v = inputs(regime)
-    mask = torch.zeros(q.shape[-2], k.shape[-2], dtype=torch.bool, device=GPU) if masked else None
+    mask = torch.zeros(q.shape[-2], k.shape[-2], dtype=torch.bool, device=DEVICE) if masked else None
     call = partial(scaled_dot_product_attention, q, k, v, mask, is_causal=not masked)
     call()
     if cold:
-        _attention._calls.clear()
-        _runtimes.runtime.cache_clear()
+        _launch._calls.clear()
+        _devices._runtime.cache_clear()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = call()
     # The graph must not depend on our plan staying alive.
-    _attention._calls.clear()
+    _launch._calls.clear()
     for _ in range(2):
         for tensor in (q, k, v):
             tensor.normal_()
@@ -105,7 +116,7 @@ def test_a_replay_sees_new_contents(regime: str, cold: bool, masked: bool) -> No
 @pytest.mark.parametrize("change", ["scale", "causal", "strides", "alignment", "dtype", "mask dtype"])
 def test_calls_that_differ_in_one_thing(change: str) -> None:
     q, k, v = inputs("long")
-    keep = torch.rand(q.shape[-2], k.shape[-2], device=GPU) < 0.5
+    keep = torch.rand(q.shape[-2], k.shape[-2], device=DEVICE) < 0.5
     first: list[Any] = [q, k, v, keep if change == "mask dtype" else None]
     others: dict[str, list[Any]] = {
         "strides": [q, stored_as(k, (0, 2, 1, 3)), v],
@@ -119,11 +130,11 @@ def test_calls_that_differ_in_one_thing(change: str) -> None:
 
 
 def test_a_growing_cache_keeps_few_plans(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(_attention, "MAX_CALLS", 8)
+    monkeypatch.setattr(_launch, "MAX_CALLS", 8)
     q, k, v = inputs("decode")
     for length in [1, 2, 17, *range(2000, 2020)]:
         check(q, k[:, :, :length], v[:, :, :length])
-    assert len(_attention._calls) <= 8
+    assert len(_launch._calls) <= 8
 
 
 def test_import_then_fork() -> None:

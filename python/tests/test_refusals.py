@@ -1,4 +1,4 @@
-"""Calls that are refused before any launch. Most need no GPU."""
+"""Calls that are refused before any launch."""
 
 import subprocess
 import sys
@@ -7,12 +7,10 @@ from typing import Any
 import pytest
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.nn.attention.bias import causal_lower_right
 
 from sdpa_tune import InvalidInputError, UnsupportedError
-from sdpa_tune.torch import scaled_dot_product_attention
-from support import BF16, FP16, FP32, GPU, check, inputs, needs_gpu, normal
+from sdpa_tune.torch import attention, scaled_dot_product_attention
+from support import BF16, DEVICE, FP16, FP32, check, inputs, needs_gpu, normal
 
 E4M3 = torch.float8_e4m3fn
 SHAPE = (2, 4, 5, 8)
@@ -52,13 +50,11 @@ INVALID: dict[str, dict[str, Any]] = {
     "dropout_p is nan": {"dropout_p": torch.nan},
 }
 UNSUPPORTED: dict[str, dict[str, Any]] = {
-    "no dropout": {"dropout_p": 0.1},
-    "key needs a gradient": {"key": zeros().requires_grad_()},
-    "attn_mask needs a gradient": {"attn_mask": zeros(5, 5).requires_grad_()},
-    "query is torch.float64": each("query key value", zeros(dtype=torch.float64)),
-    "head_dim_v is 1025": {"value": zeros(2, 4, 5, 1025)},
-    "attn_mask is a CausalBias": {"attn_mask": causal_lower_right(5, 5)},
-    "key is nested or sparse": {"key": zeros().to_sparse()},
+    "float64": each("query key value", zeros(dtype=torch.float64)),
+    "head dim above 1024": {"value": zeros(2, 4, 5, 1025)},
+    "nested or sparse": {"key": zeros().to_sparse()},
+    "which has no gradients": each("key value", zeros(dtype=E4M3))
+    | {"query": zeros().requires_grad_(), "allow_lowp_kv": True},
 }
 
 
@@ -73,7 +69,7 @@ def call(device: str, changes: dict[str, Any]) -> None:
 @pytest.mark.parametrize("words", INVALID)
 def test_invalid(words: str) -> None:
     with pytest.raises(ValueError, match=words) as caught:
-        call("cpu", INVALID[words])
+        call(DEVICE, INVALID[words])
     assert isinstance(caught.value, RuntimeError)
     assert not isinstance(caught.value, UnsupportedError)
 
@@ -81,23 +77,34 @@ def test_invalid(words: str) -> None:
 @pytest.mark.parametrize("words", UNSUPPORTED)
 def test_unsupported(words: str) -> None:
     with pytest.raises(UnsupportedError, match=words) as caught:
-        call("cpu", UNSUPPORTED[words])
+        call(DEVICE, UNSUPPORTED[words])
     assert not isinstance(caught.value, ValueError)
 
 
 def test_devices() -> None:
-    with pytest.raises(InvalidInputError, match="query is on cpu and value is on meta"):
-        scaled_dot_product_attention(zeros(), zeros(), zeros().to("meta"))
-    with pytest.raises(UnsupportedError, match="no CUDA device"):
-        call("cpu", {})
+    with pytest.raises(InvalidInputError, match="query is on c.* and value is on meta"):
+        scaled_dot_product_attention(zeros().to(DEVICE), zeros().to(DEVICE), zeros().to("meta"))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_no_derivative_is_silently_lost() -> None:
-    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="tangent"):
-        scaled_dot_product_attention(forward_ad.make_dual(zeros(), zeros()), zeros(), zeros())
-    with pytest.raises(UnsupportedError, match="query has no memory"):
-        torch.vmap(scaled_dot_product_attention)(zeros(), zeros(), zeros())
+@pytest.mark.parametrize(
+    ("keywords", "words"),
+    [
+        ({"causal_corner": "lower", "is_causal": True}, "causal_corner is 'lower'"),
+        ({"causal_corner": "bottom_right"}, "needs is_causal"),
+        ({"window": 4}, "window is 4"),
+        ({"window": (4, -1)}, r"window is \(4, -1\)"),
+        ({"softcap": 0}, "softcap is 0"),
+        ({"return_weights": True}, "return_weights is True"),
+        ({"key_lengths": [1, 2]}, "key_lengths is a list"),
+        ({"key_lengths": torch.ones(2, device=DEVICE)}, "key_lengths is torch.float32"),
+        ({"key_lengths": torch.ones(3, device=DEVICE).int()}, r"key_lengths is \(3,\)"),
+        ({"key_lengths": torch.ones(2, device="meta").int()}, "key_lengths is on meta"),
+    ],
+)
+def test_invalid_extras(keywords: dict[str, Any], words: str) -> None:
+    q = normal(*SHAPE)
+    with pytest.raises(InvalidInputError, match=words):
+        attention(q, q, q, **keywords)
 
 
 def test_import_loads_neither_the_driver_nor_pytorch() -> None:
@@ -105,19 +112,18 @@ def test_import_loads_neither_the_driver_nor_pytorch() -> None:
 import sys, sdpa_tune
 assert "torch" not in sys.modules and "libcuda" not in open("/proc/self/maps").read()
 import torch, sdpa_tune.torch
-assert not torch.cuda.is_initialized()
+assert not torch.cuda.is_initialized() and "torch._dynamo" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@needs_gpu
 def test_the_call_after_a_refusal_works() -> None:
     for words, changes in (INVALID | UNSUPPORTED).items():
         with pytest.raises((InvalidInputError, UnsupportedError), match=words):
-            call(GPU, changes)
+            call(DEVICE, changes)
     q, k, v = inputs("short")
-    with pytest.raises(InvalidInputError, match="attn_mask is on cpu"):
-        scaled_dot_product_attention(q, k, v, zeros(1, 1))
+    with pytest.raises(InvalidInputError, match="attn_mask is on meta"):
+        scaled_dot_product_attention(q, k, v, zeros(1, 1).to("meta"))
     with torch.no_grad():
         check(torch.nn.Parameter(q), k, v)
 

@@ -5,9 +5,9 @@ import torch
 
 from support import (
     BF16,
+    DEVICE,
     FP16,
     FP32,
-    GPU,
     assert_near,
     assert_right,
     attend,
@@ -45,7 +45,7 @@ def test_padding_keys_do_not_outscore_low_ones(regime: str, dtype: torch.dtype, 
 def test_scores_that_rise_all_along(regime: str, rise: int) -> None:
     q, k, v = inputs(regime, FP16)
     q[..., 0] = 8
-    k[..., 0] = torch.linspace(0, rise, k.shape[-2], device=GPU)
+    k[..., 0] = torch.linspace(0, rise, k.shape[-2], device=DEVICE)
     check(q, k, v)
 
 

@@ -1,46 +1,22 @@
-"""`scaled_dot_product_attention`. All that shapes and options decide is worked out once and kept."""
+"""`scaled_dot_product_attention` and `attention`."""
 
-from typing import NamedTuple
+from typing import Any, Literal, TypedDict, overload
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
+from typing_extensions import Unpack
 
-from sdpa_tune import _native
-from sdpa_tune._errors import InvalidInputError, OutOfMemoryError, UnsupportedError
-from sdpa_tune.torch import _checks
-from sdpa_tune.torch._geometry import Geometry, K, V, geometry
-from sdpa_tune.torch._matrices import first_matrices
+from sdpa_tune._errors import InvalidInputError, UnsupportedError
+from sdpa_tune.torch import _checks, _family
+from sdpa_tune.torch._attend import attend, autocast, check_dropout, corner_of_bias
+from sdpa_tune.torch._options import Options
 from sdpa_tune.torch._prepared_mask import PreparedMask
-from sdpa_tune.torch._runtimes import runtime
+from sdpa_tune.torch._stats import hand_over
 
-MAX_CALLS = 4096
-NO_SUMMARY = (0, 0)
-
-
-class Options(NamedTuple):
-    is_causal: bool
-    scale: float | None
-    enable_gqa: bool
-    allow_lowp_kv: bool
-    k_scale: float
-    v_scale: float
-    has_summary: bool
-
-
-class Call(NamedTuple):
-    geometry: Geometry
-    # None where the result is all zeros.
-    plan: _native.Plan | None
-    device: int
-    workspace_bytes: int
-    # Of Q, K, V, the output and the mask.
-    element_bytes: tuple[int, ...]
-    # Where each run of the plan starts in a prepared mask's summary. None where it reads none.
-    first_matrices: list[int] | None
-
-
-_calls: dict[object, Call] = {}
+Corner = Literal["top_left", "bottom_right"]
+WeightsKind = Literal["per_head", "averaged"]
+MAX_WINDOW = 1 << 31
 
 
 def scaled_dot_product_attention(
@@ -63,125 +39,189 @@ def scaled_dot_product_attention(
     in memory in the order of the query's. A row that sees no key is zeros, and `is_causal` and
     `attn_mask` may be given together. The first call of a kind compiles a kernel, in seconds.
 
-    Calls that share a mask can share its scan: see `prepare_mask`.
-
-    With `allow_lowp_kv`, `key` and `value` may be float8 under a 16-bit `query`, and stand for
-    their elements times `k_scale` and `v_scale`.
+    What we do not serve, such as CPU tensors, float64 and tensor subclasses, goes to PyTorch: see
+    `stats`. The last three arguments are those of `attention`.
 
     Raises:
         InvalidInputError: for arguments that contradict each other. It is a `ValueError` and a
             `RuntimeError`.
-        UnsupportedError: for gradients, dropout, float64, tensor subclasses and other devices.
+        UnsupportedError: for second and forward-mode derivatives, and for a call that would go to
+            PyTorch under `SDPA_TUNE_STRICT=1`.
         torch.OutOfMemoryError: if the output or the workspace does not fit.
     """
-    if dropout_p != 0:
-        _checks.refuse_dropout(dropout_p)
-    prepared = summary = None
-    if isinstance(attn_mask, PreparedMask):
-        prepared = attn_mask
-        attn_mask, summary = prepared._unchanged()
-    scale = None if scale is None else float(scale)
-    lowp = (bool(allow_lowp_kv), float(k_scale), float(v_scale))
-    options = (bool(is_causal), scale, bool(enable_gqa), *lowp, summary is not None)
-    try:
-        q, k, v = query.data_ptr(), key.data_ptr(), value.data_ptr()
-        mask = 0 if attn_mask is None else attn_mask.data_ptr()
-        mask_traits = None if attn_mask is None else _traits(attn_mask, mask)
-        signature = (_traits(query, q), _traits(key, k), _traits(value, v), mask_traits, options)
-    except (AttributeError, RuntimeError, TypeError):
-        _checks.check_plain(query, key, value, attn_mask)
-        raise
-    needs_grad = query.requires_grad or key.requires_grad or value.requires_grad
-    if needs_grad or (attn_mask is not None and attn_mask.requires_grad) or forward_ad._current_level >= 0:
-        _checks.check_no_derivative(query, key, value, attn_mask)
-
-    try:
-        call = _calls.get(signature)
-        if call is None:
-            call = _plan_call(query, key, value, attn_mask, Options(*options))
-            if len(_calls) >= MAX_CALLS:
-                _calls.clear()
-            _calls[signature] = call
-        layout, plan, device, workspace_bytes, element_bytes, firsts = call
-
-        out = query.new_empty_strided(layout.out_shape, layout.out_strides)
-        if plan is None:
-            return out.zero_()
-        # PyTorch's allocator hands this out again only to later work on the same stream.
-        workspace = query.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
-        scratch = 0 if workspace is None else workspace.data_ptr()
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        addresses = (q, k, v, out.data_ptr(), mask)
-        if prepared is not None:
-            prepared._keep_for(stream)
-        if not layout.outer:
-            plan.run(stream, addresses, scratch, _summary_part(summary, firsts, 0))
-            return out
-        for index, offsets in enumerate(layout.offsets()):
-            parts = zip(addresses, offsets, element_bytes, strict=True)
-            starts = tuple(start + offset * size for start, offset, size in parts)
-            plan.run(stream, starts, scratch, _summary_part(summary, firsts, index))
-        return out
-    except OutOfMemoryError as cause:
-        raise torch.OutOfMemoryError(str(cause)) from cause
-
-
-def _summary_part(summary: Tensor | None, firsts: list[int] | None, run: int) -> tuple[int, int]:
-    """The address at which a run's part of the summary starts, and the bytes from there on."""
-    if summary is None or firsts is None:
-        return NO_SUMMARY
-    offset = firsts[run] * summary.stride(0)
-    return summary.data_ptr() + offset, summary.numel() - offset
-
-
-def _traits(tensor: Tensor, address: int) -> object:
-    """All of a tensor that a plan or a refusal depends on."""
-    return (
-        type(tensor),
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        tensor.device,
-        tensor.is_neg(),
-        address & 15,
+    mask, summary, causal = _read_mask(attn_mask, is_causal, "top_left")
+    options = Options(
+        causal,
+        None if scale is None else float(scale),
+        float(dropout_p),
+        bool(enable_gqa),
+        _family.forced,
+        bool(allow_lowp_kv),
+        float(k_scale),
+        float(v_scale),
     )
+    reason = _checks.obstacle(query, key, value, mask)
+    if reason is None:
+        return attend(query, key, value, mask, options, summary)[0]
+    return _by_pytorch(reason, query, key, value, mask, options)
 
 
-def _plan_call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Call:
-    _checks.check_plain(query, key, value, mask)
-    _checks.check_devices(query, key, value, mask)
-    _checks.check_dtypes(query, key, value, mask, options.allow_lowp_kv)
-    lowp_kv = (str(key.dtype), options.k_scale, options.v_scale) if key.dtype != query.dtype else None
-    if lowp_kv is None and (options.k_scale, options.v_scale) != (1, 1):
-        raise InvalidInputError(f"k_scale and v_scale are for float8 keys and values, and key is {key.dtype}")
-    layout = geometry(query, key, value, mask, options.enable_gqa)
-    firsts = first_matrices(layout, mask) if mask is not None and options.has_summary else None
+class _Keywords(TypedDict, total=False):
+    scale: float | None
+    enable_gqa: bool
+    causal_corner: Corner
+    window: tuple[int, int] | None
+    key_lengths: Tensor | None
+    softcap: float | None
+    allow_lowp_kv: bool
+    k_scale: float
+    v_scale: float
 
-    # An output from PyTorch's allocator is aligned.
-    starts = [0 if tensor is None else tensor.data_ptr() for tensor in (query, key, value, None, mask)]
-    element_bytes = tuple(1 if it is None else it.element_size() for it in (query, key, value, query, mask))
-    # Only the low bits of an address count, and each call of a loop may change them.
-    for axis in layout.outer:
-        starts = [
-            at | stride * size for at, stride, size in zip(starts, axis.strides, element_bytes, strict=True)
-        ]
-    problem = None
-    if all(layout.out_shape) and key.shape[-2]:
-        problem = _native.Problem(
-            dtype=str(query.dtype),
-            q_shape=(layout.batch.size, layout.heads.size, query.shape[-2], query.shape[-1]),
-            heads_kv=(layout.heads.sizes[K], layout.heads.sizes[V]),
-            len_k=key.shape[-2],
-            head_dim_v=value.shape[-1],
-            layouts=[(layout.strides(operand), start) for operand, start in enumerate(starts)],
-            mask_dtype=None if mask is None else str(mask.dtype),
-            mask_prepared=firsts is not None,
-            causal=options.is_causal,
-            scale=options.scale,
-            lowp_kv=lowp_kv,
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | PreparedMask | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **keywords: Unpack[_Keywords],
+) -> Tensor: ...
+
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | PreparedMask | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    return_lse: bool = False,
+    return_weights: WeightsKind | None = None,
+    **keywords: Unpack[_Keywords],
+) -> Any: ...
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | PreparedMask | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_corner: Corner = "top_left",
+    window: tuple[int, int] | None = None,
+    key_lengths: Tensor | None = None,
+    softcap: float | None = None,
+    allow_lowp_kv: bool = False,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    return_lse: bool = False,
+    return_weights: WeightsKind | None = None,
+) -> Tensor | tuple[Tensor, ...]:
+    """`scaled_dot_product_attention`, with all else that the kernels can do. It never goes to PyTorch.
+
+    Args:
+        causal_corner: where the diagonal of `is_causal` starts. From `"bottom_right"`, the last query sees
+            every key, as when queries continue a cache.
+        window: how many keys before and after its diagonal a query sees, besides the one on it.
+        key_lengths: how many keys each batch entry has: int32 or int64 on the query's device, with the
+            dimensions before the heads. Keys and values past that may hold anything.
+        softcap: replaces each scaled score `s` by `softcap * tanh(s / softcap)`, before the mask.
+        allow_lowp_kv: `key` and `value` may be float8 under a 16-bit `query`, and stand for their elements
+            times `k_scale` and `v_scale`. Such a call has no gradients.
+        return_lse: also returns each row's log-sum-exp, in float32. It is `-inf` if the row sees no key.
+        return_weights: also returns the weights, after dropout: `"per_head"`, or `"averaged"` over the
+            heads, without that dimension.
+
+    Returns:
+        The output. If more is asked for, a tuple of the output, the log-sum-exp and the weights, less what
+        is not. Gradients flow through all three.
+
+    Raises:
+        UnsupportedError: also for what `scaled_dot_product_attention` hands over to PyTorch.
+    """
+    if causal_corner not in ("top_left", "bottom_right"):
+        raise InvalidInputError(f"causal_corner is {causal_corner!r}; give 'top_left' or 'bottom_right'")
+    if causal_corner != "top_left" and not is_causal:
+        raise InvalidInputError(f"causal_corner is {causal_corner!r}, which needs is_causal=True")
+    if return_weights not in (None, "per_head", "averaged"):
+        raise InvalidInputError(f"return_weights is {return_weights!r}; give 'per_head', 'averaged' or None")
+    mask, summary, causal = _read_mask(attn_mask, is_causal, causal_corner)
+    reason = _checks.obstacle(query, key, value, mask)
+    if reason is None and key_lengths is not None:
+        reason = _checks.form_obstacle("key_lengths", key_lengths)
+    if reason is not None:
+        raise UnsupportedError(
+            f"a tensor is {reason}; scaled_dot_product_attention hands such calls to PyTorch"
         )
-    if not query.is_cuda:
-        raise UnsupportedError(f"query is on {query.device}, which is no CUDA device; {_checks.USE_PYTORCH}")
-    device = query.get_device()
-    plan = None if problem is None else runtime(device).plan(problem)
-    return Call(layout, plan, device, 0 if plan is None else plan.workspace_bytes, element_bytes, firsts)
+    before, after = (None, None) if window is None else _read_window(window)
+    options = Options(
+        causal=causal,
+        scale=None if scale is None else float(scale),
+        dropout=float(dropout_p),
+        enable_gqa=bool(enable_gqa),
+        family=_family.forced,
+        allow_lowp_kv=bool(allow_lowp_kv),
+        k_scale=float(k_scale),
+        v_scale=float(v_scale),
+        keys_before=before,
+        keys_after=after,
+        softcap=None if softcap is None else float(softcap),
+        lse=bool(return_lse),
+        weights=return_weights,
+    )
+    out, _, lse, weights = attend(query, key, value, mask, options, summary, key_lengths)
+    more = [it for it, asked in ((lse, return_lse), (weights, return_weights)) if asked and it is not None]
+    return (out, *more) if more else out
+
+
+def _read_mask(mask: Any, is_causal: bool, corner: str) -> tuple[Tensor | None, Tensor | None, str | None]:
+    """The mask tensor, its summary and the causal corner."""
+    causal = corner if is_causal else None
+    if mask is None:
+        return None, None, causal
+    if type(mask) is PreparedMask:
+        return (*mask._open(), causal)
+    implied = corner_of_bias(mask, is_causal)
+    return (mask, None, causal) if implied is None else (None, None, implied)
+
+
+def _read_window(window: Any) -> tuple[int, int]:
+    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+    if not is_pair or not all(isinstance(keys, (int, torch.SymInt)) and keys >= 0 for keys in window):
+        raise InvalidInputError(
+            f"window is {window!r}; give two integers from 0 up, (keys before, keys after)"
+        )
+    return min(window[0], MAX_WINDOW), min(window[1], MAX_WINDOW)
+
+
+def _by_pytorch(
+    reason: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options
+) -> Tensor:
+    """The result, and where possible the refusals, that a call on our kernels would give."""
+    check_dropout(options.dropout)
+    if not any(_checks.form_obstacle("", it) for it in (query, key, value, mask) if it is not None):
+        query, key, value, mask = autocast(query, key, value, mask)
+        _checks.check_call((query, key, value, mask, None, None, None), options)
+        if key.dtype != query.dtype:
+            key, value = key.to(query.dtype) * options.k_scale, value.to(query.dtype) * options.v_scale
+    is_causal = options.causal == "top_left" and mask is None
+    if options.causal is not None and not is_causal:
+        len_q, len_k = query.shape[-2], key.shape[-2]
+        seen = torch.ones(len_q, len_k, dtype=torch.bool, device=query.device)
+        seen = seen.tril(0 if options.causal == "top_left" else len_k - len_q)
+        mask = (
+            seen
+            if mask is None
+            else torch.where(seen, mask, False if mask.dtype == torch.bool else -torch.inf)
+        )
+    arguments = (query, key, value, mask, options.dropout, is_causal)
+    keywords = {"scale": options.scale, "enable_gqa": options.enable_gqa}
+    return hand_over(f"a tensor is {reason}", F.scaled_dot_product_attention, *arguments, **keywords)

@@ -1,89 +1,93 @@
-"""Refusals that do not depend on shapes."""
+"""Refusals: of arguments that contradict each other, and of valid ones that we do not serve."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
-from sdpa_tune._errors import InvalidInputError, UnsupportedError
+from sdpa_tune._errors import InvalidInputError
+from sdpa_tune.torch import _devices
+from sdpa_tune.torch._options import Inputs, Options
+from sdpa_tune.torch._shapes import check_broadcasts, output_shape, seed_shape
+from sdpa_tune.torch._tracing import constant_while_compiling
 
-NAMES = ("query", "key", "value", "attn_mask")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-USE_PYTORCH = "use torch.nn.functional.scaled_dot_product_attention for this call"
+MAX_HEAD_DIM = 1024
+# PyTorch traces with the last two, in place of the first two.
+SERVED_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
-def check_plain(*tensors: object) -> None:
-    """Each of Q, K, V and the mask is memory that holds its values."""
-    for name, tensor in zip(NAMES, tensors, strict=True):
-        if tensor is not None or name != "attn_mask":
-            _check_plain(name, tensor)
+def obstacle(query: Any, key: Any, value: Any, mask: Any) -> str | None:
+    """Why we do not serve a call on these tensors, if we do not. It ends the sentence "a tensor is"."""
+    reason = (
+        form_obstacle("query", query)
+        or form_obstacle("key", key)
+        or form_obstacle("value", value)
+        or (None if mask is None else form_obstacle("attn_mask", mask))
+        or place_obstacle(query)
+    )
+    if reason is None and value.dim() and key.dim() and max(key.shape[-1], value.shape[-1]) > MAX_HEAD_DIM:
+        return f"of a head dim above {MAX_HEAD_DIM}"
+    return reason
 
 
-def _check_plain(name: str, tensor: object) -> None:
-    if not isinstance(tensor, Tensor):
-        raise InvalidInputError(f"{name} is a {type(tensor).__name__}; pass a tensor")
-    if type(tensor) not in (Tensor, torch.nn.Parameter):
-        raise UnsupportedError(f"{name} is a {type(tensor).__name__}, a tensor subclass; {USE_PYTORCH}")
-    if tensor.is_nested or tensor.layout != torch.strided:
-        raise UnsupportedError(f"{name} is nested or sparse; {USE_PYTORCH}")
-    if tensor.is_neg():
-        raise UnsupportedError(f"{name} is a lazily negated view; call resolve_neg() on it")
-    try:
-        tensor.data_ptr()
-    except RuntimeError as cause:
-        raise UnsupportedError(f"{name} has no memory, as under torch.func; {USE_PYTORCH}") from cause
+def form_obstacle(name: str, tensor: Any) -> str | None:
+    if type(tensor) not in SERVED_TYPES:
+        if not hasattr(tensor, "__torch_function__"):
+            raise InvalidInputError(f"{name} is a {type(tensor).__name__}; pass a tensor")
+        return f"of the class {type(tensor).__name__}"
+    return "nested or sparse" if tensor.is_nested or tensor.layout != torch.strided else None
 
 
-def check_lone_mask(mask: Tensor) -> None:
-    """Some call could take this mask."""
-    _check_plain("mask", mask)
-    if mask.dtype == torch.float64:
-        raise UnsupportedError(f"mask is {mask.dtype}; cast it to float32")
-    if mask.dtype != torch.bool and mask.dtype not in FLOATS:
-        raise InvalidInputError(f"mask is {mask.dtype}; make it bool, float32 or the query's dtype")
-    if not mask.is_cuda:
-        raise UnsupportedError(f"mask is on {mask.device}, which is no CUDA device; move it to the query's")
+def place_obstacle(tensor: Tensor) -> str | None:
+    return _device_obstacle(tensor.device) or ("float64" if tensor.dtype == torch.float64 else None)
 
 
-def check_devices(query: Tensor, *others: Tensor | None) -> None:
-    for name, tensor in zip(NAMES[1:], others, strict=True):
+@constant_while_compiling
+def _device_obstacle(device: torch.device) -> str | None:
+    return _devices.obstacle(device)
+
+
+def check_call(inputs: Inputs, options: Options) -> tuple[int, ...]:
+    """The shape of the output."""
+    query, key, value, mask, summary, key_lengths, seed = inputs
+    names = ("key", "value", "attn_mask", "the mask's summary", "key_lengths", "the seed")
+    for name, tensor in zip(names, inputs[1:], strict=True):
         if tensor is not None and tensor.device != query.device:
             raise InvalidInputError(
                 f"query is on {query.device} and {name} is on {tensor.device}; move them to one device"
             )
+    _check_dtypes(query, key, value, mask, options)
+    shape = output_shape(query.shape, key.shape, value.shape, options.enable_gqa)
+    if mask is not None:
+        check_broadcasts("attn_mask", mask.shape, "the scores", (*shape[:-1], key.shape[-2]))
+    if key_lengths is not None:
+        if key_lengths.dtype not in (torch.int32, torch.int64):
+            raise InvalidInputError(f"key_lengths is {key_lengths.dtype}; make it int32 or int64")
+        check_broadcasts("key_lengths", key_lengths.shape, "the dimensions before the heads", shape[:-3])
+    if seed is not None:
+        if seed.dtype != torch.int64 or seed.shape[-1:] != (2,):
+            raise InvalidInputError(
+                f"the seed is {seed.dtype} of shape {tuple(seed.shape)}; give int64 pairs"
+            )
+        check_broadcasts("the seed", seed.shape, "a pair for each run", seed_shape(query, key, value))
+    return shape
 
 
-def check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, allow_lowp_kv: bool) -> None:
+def _check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> None:
     dtype = query.dtype
     lowp = key.dtype == value.dtype and key.dtype in FP8
-    if not (dtype == key.dtype == value.dtype or (lowp and allow_lowp_kv)):
+    if not (dtype == key.dtype == value.dtype or (lowp and options.allow_lowp_kv)):
         remedy = "pass allow_lowp_kv=True" if lowp else "cast them to one dtype"
         raise InvalidInputError(f"query is {dtype}, key is {key.dtype} and value is {value.dtype}; {remedy}")
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, dtype):
         raise InvalidInputError(
             f"attn_mask is {mask.dtype} and query is {dtype}; make the mask bool, float32 or query's dtype"
         )
-    if dtype == torch.float64:
-        raise UnsupportedError(f"query is {dtype}; {USE_PYTORCH}")
-    if dtype not in FLOATS:
+    if dtype not in FLOATS and dtype != torch.float64:
         raise InvalidInputError(f"query is {dtype}; use float16, bfloat16 or float32")
-
-
-def refuse_dropout(dropout_p: float) -> None:
-    if not 0 <= dropout_p <= 1:
-        raise InvalidInputError(f"dropout_p is {dropout_p}; give a probability from 0 to 1")
-    raise UnsupportedError(f"dropout_p is {dropout_p}, and sdpa-tune has no dropout; {USE_PYTORCH}")
-
-
-def check_no_derivative(*tensors: Tensor | None) -> None:
-    """Without this, the result would silently drop out of the graph."""
-    for name, tensor in zip(NAMES, tensors, strict=True):
-        if tensor is None:
-            continue
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise UnsupportedError(
-                f"{name} needs a gradient, and sdpa-tune computes only the forward pass; "
-                f"call it under torch.no_grad(), or {USE_PYTORCH}"
-            )
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-            raise UnsupportedError(f"{name} has a forward-mode tangent; {USE_PYTORCH}")
+    if not lowp and (options.k_scale, options.v_scale) != (1, 1):
+        raise InvalidInputError(f"k_scale and v_scale are for float8 keys and values, and key is {key.dtype}")

@@ -1,10 +1,42 @@
-"""One runtime for each GPU, opened on first use."""
+"""All that touches a GPU: one runtime for each, opened on first use."""
 
 from functools import cache
 
+import torch
+
 from sdpa_tune import _native
+from sdpa_tune._errors import OutOfMemoryError
+from sdpa_tune._problem import Description
 
 
 @cache
-def runtime(device: int) -> _native.Runtime:
+def obstacle(device: torch.device) -> str | None:
+    """Why our kernels cannot run there, if they cannot."""
+    if device.type != "cuda":
+        return f"on {device.type}"
+    if torch.version.hip:
+        return "on an AMD GPU"
+    # Tracing may name a GPU that this machine lacks.
+    if torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0):
+        return "on a GPU older than sm_80"
+    return None
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def plan(device: int, description: Description, family: str | None) -> _native.Plan:
+    try:
+        return _runtime(device).plan(_native.Problem(description), family)
+    except OutOfMemoryError as cause:
+        raise torch.OutOfMemoryError(str(cause)) from cause
+
+
+def plan_mask_scan(device: int, description: Description) -> _native.MaskScan:
+    return _runtime(device).plan_mask_scan(_native.Problem(description))
+
+
+@cache
+def _runtime(device: int) -> _native.Runtime:
     return _native.Runtime(device)

@@ -5,7 +5,8 @@ from math import prod
 
 from torch import Tensor
 
-from sdpa_tune.torch._geometry import MASK, Geometry
+from sdpa_tune._problem import MASK
+from sdpa_tune.torch._geometry import Geometry
 
 # Sizes and strides, from the outermost axis.
 Axes = Sequence[tuple[int, int]]

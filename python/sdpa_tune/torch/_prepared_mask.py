@@ -6,12 +6,11 @@ from math import prod
 import torch
 from torch import Tensor
 
-from sdpa_tune import _native
 from sdpa_tune._errors import InvalidInputError, OutOfMemoryError
-from sdpa_tune.torch import _checks
-from sdpa_tune.torch._geometry import MASK
+from sdpa_tune._problem import MASK, Description
+from sdpa_tune.torch import _checks, _devices
 from sdpa_tune.torch._matrices import distinct_axes
-from sdpa_tune.torch._runtimes import runtime
+from sdpa_tune.torch._tracing import is_plain
 
 
 class PreparedMask:
@@ -19,12 +18,13 @@ class PreparedMask:
 
     __slots__ = ("_mask", "_state", "_stream", "_summary")
 
-    def __init__(self, mask: Tensor, summary: Tensor | None, stream: int) -> None:
+    def __init__(self, mask: Tensor, summary: Tensor | None, stream: int | None) -> None:
         self._mask = mask
         # A row of bytes for each matrix that is not broadcast.
         self._summary = summary
+        # That of the scan. None where there was none to make.
         self._stream = stream
-        self._state = _state(mask)
+        self._state = None if stream is None else _state(mask)
 
     @property
     def mask(self) -> Tensor:
@@ -39,22 +39,23 @@ class PreparedMask:
         # A copy lies elsewhere, and may be loaded by a release with other summaries.
         return prepare_mask, (self._mask,)
 
-    def _unchanged(self) -> tuple[Tensor, Tensor | None]:
-        """The mask and its summary."""
-        if _state(self._mask) != self._state:
+    def _open(self) -> tuple[Tensor, Tensor | None]:
+        """The mask and its summary, for a call on the current stream."""
+        mask, summary = self._mask, self._summary
+        if self._stream is None or torch.compiler.is_dynamo_compiling():
+            return mask, summary
+        if _state(mask) != self._state:
             raise InvalidInputError(
                 "attn_mask, or a tensor that shares its memory, was changed in place after prepare_mask; "
                 "prepare it again, or pass the tensor itself"
             )
-        return self._mask, self._summary
-
-    def _keep_for(self, stream: int) -> None:
-        """Stops the allocator from reusing either tensor before the current stream is done with it."""
-        if stream != self._stream:
-            current = torch.cuda.current_stream(self._mask.device)
-            self._mask.record_stream(current)
-            if self._summary is not None:
-                self._summary.record_stream(current)
+        # Stops the allocator from reusing either tensor before this stream is done with it.
+        if _devices.current_stream(mask.get_device()) != self._stream:
+            current = torch.cuda.current_stream(mask.device)
+            mask.record_stream(current)
+            if summary is not None:
+                summary.record_stream(current)
+        return mask, summary
 
 
 def prepare_mask(mask: Tensor) -> PreparedMask:
@@ -66,13 +67,18 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
     The mask is not copied and must not change afterwards. A call refuses one whose version counter
     shows that it did. Tensors made under `torch.inference_mode` have no such counter.
 
+    Nothing is scanned while PyTorch traces or transforms the call, or for a mask that we do not serve.
+
     Raises:
         InvalidInputError: for a mask that is neither boolean nor float16, bfloat16 or float32.
-        UnsupportedError: for float64, tensor subclasses and other devices.
         torch.OutOfMemoryError: if the summary does not fit. It takes about a bit for each element.
     """
-    _checks.check_lone_mask(mask)
-    stream = torch._C._cuda_getCurrentRawStream(mask.get_device())
+    reason = _checks.form_obstacle("mask", mask) or _checks.place_obstacle(mask)
+    if reason is None and mask.dtype != torch.bool and mask.dtype not in _checks.FLOATS:
+        raise InvalidInputError(f"mask is {mask.dtype}; make it bool, float32 or the query's dtype")
+    if reason is not None or not is_plain(mask):
+        return PreparedMask(mask, None, None)
+    stream = _devices.current_stream(mask.get_device())
     has_keys_to_skip = mask.numel() > 0 and mask.dim() > 0 and mask.shape[-1] > 1 and mask.stride(-1) != 0
     try:
         return PreparedMask(mask, _scan(mask, stream) if has_keys_to_skip else None, stream)
@@ -92,7 +98,7 @@ def _scan(mask: Tensor, stream: int) -> Tensor | None:
     rows = (mask.shape[-2], mask.stride(-2)) if has_rows else (1, 0)
     sizes, strides = zip(batch, heads, rows, (mask.shape[-1], mask.stride(-1)), strict=True)
     # Only the mask matters to a scan, so the other tensors are empty.
-    problem = _native.Problem(
+    problem = Description(
         dtype=str(mask.dtype if mask.is_floating_point() else torch.float32),
         q_shape=(*sizes[:3], 0),
         heads_kv=(1, 1),
@@ -101,11 +107,8 @@ def _scan(mask: Tensor, stream: int) -> Tensor | None:
         layouts=[((0, 0, 0, 0), 0)] * MASK + [(strides, mask.element_size())],
         mask_dtype=str(mask.dtype),
         mask_prepared=True,
-        causal=False,
-        scale=None,
-        lowp_kv=None,
     )
-    scan = runtime(mask.get_device()).plan_mask_scan(problem)
+    scan = _devices.plan_mask_scan(mask.get_device(), problem)
     if not scan.summary_bytes:
         return None
     shape = (prod(size for size, _ in axes), scan.summary_bytes // (batch[0] * heads[0]))

@@ -1,0 +1,78 @@
+"""The way from every public function to the kernels."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_tune._errors import InvalidInputError
+from sdpa_tune.torch import _checks, _launch, _operators
+from sdpa_tune.torch._autograd import SdpaTuneAttention, needs_gradient
+from sdpa_tune.torch._options import Options, Results
+from sdpa_tune.torch._shapes import seed_shape
+from sdpa_tune.torch._tracing import is_plain
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    summary: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+) -> Results:
+    """For tensors in which `_checks.obstacle` found none."""
+    if torch._C._is_any_autocast_enabled():
+        original = mask
+        query, key, value, mask = autocast(query, key, value, mask)
+        summary = summary if mask is original else None
+    seed = None
+    if options.dropout != 0:
+        check_dropout(options.dropout)
+        # Drawn on the device, it follows the generator's state and is new in each replay of a graph.
+        seed = torch.randint(1 << 62, seed_shape(query, key, value), device=query.device)
+    inputs = (query, key, value, mask, summary, key_lengths, seed)
+    results: Results
+    if not is_plain(query, key, value, mask, key_lengths):
+        results = _operators.attention(*inputs, *options)
+    elif needs_gradient(query, key, value, mask):
+        results = SdpaTuneAttention.apply(_launch.forward, options, *inputs)
+    else:
+        results = _launch.forward(inputs, options, False)
+    return results
+
+
+def autocast(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """A float32 mask stays, as the kernels read it and a cast would fill in what is broadcast."""
+    device = query.device.type
+    if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device):
+        return query, key, value, mask
+    dtype = torch.get_autocast_dtype(device)
+    query, key, value = [it.to(dtype) if it.dtype in _checks.FLOATS else it for it in (query, key, value)]
+    if mask is not None and mask.dtype in (torch.float16, torch.bfloat16):
+        mask = mask.to(dtype)
+    return query, key, value, mask
+
+
+def check_dropout(dropout_p: float) -> None:
+    if not 0 <= dropout_p <= 1:
+        raise InvalidInputError(f"dropout_p is {dropout_p}; give a probability from 0 to 1")
+
+
+def corner_of_bias(mask: Any, is_causal: bool) -> str | None:
+    """The causal corner that `causal_upper_left` or `causal_lower_right` stands for, if `mask` is one."""
+    # Importing that module takes seconds, and no such mask exists until someone has.
+    if type(mask) in _checks.SERVED_TYPES or "torch.nn.attention.bias" not in sys.modules:
+        return None
+    from torch.nn.attention import bias
+
+    if not isinstance(mask, bias.CausalBias):
+        return None
+    if is_causal:
+        raise InvalidInputError("attn_mask is a CausalBias and is_causal is set too; give only one of them")
+    top_left = mask.variant == bias.CausalVariant.UPPER_LEFT or mask.seq_len_q == mask.seq_len_kv
+    return "top_left" if top_left else "bottom_right"

@@ -1,0 +1,116 @@
+"""The operators that PyTorch's tracers, transforms and dispatch modes see. Plain calls go round them."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKeySet
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
+
+from sdpa_tune._problem import LSE, OUT, STATS, WEIGHTS
+from sdpa_tune.torch import _batching, _family, _launch
+from sdpa_tune.torch._autograd import SdpaTuneAttention, SdpaTuneAttentionGradients, needs_gradient
+from sdpa_tune.torch._options import INPUTS_SCHEMA, OPTIONS_SCHEMA, UPSTREAM_SCHEMA, Options
+from sdpa_tune.torch._planning import forward_outputs
+
+_library = torch.library.Library("sdpa_tune", "DEF")
+# The strides of the results follow those of the inputs.
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+_FOUR = "(Tensor, Tensor, Tensor, Tensor)"
+_library.define(f"attention({INPUTS_SCHEMA}, {OPTIONS_SCHEMA}) -> {_FOUR}", tags=_TAGS)
+_library.define(
+    f"attention_backward({INPUTS_SCHEMA}, {UPSTREAM_SCHEMA}, bool with_mask_grad, {OPTIONS_SCHEMA})"
+    f" -> {_FOUR}",
+    tags=_TAGS,
+)
+attention = torch.ops.sdpa_tune.attention.default
+attention_backward = torch.ops.sdpa_tune.attention_backward.default
+
+
+def _options(arguments: Sequence[Any]) -> Options:
+    """A compiled graph that names no family takes the one that is forced while it runs."""
+    options = Options(*arguments)
+    return options._replace(family=options.family or _family.forced)
+
+
+def _filled(results: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
+    """An operator cannot return None."""
+    return tuple(like.new_empty(0) if it is None else it for it in results)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    return _filled(_launch.forward(arguments[:7], _options(arguments[7:])), arguments[0])
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    grads = _launch.backward(arguments[:7], arguments[7:12], _options(arguments[13:]), arguments[12])
+    return _filled(grads, arguments[0])
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    query, views = arguments[0], forward_outputs(arguments[:7], Options(*arguments[7:]), with_stats=True)
+    dtypes = {OUT: query.dtype, STATS: torch.float32, LSE: torch.float32, WEIGHTS: query.dtype}
+    results = [
+        query.new_empty_strided(*views[it], dtype=dtypes[it]) if it in views else None for it in dtypes
+    ]
+    return _filled(results, query)
+
+
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    inputs = (*arguments[:3], arguments[3] if arguments[12] else None)
+    return _filled([None if it is None else _launch.empty_gradient(it) for it in inputs], arguments[0])
+
+
+def _below_autograd(operator: Any, keys: DispatchKeySet, arguments: Sequence[Any]) -> Callable[..., Any]:
+    """The rest of the dispatch. A function's `forward` turns off the modes that outer transforms need."""
+    reverse, forward = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
+
+    def compute(*_: object) -> Any:
+        with (
+            torch.set_grad_enabled(reverse),
+            forward_ad._set_fwd_grad_enabled(forward),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    return compute
+
+
+def _differentiable_forward(keys: DispatchKeySet, *arguments: Any) -> Any:
+    compute = _below_autograd(attention, keys, arguments)
+    if not needs_gradient(*arguments[:4]) and forward_ad._current_level < 0:
+        return compute()
+    with enable_single_level_autograd_function():
+        return SdpaTuneAttention.apply(compute, Options(*arguments[7:]), *arguments[:7])
+
+
+def _differentiable_backward(keys: DispatchKeySet, *arguments: Any) -> Any:
+    compute = _below_autograd(attention_backward, keys, arguments)
+    with enable_single_level_autograd_function():
+        return SdpaTuneAttentionGradients.apply(compute, *arguments[:12])
+
+
+for _name, _real, _fake, _differentiable, _batched in (
+    ("attention", _forward, _fake_forward, _differentiable_forward, _batching.forward),
+    ("attention_backward", _backward, _fake_backward, _differentiable_backward, _batching.backward),
+):
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    _library.impl(_name, _differentiable, "Autograd", with_keyset=True)
+    torch.library.register_fake(f"sdpa_tune::{_name}", _fake, lib=_library)
+    torch.library.register_vmap(f"sdpa_tune::{_name}", _batched, lib=_library)
+
+
+# Like PyTorch's formulas, these count hidden scores too, and five matrix products in backward.
+@register_flop_formula(torch.ops.sdpa_tune.attention)
+def _forward_flops(q: Sequence[int], k: Sequence[int], v: Sequence[int], *_: Any, out_shape: Any) -> int:
+    return 2 * prod(out_shape[0][:-1]) * k[-2] * (q[-1] + v[-1])
+
+
+@register_flop_formula(torch.ops.sdpa_tune.attention_backward)
+def _backward_flops(q: Sequence[int], k: Sequence[int], v: Sequence[int], *rest: Any, out_shape: Any) -> int:
+    out: Sequence[int] = rest[4]
+    return 2 * prod(out[:-1]) * k[-2] * (3 * q[-1] + 2 * v[-1])

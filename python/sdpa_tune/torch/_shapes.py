@@ -1,0 +1,88 @@
+"""The shapes and strides of results. Sizes may be symbolic, so none is hashed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sdpa_tune._errors import InvalidInputError
+
+
+class View(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: Tensor) -> "View":
+        return View(tuple(tensor.shape), tensor.stride())
+
+    @staticmethod
+    def contiguous(shape: Sequence[int]) -> "View":
+        return View((), ()).dense(shape)
+
+    def broadcast_strides(self, rank: int) -> tuple[int, ...]:
+        own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return (0,) * (rank - len(own)) + tuple(own)
+
+    def dense(self, shape: Sequence[int]) -> "View":
+        """Dense strides, with the axes in this view's order. One that it broadcasts keeps its place."""
+        model = self.broadcast_strides(len(shape))
+        placed = [axis for axis, stride in enumerate(model) if stride != 0]
+        moving = iter(sorted(placed, key=lambda axis: -model[axis]))
+        order = [next(moving) if axis in placed else axis for axis in range(len(shape))]
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(order):
+            strides[axis] = step
+            step = step * max(shape[axis], 1)
+        return View(tuple(shape), tuple(strides))
+
+
+def padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def output_shape(q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool) -> tuple[int, ...]:
+    def refusal(fault: str) -> InvalidInputError:
+        return InvalidInputError(f"query is {tuple(q)}, key is {tuple(k)} and value is {tuple(v)}: {fault}")
+
+    if min(len(q), len(k), len(v)) < 2:
+        raise refusal("each needs at least 2 dimensions, (..., length, head dim)")
+    if q[-1] != k[-1]:
+        raise refusal(f"the head dims of query and key differ, {q[-1]} and {k[-1]}")
+    if k[-2] != v[-2]:
+        raise refusal(f"the lengths of key and value differ, {k[-2]} and {v[-2]}")
+    rank = max(len(q), len(k), len(v))
+    leading = []
+    for axis, sizes in enumerate(zip(*(padded(shape, rank)[:-2] for shape in (q, k, v)), strict=True)):
+        if axis == rank - 3 and enable_gqa:
+            if any((sizes[0] % shared if shared != 0 else sizes[0]) != 0 for shared in sizes[1:]):
+                raise refusal(f"the head counts of key and value must divide query's {sizes[0]}")
+            leading.append(sizes[0])
+            continue
+        real = [size for size in sizes if size != 1] or [1]
+        if any(size != real[0] for size in real):
+            hint = "; pass enable_gqa=True for grouped heads" if axis == rank - 3 else ""
+            raise refusal(f"the sizes {sizes} of dimension {axis - rank} do not broadcast{hint}")
+        leading.append(real[0])
+    return (*leading, q[-2], v[-1])
+
+
+def weights_shape(out_shape: Sequence[int], len_k: int, kind: str | None) -> tuple[int, ...]:
+    return (*out_shape[: -3 if kind == "averaged" else -2], out_shape[-2], len_k)
+
+
+def seed_shape(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, ...]:
+    """A seed and an offset for each index of the axes before the batch."""
+    rank = max(query.dim(), key.dim(), value.dim())
+    if rank <= 4:
+        return (2,)
+    q, k, v = (padded(tensor.shape, rank) for tensor in (query, key, value))
+    return (*[max(q[axis], k[axis], v[axis]) for axis in range(rank - 4)], 2)
+
+
+def check_broadcasts(name: str, shape: Sequence[int], whole: str, full: Sequence[int]) -> None:
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    if len(shape) > len(full) or any(size != 1 and size != wanted for size, wanted in pairs):
+        raise InvalidInputError(
+            f"{name} is {tuple(shape)}, which does not broadcast to {whole}, {tuple(full)}"
+        )

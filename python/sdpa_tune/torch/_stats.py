@@ -1,0 +1,75 @@
+"""Counts the calls that we serve, and those that we hand over to PyTorch."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from sdpa_tune._errors import UnsupportedError
+from sdpa_tune.torch._tracing import constant_while_compiling
+
+Result = TypeVar("Result")
+
+served = 0
+_handed_over: Counter[str] = Counter()
+_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What `stats` returns. It prints as a short report."""
+
+    served: int
+    """Forward calls that ran on our kernels."""
+    handed_over: dict[str, int]
+    """Calls that went to PyTorch, by reason. The wording of a reason may change between releases."""
+
+    def __str__(self) -> str:
+        total = sum(self.handed_over.values())
+        lines = [f"sdpa-tune: attention calls served: {self.served}; handed over to PyTorch: {total}"]
+        return "\n".join(lines + [f"  {count}: {reason}" for reason, count in self.handed_over.items()])
+
+
+def stats(*, reset: bool = False) -> Stats:
+    """The calls of this process so far, or since the last `reset`.
+
+    Replays of a CUDA graph are not counted. Compiled code counts a hand-over only while it is compiled.
+    """
+    global served
+    counts = Stats(served, dict(_handed_over.most_common()))
+    if reset:
+        served = 0
+        _handed_over.clear()
+    return counts
+
+
+def hand_over(reason: str, function: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
+    """Calls PyTorch's `function`. That counts once, even if it comes back through `patch`."""
+    if torch.compiler.is_dynamo_compiling():
+        _count(reason)
+        return function(*arguments, **keywords)
+    if is_handing_over():
+        return function(*arguments, **keywords)
+    _count(reason)
+    _thread.handing_over = True
+    try:
+        return function(*arguments, **keywords)
+    finally:
+        _thread.handing_over = False
+
+
+def is_handing_over() -> bool:
+    return getattr(_thread, "handing_over", False)
+
+
+@constant_while_compiling
+def _count(reason: str) -> None:
+    if os.environ.get("SDPA_TUNE_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
+        raise UnsupportedError(
+            f"this call would go to PyTorch, as {reason}; change the call, or unset SDPA_TUNE_STRICT"
+        )
+    _handed_over[reason] += 1

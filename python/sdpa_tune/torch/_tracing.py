@@ -1,0 +1,33 @@
+"""Tells a plain eager call from one that PyTorch is tracing, transforming or watching."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# Dispatch modes, torch.func, functionalization and the JIT's tracer each add a key of their own to these.
+_USUAL_KEYS = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
+
+
+def is_plain(*tensors: Tensor | None) -> bool:
+    """Whether a call may skip the dispatcher, which costs more than the rest of the call."""
+    if torch.compiler.is_dynamo_compiling() or forward_ad._current_level >= 0:
+        return False
+    if torch._C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS:
+        return False
+    for tensor in tensors:  # noqa: SIM110, as a generator takes twice as long.
+        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_neg()):
+            return False
+    return True
+
+
+def constant_while_compiling(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, less the seconds that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

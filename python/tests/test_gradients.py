@@ -1,0 +1,252 @@
+"""Autograd: layouts, broadcasting, what flows into backward, and what must not be silently missing."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from sdpa_tune import InvalidInputError, UnsupportedError
+from sdpa_tune.torch import attention, kernel_family, prepare_mask, scaled_dot_product_attention
+from support import (
+    BF16,
+    DEVICE,
+    FP32,
+    assert_same,
+    check_training,
+    embedded,
+    every_regime,
+    inputs,
+    normal,
+    plain,
+    small,
+    stored_as,
+)
+
+
+def leaf(*shape: int) -> Tensor:
+    return normal(*shape, dtype=FP32).requires_grad_()
+
+
+@every_regime
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=str)
+def test_gradients_are_laid_out_like_their_inputs(regime: str, order: tuple[int, ...]) -> None:
+    tensors = [stored_as(it, order).requires_grad_() for it in inputs(regime)]
+    grads = check_training(*tensors, call=scaled_dot_product_attention)
+    assert [it.stride() for it in grads] == [it.stride() for it in tensors]
+
+
+def test_the_gradients_of_a_fused_projection_are_dense() -> None:
+    tensors = leaf(2, 9, 3, 4, 16).permute(2, 0, 3, 1, 4).unbind()
+    assert all(grad.transpose(1, 2).is_contiguous() for grad in check_training(*tensors))
+
+
+UPSTREAM: dict[str, Callable[[Tensor], Tensor]] = {
+    "another order": lambda grad: stored_as(grad, (2, 0, 1, 3)),
+    "padded rows": lambda grad: embedded(grad, (1024, 256, 24, 1)),
+    "misaligned": lambda grad: embedded(grad, grad.stride(), 1),
+    "from a sum": lambda grad: grad[0, 0, 0, 0].expand_as(grad),
+    "lazily negated": lambda grad: torch._neg_view(grad),
+}
+
+
+@pytest.mark.parametrize("layout", UPSTREAM)
+def test_the_output_gradient_in_any_layout(layout: str) -> None:
+    check_training(*small(), upstream=[UPSTREAM[layout](normal(2, 3, 9, 16, dtype=FP32))])
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        ((), (), ()),
+        ((), (2, 3), (3,)),
+        ((2, 1), (1, 3), (1, 1)),
+        ((2, 3), (2, 1), (2, 1)),
+        ((2, 3, 4), (2, 3, 1), (2, 3, 1)),
+        ((2, 1, 2, 3), (3, 1, 3), (2, 3, 2, 1)),
+    ],
+    ids=str,
+)
+def test_gradients_are_summed_to_shape(batches: tuple[tuple[int, ...], ...]) -> None:
+    check_training(*(leaf(*batch, length, 16) for batch, length in zip(batches, (9, 14, 14), strict=True)))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_an_expanded_input_has_a_gradient_of_its_full_size(axis: int) -> None:
+    q, k, v = small()
+    k, v = (it.detach().narrow(axis, 0, 1).expand_as(it).requires_grad_() for it in (k, v))
+    assert all(grad.is_contiguous() for grad in check_training(q, k, v))
+
+
+def test_grouped_heads() -> None:
+    check_training(leaf(2, 6, 9, 16), leaf(2, 2, 14, 16), leaf(2, 3, 14, 16), enable_gqa=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 9, 14), (3, 9, 14), (2, 1, 1, 14), (9, 14)], ids=str)
+@pytest.mark.parametrize("alone", [False, True])
+def test_the_gradient_of_a_mask(shape: tuple[int, ...], alone: bool) -> None:
+    check_training(*(it.requires_grad_(not alone) for it in small()), leaf(*shape))
+
+
+def test_runs_that_share_a_mask_add_up_its_gradient() -> None:
+    check_training(*(leaf(2, 3, 2, length, 16) for length in (9, 14, 14)), leaf(3, 1, 9, 14))
+
+
+def test_an_empty_row_has_no_gradient() -> None:
+    mask = normal(9, 14, dtype=FP32)
+    mask[4] = -torch.inf
+    assert not check_training(*small(), mask)[0][:, :, 4].any()
+
+
+@pytest.mark.parametrize("empty", ["batch", "heads", "len_q", "len_k", "dim_v"])
+def test_empty_sizes_have_zero_gradients(empty: str) -> None:
+    batch, heads, len_q, len_k, dim_v = (
+        {"batch": 2, "heads": 3, "len_q": 5, "len_k": 7, "dim_v": 16} | {empty: 0}
+    ).values()
+    tensors: Any = [leaf(batch, heads, *shape) for shape in [(len_q, 16), (len_k, 16), (len_k, dim_v)]]
+    tensors.append(leaf(len_q, len_k))
+    grads = torch.autograd.grad(attention(*tensors).sum(), tensors)
+    assert all(torch.equal(grad, torch.zeros_like(it)) for grad, it in zip(grads, tensors, strict=True))
+
+
+def test_no_keys_give_an_lse_of_minus_infinity() -> None:
+    out, lse, weights = attention(*small(len_k=0), return_lse=True, return_weights="averaged")
+    assert not out.any()
+    assert lse.isneginf().all()
+    assert weights.shape == (2, 9, 0)
+
+
+EXTRAS: dict[str, dict[str, Any]] = {
+    "window": {"window": (3, 1)},
+    "cache": {
+        "is_causal": True,
+        "causal_corner": "bottom_right",
+        "key_lengths": torch.tensor([14, 5], device=DEVICE),
+    },
+    "softcap": {"softcap": 1.5, "scale": 0.7},
+    "lse": {"return_lse": True},
+    "weights": {"return_weights": "per_head"},
+    "both": {"return_lse": True, "return_weights": "averaged"},
+}
+
+
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_what_attention_adds(extra: str) -> None:
+    check_training(*small(), **EXTRAS[extra])
+
+
+@pytest.mark.parametrize("used", [0, 1, 2])
+def test_a_loss_of_one_result_among_three(used: int) -> None:
+    tensors = small()
+    ours, theirs = attention(*tensors, **EXTRAS["both"]), plain(FP32, *tensors, **EXTRAS["both"])
+    assert_same(*(torch.autograd.grad(it[used].square().sum(), tensors[:2]) for it in (ours, theirs)))
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.1])
+def test_a_windowed_model_trains_with_no_copy_and_no_warning(dropout_p: float, launched: list[Any]) -> None:
+    batch = 256 if DEVICE == "cuda" else 2
+    leaves = [normal(batch, 64, 8, 16).requires_grad_() for _ in range(3)]
+    band = torch.ones(64, 64, dtype=BF16, device=DEVICE).tril().triu(-7).log()
+    head, labels = (
+        torch.nn.Linear(128, 10, device=DEVICE, dtype=BF16),
+        torch.randint(10, (batch * 64,), device=DEVICE),
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        q, k, v = (it.transpose(1, 2) for it in leaves)
+        out = scaled_dot_product_attention(q, k, v, band, dropout_p)
+        arrived: list[Tensor] = []
+        out.register_hook(arrived.append)
+        F.cross_entropy(head(out.transpose(1, 2).view(-1, 128)), labels).backward()
+    grads = [it.grad for it in leaves if it.grad is not None]
+    assert all(it.isfinite().all() and it.any() for it in grads)
+    # The kernels read and wrote these very tensors.
+    tensors = [q, k, v, out, band, None, *arrived, *grads]
+    assert list(launched[1][: len(tensors)]) == [0 if it is None else it.data_ptr() for it in tensors]
+
+
+def test_deterministic_algorithms_give_the_same_bits(planned: list[Any]) -> None:
+    tensors: Any = [it.requires_grad_() for it in inputs("long")]
+    out = attention(*tensors)
+    upstream = torch.randn_like(out)
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, *others = (torch.autograd.grad(out, tensors, upstream, retain_graph=True) for _ in range(4))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(*pair) for grads in others for pair in zip(grads, first, strict=True))
+    torch.autograd.grad(out, tensors, upstream)
+    assert [problem.deterministic for problem, _ in planned if problem.backward] == [True, False]
+
+
+@pytest.mark.parametrize("hook", ["offload", "restride"])
+def test_backward_reads_the_saved_tensors_afresh(hook: str) -> None:
+    def call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        moved = torch.autograd.graph.saved_tensors_hooks(
+            lambda it: stored_as(it, range(it.dim())[::-1]), lambda it: it
+        )
+        with torch.autograd.graph.save_on_cpu(pin_memory=True) if hook == "offload" else moved:
+            return attention(q, k, v, prepare_mask(mask))
+
+    mask = (torch.rand(2, 1, 1, 14, device=DEVICE) < 0.7).expand(2, 3, 9, 14)
+    check_training(
+        *(stored_as(it.detach(), (0, 2, 1, 3)).requires_grad_() for it in small()), mask, call=call
+    )
+
+
+def test_a_mask_from_inference_mode() -> None:
+    with torch.inference_mode():
+        mask = torch.rand(9, 14, device=DEVICE) < 0.7
+    tensors = small()
+    assert_same(
+        *(
+            torch.autograd.grad(it.sum(), tensors)
+            for it in (attention(*tensors, mask), plain(FP32, *tensors, mask))
+        )
+    )
+
+
+def test_a_second_derivative_is_an_error() -> None:
+    q, k, v = small()
+    (grad,) = torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
+    assert_same(grad, torch.autograd.grad(plain(FP32, q, k, v).sum(), q)[0])
+    with pytest.raises(UnsupportedError, match="no second derivative"):
+        (grad.square().sum() + q.sum()).backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forward_mode_is_an_error() -> None:
+    q, k, v = (it.detach() for it in small())
+    with forward_ad.dual_level():
+        assert_same(attention(q, k, v), plain(FP32, q, k, v))
+        with pytest.raises(UnsupportedError, match="no forward mode"):
+            attention(q, forward_ad.make_dual(k, k), v)
+        out = attention(q.requires_grad_(), k, v)
+        with pytest.raises(UnsupportedError, match="no forward mode"):
+            torch.autograd.grad(out, q, forward_ad.make_dual(out.detach(), out.detach()))
+    with pytest.raises(UnsupportedError, match="no forward mode"):
+        torch.func.jvp(attention, (q, k, v), (q, k, v))
+
+
+def test_a_forced_family_holds_for_backward_too(planned: list[Any]) -> None:
+    tensors = small()
+    with kernel_family("portable"):
+        out = attention(*tensors)
+    out.backward(torch.ones_like(out))
+    attention(*tensors)
+    assert [family for _, family in planned] == ["portable", "portable", None]
+    with kernel_family("hopper"), pytest.raises(UnsupportedError, match="hopper"):
+        scaled_dot_product_attention(*tensors)
+    with kernel_family("hoper"), pytest.raises(InvalidInputError, match="unknown kernel family"):
+        attention(*tensors)
+
+
+@pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90")
+def test_a_forced_family_takes_the_gradient_of_a_sum() -> None:
+    with kernel_family("hopper"):
+        tensors: Any = [it.requires_grad_() for it in inputs("short")]
+        check_training(*tensors, upstream=[normal().expand_as(tensors[0])])
