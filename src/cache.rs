@@ -81,6 +81,11 @@ impl Cache {
         self.folder.get_or_init(open).as_deref()
     }
 
+    /// How many kernels were compiled that only this process has.
+    pub fn unwritten_count(&self) -> usize {
+        self.unwritten().len()
+    }
+
     /// Files with other names are not ours to count or remove.
     pub fn entries(&self) -> Vec<Entry> {
         let entry = |found: fs::DirEntry| {

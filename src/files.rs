@@ -72,6 +72,22 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     replace().map_err(|cause| error!(File, "cannot write {}: {cause}", path.display()))
 }
 
+/// Refuses a file that exists and does not start with `start`, as every one of our `kind` does.
+pub fn check_replaceable(path: &Path, start: &[u8], kind: &str) -> Result<()> {
+    let (name, mut found) = (path.display(), Vec::new());
+    if path.is_file() {
+        let read =
+            fs::File::open(path).and_then(|file| file.take(start.len() as u64).read_to_end(&mut found));
+        read.map_err(|cause| error!(File, "cannot read {name}: {cause}"))?;
+    }
+    ensure!(
+        start.starts_with(&found),
+        File,
+        "{name} exists and is no {kind}; remove it, or name another file"
+    );
+    Ok(())
+}
+
 /// How the name of a file's replacement starts until it is whole.
 fn partial_prefix(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default().as_encoded_bytes();
@@ -130,16 +146,34 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str, name: &str) -> Result<T> {
     let text = text.trim_start_matches('\u{feff}');
     toml::from_str(text).map_err(|cause| {
         let line = line_at(text.as_bytes(), cause.span().map_or(0, |span| span.start));
-        let message = cause.message().trim_end();
-        // Serde quotes the unknown key, then every known one.
-        let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
-        match quoted.split_first() {
-            Some((key, known)) if message.starts_with("unknown field") => {
-                error!(File, "{name}, line {line}: unknown key `{key}`; {}", suggestion(key, known))
-            }
-            _ => error!(File, "{name}, line {line}: {message}"),
-        }
+        error!(File, "{name}, line {line}: {}", toml_complaint(&cause))
     })
+}
+
+pub fn toml_complaint(cause: &toml::de::Error) -> String {
+    let message = cause.message().trim_end();
+    // Serde quotes the unknown key, then every known one.
+    let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+    match quoted.split_first() {
+        Some((key, known)) if message.starts_with("unknown field") => {
+            format!("unknown key `{key}`; {}", suggestion(key, known))
+        }
+        _ => message.to_owned(),
+    }
+}
+
+/// Like [`parse_toml`], where a format other than `known` is the error whatever else is wrong.
+pub fn parse_versioned<T: DeserializeOwned>(
+    text: &str,
+    name: &str,
+    known: u32,
+    format_of: impl Fn(&T) -> u32,
+) -> Result<T> {
+    let document = parse_toml(text, name);
+    if !document.as_ref().is_ok_and(|document| format_of(document) == known) {
+        check_format(text, name, known)?;
+    }
+    document
 }
 
 /// Refuses a TOML document whose `format` is not `known`. A later format may have keys that this

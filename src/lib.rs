@@ -32,7 +32,9 @@ pub use cli::{command_line, hosted_command_line};
 pub use db::{Origin, Source};
 pub use error::{Error, ErrorKind, Result};
 pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder, Weights};
-pub use runtime::{Element, MaskScan, Plan, PreparedMask, RawTensors, Runtime, RuntimeBuilder, Tensors};
+pub use runtime::{
+    Element, MaskScan, OnMiss, Plan, PreparedMask, RawTensors, Runtime, RuntimeBuilder, Tensors,
+};
 /// The versions of `cudarc` and `half` whose streams, slices and elements [`Plan::run`] takes.
 pub use {cudarc, half};
 

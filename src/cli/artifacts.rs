@@ -6,7 +6,10 @@ use std::{
     sync::Arc,
 };
 
-use super::output;
+use super::{
+    bundle::{Destination, Packer, contents},
+    output,
+};
 use crate::{
     arch::Target,
     bundle::Bundle,
@@ -59,37 +62,20 @@ impl Pick {
 }
 
 /// Picks with their kernels compiled.
-pub struct Artifacts {
+pub struct Artifacts<'a> {
     pub built: Vec<(Pick, Built)>,
-    kernel_count: usize,
-    nvrtc: String,
+    toolchain: Toolchain<'a>,
 }
 
-impl Artifacts {
-    pub fn compile(toolchain: Toolchain<'_>, picks: &[Pick]) -> Result<Self> {
+impl<'a> Artifacts<'a> {
+    pub fn compile(toolchain: Toolchain<'a>, picks: &[Pick]) -> Result<Self> {
         let builder = Builder::new(toolchain, picks.iter().map(|pick| &*pick.program));
         let progress = output::progress(builder.kernel_count()).with_message("compiling");
         builder.compile_all(|| progress.inc(1));
         let build = |pick: &Pick| {
             Ok((pick.clone(), builder.build(&pick.program).map_err(|cause| about(&pick.workload, &cause))?))
         };
-        Ok(Self {
-            built: picks.iter().map(build).collect::<Result<_>>()?,
-            kernel_count: builder.kernel_count(),
-            nvrtc: toolchain.compiler.version().to_string(),
-        })
-    }
-
-    /// Adds the kernels, and the records behind them.
-    pub fn add_to(&self, bundle: &mut Bundle) {
-        bundle.add_records(
-            &self.built.iter().filter_map(|(pick, _)| pick.record.clone()).collect::<Database>(),
-        );
-        for (pick, built) in &self.built {
-            for launch in pick.program.launches() {
-                bundle.add(launch, &built.cubin(launch).bytes, &self.nvrtc);
-            }
-        }
+        Ok(Self { built: picks.iter().map(build).collect::<Result<_>>()?, toolchain })
     }
 
     /// Writes `<arch>.bundle`, and each kernel's source in `<arch>/`. Returns a sentence that says so.
@@ -109,14 +95,30 @@ impl Artifacts {
                 files::write_atomically(&sources.join(name), render(launch)?.as_bytes())?;
             }
         }
-        let mut bundle = Bundle::default();
-        self.add_to(&mut bundle);
+        let bundle = self.bundle(target)?;
         bundle.write(&packed)?;
-        let kernels = output::count(self.kernel_count, "kernel");
         Ok(format!(
-            "Wrote {kernels} as source to {}/ and as a bundle to {}.",
+            "Wrote {} as source to {}/, and a bundle of {} to {}.",
+            output::count(kernels.len(), "kernel"),
             sources.display(),
+            contents(&bundle),
             packed.display()
         ))
+    }
+
+    fn bundle(&self, target: &Target) -> Result<Bundle> {
+        let records: Database = self.built.iter().filter_map(|(pick, _)| pick.record.clone()).collect();
+        let mut packer = Packer::new(Bundle::default(), &records)?;
+        let destination = Destination { target: *target, gpu: None };
+        for (Pick { workload, config, record, .. }, _) in &self.built {
+            packer.add_config(
+                &workload.to_string(),
+                &workload.problem()?,
+                config,
+                record.as_ref(),
+                &destination,
+            )?;
+        }
+        packer.finish(self.toolchain)
     }
 }

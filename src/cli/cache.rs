@@ -98,6 +98,14 @@ impl Fill {
         output::note(format_args!("Compiling {}.", output::count(builder.kernel_count(), "kernel")));
         let progress = output::progress(builder.kernel_count());
         builder.compile_all(|| progress.inc(1));
-        programs.iter().try_for_each(|program| builder.build(program).map(drop))
+        programs.iter().try_for_each(|program| builder.build(program).map(drop))?;
+        let unwritten = nvrtc::cache().unwritten_count();
+        ensure!(
+            unwritten == 0,
+            File,
+            "{} could not be stored; free the disk, raise SDPA_TUNE_CACHE_MIB or set SDPA_TUNE_CACHE",
+            output::count(unwritten, "kernel")
+        );
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{cache, options::Options, output};
+use super::{bundle::unserved_contents, cache, options::Options, output};
 use crate::{
     bundle::Bundle,
     cuda::{Compiler, Device, driver_version},
@@ -32,6 +32,10 @@ pub fn run(options: &Options) -> Result<()> {
     if let Some(path) = files::path_variable("SDPA_TUNE_BUNDLE") {
         let name = path.display().to_string();
         let contents = |bundle: Bundle| {
+            bundle.check_cubins()?;
+            if let Some(shape) = unserved_contents(&bundle).first() {
+                return Err(error!(File, "{name}: {shape}; run `sdpa-tune bundle --upgrade {name}`"));
+            }
             let kernels = output::count(bundle.listings().count(), "kernel");
             Ok(format!("{name}: {kernels}, {}", survey(bundle.database(), &name)?))
         };

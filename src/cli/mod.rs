@@ -13,6 +13,7 @@ mod nvrtc;
 mod options;
 mod output;
 mod probe;
+mod report;
 mod suite;
 mod tune;
 mod untimed;
@@ -59,6 +60,8 @@ enum Command {
     Bundle(bundle::Arguments),
     /// Add the records of other databases to yours
     Merge(merge::Arguments),
+    /// Write a database's measurements as one HTML page
+    Report(report::Arguments),
     /// Show, clear or fill the cache of compiled kernels
     Cache(cache::Arguments),
     /// Check the driver, the GPUs, NVRTC and our files
@@ -126,6 +129,7 @@ fn run(CommandLine { command, options, tune }: CommandLine) -> Result<()> {
         Some(Command::Verify(arguments)) => verify::run(&options, &arguments),
         Some(Command::Bundle(arguments)) => bundle::run(&options, &arguments),
         Some(Command::Merge(arguments)) => merge::run(&options, &arguments),
+        Some(Command::Report(arguments)) => report::run(&options, &arguments),
         Some(Command::Cache(arguments)) => cache::run(&options, &arguments),
         Some(Command::Doctor) => doctor::run(&options),
         Some(Command::Completions { shell }) => {

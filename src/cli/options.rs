@@ -65,6 +65,10 @@ impl Options {
         path.ok_or_else(|| error!(File, "there is no home folder for the database; give --db FILE"))
     }
 
+    pub fn names_database(&self) -> bool {
+        self.db.is_some()
+    }
+
     pub fn database(&self) -> Result<Database> {
         Database::of_user(self.db.as_deref())
     }
@@ -80,5 +84,6 @@ pub fn dispatcher(gpu: &Gpu, user: &Database) -> Result<Dispatcher> {
     let bundle = bundle.transpose()?.unwrap_or_default();
     let sources = [Source::User, Source::Bundle, Source::Shipped];
     let databases = sources.into_iter().zip([user, bundle.database(), Database::shipped()?]);
-    Ok(Dispatcher::new(gpu.target, gpu.device.as_ref().ok().map(Device::name), databases))
+    let dispatcher = Dispatcher::new(gpu.target, gpu.device.as_ref().ok().map(Device::name), databases);
+    Ok(dispatcher.with_packed(bundle.packed(gpu.target.arch)))
 }

@@ -4,7 +4,7 @@ use std::{
     cell::LazyCell,
     fmt,
     hash::BuildHasher,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use foldhash::{HashMap, fast::FixedState};
@@ -17,7 +17,7 @@ use crate::{
     arch::Target,
     error::Result,
     kernels::{self, Config, Family},
-    plan::Program,
+    plan::{Launch, Program},
     problem::Problem,
     workload::Pattern,
 };
@@ -74,7 +74,11 @@ impl Origin {
 
 impl fmt::Display for Origin {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(record) = &self.record else { return self.source.fmt(formatter) };
+        let record = match (&self.record, self.source) {
+            (Some(record), _) => record,
+            (None, Source::Bundle) => return write!(formatter, "the bundle: packed with no measurement"),
+            (None, source) => return source.fmt(formatter),
+        };
         let Record { workload, time_us, measured_on, .. } = &**record;
         let shape =
             if self.exact { "this shape".to_owned() } else { format!("the nearest shape, {workload}") };
@@ -110,6 +114,13 @@ impl Entry {
     }
 }
 
+/// A problem that a bundle was packed for.
+struct Packed {
+    problem: Problem,
+    shape: Shape,
+    config: Config,
+}
+
 struct Remembered {
     problem: Problem,
     family: Option<&'static str>,
@@ -120,6 +131,7 @@ struct Remembered {
 pub struct Dispatcher {
     target: Target,
     regimes: HashMap<Regime, Vec<Entry>>,
+    packed: HashMap<Regime, Vec<Packed>>,
     memo: Box<[Mutex<Option<Box<Remembered>>>]>,
 }
 
@@ -147,33 +159,100 @@ impl Dispatcher {
                 }
             }
         }
-        Self { target, regimes, memo: (0..MEMO_SLOTS).map(|_| Mutex::default()).collect() }
+        let memo = (0..MEMO_SLOTS).map(|_| Mutex::default()).collect();
+        Self { target, regimes, packed: HashMap::default(), memo }
+    }
+
+    /// Adds the problems that a bundle was packed for, with the config of each. Only the user's and the
+    /// bundle's own measurements of such a problem come before that config.
+    #[must_use]
+    pub fn with_packed(mut self, packed: impl IntoIterator<Item = (Problem, Config)>) -> Self {
+        for (problem, config) in packed {
+            let shape = Shape::of(&problem, &self.target);
+            self.packed.entry(shape.regime).or_default().push(Packed { problem, shape, config });
+        }
+        self
     }
 
     /// The best choice, from `family` if one is named.
     pub fn lookup(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Arc<Choice>> {
         let name = family.map(Family::name);
-        let Problem { q, k, v, mask, mask_prepared, rules, scale, backward, .. } = problem;
-        let key = (q, k, v.strides, mask, mask_prepared, rules, scale.to_bits(), backward.is_some(), name);
-        let hash = FixedState::default().hash_one(key);
-        let slot = || self.memo[hash as usize % MEMO_SLOTS].lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = slot().as_ref().filter(|known| known.problem == *problem && known.family == name)
-        {
+        let is_same = |known: &&Remembered| known.problem == *problem && known.family == name;
+        if let Some(known) = self.slot(problem, name).as_deref().filter(is_same) {
             return Ok(known.choice.clone());
         }
         let measured = self.measured(problem, family).next();
-        let choice = Arc::new(measured.map_or_else(|| self.rule_of_thumb(problem, family), Ok)?);
-        *slot() = Some(Box::new(Remembered { problem: *problem, family: name, choice: choice.clone() }));
-        Ok(choice)
+        let is_own = |choice: &Choice| choice.origin.exact && choice.origin.source <= Source::Bundle;
+        let best = match measured {
+            Some(choice) if is_own(&choice) => Some(choice),
+            _ => self.packed_for(problem, family).or(measured),
+        };
+        Ok(self.remember(problem, name, best.map_or_else(|| self.rule_of_thumb(problem, family), Ok)?))
     }
 
-    /// Every choice that applies, the best first and the rule of thumb last.
+    /// The best choice whose kernels can be had, which [`lookup`](Self::lookup) then gives too. After
+    /// the usual ones it tries the configs that were packed for problems of like regime, nearest first.
+    pub fn settle(
+        &self,
+        problem: &Problem,
+        family: Option<&'static dyn Family>,
+        is_at_hand: impl Fn(&Launch) -> bool,
+    ) -> Option<Arc<Choice>> {
+        let shape = Shape::of(problem, &self.target);
+        let mut alike: Vec<_> = self.packed.get(&shape.regime).into_iter().flatten().collect();
+        alike.sort_by_key(|packed| shape.distance(&packed.shape).to_bits());
+        let alike = alike.into_iter().filter_map(|packed| self.as_packed(problem, family, packed));
+        let mut choices = self.choices(problem, family).chain(alike);
+        let choice = choices.find(|choice| choice.program.launches().all(&is_at_hand))?;
+        Some(self.remember(problem, family.map(Family::name), choice))
+    }
+
+    /// Every choice that records or the rule of thumb give, the best first.
     pub fn choices(
         &self,
         problem: &Problem,
         family: Option<&'static dyn Family>,
     ) -> impl Iterator<Item = Choice> {
         self.measured(problem, family).chain(self.rule_of_thumb(problem, family))
+    }
+
+    fn slot(&self, problem: &Problem, family: Option<&str>) -> MutexGuard<'_, Option<Box<Remembered>>> {
+        let Problem { q, k, v, mask, mask_prepared, rules, scale, backward, .. } = problem;
+        let key = (q, k, v.strides, mask, mask_prepared, rules, scale.to_bits(), backward.is_some(), family);
+        let hash = FixedState::default().hash_one(key);
+        self.memo[hash as usize % MEMO_SLOTS].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn remember(&self, problem: &Problem, family: Option<&'static str>, choice: Choice) -> Arc<Choice> {
+        let choice = Arc::new(choice);
+        let remembered = Remembered { problem: *problem, family, choice: choice.clone() };
+        *self.slot(problem, family) = Some(Box::new(remembered));
+        choice
+    }
+
+    /// The config that was packed for this shape, if the problem needs the same kernels under it.
+    fn packed_for(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Option<Choice> {
+        let shape = Shape::of(problem, &self.target);
+        let alike = self.packed.get(&shape.regime)?.iter();
+        alike.filter(|packed| shape.is_exactly(&packed.shape)).find_map(|packed| {
+            let theirs = kernels::program(&packed.problem, &packed.config, &self.target).ok()?;
+            let is_packed = |ours: &Launch| theirs.launches().any(|launch| launch.kernel == ours.kernel);
+            self.as_packed(problem, family, packed).filter(|choice| choice.program.launches().all(is_packed))
+        })
+    }
+
+    fn as_packed(
+        &self,
+        problem: &Problem,
+        family: Option<&'static dyn Family>,
+        Packed { config, .. }: &Packed,
+    ) -> Option<Choice> {
+        if family.is_some_and(|family| family.name() != config.family().name()) {
+            return None;
+        }
+        let program = Arc::new(kernels::program(problem, config, &self.target).ok()?);
+        let origin = Origin { source: Source::Bundle, exact: false, record: None };
+        Some(Choice { config: config.clone(), origin, program })
     }
 
     fn measured(

@@ -63,11 +63,10 @@ impl Database {
         if text.trim().is_empty() {
             return Ok(Self::default());
         }
-        let document = files::parse_toml::<Document>(text, name);
-        if !document.as_ref().is_ok_and(|document| document.format == FORMAT) {
-            files::check_format(text, name, FORMAT)?;
-        }
-        Ok(document?.record.into_iter().collect())
+        Ok(files::parse_versioned(text, name, FORMAT, |it: &Document| it.format)?
+            .record
+            .into_iter()
+            .collect())
     }
 
     pub fn read(path: &Path) -> Result<Self> {

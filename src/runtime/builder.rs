@@ -1,6 +1,6 @@
 //! Where a runtime gets its GPU, its records and its kernels.
 
-use std::{borrow::Cow, fmt, path::PathBuf, sync::Arc};
+use std::{borrow::Cow, env, fmt, path::PathBuf, sync::Arc};
 
 use cudarc::driver::CudaContext;
 
@@ -10,8 +10,9 @@ use crate::{
     cache::Cache,
     cuda::Device,
     db::{Database, Dispatcher, Source},
-    error::Result,
+    error::{Result, error},
     files,
+    workload::suite,
 };
 
 /// Describes a [`Runtime`]. What is not set here comes from the environment.
@@ -21,6 +22,9 @@ use crate::{
 /// | [`database`](Self::database) | `SDPA_TUNE_DB` | `~/.local/share/sdpa-tune/tuning.toml`, if it exists |
 /// | [`bundle`](Self::bundle) | `SDPA_TUNE_BUNDLE` | none |
 /// | [`cache`](Self::cache) | `SDPA_TUNE_CACHE` | `~/.cache/sdpa-tune` |
+/// | [`warm_up`](Self::warm_up) | `SDPA_TUNE_WARM_UP` | none |
+/// | [`on_miss`](Self::on_miss) | `SDPA_TUNE_ON_MISS`: `compile` or `fail` | compile |
+/// | | `SDPA_TUNE_CACHE_MIB` | the cache holds up to 1024 MiB |
 /// | | `SDPA_TUNE_NVRTC` | NVRTC from a toolkit, a Python environment or the cache |
 ///
 /// ```no_run
@@ -35,6 +39,30 @@ pub struct RuntimeBuilder {
     database: Option<PathBuf>,
     bundle: Option<BundleInput>,
     cache: Option<PathBuf>,
+    warm_up: Option<PathBuf>,
+    on_miss: Option<OnMiss>,
+}
+
+/// What planning does about a kernel that is neither loaded nor in the bundle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum OnMiss {
+    /// Takes it from the disk cache, or else compiles it. Without NVRTC this is like [`Fail`](Self::Fail).
+    Compile,
+    /// Never waits for NVRTC. It takes the next best config whose kernels are at hand, or else fails as
+    /// [`Unavailable`](crate::ErrorKind::Unavailable), with the command that adds the kernel to a bundle.
+    Fail,
+}
+
+impl OnMiss {
+    fn of_environment() -> Result<Self> {
+        let asked = env::var_os("SDPA_TUNE_ON_MISS").unwrap_or_default();
+        match asked.to_string_lossy().trim().to_lowercase().as_str() {
+            "" | "compile" => Ok(Self::Compile),
+            "fail" => Ok(Self::Fail),
+            _ => Err(error!(Invalid, "SDPA_TUNE_ON_MISS is `{}`; use compile or fail", asked.display())),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -83,13 +111,34 @@ impl RuntimeBuilder {
         Self { cache: Some(folder.into()), ..self }
     }
 
+    /// A suite, as a file or by a built-in name, whose kernels [`build`](Self::build) loads, compiling on
+    /// all cores those that it must. No later call of those shapes then waits for a kernel.
+    pub fn warm_up(self, suite: impl Into<PathBuf>) -> Self {
+        Self { warm_up: Some(suite.into()), ..self }
+    }
+
+    /// Whether planning may compile. [Warming up](Self::warm_up) may in any case.
+    ///
+    /// ```no_run
+    /// use sdpa_tune::{OnMiss, Runtime};
+    ///
+    /// let server = Runtime::builder().warm_up("shapes.toml").on_miss(OnMiss::Fail).build()?;
+    /// # Ok::<(), sdpa_tune::Error>(())
+    /// ```
+    pub fn on_miss(self, policy: OnMiss) -> Self {
+        Self { on_miss: Some(policy), ..self }
+    }
+
     /// Reads the files and opens the GPU. NVRTC is not looked for until a kernel needs compiling.
     pub fn build(self) -> Result<Runtime> {
+        let on_miss = self.on_miss.map_or_else(OnMiss::of_environment, Ok)?;
+        let suite = self.warm_up.or_else(|| files::path_variable("SDPA_TUNE_WARM_UP"));
+        let suite = suite.map(|suite| suite::load(&suite.to_string_lossy())).transpose()?;
         let user = Database::of_user(self.database.as_deref())?;
         let bundle =
             match self.bundle.or_else(|| files::path_variable("SDPA_TUNE_BUNDLE").map(BundleInput::File)) {
                 Some(BundleInput::File(path)) => Bundle::read(&path)?,
-                Some(BundleInput::Bytes(bytes)) => Bundle::from_bytes(&bytes, "the embedded bundle")?,
+                Some(BundleInput::Bytes(bytes)) => Bundle::from_bytes(bytes, "the embedded bundle")?,
                 None => Bundle::default(),
             };
         let device = self.context.map_or_else(|| Device::open(self.ordinal), Device::of_context)?;
@@ -98,8 +147,14 @@ impl RuntimeBuilder {
             (Source::Bundle, bundle.database()),
             (Source::Shipped, Database::shipped()?),
         ];
-        let dispatcher = Dispatcher::new(device.target(), Some(device.name()), databases);
+        let dispatcher = Dispatcher::new(device.target(), Some(device.name()), databases)
+            .with_packed(bundle.packed(device.target().arch));
         let cache = Cache::new(self.cache.or_else(files::cache_dir));
-        Ok(Runtime { dispatcher, loader: Loader::new(device, bundle, cache) })
+        let mut runtime = Runtime { dispatcher, loader: Loader::new(device, bundle, cache) };
+        suite.map_or(Ok(()), |workloads| runtime.warm_up(&workloads))?;
+        if on_miss == OnMiss::Fail {
+            runtime.loader.stop_compiling();
+        }
+        Ok(runtime)
     }
 }

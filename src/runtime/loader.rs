@@ -1,6 +1,6 @@
 //! Gets a kernel onto the device, from memory, the bundle, the disk cache or NVRTC.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 
 use foldhash::HashMap;
 
@@ -8,8 +8,9 @@ use crate::{
     bundle::{Bundle, Identity},
     cache::Cache,
     cuda::{Compiler, Device, Function},
-    error::{Error, Result, error},
-    plan::{Kernel, Launch, Program},
+    error::{Result, error},
+    plan::{Kernel, Launch},
+    problem::Problem,
 };
 
 pub(super) struct Loader {
@@ -33,38 +34,47 @@ impl Loader {
         &self.device
     }
 
-    pub fn has_bundled(&self, program: &Program) -> bool {
-        program.launches().all(|launch| self.bundle.cubin(launch).is_some())
+    pub fn stop_compiling(&mut self) {
+        let refusal = error!(Unavailable, "misses are set to fail (OnMiss::Fail, or SDPA_TUNE_ON_MISS=fail)");
+        self.compiler = OnceLock::from(Err(refusal));
     }
 
-    /// Whether there is no NVRTC, and the bundle has the kernel from no release.
+    /// Whether the kernel is loaded or bundled.
+    pub fn is_at_hand(&self, launch: &Launch) -> bool {
+        self.slot(&launch.kernel).is_some_and(|slot| lock(&slot).is_some()) || self.bundle.has(launch)
+    }
+
+    /// Whether the kernel is not at hand, cannot be compiled, and is in the bundle from no release.
     pub fn is_out_of_reach(&self, launch: &Launch) -> bool {
-        let is_listed = || self.bundle.cubin(launch).is_some() || self.bundle.has_outdated(launch);
         // In this order, as a bundled kernel must not start the search for NVRTC.
-        !is_listed() && self.compiler().is_err()
+        !self.is_at_hand(launch) && !self.bundle.has_outdated(launch) && self.compiler().is_err()
     }
 
     fn compiler(&self) -> &Result<&'static Compiler> {
         self.compiler.get_or_init(|| self.device.compiler())
     }
 
-    pub fn function(&self, launch: &Launch) -> Result<Arc<Function>> {
-        let known = self.slots.read().unwrap_or_else(PoisonError::into_inner).get(&launch.kernel).cloned();
-        let slot = known.unwrap_or_else(|| {
+    fn slot(&self, kernel: &Kernel) -> Option<Arc<Slot>> {
+        self.slots.read().unwrap_or_else(PoisonError::into_inner).get(kernel).cloned()
+    }
+
+    /// `problem` is for the error of a miss.
+    pub fn function(&self, launch: &Launch, problem: &Problem) -> Result<Arc<Function>> {
+        let slot = self.slot(&launch.kernel).unwrap_or_else(|| {
             let mut slots = self.slots.write().unwrap_or_else(PoisonError::into_inner);
             slots.entry(launch.kernel.clone()).or_default().clone()
         });
-        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(&slot);
         match &*slot {
             Some(function) => Ok(function.clone()),
-            None => Ok(slot.insert(Arc::new(self.load(launch)?.never_unloaded())).clone()),
+            None => Ok(slot.insert(Arc::new(self.load(launch, problem)?.never_unloaded())).clone()),
         }
     }
 
-    fn load(&self, launch: &Launch) -> Result<Function> {
+    fn load(&self, launch: &Launch, problem: &Problem) -> Result<Function> {
         let kernel = &launch.kernel;
-        if let Some(cubin) = self.bundle.cubin(launch) {
-            match self.device.load(kernel, cubin) {
+        if let Some(cubin) = self.bundle.cubin(launch)? {
+            match self.device.load(kernel, &cubin) {
                 // As when the bundle's NVRTC was a major version ahead of this driver.
                 Err(cause) if self.compiler().is_ok() => {
                     tracing::warn!("compiling in place of the bundle's: {cause}")
@@ -72,23 +82,12 @@ impl Loader {
                 loaded => return loaded,
             }
         }
-        let compiler = self.compiler().as_ref().map_err(|cause| self.cannot_compile(launch, cause))?;
+        let compiler = self.compiler().as_ref().map_err(|cause| self.bundle.miss(launch, problem, cause))?;
         tracing::info!("getting {} from the cache or NVRTC: {}", kernel.name, Identity::of(launch).constants);
         self.device.load(kernel, &self.cache.cubin(compiler, launch)?.bytes)
     }
+}
 
-    fn cannot_compile(&self, launch: &Launch, cause: &Error) -> Error {
-        let Identity { arch, name, constants } = Identity::of(launch);
-        let remedy = if self.bundle.has_outdated(launch) {
-            "has it from another release; run `sdpa-tune bundle --upgrade` on it"
-        } else if self.bundle.listings().next().is_some() {
-            "lacks it; add this shape with `sdpa-tune bundle`"
-        } else {
-            return cause.clone();
-        };
-        error!(
-            Unavailable,
-            "this call needs {name} for {arch} ({constants}). The bundle {remedy}. Compiling failed: {cause}"
-        )
-    }
+fn lock(slot: &Slot) -> MutexGuard<'_, Option<Arc<Function>>> {
+    slot.lock().unwrap_or_else(PoisonError::into_inner)
 }

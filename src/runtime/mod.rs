@@ -9,21 +9,23 @@ mod tensors;
 
 use std::{fmt, sync::Arc};
 
-pub use builder::RuntimeBuilder;
+pub use builder::{OnMiss, RuntimeBuilder};
 use cudarc::driver::CudaContext;
 use loader::Loader;
 pub use mask::{MaskScan, PreparedMask};
 pub use plan::Plan;
 pub use raw::RawTensors;
+use rayon::prelude::*;
 pub use tensors::{Element, Tensors};
 
 use crate::{
     cuda::Executable,
     db::{Choice, Dispatcher},
-    error::{ErrorKind, Result},
+    error::{Error, ErrorKind, Result},
     kernels::{self, Family},
     plan::Program,
     problem::Problem,
+    workload::Workload,
 };
 
 /// Finds the best known kernel for a problem on one GPU. Make one, and share it between threads.
@@ -66,8 +68,9 @@ impl Runtime {
 
     /// Looks up the problem's config and loads its kernels. It never tunes.
     ///
-    /// A kernel that is in neither the bundle nor the cache is compiled, which takes seconds. From
-    /// then on planning is cheap enough to repeat on every step of a decode loop.
+    /// A kernel that is in neither the bundle nor the cache is compiled, which takes seconds,
+    /// unless [`OnMiss`] says otherwise. From then on planning is cheap enough to repeat on every step
+    /// of a decode loop.
     pub fn plan(&self, problem: &Problem) -> Result<Plan> {
         self.plan_among(problem, None)
     }
@@ -85,12 +88,15 @@ impl Runtime {
         if program.launches().any(|launch| self.loader.is_out_of_reach(launch)) {
             program = Program::default();
         }
-        MaskScan::new(problem, Executable::new(device, program, |launch| self.loader.function(launch))?)
+        MaskScan::new(
+            problem,
+            Executable::new(device, program, |launch| self.loader.function(launch, problem))?,
+        )
     }
 
     fn plan_among(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Plan> {
         let load = |choice: Arc<Choice>| -> Result<Plan> {
-            let function = |launch: &_| self.loader.function(launch);
+            let function = |launch: &_| self.loader.function(launch, problem);
             let executable = Executable::new(self.loader.device(), choice.program.clone(), function)?;
             tracing::trace!("{} from {}", choice.config, choice.origin);
             Ok(Plan { problem: *problem, choice, executable })
@@ -99,11 +105,26 @@ impl Runtime {
             if cause.kind() != ErrorKind::Unavailable {
                 return Err(cause);
             }
-            // With no NVRTC, a lesser config that the bundle holds is better than none.
-            let mut choices = self.dispatcher.choices(problem, family);
-            let bundled = choices.find(|choice| self.loader.has_bundled(&choice.program));
-            load(Arc::new(bundled.ok_or(cause)?))
+            // A lesser config that needs no compiling is better than none.
+            let lesser = self.dispatcher.settle(problem, family, |launch| self.loader.is_at_hand(launch));
+            load(lesser.ok_or(cause)?)
         })
+    }
+
+    /// Loads the kernels of each workload, and of the forward call before a backward one.
+    fn warm_up(&self, workloads: &[Workload]) -> Result<()> {
+        let warm = |workload: &Workload| {
+            let plan = |it: Workload| self.plan(&it.problem()?);
+            let planned = plan(workload.forward()).and_then(|_| plan(*workload));
+            planned
+                .map(drop)
+                .map_err(|cause| Error::new(cause.kind(), format!("warming up {workload}: {cause}")))
+        };
+        // A pool of our own, so that no threads stay behind in the caller's process.
+        match rayon::ThreadPoolBuilder::new().build() {
+            Ok(pool) => pool.install(|| workloads.par_iter().with_max_len(1).try_for_each(warm)),
+            Err(_) => workloads.iter().try_for_each(warm),
+        }
     }
 }
 

@@ -40,7 +40,7 @@ fn built_in(name: &str) -> Result<Vec<Workload>> {
     parse(file.contents(), &format!("suite {name}"))
 }
 
-fn parse(bytes: &[u8], name: &str) -> Result<Vec<Workload>> {
+pub fn parse(bytes: &[u8], name: &str) -> Result<Vec<Workload>> {
     #[derive(Deserialize)]
     struct Header {
         format: Option<u32>,

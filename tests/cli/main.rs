@@ -1,6 +1,13 @@
 //! The command line as a user without a GPU meets it. Any real GPU is hidden.
 
-use std::{fs, path::PathBuf};
+mod bundle;
+mod files;
+mod report;
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
 
 use assert_cmd::Command;
 use sdpa_tune::{
@@ -67,8 +74,22 @@ impl Sandbox {
     }
 
     fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_sdpa-tune"));
-        command.current_dir(&self.0).args(line.split_whitespace());
+        let mut command = self.environment(env!("CARGO_BIN_EXE_sdpa-tune"));
+        command.args(line.split_whitespace());
+        command
+    }
+
+    /// A shell in which `sdpa-tune` is ours.
+    fn shell(&self, script: &str) -> Command {
+        let ours = Path::new(env!("CARGO_BIN_EXE_sdpa-tune")).parent().unwrap();
+        let mut command = self.environment("sh");
+        command.args(["-c", script]).env("PATH", format!("{}:{}", ours.display(), env::var("PATH").unwrap()));
+        command
+    }
+
+    fn environment(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.0);
         command.env("CUDA_VISIBLE_DEVICES", "").env_remove("SDPA_TUNE_BUNDLE").env_remove("SDPA_TUNE_LOG");
         command.env("SDPA_TUNE_DB", self.path("user.toml"));
         command.env("SDPA_TUNE_CACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/cli-cache"));
@@ -114,8 +135,9 @@ fn without_a_gpu_tuning_compiles_and_says_that_it_measured_nothing() {
     assert!(!sandbox.path("user.toml").exists());
 
     let kernels = Bundle::read(&sandbox.path("out/sm_90.bundle")).unwrap().listings().count();
-    assert!((2..=32).contains(&kernels), "{kernels} kernels");
-    assert_eq!(fs::read_dir(sandbox.path("out/sm_90")).unwrap().count(), kernels);
+    let sources = fs::read_dir(sandbox.path("out/sm_90")).unwrap().count();
+    assert!((2..=32).contains(&sources) && kernels >= sources, "{sources} sources and {kernels} kernels");
+    sandbox.run("bundle --verify out/sm_90.bundle").succeeded();
 }
 
 #[test]
@@ -147,65 +169,6 @@ fn explain_names_the_record_that_it_used() {
     let near =
         sandbox.run(&format!("--db mine.toml explain {}", PROBLEM.replace("2000", "2001"))).succeeded();
     assert!(near.out.contains("the user's database: the nearest shape, bf16 b2 h8 s2000"), "{}", near.out);
-}
-
-#[test]
-fn a_bundle_is_reproducible_and_stands_in_for_the_database() {
-    let sandbox = Sandbox::with_record();
-    let [first, second] = ["first", "second"].map(|name| {
-        sandbox.run(&format!("bundle {PROBLEM} --db mine.toml --out {name}")).succeeded();
-        fs::read(sandbox.path(name)).unwrap()
-    });
-    assert_eq!(first, second);
-    let explained = finish(sandbox.command(&format!("explain {PROBLEM}")).env("SDPA_TUNE_BUNDLE", "first"));
-    assert!(explained.succeeded().out.contains("the bundle: this shape"));
-}
-
-#[test]
-fn upgrading_builds_the_kernels_of_a_bundles_records() {
-    let sandbox = Sandbox::with_record();
-    let path = sandbox.path("old.bundle");
-    Bundle::new(Database::read(&sandbox.path("mine.toml")).unwrap()).write(&path).unwrap();
-    sandbox.run("bundle --upgrade old.bundle").succeeded();
-    let (bundle, problem) = (Bundle::read(&path).unwrap(), workload().problem().unwrap());
-    let program = kernels::program(&problem, &other_config(), &target()).unwrap();
-    assert!(program.launches().all(|launch| bundle.cubin(launch).is_some()));
-    assert_eq!(bundle.database().records().len(), 1);
-}
-
-#[test]
-fn a_bundle_replaces_only_a_bundle() {
-    let sandbox = Sandbox::with_record();
-    let records = fs::read(sandbox.path("mine.toml")).unwrap();
-    sandbox.run(&format!("bundle {PROBLEM} --out mine.toml")).refused("mine.toml exists and is no bundle");
-    sandbox.run("bundle --upgrade mine.toml").refused("mine.toml is no bundle");
-    assert_eq!(fs::read(sandbox.path("mine.toml")).unwrap(), records);
-    for _ in 0..2 {
-        sandbox.run(&format!("bundle {PROBLEM} --out again")).succeeded();
-    }
-}
-
-#[test]
-fn merging_gives_one_result_in_any_order_and_in_any_steps() {
-    let sandbox = Sandbox::with_record();
-    let text = fs::read_to_string(sandbox.path("mine.toml")).unwrap();
-    fs::write(sandbox.path("faster"), text.replace("time_us = 1.0", "time_us = 0.5")).unwrap();
-    fs::write(sandbox.path("tied"), text.replace("time_us = 1.0", "time_us = 0.5001\ndefault_us = 2.0"))
-        .unwrap();
-    fs::write(sandbox.path("longer"), text.replace("2000", "4000")).unwrap();
-    let merged = sandbox.json("merge mine.toml faster tied longer --db one");
-    assert_eq!((&merged["records"], &merged["added"]), (&2.into(), &2.into()));
-    sandbox.run("merge longer tied faster mine.toml --db two").succeeded();
-    for file in ["tied", "mine.toml", "longer", "faster", "three"] {
-        sandbox.run(&format!("merge {file} --db three")).succeeded();
-    }
-    let read = |name| fs::read_to_string(sandbox.path(name)).unwrap();
-    assert!(read("one").contains("time_us = 0.5\n") && read("one").contains("4000"));
-    assert_eq!((read("two"), read("three")), (read("one"), read("one")));
-
-    sandbox.run("merge faster absent --db mine.toml").refused("cannot read absent");
-    assert_eq!(read("mine.toml"), text);
-    assert_eq!(sandbox.json("merge faster --db mine.toml")["replaced"], 1);
 }
 
 #[test]
@@ -254,6 +217,14 @@ fn bad_input_is_refused_with_its_cause() {
         ("emit --gpu sm_80 --config hopper", "sm_80"),
         ("explain --gpu sm_90 --db absent.toml", "cannot read absent.toml"),
         ("bundle --gpu sm_120", "no records to pack"),
+        ("bundle --gpu sm_90 --arch sm_80", "one of --gpu and --arch"),
+        ("bundle --arch sm_90,sm_75", "unknown GPU `sm_75`"),
+        ("bundle --gpu sm_90 --call {}", "missing field `dtype`"),
+        ("bundle --list absent --causal", "cannot be used with"),
+        ("bundle --verify absent", "cannot read absent"),
+        ("merge", "<FILE>"),
+        ("report --gpu sm_120", "no records of sm_120"),
+        ("cache fill --gpu sm_90", "nothing to compile"),
         ("probe --gpu sm_90", "needs the GPU"),
         ("probe --mask absent.safetensors", "cannot read absent.safetensors"),
         ("probe --mask random+mine.safetensors", "2 tensors"),

@@ -1,0 +1,137 @@
+//! `sdpa-tune bundle`: records and cubins in one file.
+
+mod inspect;
+mod packer;
+
+use std::path::PathBuf;
+
+use clap::Args;
+pub use inspect::unserved_contents;
+pub use packer::{Destination, Packer};
+use serde_json::json;
+
+use super::{nvrtc, options::Options, output, suite::Selection};
+use crate::{
+    arch::{Arch, Target},
+    bundle::{Bundle, call},
+    cuda::Compiler,
+    db::{Database, Record},
+    error::{Result, ensure},
+    problem::Problem,
+};
+
+/// With a suite or a problem it packs what dispatch picks for those, and the forward call of each
+/// backward one. Otherwise it packs every record of the database and every shipped one, of the
+/// architectures that --gpu or --arch name, or of all.
+#[derive(Args, Debug)]
+#[group(skip)]
+pub struct Arguments {
+    /// The file to write [default: out/kernels.bundle, or the one to upgrade]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+
+    /// In place of --gpu: several architectures, as in sm_80,sm_90, whatever GPU is here
+    #[arg(long, value_name = "ARCH", value_delimiter = ',')]
+    arch: Vec<Arch>,
+
+    /// Start from this bundle, and add the kernels that its shapes need under this release
+    #[arg(long, value_name = "FILE")]
+    upgrade: Option<PathBuf>,
+
+    /// Show the shapes and kernels of a bundle
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["out", "arch", "upgrade", "call", "suite", "Grid"])]
+    list: Option<PathBuf>,
+
+    /// Check that a bundle is sound, and serves its shapes and any given ones under this release
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["out", "upgrade", "list"])]
+    verify: Option<PathBuf>,
+
+    /// A problem as the error about a missing kernel spells it; may be repeated
+    #[arg(long, value_name = "TOML", value_parser = call::parse)]
+    call: Vec<Problem>,
+
+    #[command(flatten)]
+    selection: Selection,
+}
+
+impl Arguments {
+    /// Each with a name for people.
+    fn problems(&self) -> Result<Vec<(String, Problem)>> {
+        let workloads = self.selection.workloads()?.into_iter().flatten();
+        let calls = self.call.iter().map(|problem| Ok((call::spell(problem), *problem)));
+        workloads.map(|workload| Ok((workload.to_string(), workload.problem()?))).chain(calls).collect()
+    }
+
+    fn destinations(&self, options: &Options) -> Result<Vec<Destination>> {
+        if self.arch.is_empty() {
+            let gpu = options.find_gpu()?;
+            let name = gpu.device.ok().map(|device| device.name().to_owned());
+            return Ok(vec![Destination { target: gpu.target, gpu: name }]);
+        }
+        Ok(self.arch.iter().map(|&arch| Destination { target: Target::typical(arch), gpu: None }).collect())
+    }
+
+    fn add_every_record(&self, options: &Options, user: &Database, packer: &mut Packer) -> Result<()> {
+        let mut all = Database::shipped()?.clone();
+        user.records().for_each(|record| all.insert(record.clone()));
+        let archs: Vec<_> =
+            self.arch.iter().copied().chain(options.gpu.as_ref().map(|gpu| gpu.arch)).collect();
+        for &arch in &archs {
+            ensure!(
+                all.records().any(|record| record.measured_on.arch == arch),
+                Invalid,
+                "there are no records to pack for {arch}; tune first, or give --suite or a problem"
+            );
+        }
+        let is_wanted = |record: &&Record| archs.is_empty() || archs.contains(&record.measured_on.arch);
+        all.records().filter(is_wanted).for_each(|record| packer.add_record(record));
+        Ok(())
+    }
+}
+
+pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
+    ensure!(options.gpu.is_none() || arguments.arch.is_empty(), Invalid, "give one of --gpu and --arch");
+    if let Some(path) = &arguments.list {
+        return inspect::list(options, path);
+    }
+    let problems = arguments.problems()?;
+    let destinations = if problems.is_empty() { Vec::new() } else { arguments.destinations(options)? };
+    if let Some(path) = &arguments.verify {
+        return inspect::verify(options, path, &problems, &destinations);
+    }
+
+    let path =
+        arguments.out.as_deref().or(arguments.upgrade.as_deref()).unwrap_or("out/kernels.bundle".as_ref());
+    let (start, user) = (arguments.upgrade.as_deref().map(Bundle::read).transpose()?, options.database()?);
+    // Better found before the work than after it.
+    Bundle::check_replaceable(path)?;
+    let mut packer = Packer::new(start.unwrap_or_default(), &user)?;
+    for destination in &destinations {
+        problems.iter().try_for_each(|(name, problem)| packer.add_problem(name, problem, destination))?;
+    }
+    if problems.is_empty() && arguments.upgrade.is_none() {
+        arguments.add_every_record(options, &user, &mut packer)?;
+    }
+    let bundle = packer.finish(nvrtc::toolchain(Compiler::load())?)?;
+    bundle.write(path)?;
+
+    if options.json {
+        return output::print_json(&json!({
+            "file": path.display().to_string(),
+            "shapes": bundle.shapes().len(),
+            "records": bundle.database().records().len(),
+            "kernels": bundle.listings().count(),
+        }));
+    }
+    output::print(format_args!("{} holds {}.", path.display(), contents(&bundle)))
+}
+
+/// `2 shapes, 1 record and 3 kernels`
+pub fn contents(bundle: &Bundle) -> String {
+    format!(
+        "{}, {} and {}",
+        output::count(bundle.shapes().len(), "shape"),
+        output::count(bundle.database().records().len(), "record"),
+        output::count(bundle.listings().count(), "kernel")
+    )
+}
