@@ -58,8 +58,8 @@ const FAULTS: [Fault; 13] = [
     Fault {
         name: "store_past_the_last_row",
         config: "hopper block_q=128 block_k=64",
-        right: "if (rows.query[half] < p.len_q) store_four",
-        wrong: "if (rows.query[half] <= p.len_q) store_four",
+        right: "if (rows.index[half] < height) store_rounded",
+        wrong: "if (rows.index[half] <= height) store_rounded",
         report: "of Out, outside its",
         ..PLAIN
     },

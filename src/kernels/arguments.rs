@@ -3,7 +3,7 @@
 use crate::{
     arch::Target,
     plan::{Constant, Kernel, Launch, Params, Role, Step, Value},
-    problem::{Causal, Problem},
+    problem::{Causal, Dropout, Problem},
 };
 
 /// A kernel's constants and parameters, as they are gathered.
@@ -13,26 +13,60 @@ pub struct Arguments {
 }
 
 /// How a kernel cuts up the score matrix.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Tiling {
     pub block_q: u32,
     pub block_k: u32,
     /// How many heads alternate in a tile's rows. They must share K and V.
     pub pack: u32,
+    /// Where a tile's rows are keys: how many heads those have.
+    pub key_heads: Option<u32>,
 }
 
 impl Tiling {
+    /// Tiles of one head's queries.
+    pub fn by_queries(block_q: u32, block_k: u32) -> Self {
+        Self { block_q, block_k, pack: 1, key_heads: None }
+    }
+
+    pub fn is_by_keys(&self) -> bool {
+        self.key_heads.is_some()
+    }
+
     pub fn heads(&self, problem: &Problem) -> u32 {
-        problem.heads() / self.pack
+        self.key_heads.unwrap_or(problem.heads() / self.pack)
     }
 
     pub fn row_blocks(&self, problem: &Problem) -> u32 {
-        (problem.len_q() * self.pack).div_ceil(self.block_q)
+        self.block_counts(problem)[usize::from(self.is_by_keys())]
     }
 
-    pub fn tiles(&self, problem: &Problem) -> u32 {
-        problem.batch() * self.heads(problem) * self.row_blocks(problem)
+    pub fn column_blocks(&self, problem: &Problem) -> u32 {
+        self.block_counts(problem)[usize::from(!self.is_by_keys())]
     }
+
+    /// Saturates, which only tiles of keys can make it do.
+    pub fn tiles(&self, problem: &Problem) -> u32 {
+        problem.batch().saturating_mul(self.heads(problem)).saturating_mul(self.row_blocks(problem))
+    }
+
+    fn block_counts(&self, problem: &Problem) -> [u32; 2] {
+        [(problem.len_q() * self.pack).div_ceil(self.block_q), problem.len_k().div_ceil(self.block_k)]
+    }
+}
+
+/// How many heads of queries share one of `heads`.
+pub fn group(problem: &Problem, heads: u32) -> u32 {
+    problem.heads().checked_div(heads).unwrap_or(0)
+}
+
+/// Which tiles are in flight together, where long ones go first.
+#[derive(Clone, Copy)]
+pub struct Sections {
+    /// About how much memory their blocks may span.
+    pub bytes: u64,
+    /// For tiles of keys: the fewest in the last section, which must even out the last wave.
+    pub tail_tiles: u32,
 }
 
 /// What a launch needs besides its arguments.
@@ -50,15 +84,22 @@ impl Arguments {
     /// For `scoring.cuh`, but for the mask tensor. `section_bytes` is about how much of K and V the
     /// tiles in flight may span.
     pub fn for_attention(problem: &Problem, tiling: Tiling, section_bytes: u64) -> Self {
+        let mut arguments = Self::for_scores(problem, tiling);
+        arguments.output(problem);
+        arguments.schedule(problem, tiling, Sections { bytes: section_bytes, tail_tiles: 0 });
+        arguments
+    }
+
+    /// For the rules, the scale, the softcap and dropout.
+    pub fn for_scores(problem: &Problem, tiling: Tiling) -> Self {
         let mut arguments = Self::new();
         arguments.rules(problem, tiling);
         arguments.scores(problem);
-        arguments.output(problem);
-        arguments.schedule(problem, tiling, section_bytes);
+        arguments.dropout(problem);
         arguments.params.extend([
             ("heads", Value::count(problem.heads())),
-            ("group_k", Value::Divisor(problem.heads() / problem.k.sizes[1])),
-            ("group_v", Value::Divisor(problem.heads() / problem.v.sizes[1])),
+            ("group_k", Value::Divisor(group(problem, problem.k.sizes[1]).max(1))),
+            ("group_v", Value::Divisor(group(problem, problem.v.sizes[1]).max(1))),
         ]);
         arguments
     }
@@ -69,6 +110,7 @@ impl Arguments {
         self.constants.extend([
             ("BLOCK_Q", tiling.block_q.into()),
             ("BLOCK_K", tiling.block_k.into()),
+            ("BY_KEYS", tiling.is_by_keys().into()),
             ("BOUNDED_BEFORE", rules.keys_before().is_some().into()),
             ("BOUNDED_AFTER", rules.keys_after().is_some().into()),
             ("BOTTOM_RIGHT", (rules.causal == Some(Causal::BottomRight)).into()),
@@ -83,7 +125,7 @@ impl Arguments {
         ]);
     }
 
-    /// For `output.cuh`.
+    /// For storing the output and the row statistics.
     pub fn output(&mut self, problem: &Problem) {
         self.constants.extend([
             ("Element", problem.dtype().into()),
@@ -93,6 +135,7 @@ impl Arguments {
         self.params.extend([
             ("out", Value::tensor(Role::Out, &problem.out)),
             ("stats", Value::Pointer(Role::Stats.into())),
+            ("lse", Value::Pointer(Role::Lse.into())),
         ]);
     }
 
@@ -114,19 +157,41 @@ impl Arguments {
         self.params.extend([("prescale", Value::Float(prescale_by)), ("gain", Value::Float(gain))]);
     }
 
-    fn schedule(&mut self, problem: &Problem, tiling: Tiling, section_bytes: u64) {
-        let heads = problem.batch() * tiling.heads(problem);
+    fn dropout(&mut self, problem: &Problem) {
+        self.constants.push(("DROPOUT", (problem.dropout > 0.0).into()));
+        if problem.dropout > 0.0 {
+            let dropout = Dropout::of(problem.dropout);
+            self.params.extend([
+                ("seed", Value::Pointer(Role::Seed.into())),
+                ("drop_below", Value::count(dropout.threshold)),
+                ("kept_gain", Value::Float(dropout.gain)),
+            ]);
+        }
+    }
+
+    /// For `schedule.cuh`. There must be tiles, and fewer than 2^31.
+    pub fn schedule(&mut self, problem: &Problem, tiling: Tiling, sections: Sections) {
+        let (heads, row_blocks) = (problem.batch() * tiling.heads(problem), tiling.row_blocks(problem));
         let batch_first = problem.mask.is_some_and(|mask| mask.strides[0] == 0 && mask.strides[1] != 0);
-        let group = if batch_first { 1 } else { tiling.heads(problem) / problem.k.sizes[1] };
-        let row_bytes = (problem.head_dim() + problem.head_dim_v()) * problem.k.dtype.bytes();
-        let head_bytes = (u64::from(problem.len_k()) * u64::from(row_bytes)).max(1);
-        let widest = ((section_bytes / head_bytes).max(1) * u64::from(group)).min(heads.into()) as u32;
-        let section_heads = heads.div_ceil(heads.div_ceil(widest)).next_multiple_of(group);
+        let row_bytes = u64::from((problem.head_dim() + problem.head_dim_v()) * problem.k.dtype.bytes());
+        let (head_bytes, sharing) = match tiling.key_heads {
+            // The sums of dQ take as much again as Q and dO.
+            Some(own) => (2 * row_bytes * u64::from(problem.len_q()) * u64::from(group(problem, own)), 1),
+            None if batch_first => (row_bytes * u64::from(problem.len_k()), 1),
+            None => (row_bytes * u64::from(problem.len_k()), tiling.heads(problem) / problem.k.sizes[1]),
+        };
+        let widest =
+            ((sections.bytes / head_bytes.max(1)).max(1) * u64::from(sharing)).min(heads.into()) as u32;
+        let section_heads = heads.div_ceil(heads.div_ceil(widest)).next_multiple_of(sharing);
+        let tail_heads = sections.tail_tiles.div_ceil(row_blocks).max(section_heads).min(heads);
+        let tail_start = heads - tail_heads;
         self.params.extend([
             ("tiles", Value::count(tiling.tiles(problem))),
-            ("row_blocks", Value::Divisor(tiling.row_blocks(problem))),
+            ("row_blocks", Value::Divisor(row_blocks)),
             ("section_heads", Value::Divisor(section_heads)),
-            ("lead_heads", Value::Divisor((heads - 1) % section_heads + 1)),
+            ("lead_heads", Value::Divisor((tail_start + section_heads - 1) % section_heads + 1)),
+            ("tail_start", Value::count(tail_start)),
+            ("tail_heads", Value::Divisor(tail_heads)),
             ("batch_first", Value::Int(batch_first.into())),
             ("neighbours", Value::Divisor(if batch_first { problem.batch() } else { tiling.heads(problem) })),
         ]);

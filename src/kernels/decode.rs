@@ -37,8 +37,8 @@ fn sharing_heads(problem: &Problem) -> u32 {
     while b != 0 {
         (a, b) = (b, a % b);
     }
-    // Packed rows are numbered in 32 bits.
-    if u64::from(a) * u64::from(problem.len_q()) <= 1 << 29 { a } else { 1 }
+    // Packed rows are numbered in 32 bits, and dropout draws for rows of one head.
+    if problem.dropout == 0.0 && u64::from(a) * u64::from(problem.len_q()) <= 1 << 29 { a } else { 1 }
 }
 
 fn packed_rows(problem: &Problem) -> u32 {

@@ -113,44 +113,38 @@ impl Summary {
         Ok(at)
     }
 
-    /// Adds the step that lists each tile's blocks, and returns the lists.
-    fn list(
-        &self,
-        at: Address,
-        problem: &Problem,
-        tiling: Tiling,
-        target: &Target,
-        program: &mut Program,
-    ) -> Value {
+    /// How many batch entries and heads differ in what a tile must visit, and how many row blocks.
+    fn distinct_tiles(&self, problem: &Problem, tiling: Tiling) -> [u32; 3] {
         let [batch, heads, rows] = self.distinct;
         let rules = problem.rules;
-        let batch = if rules.key_lengths { problem.batch() } else { batch };
-        let heads = if heads > 1 { tiling.heads(problem) } else { 1 };
-        let rows_differ = rows > 1 || rules.keys_after().is_some() || tiling.pack > 1;
-        let row_blocks = if rows_differ { tiling.row_blocks(problem) } else { 1 };
-        let (strides, bytes) =
-            dense([batch, heads, row_blocks, 1 + problem.len_k().div_ceil(tiling.block_k)], 4);
-        let lists = Value::Tensor(program.reserve(bytes), strides);
+        let rows_differ = rows > 1 || rules.keys_after().is_some() || tiling.pack > 1 || tiling.is_by_keys();
+        [
+            if rules.key_lengths { problem.batch() } else { batch },
+            heads.div_ceil(tiling.pack),
+            if rows_differ { tiling.row_blocks(problem) } else { 1 },
+        ]
+    }
 
+    /// For a kernel with `anchors.cuh` and a thread block for each distinct tile.
+    fn tile_arguments(&self, at: Address, problem: &Problem, tiling: Tiling) -> Result<(Arguments, u32)> {
+        let sizes @ [_, heads, row_blocks] = self.distinct_tiles(problem, tiling);
+        let tiles: u64 = sizes.map(u64::from).iter().product();
+        ensure!(tiles < 1 << 31, Unsupported, "the mask has {tiles} tiles, more than a launch can number");
         let mut arguments = Arguments::new();
         arguments.rules(problem, tiling);
-        arguments.constants.push(("ADDITIVE", (self.mask.dtype != DType::Bool).into()));
         arguments.params.extend(self.params(at));
         arguments.params.extend([
-            ("lists", lists),
             ("segments", Value::Divisor(self.segments())),
             ("pack", Value::Divisor(tiling.pack)),
             ("row_blocks", Value::Divisor(row_blocks)),
             ("heads", Value::Divisor(heads)),
         ]);
-        // A decoding step has few lists and long ones, and waits for each round of their loads.
-        let long = rows * tiling.pack <= CELL && problem.len_k() / tiling.block_k > THREADS;
-        let threads = if long { 1024 } else { THREADS };
-        let geometry =
-            Geometry { blocks: batch * heads * row_blocks, threads, shared_bytes: threads / 8 + threads };
-        program.steps.push(arguments.launch("list_blocks", 1, target, geometry));
-        lists
+        Ok((arguments, tiles as u32))
     }
+}
+
+fn tile_geometry(blocks: u32, threads: u32) -> Geometry {
+    Geometry { blocks, threads, shared_bytes: threads / 8 + threads }
 }
 
 /// The scan on its own, which leaves the summary as its whole workspace. Where no config would read
@@ -163,45 +157,100 @@ pub fn scan_program(problem: &Problem, target: &Target) -> Result<Program> {
     Ok(program)
 }
 
-/// Gives an attention kernel the problem's mask tensor, if any. With `scan`, it first adds the steps
-/// that let the kernel skip what is hidden; without, the kernel reads every value.
-pub fn attach(
-    problem: &Problem,
-    tiling: Tiling,
-    scan: bool,
-    target: &Target,
-    program: &mut Program,
-    arguments: &mut Arguments,
-) -> Result<()> {
-    let scanned = scan && can_scan(problem);
-    arguments.constants.extend([("MASKED", problem.mask.is_some().into()), ("SCANNED", scanned.into())]);
-    let Some(mask) = problem.mask else { return Ok(()) };
-    // A block that is moved back from a key length may start at an odd key.
-    let pairs = mask.vector_bytes() >= 2 * mask.dtype.bytes() && !problem.rules.key_lengths;
-    arguments.constants.extend([
-        ("Mask", mask.dtype.into()),
-        ("MASK_CONTIGUOUS", (mask.strides[3] == 1).into()),
-        ("MASK_PAIRS", pairs.into()),
-    ]);
-    arguments.params.push(("mask", Value::tensor(Role::Mask, &mask)));
-    let summary = Summary::of(mask);
-    if !scanned {
-        arguments.params.push(("mask_bits", Value::Tensor(Role::Mask.into(), [0; 4])));
-        return Ok(());
+/// A call's mask tensor, if it has one, for all the kernels that read it.
+pub struct MaskSource<'a> {
+    problem: &'a Problem,
+    target: &'a Target,
+    /// With its address. Without one, kernels read every value.
+    summary: Option<(Summary, Address)>,
+    /// The lists of the last tiling, which the next kernel may share.
+    listed: Option<(Tiling, Value)>,
+}
+
+impl<'a> MaskSource<'a> {
+    /// With `scan`, it adds the step that lets kernels skip what is hidden.
+    pub fn new(problem: &'a Problem, scan: bool, target: &'a Target, program: &mut Program) -> Result<Self> {
+        let mut source = Self { problem, target, summary: None, listed: None };
+        if let Some(mask) = problem.mask.filter(|mask| scan && can_scan(problem) && !mask.is_empty()) {
+            let summary = Summary::of(mask);
+            let at = if problem.mask_prepared {
+                program.summary_bytes = summary.bytes;
+                Role::MaskSummary.into()
+            } else {
+                summary.scan_into_workspace(target, program)?
+            };
+            source.summary = Some((summary, at));
+        }
+        Ok(source)
     }
 
-    let block_k = tiling.block_k;
-    let whole_cells = block_k.is_multiple_of(CELL) || CELL.is_multiple_of(block_k);
-    ensure!(whole_cells, Unsupported, "a scan needs a block_k that divides {CELL} or is a multiple of it");
-    let at = if problem.mask_prepared {
-        program.summary_bytes = summary.bytes;
-        Role::MaskSummary.into()
-    } else {
-        summary.scan_into_workspace(target, program)?
-    };
-    let lists = summary.list(at, problem, tiling, target, program);
-    arguments.params.extend([summary.params(at)[0], ("lists", lists)]);
-    Ok(())
+    /// Gives a kernel the mask, after adding the steps that list its tiles' blocks.
+    pub fn attach(&mut self, tiling: Tiling, program: &mut Program, arguments: &mut Arguments) -> Result<()> {
+        let problem = self.problem;
+        let scanned = self.summary.is_some();
+        arguments.constants.extend([("MASKED", problem.mask.is_some().into()), ("SCANNED", scanned.into())]);
+        let Some(mask) = problem.mask else { return Ok(()) };
+        // A block that is moved back from a key length may start at an odd key.
+        let pairs = mask.vector_bytes() >= 2 * mask.dtype.bytes() && !problem.rules.key_lengths;
+        arguments.constants.push(("Mask", mask.dtype.into()));
+        if !tiling.is_by_keys() {
+            let contiguous = mask.strides[3] == 1;
+            arguments
+                .constants
+                .extend([("MASK_CONTIGUOUS", contiguous.into()), ("MASK_PAIRS", pairs.into())]);
+        }
+        arguments.params.push(("mask", Value::tensor(Role::Mask, &mask)));
+        let Some((summary, at)) = &self.summary else {
+            arguments.params.push(("mask_bits", Value::Tensor(Role::Mask.into(), [0; 4])));
+            return Ok(());
+        };
+
+        let block_k = tiling.block_k;
+        let whole_cells = block_k.is_multiple_of(CELL) || CELL.is_multiple_of(block_k);
+        ensure!(
+            whole_cells,
+            Unsupported,
+            "a scan needs a block_k that divides {CELL} or is a multiple of it"
+        );
+        let lists = match self.listed {
+            Some((known, lists)) if known == tiling => lists,
+            _ => self.list(summary, *at, tiling, program)?,
+        };
+        arguments.params.extend([summary.params(*at)[0], ("lists", lists)]);
+        self.listed = Some((tiling, lists));
+        Ok(())
+    }
+
+    fn list(&self, summary: &Summary, at: Address, tiling: Tiling, program: &mut Program) -> Result<Value> {
+        let Self { problem, target, .. } = *self;
+        let additive = summary.mask.dtype != DType::Bool;
+        let mut table = |tiling, width, element_bytes| {
+            let [batch, heads, row_blocks] = summary.distinct_tiles(problem, tiling);
+            let (strides, bytes) = dense([batch, heads, row_blocks, width], element_bytes);
+            Value::Tensor(program.reserve(bytes), strides)
+        };
+        let (mut arguments, tiles) = summary.tile_arguments(at, problem, tiling)?;
+        let lists = table(tiling, 1 + tiling.column_blocks(problem), 4);
+        let mut anchored = lists;
+        if additive && tiling.is_by_keys() {
+            let by_queries = Tiling { key_heads: None, ..tiling };
+            anchored = table(by_queries, 1, 1);
+            let (mut arguments, blocks) = summary.tile_arguments(at, problem, by_queries)?;
+            arguments.params.push(("anchored", anchored));
+            program.steps.push(arguments.launch("mark_anchored", 1, target, tile_geometry(blocks, THREADS)));
+        }
+        arguments.constants.push(("ADDITIVE", additive.into()));
+        arguments.params.extend([
+            ("lists", lists),
+            ("anchored", anchored),
+            ("fewest_blocks", Value::Int(problem.backward.is_none().into())),
+        ]);
+        // A decoding step has few lists and long ones, and waits for each round of their loads.
+        let long = summary.distinct[2] * tiling.pack <= CELL && tiling.column_blocks(problem) > THREADS;
+        let geometry = tile_geometry(tiles, if long && !tiling.is_by_keys() { 1024 } else { THREADS });
+        program.steps.push(arguments.launch("list_blocks", 1, target, geometry));
+        Ok(lists)
+    }
 }
 
 #[cfg(test)]

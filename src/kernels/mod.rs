@@ -1,6 +1,7 @@
 //! The kernel families: what each serves, its search space, and the steps of a call.
 
 mod arguments;
+mod backward;
 mod config;
 mod decode;
 mod hopper;
@@ -50,7 +51,13 @@ pub trait Family: Sync {
 
 /// Every family, in the order that the rule of thumb considers them.
 pub fn families() -> &'static [&'static dyn Family] {
-    &[&decode::Decode, &hopper::Hopper, &portable::Portable]
+    &[
+        &decode::Decode,
+        &hopper::Hopper,
+        &portable::Portable,
+        &backward::HopperBackward,
+        &backward::PortableBackward,
+    ]
 }
 
 /// The families of the problem's direction, forward or backward.
@@ -88,16 +95,23 @@ pub fn family(name: &str) -> Result<&'static dyn Family> {
 /// The steps that solve `problem` under `config`. This is the one check of a config's legality.
 pub fn program(problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
     check_direction(config.family(), problem)?;
-    if problem.rows() == 0 {
-        return Ok(Program::default());
+    let mut program = Program::default();
+    if !is_empty(problem) {
+        config.family().supports(problem, target)?;
+        program = config.family().program(problem, config, target)?;
     }
-    config.family().supports(problem, target)?;
-    config.family().program(problem, config, target)
+    backward::add_weights(problem, target, &mut program)?;
+    Ok(program)
+}
+
+/// Whether there is nothing for a family to do. Backward may have zeros to write even with no queries.
+fn is_empty(problem: &Problem) -> bool {
+    problem.rows() == 0 && problem.backward.is_none()
 }
 
 /// What dispatch uses when no measurement applies.
 pub fn default_config(problem: &Problem, target: &Target) -> Result<Config> {
-    if problem.rows() == 0 {
+    if is_empty(problem) {
         return Config::from_names(families()[0].name(), []);
     }
     let able = || families_for(problem).filter(|family| family.supports(problem, target).is_ok());
@@ -115,7 +129,7 @@ pub fn default_config(problem: &Problem, target: &Target) -> Result<Config> {
 pub fn candidates(problem: &Problem, target: &Target) -> Result<Vec<Config>> {
     let mut found = vec![default_config(problem, target)?];
     for family in families_for(problem) {
-        if problem.rows() == 0 || family.supports(problem, target).is_err() {
+        if is_empty(problem) || family.supports(problem, target).is_err() {
             continue;
         }
         let own_default = family.default_config(problem, target);

@@ -69,7 +69,7 @@ fn is_wide(problem: &Problem) -> bool {
 }
 
 /// The smallest tile that covers `length`, within `16..=most`.
-fn covering(length: u32, most: u32) -> u32 {
+pub(super) fn covering(length: u32, most: u32) -> u32 {
     length.next_power_of_two().clamp(16, most)
 }
 

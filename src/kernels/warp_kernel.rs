@@ -2,17 +2,17 @@
 
 use super::{
     arguments::{Arguments, Geometry, Tiling},
-    mask,
+    mask::MaskSource,
 };
 use crate::{
     arch::Target,
     error::{Result, ensure},
     plan::{Address, Program, Role, Step, Value},
-    problem::{DType, Layout, Problem},
+    problem::{DType, Dropout, Layout, Problem},
 };
 
 /// Half of the smallest L2 among the larger GPUs.
-const SECTION_BYTES: u64 = 16 << 20;
+pub const SECTION_BYTES: u64 = 16 << 20;
 
 /// One way to run `templates/kernels/warp_forward.cu`.
 #[derive(Clone, Copy)]
@@ -69,7 +69,7 @@ struct TeamMemory {
 }
 
 /// The bytes that one copy moves: what `cp.async` can, or else one element.
-fn copy_bytes(layouts: &[Layout]) -> u32 {
+pub fn copy_bytes(layouts: &[Layout]) -> u32 {
     let widest = layouts.iter().map(Layout::vector_bytes).fold(16, u32::min);
     if widest >= 4 { widest } else { layouts[0].dtype.bytes() }
 }
@@ -77,7 +77,7 @@ fn copy_bytes(layouts: &[Layout]) -> u32 {
 impl WarpKernel {
     pub fn tiling(&self) -> Tiling {
         let pack = self.packing.map_or(1, |packing| packing.heads);
-        Tiling { block_q: 16 * self.row_tiles * self.warps, block_k: self.block_k, pack }
+        Tiling { pack, ..Tiling::by_queries(16 * self.row_tiles * self.warps, self.block_k) }
     }
 
     /// Tiles times output slices: the teams that one split takes.
@@ -145,7 +145,11 @@ impl WarpKernel {
 
         let mut program = Program::default();
         let mut arguments = Arguments::for_attention(problem, tiling, SECTION_BYTES);
-        mask::attach(problem, tiling, self.scan, target, &mut program, &mut arguments)?;
+        MaskSource::new(problem, self.scan, target, &mut program)?.attach(
+            tiling,
+            &mut program,
+            &mut arguments,
+        )?;
         let (chunks, slices, memory) = (self.chunks(problem), self.slices(problem), self.memory(problem));
         arguments.constants.extend([
             ("KvElement", problem.k.dtype.into()),
@@ -197,7 +201,7 @@ fn partial_params(problem: &Problem, [values, stats]: [Address; 2]) -> [(&'stati
     [
         ("partials", Value::Pointer(values)),
         ("partial_stats", Value::Pointer(stats)),
-        ("v_scale", Value::Float(problem.v_scale)),
+        ("v_scale", Value::Float(problem.v_scale * Dropout::of(problem.dropout).gain)),
     ]
 }
 

@@ -1,27 +1,35 @@
-// ---- The blocks of BLOCK_K keys that a tile visits, from the last to the first.
+// ---- The blocks that a tile visits. A tile's rows are queries, and it walks blocks of keys from the
+// last to the first; or with BY_KEYS they are keys, and it walks blocks of queries from the first.
+
+constexpr int TILE_ROWS = BY_KEYS ? BLOCK_K : BLOCK_Q, BLOCK_COLUMNS = BY_KEYS ? BLOCK_Q : BLOCK_K;
 
 // What a block needs from the mask tensor. HIDING is for the one block of a tile that sees nothing.
 enum Need : u32 { NOTHING, BITS, VALUES, HIDING };
 
-// One word: the first key, a multiple of 16, and what is known of the block in the low bits.
+// One word: the first column, a multiple of 16, and what is known of the block in the low bits.
 struct Block {
-  static constexpr u32 LAST = 4;
+  static constexpr u32 LAST = 4, EDGE = 8;
   u32 word;
 
-  DEV int key() const { return word & ~15u; }
+  DEV int start() const { return word & ~15u; }
   DEV Need need() const { return Need(word % 4); }
   DEV bool is_last() const { return word & LAST; }
+  // Whether the rules may hide some of it. Only backward marks that.
+  DEV bool is_edge() const { return word & EDGE; }
 };
 
-// All the blocks that hold some of `keys`. There is always one, though it may be hidden.
+// All the blocks that hold some of `columns`. There is always one, though it may be hidden.
 struct BlockRange {
-  int last_key, count;
+  int origin, count;
 
-  DEV explicit BlockRange(Interval keys) {
-    const int last = max(keys.end - 1, 0) / BLOCK_K;
-    last_key = last * BLOCK_K;
-    count = max(last - keys.start / BLOCK_K, 0) + 1;
+  DEV explicit BlockRange(Interval columns) {
+    const int last = max(columns.end - 1, 0) / BLOCK_COLUMNS;
+    count = max(last - columns.start / BLOCK_COLUMNS, 0) + 1;
+    origin = (BY_KEYS ? last - count + 1 : last) * BLOCK_COLUMNS;
   }
 
-  DEV int key(int index) const { return last_key - index * BLOCK_K; }
+  static DEV int start(int origin, int index) {
+    return origin + index * (BY_KEYS ? BLOCK_COLUMNS : -BLOCK_COLUMNS);
+  }
+  DEV int start(int index) const { return start(origin, index); }
 };

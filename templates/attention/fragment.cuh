@@ -7,10 +7,15 @@ DEV constexpr int ordinal_of(int i) { return i / 4 * 2 + i % 2; }
 DEV int row_of(int half) { return lane_index() / 4 + 8 * half; }
 DEV int column_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
-// Which rows of the problem a lane's two are. A query past the last is padding.
+// Which rows of the problem a lane's two are. An index past the last is padding.
 struct Rows {
-  int batch, head[2], query[2];
+  int batch, head[2], index[2];
 };
+
+// Those of a fragment that starts at `first`.
+DEV Rows rows_of_head(int batch, int head, int first) {
+  return {batch, {head, head}, {first + row_of(0), first + row_of(1)}};
+}
 
 DEV float quad_max(float x) {
   x = fmaxf(x, shuffle_xor(x, 1));
@@ -31,4 +36,13 @@ template <int N>
 DEV void scale_rows(float (&x)[N], const float (&factor)[2]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) x[i] *= factor[half_of(i)];
+}
+
+// Rounds elements i and i + 1 of a fragment into the left operand of a product.
+DEV void set_pair(u32* operand, int i, float first, float second) {
+  if constexpr (SAME<Element, F32>) {
+    operand[i] = as_bits(first), operand[i + 1] = as_bits(second);
+  } else {
+    operand[i / 2] = pack_pair<Element>(first, second);
+  }
 }

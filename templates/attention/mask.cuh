@@ -1,3 +1,6 @@
+// clang-format off
+{% include "attention/mask_element.cuh" %}
+// clang-format on
 // ---- A mask tensor, applied to a fragment of N scores: from the scan's bits, or from its values.
 
 // Two neighbouring elements, in as few registers as they take.
@@ -7,14 +10,6 @@ template <int WHICH>
 DEV Mask unpack(const MaskPair& pair) {
   constexpr int BYTE = WHICH * sizeof(Mask);
   return {decltype(Mask::bits)(pair.word[BYTE / 4] >> BYTE % 4 * 8)};
-}
-
-DEV void apply_element(float& score, float, Bool attends) {
-  if (!attends.bits) score = minus_infinity();
-}
-template <class Float>
-DEV void apply_element(float& score, float gain, Float bias) {
-  score = fmaf(score, gain, to_float(bias));
 }
 
 // `fetch` starts the loads, so that they land while the scores are computed. Values take many
@@ -56,7 +51,7 @@ class TensorMask {
 
   // Rows and keys out of range read some other row's, or nothing: the rules hide them or drop them.
   static DEV const char* row_start(const Params& p, const Tensor& tensor, const Rows& rows, int half) {
-    return tensor.row(rows.batch, rows.head[half], min(rows.query[half], p.len_q - 1));
+    return tensor.row(rows.batch, rows.head[half], min(rows.index[half], p.len_q - 1));
   }
 
   // The scan keeps, for each row of a cell of 64 keys, 16 bits for each lane of a quad.

@@ -1,58 +1,91 @@
-// ---- Rounding and storing the output. A row has HEAD_DIM_V elements.
+// ---- Rounding and storing results.
 
-// Four consecutive elements.
-using Four = Words<sizeof(Element)>;
-
-DEV Four round_four(float a, float b, float c, float d) {
-  Four four;
-  if constexpr (SAME<Element, F32>) {
-    const float values[4] = {a, b, c, d};
-#pragma unroll
-    for (int i = 0; i < sizeof(Element); ++i) four.word[i] = as_bits(values[i]);
-  } else {
-    four.word[0] = pack_pair<Element>(a, b), four.word[1] = pack_pair<Element>(c, d);
-  }
-  return four;
-}
-
-// Stores those of them that the row has, from a `column` that is a multiple of 4.
-DEV void store_four(const Params& p, char* row, int column, Four four) {
-  if constexpr (OUT_ALIGNED) {
-    if (column < HEAD_DIM_V) store_global(row + column * sizeof(Element), four);
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 bits = four.word[i * sizeof(Element) / 4] >> i * sizeof(Element) % 4 * 8;
-      const Element element = {decltype(Element::bits)(bits)};
-      if (column + i < HEAD_DIM_V) store_global(row + (column + i) * p.out.column_stride, element);
-    }
-  }
-}
-
-// Elements 2 i and 2 i + 1 of a fragment, normalised and rounded to 16 bits; zeros past its end.
-template <int N>
-DEV u32 output_pair(const float (&o)[N], const float (&normaliser)[2], int i) {
+// Elements 2 i and 2 i + 1 of a fragment, times their row's factor, in 16 bits; zeros past its end.
+template <class T, int N>
+DEV u32 output_pair(const float (&x)[N], const float (&factor)[2], int i) {
   if (2 * i >= N) return 0;
-  return pack_pair<Element>(o[2 * i] * normaliser[i % 2], o[2 * i + 1] * normaliser[i % 2]);
+  return pack_pair<T>(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
 }
 
-// Stores a fragment as 16-bit elements, from `first_column` on. Neighbouring lanes swap a pair, so
-// that a quad writes a whole 32-byte sector.
-template <int N>
-DEV void store_fragment(const Params& p, const Rows& rows, int first_column, const float (&o)[N],
-                        const float (&normaliser)[2]) {
-  const bool odd = lane_index() % 2;
-  const int column = first_column + 8 * odd + lane_index() % 4 / 2 * 4;
+// Matrices of T, of `height` rows by `width`. If ALIGNED, each row is whole, aligned fours.
+template <class T, bool ALIGNED>
+struct Output {
+  // Four consecutive elements.
+  using Four = Words<sizeof(T)>;
+
+  const Tensor& tensor;
+  int height, width;
+
+  // Stores those of four elements that the row has, from a `column` that is a multiple of 4.
+  DEV void store_four(char* row, int column, Floats<4> values) const {
+    Four four;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    char* row = p.out.row(rows.batch, rows.head[half], rows.query[half]);
+    for (int i = 0; i < sizeof(T); ++i)
+      four.word[i] =
+          SAME<T, F32> ? as_bits(values.x[i]) : pack_pair<T>(values.x[2 * i % 4], values.x[2 * i % 4 + 1]);
+    store_rounded(row, column, four);
+  }
+
+  // Stores a fragment times a factor for each row, from `first_column` on. Neighbouring lanes swap a
+  // pair, so that a quad writes whole 32-byte sectors.
+  template <int N>
+  DEV void store_fragment(const Rows& rows, int first_column, const float (&x)[N],
+                          const float (&factor)[2]) const {
+    const bool odd = lane_index() % 2;
+    const int column = first_column + 8 * odd + lane_index() % 4 / 2 * 4;
 #pragma unroll
-    for (int step = 0; step < ceil_div(N, 8); ++step) {
-      const u32 left = output_pair(o, normaliser, 4 * step + half);
-      const u32 right = output_pair(o, normaliser, 4 * step + 2 + half);
-      const u32 swapped = shuffle_xor(odd ? left : right, 1);
-      const Four four = {odd ? swapped : left, odd ? right : swapped};
-      if (rows.query[half] < p.len_q) store_four(p, row, column + 16 * step, four);
+    for (int half = 0; half < 2; ++half) {
+      char* row = tensor.row(rows.batch, rows.head[half], rows.index[half]);
+#pragma unroll
+      for (int step = 0; step < ceil_div(N, 8); ++step) {
+        constexpr int PAIR_WORDS = sizeof(T) / 2;
+        Four four;
+#pragma unroll
+        for (int word = 0; word < PAIR_WORDS; ++word) {
+          const auto part = [&](int pair) {
+            if constexpr (SAME<T, F32>) return 2 * pair < N ? as_bits(x[2 * pair + word] * factor[half]) : 0;
+            return output_pair<T>(x, factor, pair);
+          };
+          const u32 left = part(4 * step + half), right = part(4 * step + 2 + half);
+          const u32 swapped = shuffle_xor(odd ? left : right, 1);
+          four.word[word] = odd ? swapped : left, four.word[PAIR_WORDS + word] = odd ? right : swapped;
+        }
+        if (rows.index[half] < height) store_rounded(row, column + 16 * step, four);
+      }
     }
   }
-}
+
+  // The same where a lane holds columns 4 (lane % 4) to 4 (lane % 4) + 3 of every 16.
+  template <int N>
+  DEV void store_interleaved(const Rows& rows, int first_column, const float (&x)[N],
+                             const float (&factor)[2]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (rows.index[half] >= height) continue;
+      char* row = tensor.row(rows.batch, rows.head[half], rows.index[half]);
+#pragma unroll
+      for (int step = 0; step < N / 8; ++step)
+        store_four(row, first_column + 16 * step + lane_index() % 4 * 4,
+                   interleaved_four(x, step, half, factor[half]));
+    }
+  }
+
+  template <int N>
+  static DEV Floats<4> interleaved_four(const float (&x)[N], int step, int half, float factor) {
+    const float* own = x + 8 * step + 2 * half;
+    return {own[0] * factor, own[4] * factor, own[1] * factor, own[5] * factor};
+  }
+
+  DEV void store_rounded(char* row, int column, Four four) const {
+    if constexpr (ALIGNED) {
+      if (column < width) store_global(row + column * sizeof(T), four);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const u32 bits = four.word[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
+        if (column + i < width)
+          store_global(row + (column + i) * tensor.column_stride, T{decltype(T::bits)(bits)});
+      }
+    }
+  }
+};

@@ -26,6 +26,42 @@ struct Panels {
     return panel(step / 4) + row * PANEL_ROW_BYTES + (chunk ^ row % 8) * 16;
   }
 
+  // The same, for four matrices that are transposed on the way.
+  DEV u32 transposed_matrices(int step) const {
+    const int row = lane_index() / 16 * 8 + lane_index() % 8, chunk = step % 4 * 2 + lane_index() / 8 % 2;
+    return panel(step / 4) + row * PANEL_ROW_BYTES + (chunk ^ row % 8) * 16;
+  }
+
+  // Starts the loads of COLUMNS columns. They count on `barrier`, which must expect `bytes(COLUMNS)`.
+  template <int COLUMNS>
+  DEV void load(const TensorMap& map, Box box, u32 barrier) const {
+#pragma unroll
+    for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_COLUMNS)
+      tma_load(panel(i), map, box, barrier);
+  }
+
+  static DEV constexpr int bytes(int columns) { return panels_for(columns) * PANEL_BYTES; }
+
+  // A warp stores a fragment through its own 16 rows here, so there is no barrier between warps.
+  template <int N>
+  DEV void store(const TensorMap& map, Box box, const float (&x)[N], const float (&factor)[2]) const {
+    tma_await_store_reads();
+    sync_warp();
+#pragma unroll
+    for (int step = 0; step < ceil_div(N, 8); ++step) {
+      u32 pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = output_pair<Element>(x, factor, 4 * step + i);
+      store_matrices(matrices(step), pairs);
+    }
+    fence_async_proxy();
+    sync_warp();
+    if (!elect_one()) return;
+#pragma unroll
+    for (int i = 0; i < panels_for(2 * N); ++i, box.column += PANEL_COLUMNS) tma_store(map, box, panel(i));
+    tma_commit_stores();
+  }
+
  private:
   // A matrix descriptor. Only its low word varies, so the compiler steps it with 32-bit sums.
   DEV u64 describe(int offset, int leading_bytes) const {

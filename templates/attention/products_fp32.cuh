@@ -8,37 +8,44 @@ constexpr bool INTERLEAVED_OUTPUT = true;
 DEV float head_of(u32 x) { return as_float(x & 0xffffe000); }
 DEV float tail_of(u32 x) { return as_float(x) - head_of(x); }
 
+// Where the rows are keys, the operands swap their forms, so that a score has the bits of forward's.
+template <bool IS_LEFT>
+DEV u32 cross_terms(u32 x) {
+  return IS_LEFT != BY_KEYS ? pack_pair<Bf16>(tail_of(x), head_of(x))
+                            : pack_pair<Bf16>(as_float(x), tail_of(x));
+}
+
 struct Left {
-  u32 whole[4], tail_and_head[4];
+  u32 whole[4], crossed[4];
 
   DEV void split() {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) tail_and_head[i] = pack_pair<Bf16>(tail_of(whole[i]), head_of(whole[i]));
+    for (int i = 0; i < 4; ++i) crossed[i] = cross_terms<true>(whole[i]);
   }
 };
 
 DEV void add_product(float* c, const Left& a, u32 b0, u32 b1) {
-  const auto whole_and_tail = [](u32 b) { return pack_pair<Bf16>(as_float(b), tail_of(b)); };
-  mma<Bf16>(c, a.tail_and_head, whole_and_tail(b0), whole_and_tail(b1));
+  mma<Bf16>(c, a.crossed, cross_terms<false>(b0), cross_terms<false>(b1));
   mma<F32>(c, a.whole, b0, b1);
 }
 
-// S += Q K^T over CHUNK columns.
-DEV void add_scores(float (&s)[ROW_TILES][BLOCK_K / 2], u32 q_at, u32 k_at) {
+// S += Q K^T over DEPTH columns.
+template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, int N>
+DEV void add_scores(float (&s)[ROW_TILES][N], u32 q_at, u32 k_at) {
   // Unrolled whole, a wide head dim would outgrow the instruction cache.
-  constexpr int UNROLL = CHUNK <= 128 ? CHUNK / 8 : 4;
+  constexpr int UNROLL = DEPTH <= 128 ? DEPTH / 8 : 4;
 #pragma unroll UNROLL
-  for (int step = 0; step < CHUNK / 8; ++step) {
+  for (int step = 0; step < DEPTH / 8; ++step) {
     Left q[ROW_TILES];
 #pragma unroll
     for (int t = 0; t < ROW_TILES; ++t) {
-      load_matrices(q[t].whole, down_then_across(q_at, Q_PITCH, t, step));
+      load_matrices(q[t].whole, down_then_across(q_at, LEFT_PITCH, t, step));
       q[t].split();
     }
 #pragma unroll
-    for (int keys = 0; keys < BLOCK_K / 16; ++keys) {
+    for (int keys = 0; keys < N / 8; ++keys) {
       u32 k[4];
-      load_matrices(k, across_then_down(k_at, KV_PITCH, keys, step));
+      load_matrices(k, across_then_down(k_at, RIGHT_PITCH, keys, step));
 #pragma unroll
       for (int t = 0; t < ROW_TILES; ++t) {
         add_product(s[t] + 8 * keys, q[t], k[0], k[1]);
@@ -48,29 +55,29 @@ DEV void add_scores(float (&s)[ROW_TILES][BLOCK_K / 2], u32 q_at, u32 k_at) {
   }
 }
 
-// O += P V over SLICE columns. The sum over keys takes them in the order in which lanes hold them.
+// O += P V over 2 N columns. The sum over keys takes them in the order in which lanes hold them.
 // Tensor cores round their sums towards zero, which would add up over a long row: so each block's
 // product starts from zero and is added outside them.
-DEV void add_values(float (&o)[ROW_TILES][SLICE / 2], const u32 (&weights)[ROW_TILES][BLOCK_K / 2],
-                    u32 v_at) {
-  Left p[ROW_TILES][BLOCK_K / 8];
+template <int RIGHT_PITCH, int N, int WORDS>
+DEV void add_values(float (&o)[ROW_TILES][N], const u32 (&weights)[ROW_TILES][WORDS], u32 v_at) {
+  Left p[ROW_TILES][WORDS / 4];
 #pragma unroll
   for (int t = 0; t < ROW_TILES; ++t) {
 #pragma unroll
-    for (int keys = 0; keys < BLOCK_K / 8; ++keys) {
+    for (int keys = 0; keys < WORDS / 4; ++keys) {
       const u32* w = weights[t] + 4 * keys;
       p[t][keys] = {w[0], w[2], w[1], w[3]};
       p[t][keys].split();
     }
   }
-  const u32 lane_at = v_at + lane_index() % 4 * 2 * KV_PITCH + lane_index() / 4 * 8;
+  const u32 lane_at = v_at + lane_index() % 4 * 2 * RIGHT_PITCH + lane_index() / 4 * 8;
 #pragma unroll
-  for (int step = 0; step < SLICE / 16; ++step) {
+  for (int step = 0; step < N / 8; ++step) {
     float product[ROW_TILES][8] = {};
 #pragma unroll
-    for (int keys = 0; keys < BLOCK_K / 8; ++keys) {
-      const u32 at = lane_at + 8 * keys * KV_PITCH + 64 * step;
-      const auto first = load_shared<Words<2>>(at), second = load_shared<Words<2>>(at + KV_PITCH);
+    for (int keys = 0; keys < WORDS / 4; ++keys) {
+      const u32 at = lane_at + 8 * keys * RIGHT_PITCH + 64 * step;
+      const auto first = load_shared<Words<2>>(at), second = load_shared<Words<2>>(at + RIGHT_PITCH);
 #pragma unroll
       for (int t = 0; t < ROW_TILES; ++t) {
         add_product(product[t], p[t][keys], first.word[0], second.word[0]);

@@ -24,22 +24,23 @@ DEV u32 widen(u32 word) {
   return pack_pair<Element>(to_float(F16{u16(halves)}), to_float(F16{u16(halves >> 16)}));
 }
 
-// S += Q K^T over CHUNK columns. A lane gets four neighbouring columns of K, so it takes the same of Q.
-DEV void add_scores(float (&s)[ROW_TILES][BLOCK_K / 2], u32 q_at, u32 k_at) {
+// S += Q K^T over DEPTH columns. A lane gets four neighbouring columns of K, so it takes the same of Q.
+template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, int N>
+DEV void add_scores(float (&s)[ROW_TILES][N], u32 q_at, u32 k_at) {
   static_assert(ROW_TILES == 1);
-  const u32 lane_at = q_at + row_of(0) * Q_PITCH + lane_index() % 4 * 8;
+  const u32 lane_at = q_at + row_of(0) * LEFT_PITCH + lane_index() % 4 * 8;
 #pragma unroll
-  for (int step = 0; step < CHUNK / 32; ++step) {
+  for (int step = 0; step < DEPTH / 32; ++step) {
     u32 q[2][4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto four = load_shared<Words<2>>(lane_at + i % 2 * 8 * Q_PITCH + 64 * step + i / 2 * 32);
+      const auto four = load_shared<Words<2>>(lane_at + i % 2 * 8 * LEFT_PITCH + 64 * step + i / 2 * 32);
       q[i / 2][i % 2] = four.word[0], q[i / 2][i % 2 + 2] = four.word[1];
     }
 #pragma unroll
-    for (int keys = 0; keys < BLOCK_K / 16; ++keys) {
+    for (int keys = 0; keys < N / 8; ++keys) {
       u32 k[4];
-      load_matrices(k, down_then_across(k_at, KV_PITCH, keys, step));
+      load_matrices(k, down_then_across(k_at, RIGHT_PITCH, keys, step));
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         mma<Element>(s[0] + 8 * keys + i % 2 * 4, q[i / 2], widen<0, 1>(k[i]), widen<2, 3>(k[i]));
@@ -47,15 +48,15 @@ DEV void add_scores(float (&s)[ROW_TILES][BLOCK_K / 2], u32 q_at, u32 k_at) {
   }
 }
 
-// O += P V over SLICE columns. Transposing moves bytes in pairs: even and odd columns part afterwards.
-DEV void add_values(float (&o)[ROW_TILES][SLICE / 2], const u32 (&weights)[ROW_TILES][BLOCK_K / 4],
-                    u32 v_at) {
+// O += P V over 2 N columns. Transposing moves bytes in pairs: even and odd columns part afterwards.
+template <int RIGHT_PITCH, int N, int WORDS>
+DEV void add_values(float (&o)[ROW_TILES][N], const u32 (&weights)[ROW_TILES][WORDS], u32 v_at) {
 #pragma unroll
-  for (int keys = 0; keys < BLOCK_K / 16; ++keys) {
+  for (int keys = 0; keys < WORDS / 4; ++keys) {
 #pragma unroll
-    for (int step = 0; step < SLICE / 32; ++step) {
+    for (int step = 0; step < N / 16; ++step) {
       u32 v[4];
-      load_matrices_transposed(v, down_then_across(v_at, KV_PITCH, keys, step));
+      load_matrices_transposed(v, down_then_across(v_at, RIGHT_PITCH, keys, step));
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
         float* columns = o[0] + 16 * step + 4 * i;

@@ -6,10 +6,13 @@ template <int AT, int SLOT_BYTES, int SLOTS, int BARRIERS_AT>
 struct Ring {
   u32 slot = 0, parity = 0;
 
-  static DEV void init(int consumer_warps) {
+  // The position after `count` slots.
+  static DEV Ring at(u32 count) { return {count % SLOTS, count / SLOTS % 2}; }
+
+  static DEV void init(int consumer_warps, int producers = 1) {
 #pragma unroll
     for (u32 slot = 0; slot < SLOTS; ++slot) {
-      barrier_init(Ring{slot}.full(), 1);
+      barrier_init(Ring{slot}.full(), producers);
       barrier_init(Ring{slot}.free(), consumer_warps);
     }
   }

@@ -16,6 +16,16 @@ DEV Interval visible_keys(const Params& p, int row, int keys) {
           BOUNDED_AFTER ? clamp(diagonal + p.keys_after + 1, 0, keys) : keys};
 }
 
+// clang-format off
+{% if BY_KEYS -%}
+// The same rules, seen from one of the batch entry's keys.
+DEV Interval visible_queries(const Params& p, int key, int keys) {
+  const int diagonal = BOTTOM_RIGHT ? key - keys + p.len_q : key;
+  return {BOUNDED_AFTER ? max(0, diagonal - p.keys_after) : 0,
+          BOUNDED_BEFORE ? clamp(diagonal + p.keys_before + 1, 0, p.len_q) : p.len_q};
+}
+
+{% endif -%}  // clang-format on
 // The keys that some row from `first` to `last` sees. The others are never loaded.
 DEV Interval keys_of_any(const Params& p, int first, int last, int keys) {
   return {visible_keys(p, first, keys).start, visible_keys(p, last, keys).end};

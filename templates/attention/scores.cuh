@@ -41,7 +41,7 @@ template <int N>
 DEV void apply_rules(const Params& p, float (&s)[N], const Rows& rows, int key, Interval keys) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Interval visible = visible_keys(p, rows.query[half], keys.end);
+    const Interval visible = visible_keys(p, rows.index[half], keys.end);
     hide_outside(s, half, {max(visible.start, keys.start) - key, visible.end - key});
   }
 }

@@ -4,7 +4,7 @@
 
 // The position of a query row among the row statistics.
 DEV i64 stats_index(const Params& p, const Rows& rows, int half) {
-  return i64(rows.batch * p.heads + rows.head[half]) * p.len_q + rows.query[half];
+  return i64(rows.batch * p.heads + rows.head[half]) * p.len_q + rows.index[half];
 }
 
 struct Softmax {
@@ -56,21 +56,18 @@ struct Softmax {
     return exp2_fast(fmaf(score, gain * LOG2_E, offset[half]));
   }
 
-  // Rounds the weights into the operand of the product with V, and leaves the scores intact. Scores
+  // Rounds the kept weights into the operand of the product with V, and leaves the scores intact. Scores
   // that were not `observed` may be too large: then it returns false, and has added nothing.
   template <int N>
-  DEV bool weigh(const float (&s)[N], float gain, u32 (&weights)[N * sizeof(Element) / 4], bool observed) {
+  DEV bool weigh(const float (&s)[N], float gain, const Kept<N>& kept,
+                 u32 (&weights)[N * sizeof(Element) / 4], bool observed) {
     float added[2];
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       const int half = half_of(i);
       const float first = weight(s[i], gain, half), second = weight(s[i + 1], gain, half);
       added[half] = (i < 4 ? first : added[half] + first) + second;
-      if constexpr (SAME<Element, F32>) {
-        weights[i] = as_bits(first), weights[i + 1] = as_bits(second);
-      } else {
-        weights[i / 2] = pack_pair<Element>(first, second);
-      }
+      set_pair(weights, i, kept[i] ? first : 0.f, kept[i + 1] ? second : 0.f);
     }
     if (!observed && any_lane(fmaxf(added[0], added[1]) > SUM_LIMIT)) return false;
     sum[0] += added[0], sum[1] += added[1];
@@ -92,12 +89,15 @@ struct Softmax {
     store_global(stats + 8 * index + 4, sum[half]);
   }
 
-  // After `finish`: stores the row statistics, if the caller wants them.
+  // After `finish`: stores the row statistics and the log-sum-exp, as far as the caller wants them.
   DEV void store_stats(const Params& p, const Rows& rows) const {
-    if (!p.stats || lane_index() % 4 != 0) return;
+    if (!p.stats && !p.lse || lane_index() % 4 != 0) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (rows.query[half] < p.len_q) store(p.stats, stats_index(p, rows, half), half);
+      if (rows.index[half] >= p.len_q) continue;
+      const i64 index = stats_index(p, rows, half);
+      if (p.stats) store(p.stats, index, half);
+      if (p.lse) store_global(p.lse + 4 * index, log_sum_exp(top[half], sum[half]));
     }
   }
 

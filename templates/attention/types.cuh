@@ -40,6 +40,11 @@ struct alignas(4 * N) Words {
   u32 word[N];
 };
 
+template <int N>
+struct alignas(4 * N) Floats {
+  float x[N];
+};
+
 // A tensor of four axes, with strides in bytes.
 struct Tensor {
   char* data;

@@ -64,9 +64,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine_splits(const __gri
     store_global(p.stats + 8 * i64(row), total.top);
     store_global(p.stats + 8 * i64(row) + 4, total.sum);
   }
+  if (p.lse && column == 0) store_global(p.lse + 4 * i64(row), log_sum_exp(total.top, total.sum));
   const float normaliser = total.sum == 0.f ? 0.f : p.v_scale / total.sum;
   const float* x = total.values;
   const int head = row / p.queries;
-  store_four(p, p.out.row(head / p.heads, head % p.heads, row % p.queries), column,
-             round_four(x[0] * normaliser, x[1] * normaliser, x[2] * normaliser, x[3] * normaliser));
+  Output<Element, OUT_ALIGNED>{p.out, p.len_q, HEAD_DIM_V}.store_four(
+      p.out.row(head / p.heads, head % p.heads, row % p.queries), column,
+      {x[0] * normaliser, x[1] * normaliser, x[2] * normaliser, x[3] * normaliser});
 }

@@ -1,8 +1,8 @@
 // clang-format off
 {% set products = [
-  {"n": BLOCK_K, "a_in_registers": Q_REGS, "transposed": false, "adds": false},
-  {"n": BLOCK_K, "a_in_registers": Q_REGS, "transposed": false, "adds": true},
-  {"n": HEAD_DIM_V, "a_in_registers": true, "transposed": true, "adds": true},
+  {"n": BLOCK_K, "a_in_registers": Q_REGS, "transposed": false, "adds": false, "used": true},
+  {"n": BLOCK_K, "a_in_registers": Q_REGS, "transposed": false, "adds": true, "used": true},
+  {"n": HEAD_DIM_V, "a_in_registers": true, "transposed": true, "adds": true, "used": true},
 ] -%}
 {% include "prelude.cuh" %}
 {% include "ptx/matrix.cuh" %}
@@ -48,7 +48,7 @@ DEV u32 block_address(const KRing& ring) { return shared_base() + BLOCKS_AT + si
 // Where a block is loaded from. Memory past a key length may hold anything, and 0 times NaN is NaN:
 // so a block that would cross it is moved back, and the keys that it gains are hidden.
 DEV int loaded_key(Block block, const Job& job) {
-  return KEY_LENGTHS ? min(block.key(), job.keys - BLOCK_K) : block.key();
+  return KEY_LENGTHS ? min(block.start(), job.keys - BLOCK_K) : block.start();
 }
 
 DEV Interval keys_of_tile(const Params& p, const Tile& tile, int keys) {
@@ -123,7 +123,7 @@ class Producer {
     {%- if BIAS_SHARED %}
     if (block.need() == VALUES) {
       bias_ring.await_free();
-      fill<BLOCK_Q, BLOCK_K>(bias_ring, p.bias, {block.key(), tile.row, tile.head, tile.batch});
+      fill<BLOCK_Q, BLOCK_K>(bias_ring, p.bias, {block.start(), tile.row, tile.head, tile.batch});
     }
     {%- endif %}
     // clang-format on
@@ -136,11 +136,8 @@ class Producer {
 
   template <int ROWS, int COLUMNS, class AnyRing>
   static DEV void fill(AnyRing& ring, const TensorMap& map, Box box) {
-    barrier_arrive_expecting(ring.full(), panels_for(COLUMNS) * Panels<ROWS>::PANEL_BYTES);
-#pragma unroll
-    for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_COLUMNS) {
-      tma_load(Panels<ROWS>{ring.data()}.panel(i), map, box, ring.full());
-    }
+    barrier_arrive_expecting(ring.full(), Panels<ROWS>::bytes(COLUMNS));
+    Panels<ROWS>{ring.data()}.template load<COLUMNS>(map, box, ring.full());
     ring.advance();
   }
 };
@@ -201,6 +198,8 @@ class Consumer {
   u32 weights[BLOCK_K / 4];
   Softmax softmax;
   TensorMask<BLOCK_K / 2, false> mask;
+  Dropout dropout;
+  Kept<BLOCK_K / 2> kept;
   Block block;
   Interval unmasked;  // the keys that all of this warp's rows see
   float gain, normaliser[2];
@@ -214,7 +213,7 @@ class Consumer {
     const int keys = KEY_LENGTHS ? job.keys : p.len_k, first_row = job.tile.row + 64 * group;
     const BlockRange all(keys_of_tile(p, job.tile, keys));
     const BlockRange own({0, first_row < p.len_q ? visible_keys(p, first_row + 63, keys).end : 0});
-    return clamp((all.last_key - own.last_key) / BLOCK_K, 0, all.count - 1);
+    return clamp((all.origin - own.origin) / BLOCK_K, 0, all.count - 1);
   }
 
   DEV void sit_out(int blocks, bool turn_taken) {
@@ -237,6 +236,7 @@ class Consumer {
   DEV void begin_tile(const Job& job) {
     const int first_row = job.tile.row + warp_row;
     unmasked = keys_of_all(p, first_row, first_row + 15, job.keys);
+    dropout = Dropout(p, job.tile.batch, job.tile.head);
     softmax.reset();
     clear(o);
     prepare_scores(job);
@@ -258,15 +258,15 @@ class Consumer {
 
   DEV Rows rows_of(const Tile& tile) const {
     const int first_row = not_hoisted(tile.row + warp_row), head = not_hoisted(tile.head);
-    return {not_hoisted(tile.batch), {head, head}, {first_row + row_of(0), first_row + row_of(1)}};
+    return rows_of_head(not_hoisted(tile.batch), head, first_row);
   }
 
   // The scan's bits do not line up with a block that was moved.
   DEV Need need_of(const Job& job) const {
-    return loaded_key(block, job) == block.key() ? block.need() : VALUES;
+    return loaded_key(block, job) == block.start() ? block.need() : VALUES;
   }
 
-  // Scaling and masking touch neither O nor P, and so can overlap their product.
+  // Scaling, masking and dropout's draws touch neither O nor P, and so can overlap their product.
   DEV void prepare_scores(const Job& job) {
     const Rows rows = rows_of(job.tile);
     const int key = loaded_key(block, job);
@@ -276,9 +276,12 @@ class Consumer {
     } else {
       mask.apply(p, need_of(job), rows, key, s, gain);
     }
-    if (!contains(unmasked, block.key(), BLOCK_K)) {
-      apply_rules(p, s, rows, key, {KEY_LENGTHS ? block.key() : 0, KEY_LENGTHS ? job.keys : p.len_k});
+    if (!contains(unmasked, block.start(), BLOCK_K)) {
+      apply_rules(p, s, rows, key, {KEY_LENGTHS ? block.start() : 0, KEY_LENGTHS ? job.keys : p.len_k});
     }
+    const int row = job.tile.row + warp_row;
+    kept = key == block.start() ? dropout.draw<BLOCK_K / 2>(p, row, key)
+                                : dropout.draw_singly<BLOCK_K / 2>(p, row, key);
   }
 
   DEV void add_shared_bias() {
@@ -303,7 +306,7 @@ class Consumer {
     for (bool observed = softmax.unsettled;; observed = true) {
       float shrink[2];
       if (observed && softmax.observe(s, gain, shrink)) scale_rows(o, shrink);
-      if (softmax.weigh(s, gain, weights, observed)) return;
+      if (softmax.weigh(s, gain, kept, weights, observed)) return;
     }
   }
 
@@ -323,7 +326,7 @@ class Consumer {
     k_ring.await_full();
     if (MASKED) {
       read_block();
-      mask.fetch(p, need_of(job), rows_of(job.tile), block.key());
+      mask.fetch(p, need_of(job), rows_of(job.tile), block.start());
     }
     take_turn();
     const auto queries = Panels<BLOCK_Q>{q_ring.data()}.from_row(64 * group);
@@ -386,37 +389,17 @@ class Consumer {
 
   DEV void finish_rows(const Tile& tile) {
     softmax.finish(normaliser);
+    if (DROPOUT) normaliser[0] *= kept_gain(p), normaliser[1] *= kept_gain(p);
     softmax.store_stats(p, rows_of(tile));
   }
 
   DEV void store_output(const Tile& tile) {
     if constexpr (O_SHARED) {
-      store_through_shared(tile);
+      const auto staging = Panels<BLOCK_Q>{shared_base() + O_AT}.from_row(warp_row);
+      staging.store(p.out_map, {0, tile.row + warp_row, tile.head, tile.batch}, o, normaliser);
     } else {
-      store_fragment(p, rows_of(tile), 0, o, normaliser);
+      Output<Element, true>{p.out, p.len_q, HEAD_DIM_V}.store_fragment(rows_of(tile), 0, o, normaliser);
     }
-  }
-
-  // Each warp stages and stores its own 16 rows, so there is no barrier between warps.
-  DEV void store_through_shared(const Tile& tile) {
-    const auto staging = Panels<BLOCK_Q>{shared_base() + O_AT}.from_row(warp_row);
-    tma_await_store_reads();
-    sync_warp();
-#pragma unroll
-    for (int step = 0; step < ceil_div(HEAD_DIM_V, 16); ++step) {
-      u32 pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = output_pair(o, normaliser, 4 * step + i);
-      store_matrices(staging.matrices(step), pairs);
-    }
-    fence_async_proxy();
-    sync_warp();
-    if (!elect_one()) return;
-#pragma unroll
-    for (int i = 0; i < panels_for(HEAD_DIM_V); ++i) {
-      tma_store(p.out_map, {PANEL_COLUMNS * i, tile.row + warp_row, tile.head, tile.batch}, staging.panel(i));
-    }
-    tma_commit_stores();
   }
 };
 

@@ -117,7 +117,7 @@ class Pipeline {
   // Past the last block the group stays empty, which keeps the count of groups in step.
   DEV void start(int index, int piece, int into) const {
     if (index < job.blocks) {
-      const int key = block(index).key();
+      const int key = block(index).start();
       if (piece < CHUNKS) {
         const int column = piece * TEAM_CHUNK;
         load_keys<TEAM_CHUNK>(into, p.k, k + column * p.k.column_stride, key, HEAD_DIM - column);
@@ -138,30 +138,19 @@ class Pipeline {
   }
 };
 
-// Four consecutive output columns of a lane, times `factor`, where they are interleaved.
-template <class Use>
-DEV void with_interleaved_fours(const float (&o)[SLICE / 2], int half, float factor, Use use) {
-#pragma unroll
-  for (int step = 0; step < SLICE / 16; ++step) {
-    const float* x = o + 8 * step + 2 * half;
-    use(16 * step + lane_index() % 4 * 4, x[0] * factor, x[4] * factor, x[1] * factor, x[5] * factor);
-  }
-}
+using Out = Output<Element, OUT_ALIGNED>;
 
 DEV void store_output(const Params& p, int first_column, const Rows& rows, const float (&o)[SLICE / 2],
                       Softmax& softmax) {
   float normaliser[2];
   softmax.finish(normaliser);
-  if (!SAME<KvElement, Element>) normaliser[0] *= p.v_scale, normaliser[1] *= p.v_scale;
+  if (DROPOUT || !SAME<KvElement, Element>) normaliser[0] *= p.v_scale, normaliser[1] *= p.v_scale;
   if (first_column == 0) softmax.store_stats(p, rows);
-  if constexpr (!INTERLEAVED_OUTPUT) return store_fragment(p, rows, first_column, o, normaliser);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (rows.query[half] >= p.len_q) continue;
-    char* row = p.out.row(rows.batch, rows.head[half], rows.query[half]);
-    with_interleaved_fours(o, half, normaliser[half], [&](int column, float a, float b, float c, float d) {
-      store_four(p, row, first_column + column, round_four(a, b, c, d));
-    });
+  const Out out = {p.out, p.len_q, HEAD_DIM_V};
+  if constexpr (INTERLEAVED_OUTPUT) {
+    out.store_interleaved(rows, first_column, o, normaliser);
+  } else {
+    out.store_fragment(rows, first_column, o, normaliser);
   }
 }
 
@@ -172,14 +161,14 @@ DEV void store_partial(const Params& p, const Job& job, const Rows& rows, const 
   softmax.finish(unused);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (rows.query[half] >= p.len_q) continue;
+    if (rows.index[half] >= p.len_q) continue;
     const i64 index = stats_index(p, rows, half) * (p.splits.value / TEAMS) + job.split / TEAMS;
     if (job.first_column == 0 && lane_index() % 4 == 0) softmax.store(p.partial_stats, index, half);
     char* row = p.partials + 4 * (index * SLICES * SLICE + job.first_column);
     if constexpr (INTERLEAVED_OUTPUT) {
-      with_interleaved_fours(o, half, 1.f, [&](int column, float a, float b, float c, float d) {
-        store_global(row + 4 * column, Words<4>{as_bits(a), as_bits(b), as_bits(c), as_bits(d)});
-      });
+#pragma unroll
+      for (int step = 0; step < SLICE / 16; ++step)
+        store_global(row + 64 * step + lane_index() % 4 * 16, Out::interleaved_four(o, step, half, 1.f));
     } else {
 #pragma unroll
       for (int i = 2 * half; i < SLICE / 2; i += 4)
@@ -191,9 +180,6 @@ DEV void store_partial(const Params& p, const Job& job, const Rows& rows, const 
 // Leaves the first team with the result of all. Each thread of another team hands its registers, four
 // at a time, to the thread in its place; by then the team's shared memory is free for that.
 DEV void merge_teams(float (&o)[SLICE / 2], Softmax& softmax) {
-  struct alignas(16) Floats {
-    float x[4];
-  };
   const auto address = [](int team, int index) {
     return shared_base() + team * TEAM_BYTES + 16 * (index * TEAM_THREADS + thread_index() % TEAM_THREADS);
   };
@@ -201,16 +187,16 @@ DEV void merge_teams(float (&o)[SLICE / 2], Softmax& softmax) {
   sync_block();
   if (own_team > 0) {
     store_shared(address(own_team, 0),
-                 Floats{softmax.top[0], softmax.top[1], softmax.sum[0], softmax.sum[1]});
+                 Floats<4>{softmax.top[0], softmax.top[1], softmax.sum[0], softmax.sum[1]});
 #pragma unroll
     for (int i = 0; i < SLICE / 2; i += 4)
-      store_shared(address(own_team, 1 + i / 4), Floats{o[i], o[i + 1], o[i + 2], o[i + 3]});
+      store_shared(address(own_team, 1 + i / 4), Floats<4>{o[i], o[i + 1], o[i + 2], o[i + 3]});
   }
   sync_block();
   if (own_team > 0) return;
 #pragma unroll 1
   for (int team = 1; team < TEAMS; ++team) {
-    const Floats stats = load_shared<Floats>(address(team, 0));
+    const Floats<4> stats = load_shared<Floats<4>>(address(team, 0));
     Blend blends[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -219,7 +205,7 @@ DEV void merge_teams(float (&o)[SLICE / 2], Softmax& softmax) {
     }
 #pragma unroll
     for (int i = 0; i < SLICE / 2; i += 4) {
-      const Floats theirs = load_shared<Floats>(address(team, 1 + i / 4));
+      const Floats<4> theirs = load_shared<Floats<4>>(address(team, 1 + i / 4));
 #pragma unroll
       for (int j = 0; j < 4; ++j) o[i + j] = blends[half_of(j)](o[i + j], theirs.x[j]);
     }
@@ -239,6 +225,7 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
   const Interval wanted = keys_of_any(p, first_query, last_query, first_query < p.len_q ? job.keys : 0);
   const u32 q_at = pipeline.q_at + tile_row * Q_PITCH + side * CHUNK * sizeof(Element);
 
+  const Dropout dropout(p, job.tile.batch, job.tile.head);  // of a tile with one head
   Rows rows[ROW_TILES];
   Softmax softmax[ROW_TILES];
   float o[ROW_TILES][SLICE / 2] = {};
@@ -249,7 +236,7 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
 #pragma unroll 1
   for (int index = 0; index < job.blocks; ++index) {
     const Block block = pipeline.block(index);
-    const int key = block.key();
+    const int key = block.start();
     // A warp that sees nothing of the block only helps to load it.
     const bool computes = key < wanted.end && key + BLOCK_K > wanted.start;
     TensorMask<BLOCK_K / 2, !SCANNED> mask[ROW_TILES];
@@ -260,7 +247,8 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       const u32 k_at = pipeline.receive(index, chunk) + side * CHUNK * sizeof(KvElement);
-      if (computes) add_scores(s, q_at + chunk * TEAM_CHUNK * sizeof(Element), k_at);
+      if (computes)
+        add_scores<CHUNK, Q_PITCH, KV_PITCH>(s, q_at + chunk * TEAM_CHUNK * sizeof(Element), k_at);
     }
 #pragma unroll
     for (int i = 0; SIDES == 2 && i < BLOCK_K / 2; ++i)
@@ -278,9 +266,9 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
       mask[t].apply(p, block.need(), rows[t], key, s[t], gain);
       if (!contains(unmasked, key, BLOCK_K)) apply_rules(p, s[t], rows[t], key, {0, job.keys});
       if (softmax[t].observe(s[t], gain, shrink)) scale_rows(o[t], shrink);
-      softmax[t].weigh(s[t], gain, weights[t], true);
+      softmax[t].weigh(s[t], gain, dropout.draw<BLOCK_K / 2>(p, first_row + 16 * t, key), weights[t], true);
     }
-    add_values(o, weights, v_at);
+    add_values<KV_PITCH>(o, weights, v_at);
   }
 
   if constexpr (SPLIT && TEAMS > 1) {

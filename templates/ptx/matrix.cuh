@@ -19,3 +19,8 @@ DEV void store_matrices(u32 row_at, const u32* x) {
                "r"(x[1]), "r"(x[2]), "r"(x[3])
                : "memory");
 }
+DEV void store_matrices_transposed(u32 row_at, const u32* x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], { %1, %2, %3, %4 };" ::"r"(row_at),
+               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}

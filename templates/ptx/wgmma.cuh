@@ -31,7 +31,7 @@ DEV void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 // clang-format off
-{% for product in products %}
+{% for product in products %}{% if product.used %}
 {%- set count = product.n // 2 %}
 {%- set type = Element | lower %}
 DEV void wgmma_{{ "add" if product.adds else "set" }}(float (&c)[{{ count }}], {{ "const u32* a" if product.a_in_registers else "u64 a" }}, u64 b, Flag<{{ product.transposed }}>) {
@@ -50,5 +50,5 @@ DEV void wgmma_{{ "add" if product.adds else "set" }}(float (&c)[{{ count }}], {
        {% endif %} "{{ "+" if product.adds else "=" }}f"(c[{{ i }}]){{ "" if loop.last else "," }}{% endfor %}
       : "l"(b), {{ '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])' if product.a_in_registers else '"l"(a)' }});
 }
-{% endfor -%}
+{% endif %}{% endfor -%}
   // clang-format on

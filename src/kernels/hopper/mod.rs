@@ -6,7 +6,7 @@ use super::{
     Config, Family, Knob,
     arguments::{Arguments, Geometry, SharedMemory, Tiling},
     config::{SWITCH, knobs},
-    mask,
+    mask::MaskSource,
 };
 use crate::{
     arch::{Arch, Target},
@@ -125,6 +125,27 @@ fn can_share_bias(problem: &Problem) -> bool {
     problem.mask.is_some_and(fits) && problem.len_k() > 0 && !problem.rules.key_lengths
 }
 
+/// What warpgroup products and the copy engine need, forward and backward.
+pub(super) fn supports_operands(problem: &Problem, target: &Target, operands: &[Operand]) -> Result<()> {
+    ensure!(target.arch == Arch::SM_90, Unsupported, "hopper needs sm_90, not {}", target.arch);
+    let dtype = problem.k.dtype;
+    ensure!(dtype.is_half(), Unsupported, "hopper takes fp16 or bf16, not {dtype}");
+    for dim in [problem.head_dim(), problem.head_dim_v()] {
+        let fits = (8..=256).contains(&dim) && dim.is_multiple_of(8);
+        ensure!(fits, Unsupported, "hopper takes head dims that are multiples of 8 up to 256, not {dim}");
+    }
+    ensure!(problem.len_k() > 0, Unsupported, "hopper needs at least one key");
+    for &operand in operands {
+        let aligned = problem.layout(operand).is_some_and(|layout| layout.vector_bytes() == 16);
+        ensure!(
+            aligned,
+            Unsupported,
+            "hopper needs contiguous rows aligned to 16 bytes, which {operand:?} lacks"
+        );
+    }
+    Ok(())
+}
+
 /// Whether this family has the problem to itself, so that others need not be timed.
 pub(super) fn serves_large(problem: &Problem, target: &Target) -> bool {
     let scores = problem.rows() * u64::from(problem.len_k());
@@ -143,29 +164,7 @@ impl Family for Hopper {
     }
 
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
-        ensure!(target.arch == Arch::SM_90, Unsupported, "hopper needs sm_90, not {}", target.arch);
-        let dtype = problem.k.dtype;
-        ensure!(dtype.is_half(), Unsupported, "hopper takes fp16 or bf16, not {dtype}");
-        for dim in [problem.head_dim(), problem.head_dim_v()] {
-            let fits = (8..=256).contains(&dim) && dim.is_multiple_of(8);
-            ensure!(fits, Unsupported, "hopper takes head dims that are multiples of 8 up to 256, not {dim}");
-        }
-        ensure!(problem.len_k() > 0, Unsupported, "hopper needs at least one key");
-        let tensors = [
-            (Operand::Q, problem.q),
-            (Operand::K, problem.k),
-            (Operand::V, problem.v),
-            (Operand::Out, problem.out),
-        ];
-        for (operand, layout) in tensors {
-            let aligned = layout.vector_bytes() == 16;
-            ensure!(
-                aligned,
-                Unsupported,
-                "hopper needs contiguous rows aligned to 16 bytes, which {operand:?} lacks"
-            );
-        }
-        Ok(())
+        supports_operands(problem, target, &[Operand::Q, Operand::K, Operand::V, Operand::Out])
     }
 
     fn suits(&self, problem: &Problem, _: &Target) -> bool {
@@ -183,7 +182,7 @@ impl Family for Hopper {
     fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
         let knobs = Knobs::of(config);
         knobs.check(problem)?;
-        let tiling = Tiling { block_q: knobs.block_q, block_k: knobs.block_k, pack: 1 };
+        let tiling = Tiling::by_queries(knobs.block_q, knobs.block_k);
         let tiles = tiling.tiles(problem);
         let mut arguments = Arguments::for_attention(problem, tiling, u64::from(knobs.section_mib) << 20);
         let (consumer_registers, producer_registers) = knobs.registers();
@@ -207,7 +206,11 @@ impl Family for Hopper {
         if counted {
             program.steps.push(Step::Zero { at: counter, bytes: 4 });
         }
-        mask::attach(problem, tiling, knobs.scan, target, &mut program, &mut arguments)?;
+        MaskSource::new(problem, knobs.scan, target, &mut program)?.attach(
+            tiling,
+            &mut program,
+            &mut arguments,
+        )?;
         let map = |role, layout, box_rows| Value::Map(TensorMap { role, layout, box_rows });
         arguments.params.extend([
             ("dynamic", Value::Int(counted.into())),

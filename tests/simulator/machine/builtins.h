@@ -12,6 +12,7 @@
 
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
+#define log2f __builtin_log2f
 #define tanhf __builtin_tanhf
 
 // Both pass over a NaN. The C library's do too, but cost a call.

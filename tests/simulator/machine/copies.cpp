@@ -74,37 +74,68 @@ struct Box {
 };
 }  // namespace
 
-void tensor_load(u32 to, const void* map, const int (&at)[4], u32 mbarrier) {
-  Box box(map, at, to);
-  std::memset(shared_at(to, box.bytes(), 128, ASYNC_WRITE), POISON, box.bytes());
+template <class Copy>
+static void start_load(u32 to, u32 bytes, u32 alignment, u32 mbarrier, Copy copy) {
+  std::memset(shared_at(to, bytes, alignment, ASYNC_WRITE), POISON, bytes);
   ++own_block().transfers;
-  defer(TENSOR_LOAD, mbarrier_at(mbarrier).phases, [box, mbarrier] {
-    box.for_each_chunk(ASYNC_WRITE, READ, [](u8* shared, const u8* global, u32 bytes) {
-      std::fill(std::copy_n(global, bytes, shared), shared + 16, 0);
-    });
+  defer(TENSOR_LOAD, mbarrier_at(mbarrier).phases, [=] {
+    copy();
     --own_block().transfers;
     Mbarrier& barrier = mbarrier_at(mbarrier);
-    barrier.pending_bytes -= box.bytes();
+    barrier.pending_bytes -= bytes;
     settle(barrier);
   });
 }
 
-void tensor_store(u32 from, const void* map, const int (&at)[4]) {
-  Box box(map, at, from);
-  if (*std::min_element(at, at + 4) < 0) fault("a tensor store has a negative coordinate");
-  shared_at(from, box.bytes(), 128, ASYNC_READ);
+template <class Copy>
+static void start_store(u32 from, u32 bytes, u32 alignment, Copy copy) {
+  shared_at(from, bytes, alignment, ASYNC_READ);
   ++own_block().transfers;
   ++self().store_groups.issued;
-  self().stores.push_back([box] {
-    box.for_each_chunk(LATE_READ, WRITE,
-                       [](const u8* shared, u8* global, u32 bytes) { std::copy_n(shared, bytes, global); });
-  });
+  self().stores.push_back(copy);
   // The oldest goes first, so that a count says which have finished.
   defer(TENSOR_STORE, self().stores_done, [] {
     self().stores.front()();
     self().stores.erase(self().stores.begin());
     --own_block().transfers;
     self().stores_done.advance();
+  });
+}
+
+void tensor_load(u32 to, const void* map, const int (&at)[4], u32 mbarrier) {
+  Box box(map, at, to);
+  start_load(to, box.bytes(), 128, mbarrier, [box] {
+    box.for_each_chunk(ASYNC_WRITE, READ, [](u8* shared, const u8* global, u32 bytes) {
+      std::fill(std::copy_n(global, bytes, shared), shared + 16, 0);
+    });
+  });
+}
+
+void tensor_store(u32 from, const void* map, const int (&at)[4]) {
+  Box box(map, at, from);
+  if (*std::min_element(at, at + 4) < 0) fault("a tensor store has a negative coordinate");
+  start_store(from, box.bytes(), 128, [box] {
+    box.for_each_chunk(LATE_READ, WRITE,
+                       [](const u8* shared, u8* global, u32 bytes) { std::copy_n(shared, bytes, global); });
+  });
+}
+
+static u8* run_at(const void* pointer, u32 bytes, Access access) {
+  if (bytes % 16) fault("a bulk copy cannot move %u bytes", bytes);
+  return global_at(pointer, bytes, 16, access);
+}
+
+void bulk_load(u32 to, const void* from, u32 bytes, u32 mbarrier) {
+  const u8* source = run_at(from, bytes, READ);
+  start_load(to, bytes, 16, mbarrier,
+             [=] { std::copy_n(source, bytes, shared_at(to, bytes, 16, ASYNC_WRITE)); });
+}
+
+void bulk_add(void* to, u32 from, u32 bytes) {
+  float* sums = reinterpret_cast<float*>(run_at(to, bytes, WRITE));
+  start_store(from, bytes, 16, [=] {
+    const float* terms = reinterpret_cast<const float*>(shared_at(from, bytes, 16, LATE_READ));
+    for (u32 i = 0; i < bytes / 4; ++i) sums[i] += terms[i];
   });
 }
 

@@ -4,3 +4,4 @@ DEV void store_matrices(u32 row_at, const u32* x) {
   if (ARCH < 90) sim::fault("sm_%d has no stmatrix", ARCH);
   sim::store_matrices(x, 4, row_at, false);
 }
+DEV void store_matrices_transposed(u32 row_at, const u32* x) { sim::store_matrices(x, 4, row_at, true); }

@@ -1,0 +1,332 @@
+//! The `hopper-backward` family: gradients on warpgroup products, on sm_90.
+
+use super::{
+    gradients,
+    pass::{Call, Deal, Pass},
+    prepared::GROUP_BYTES,
+};
+use crate::{
+    arch::{Arch, Target},
+    error::{Result, ensure},
+    kernels::{
+        Config, Family, Knob,
+        arguments::{Arguments, Geometry, SharedMemory, vary},
+        config::{SWITCH, knobs},
+        hopper::supports_operands,
+        mask,
+    },
+    plan::{Constant, Program, Role, Step, TensorMap, Value},
+    problem::{Operand, Problem},
+};
+
+pub struct HopperBackward;
+
+const TILE_ROWS: u32 = 128;
+const CONSUMER_WARPS: u32 = 8;
+/// Of a consumer warp: a fragment of dQ in fp32, or its rows of a gradient 128 wide.
+const STAGING_BYTES: u32 = 4096;
+
+knobs! {
+    /// The pass by keys adds up dQ too, in no fixed order. Otherwise dQ takes a pass of its own.
+    one_pass: bool = SWITCH,
+    /// The most queries or keys in a block. A pass whose registers do not allow 128 takes 64.
+    block_columns: u32 = &[128, 64],
+    /// In one pass, dQ's product is issued after dV's and not before.
+    late_dq: bool = SWITCH,
+    /// In one pass, dQ is sent to be added once the next step has started.
+    late_send: bool = SWITCH,
+    /// How many groups of 16 queries' statistics are read while the products still run.
+    early_stats: u32 = &[0, 4],
+    /// In separate passes, the wait for dP is kept after the exponentials.
+    hold: bool = SWITCH,
+    /// How much memory the blocks of the tiles in flight may span, where long tiles go first.
+    section_mib: u32 = &[8, 2, 16, 32],
+    /// A mask tensor is scanned first, so that hidden blocks are skipped.
+    scan: bool = SWITCH,
+}
+
+/// The launch of one pass.
+struct Kernel {
+    pass: Pass,
+    adds_dq: bool,
+    columns: u32,
+}
+
+/// A thread's registers for the sums of a pass, and for S and dP of `columns`.
+fn accumulators(problem: &Problem, pass: Pass, columns: u32) -> u32 {
+    let [a, c] = [pass.makes_a(), pass.makes_c()].map(u32::from);
+    (a * (problem.head_dim() + columns) + c * problem.head_dim_v() + columns) / 2
+}
+
+/// The assembler leaves products little more than this.
+const MOST_ACCUMULATORS: u32 = 192;
+
+/// The columns of dQ that a warpgroup computes in one pass.
+fn dq_columns(problem: &Problem) -> u32 {
+    problem.head_dim().min(64)
+}
+
+/// The two warpgroups halve a block's dQ into pieces of 64 rows by at most 64 columns.
+fn one_pass_columns(problem: &Problem) -> u32 {
+    if problem.head_dim() <= 64 { 128 } else { 64 }
+}
+
+fn allows_one_pass(problem: &Problem) -> bool {
+    let fits = accumulators(problem, Pass::KeysAndValues, one_pass_columns(problem)) <= MOST_ACCUMULATORS;
+    fits && problem.head_dim().max(problem.head_dim_v()) <= 128 && !gradients(problem).deterministic
+}
+
+/// Whether this family has the problem to itself, so that others need not be timed.
+pub(super) fn serves_large(problem: &Problem, target: &Target) -> bool {
+    HopperBackward.supports(problem, target).is_ok() && problem.len_q().min(problem.len_k()) > 256
+}
+
+impl Knobs {
+    fn kernels(&self, problem: &Problem) -> Vec<Kernel> {
+        if self.one_pass {
+            return vec![Kernel {
+                pass: Pass::KeysAndValues,
+                adds_dq: true,
+                columns: one_pass_columns(problem),
+            }];
+        }
+        let together = accumulators(problem, Pass::KeysAndValues, 64) <= MOST_ACCUMULATORS;
+        let kernel = |pass| {
+            let roomy = problem.head_dim().max(problem.head_dim_v()) <= 128
+                && accumulators(problem, pass, self.block_columns) <= MOST_ACCUMULATORS;
+            Kernel { pass, adds_dq: false, columns: if roomy { self.block_columns } else { 64 } }
+        };
+        Pass::all(problem, together).map(kernel).collect()
+    }
+}
+
+impl Kernel {
+    /// Appends the offsets of the most generous shared memory that fits, and returns its size.
+    fn lay_out(&self, problem: &Problem, constants: &mut Vec<(&'static str, Constant)>) -> u32 {
+        let layouts = [(3, 3, true), (2, 2, true), (2, 2, false), (2, 1, false)].map(
+            |(b_stages, d_stages, stages_out)| {
+                let mut constants = Vec::new();
+                (self.lay_out_with(problem, [b_stages, d_stages], stages_out, &mut constants), constants)
+            },
+        );
+        let mut fitting = layouts.into_iter().skip(self.adds_dq.into());
+        let (bytes, found) = fitting
+            .find(|(bytes, _)| *bytes <= Arch::SM_90.shared_bytes())
+            .expect("the last fits every head dim");
+        constants.extend(found);
+        bytes
+    }
+
+    fn lay_out_with(
+        &self,
+        problem: &Problem,
+        [b_stages, d_stages]: [u32; 2],
+        stages_out: bool,
+        constants: &mut Vec<(&'static str, Constant)>,
+    ) -> u32 {
+        let tile_bytes = |rows: u32, columns: u32| rows * 2 * columns.next_multiple_of(64);
+        let [a_bytes, b_bytes] = [TILE_ROWS, self.columns].map(|rows| tile_bytes(rows, problem.head_dim()));
+        let [c_bytes, d_bytes] = [TILE_ROWS, self.columns].map(|rows| tile_bytes(rows, problem.head_dim_v()));
+        let ds_bytes = if self.adds_dq { tile_bytes(self.columns, TILE_ROWS) } else { 0 };
+        let staging_bytes = if stages_out { STAGING_BYTES } else { 0 };
+        let mut shared = SharedMemory::default();
+        constants.extend([
+            ("A_BYTES", a_bytes.into()),
+            ("B_BYTES", b_bytes.into()),
+            ("D_BYTES", d_bytes.into()),
+            ("DS_BYTES", ds_bytes.into()),
+            ("STAGING_BYTES", staging_bytes.into()),
+            ("B_STAGES", b_stages.into()),
+            ("D_STAGES", d_stages.into()),
+            ("A_AT", shared.take((1 + u32::from(self.adds_dq)) * a_bytes)),
+            ("B_AT", shared.take(b_stages * b_bytes)),
+            ("C_AT", shared.take(u32::from(self.pass.makes_a()) * c_bytes)),
+            ("D_AT", shared.take(d_stages * d_bytes)),
+            ("DS_AT", shared.take(2 * ds_bytes)),
+            ("STAGING_AT", shared.take(CONSUMER_WARPS * staging_bytes)),
+            (
+                "STATS_AT",
+                shared
+                    .take(u32::from(self.pass != Pass::Queries) * b_stages * self.columns / 16 * GROUP_BYTES),
+            ),
+            ("TASKS_AT", shared.take(2 * 32)),
+            ("STEPS_AT", shared.take(32 * b_stages)),
+            ("A_BARRIERS_AT", shared.take(16 * 2)),
+            ("B_BARRIERS_AT", shared.take(16 * b_stages)),
+            ("C_BARRIERS_AT", shared.take(16)),
+            ("D_BARRIERS_AT", shared.take(16 * d_stages)),
+            ("DS_BARRIERS_AT", shared.take(16 * 2)),
+        ]);
+        shared.bytes
+    }
+
+    fn maps(&self, problem: &Problem) -> [(&'static str, Value); 6] {
+        let map = |(role, layout), box_rows| Value::Map(TensorMap { role, layout, box_rows });
+        let queries = [(Role::Q, problem.q), (Role::OutGrad, gradients(problem).out_grad)];
+        let keys = [(Role::K, problem.k), (Role::V, problem.v)];
+        let ([a, c], [b, d]) = if self.pass == Pass::Queries { (queries, keys) } else { (keys, queries) };
+        let [a_grad, c_grad] = self.pass.outputs(problem).map(|output| output.unwrap_or(a));
+        [
+            ("a", map(a, TILE_ROWS)),
+            ("b", map(b, self.columns)),
+            ("c", map(c, TILE_ROWS)),
+            ("d", map(d, self.columns)),
+            ("a_grad_map", map(a_grad, 16)),
+            ("c_grad_map", map(c_grad, 16)),
+        ]
+    }
+}
+
+fn finish_queries(call: &Call<'_>, block_q: u32) -> Step {
+    let problem = call.problem;
+    let row_blocks = problem.len_q().div_ceil(block_q);
+    let mut arguments = Arguments::new();
+    arguments.constants.extend([
+        ("Element", problem.dtype().into()),
+        ("HEAD_DIM", problem.head_dim().into()),
+        ("BLOCK_Q", block_q.into()),
+        ("DQ_COLUMNS", dq_columns(problem).into()),
+    ]);
+    arguments.params.extend([
+        ("q_grad", Value::tensor(Role::QGrad, &gradients(problem).q_grad)),
+        ("sums", Value::Pointer(call.prepared.sums)),
+        ("scale", Value::Float(problem.scale)),
+        ("len_q", Value::count(problem.len_q())),
+        ("row_blocks", Value::Divisor(row_blocks)),
+        ("heads", Value::Divisor(problem.heads())),
+    ]);
+    let blocks = problem.batch() * problem.heads() * row_blocks;
+    arguments.launch(
+        "finish_queries",
+        1,
+        call.target,
+        Geometry { blocks, threads: 32 * CONSUMER_WARPS, shared_bytes: 0 },
+    )
+}
+
+impl Family for HopperBackward {
+    fn name(&self) -> &'static str {
+        "hopper-backward"
+    }
+
+    fn knobs(&self) -> &'static [Knob] {
+        Knobs::ALL
+    }
+
+    fn is_backward(&self) -> bool {
+        true
+    }
+
+    fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
+        use Operand::{K, KGrad, OutGrad, Q, QGrad, V, VGrad};
+        supports_operands(problem, target, &[Q, K, V, OutGrad, QGrad, KGrad, VGrad])?;
+        ensure!(problem.rows() > 0, Unsupported, "hopper needs at least one query");
+        let (heads_k, heads_v) = (problem.k.sizes[1], problem.v.sizes[1]);
+        ensure!(
+            heads_k == heads_v,
+            Unsupported,
+            "hopper's backward needs as many heads in K as in V, not {heads_k} and {heads_v}"
+        );
+        ensure!(
+            gradients(problem).weights_grad.is_none(),
+            Unsupported,
+            "hopper takes no gradient of the weights"
+        );
+        Ok(())
+    }
+
+    fn suits(&self, problem: &Problem, _: &Target) -> bool {
+        problem.len_q().min(problem.len_k()) > 64
+    }
+
+    fn default_config(&self, problem: &Problem, _: &Target) -> Config {
+        let (one_pass, narrow) = (allows_one_pass(problem), problem.head_dim() <= 64);
+        let plain = problem.mask.is_none() && problem.dropout == 0.0;
+        let knobs = Knobs {
+            one_pass,
+            block_columns: if plain || one_pass { 128 } else { 64 },
+            late_dq: one_pass && narrow,
+            late_send: one_pass,
+            early_stats: if plain && !narrow { 4 } else { 0 },
+            hold: !one_pass,
+            section_mib: 8,
+            scan: mask::scan_pays(problem),
+        };
+        knobs.into_config(&Self)
+    }
+
+    fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
+        let usual = Knobs::of(&self.default_config(problem, target));
+        let mut space = vec![Knobs { one_pass: false, late_dq: false, late_send: false, ..usual }];
+        if problem.head_dim().max(problem.head_dim_v()) <= 128 {
+            vary(&mut space, &[128, 64], |knobs, value| knobs.block_columns = value);
+        }
+        // Separate passes do two fifths more products, so they win only where preparing dQ's sums rules.
+        if !usual.one_pass {
+            vary(&mut space, &[true, false], |knobs, value| knobs.hold = value);
+            vary(&mut space, &[0, 4], |knobs, value| knobs.early_stats = value);
+        } else {
+            let mut fused = vec![usual];
+            vary(&mut fused, &[false, true], |knobs, value| knobs.late_dq = value);
+            vary(&mut fused, &[false, true], |knobs, value| knobs.late_send = value);
+            vary(&mut fused, &[0, 4], |knobs, value| knobs.early_stats = value);
+            space.iter_mut().for_each(|knobs| knobs.hold = true);
+            space.extend(fused);
+        }
+        if problem.rules.keys_after().is_some() || problem.mask.is_some() {
+            vary(&mut space, &[2, 8, 32], |knobs, value| knobs.section_mib = value);
+        }
+        vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
+        space.into_iter().map(|knobs| knobs.into_config(&Self)).collect()
+    }
+
+    fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
+        let knobs = Knobs::of(config);
+        ensure!(
+            !knobs.one_pass || allows_one_pass(problem),
+            Unsupported,
+            "one_pass needs head dims up to 128, V's no more than 64 where Q's is, and is not deterministic"
+        );
+        let kernels = knobs.kernels(problem);
+        // All passes by keys have the same blocks, as the statistics are padded to those.
+        let block_q = kernels[0].columns;
+        let sums_width = if knobs.one_pass { dq_columns(problem) * TILE_ROWS / block_q } else { 0 };
+        let mut call = Call::new(problem, target, knobs.scan, block_q, sums_width)?;
+        for (index, kernel) in kernels.iter().enumerate() {
+            let (by_keys, prepared) = (kernel.pass != Pass::Queries, call.prepared);
+            let tiling = kernel.pass.tiling(problem, TILE_ROWS, kernel.columns);
+            let deal =
+                Deal { tiling, slots: target.sm_count, section_bytes: u64::from(knobs.section_mib) << 20 };
+            call.add_pass(kernel.pass, deal, |mut arguments, jobs| {
+                arguments.constants.extend([
+                    ("ADDS_DQ", kernel.adds_dq.into()),
+                    ("DQ_COLUMNS", dq_columns(problem).into()),
+                    ("LATE_DQ", (kernel.adds_dq && knobs.late_dq).into()),
+                    ("LATE_SEND", (kernel.adds_dq && knobs.late_send).into()),
+                    ("EARLY_STATS", if by_keys { knobs.early_stats } else { 0 }.into()),
+                    ("HOLD", (!kernel.adds_dq && kernel.pass.makes_a() && knobs.hold).into()),
+                    ("CONSUMER_REGISTERS", 240.into()),
+                    ("PRODUCER_REGISTERS", 24.into()),
+                ]);
+                let shared_bytes = kernel.lay_out(problem, &mut arguments.constants);
+                arguments.params.extend([
+                    ("jobs", Value::count(jobs)),
+                    ("query_blocks", Value::count(problem.len_q().div_ceil(block_q))),
+                    ("counter", Value::Pointer(prepared.counter(index))),
+                    ("sums", Value::Pointer(prepared.sums)),
+                ]);
+                arguments.params.extend(kernel.maps(problem));
+                let geometry = Geometry {
+                    blocks: jobs.min(target.sm_count),
+                    threads: 128 + 32 * CONSUMER_WARPS,
+                    shared_bytes,
+                };
+                arguments.launch("hopper_backward", 1, target, geometry)
+            })?;
+        }
+        if knobs.one_pass {
+            call.program.steps.push(finish_queries(&call, block_q));
+        }
+        call.finish()
+    }
+}

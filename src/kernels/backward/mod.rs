@@ -1,0 +1,23 @@
+//! Gradients, and the weights that are likewise recomputed from the row statistics.
+//!
+//! A call prepares each query row, then makes passes over the scores. A pass by queries gives dQ; one
+//! by keys gives dK, dV or both. Each sum of a pass has a fixed order.
+
+mod hopper;
+mod parts;
+mod pass;
+mod pieces;
+mod portable;
+mod prepared;
+mod score_sums;
+
+pub use hopper::HopperBackward;
+pub use portable::PortableBackward;
+pub use score_sums::add_weights;
+
+use crate::problem::{Backward, Problem};
+
+/// The gradients' layouts, of a problem that a backward family was given.
+fn gradients(problem: &Problem) -> &Backward {
+    problem.backward.as_ref().expect("a family is asked only about problems of its direction")
+}

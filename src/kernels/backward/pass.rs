@@ -1,0 +1,159 @@
+//! One pass over the scores, as far as the families agree on it.
+
+use super::{gradients, parts::Destination, prepared::Prepared};
+use crate::{
+    arch::Target,
+    error::{Result, ensure},
+    kernels::{
+        arguments::{Arguments, Sections, Tiling, group},
+        mask::MaskSource,
+    },
+    plan::{Program, Role, Step, Value},
+    problem::{DType, Layout, Problem},
+};
+
+/// Which gradients a pass makes. In the kernels' notation, that of Q or K is dA and that of V is dC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pass {
+    Queries,
+    Keys,
+    Values,
+    KeysAndValues,
+}
+
+impl Pass {
+    /// The passes that together make all three gradients, less those with nothing to write.
+    pub fn all(problem: &Problem, keys_with_values: bool) -> impl Iterator<Item = Self> + use<> {
+        let (problem, together) = (*problem, keys_with_values && problem.k.sizes[1] == problem.v.sizes[1]);
+        let passes: &[Self] = if together {
+            &[Self::KeysAndValues, Self::Queries]
+        } else {
+            &[Self::Values, Self::Keys, Self::Queries]
+        };
+        passes
+            .iter()
+            .copied()
+            .filter(move |pass| pass.outputs(&problem).iter().flatten().any(|(_, it)| !it.is_empty()))
+    }
+
+    pub fn makes_a(self) -> bool {
+        self != Self::Values
+    }
+
+    pub fn makes_c(self) -> bool {
+        matches!(self, Self::Values | Self::KeysAndValues)
+    }
+
+    /// dA and dC.
+    pub fn outputs(self, problem: &Problem) -> [Option<(Role, Layout)>; 2] {
+        let all = gradients(problem);
+        let a = if self == Self::Queries { (Role::QGrad, all.q_grad) } else { (Role::KGrad, all.k_grad) };
+        [self.makes_a().then_some(a), self.makes_c().then_some((Role::VGrad, all.v_grad))]
+    }
+
+    pub fn tiling(self, problem: &Problem, rows: u32, columns: u32) -> Tiling {
+        let by_keys =
+            |layout: Layout| Tiling { key_heads: Some(layout.sizes[1]), ..Tiling::by_queries(columns, rows) };
+        match self {
+            Self::Queries => Tiling::by_queries(rows, columns),
+            Self::Values => by_keys(problem.v),
+            Self::Keys | Self::KeysAndValues => by_keys(problem.k),
+        }
+    }
+}
+
+/// How a family wants a pass dealt out.
+#[derive(Clone, Copy)]
+pub struct Deal {
+    pub tiling: Tiling,
+    /// How many tiles keep the GPU busy. With fewer, their steps are split.
+    pub slots: u32,
+    pub section_bytes: u64,
+}
+
+impl Deal {
+    fn splits(&self, problem: &Problem) -> u32 {
+        /// A split must pay for its fp32 sums.
+        const FEWEST_STEPS: u64 = 8;
+        let uneven =
+            problem.rules.keys_after().is_some() || problem.rules.key_lengths || problem.mask.is_some();
+        let wanted = self.slots * (1 + u32::from(uneven)) / self.tiling.tiles(problem);
+        let steps = u64::from(self.group(problem)) * u64::from(self.tiling.column_blocks(problem));
+        (steps / FEWEST_STEPS).min(wanted.into()).max(1) as u32
+    }
+
+    fn group(&self, problem: &Problem) -> u32 {
+        self.tiling.key_heads.map_or(1, |heads| group(problem, heads))
+    }
+}
+
+/// A backward call, as its steps are gathered.
+pub struct Call<'a> {
+    pub problem: &'a Problem,
+    pub target: &'a Target,
+    pub program: Program,
+    pub prepared: Prepared,
+    mask: MaskSource<'a>,
+}
+
+impl<'a> Call<'a> {
+    /// Starts with the mask's scan and the preparation of the rows.
+    pub fn new(
+        problem: &'a Problem,
+        target: &'a Target,
+        scan: bool,
+        block_q: u32,
+        sums_width: u32,
+    ) -> Result<Self> {
+        let mut program = Program::default();
+        let mask = MaskSource::new(problem, scan, target, &mut program)?;
+        let prepared = Prepared::new(problem, block_q, sums_width, target, &mut program)?;
+        Ok(Self { problem, target, program, prepared, mask })
+    }
+
+    /// `launch` gets the arguments of `differentiating.cuh` and `steps.cuh`, and the number of jobs.
+    pub fn add_pass(
+        &mut self,
+        pass: Pass,
+        deal: Deal,
+        launch: impl FnOnce(Arguments, u32) -> Step,
+    ) -> Result<()> {
+        let (problem, tiling) = (self.problem, deal.tiling);
+        let tiles = tiling.tiles(problem);
+        ensure!(tiles < 1 << 27, Unsupported, "it has {tiles} tiles or more, which a launch cannot number");
+        let splits = deal.splits(problem);
+        let mut arguments = Arguments::for_scores(problem, tiling);
+        arguments.schedule(
+            problem,
+            tiling,
+            Sections { bytes: deal.section_bytes, tail_tiles: 2 * deal.slots },
+        );
+        self.mask.attach(tiling, &mut self.program, &mut arguments)?;
+
+        let outputs = pass.outputs(problem).into_iter().flatten();
+        let destinations =
+            outputs.map(|(role, layout)| Destination::new(role, layout, splits, &mut self.program));
+        let destinations = destinations.collect::<Result<Vec<_>>>()?;
+        arguments.constants.extend([
+            ("Element", problem.dtype().into()),
+            ("Gradient", if splits > 1 { DType::F32 } else { problem.dtype() }.into()),
+            ("HEAD_DIM_V", problem.head_dim_v().into()),
+            ("MAKES_A", pass.makes_a().into()),
+            ("MAKES_C", pass.makes_c().into()),
+            ("SPLIT", (splits > 1).into()),
+            ("ALIGNED", destinations.iter().all(Destination::is_aligned).into()),
+        ]);
+        arguments.params.extend(self.prepared.params());
+        arguments.params.extend([
+            ("a_grad", destinations[0].tensor()),
+            ("c_grad", destinations[destinations.len() - 1].tensor()),
+            ("scale", Value::Float(problem.scale)),
+            ("batches", Value::count(problem.batch())),
+            ("group", Value::count(deal.group(problem))),
+            ("splits", Value::Divisor(splits)),
+        ]);
+        self.program.steps.push(launch(arguments, tiles * splits));
+        destinations.iter().for_each(|destination| destination.finish(self.target, &mut self.program));
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! The shapes and shared memory of `templates/attention/pieces.cuh`.
+
+use std::iter::successors;
+
+use super::prepared::GROUP_BYTES;
+use crate::{
+    arch::Target,
+    kernels::{
+        arguments::{Arguments, Geometry, SharedMemory},
+        warp_kernel::copy_bytes,
+    },
+    plan::{Constant, Role, Value},
+    problem::{DType, Problem},
+};
+
+/// The widest piece. One gradient of that width takes half of a thread's registers.
+const WIDEST: u32 = 256;
+
+/// What a kernel does with its pieces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Work {
+    pub by_keys: bool,
+    pub makes_a: bool,
+    pub makes_c: bool,
+    pub needs_dp: bool,
+    /// Whether A and C are the same in all of a tile's steps.
+    pub rows_stay: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pieces {
+    pub work: Work,
+    pub rows: u32,
+    pub columns: u32,
+    pub warp_rows: u32,
+    pub stages: u32,
+    /// The fewest that the head dims allow, if this is lower.
+    pub chunks: u32,
+}
+
+impl Pieces {
+    /// The largest shape, up to this one, that fits a thread's registers and the GPU's shared memory.
+    pub fn fitted(self, problem: &Problem, target: &Target) -> Self {
+        let fewest = problem.head_dim().max(problem.head_dim_v()).div_ceil(WIDEST);
+        let start =
+            Self { chunks: self.chunks.max(fewest), warp_rows: self.warp_rows.min(self.rows), ..self };
+        let narrow = successors(Some(start), |it| match *it {
+            Self { warp_rows: 32, .. } if Self { columns: 16, ..*it }.spills(problem) => {
+                Some(Self { warp_rows: 16, ..*it })
+            }
+            Self { columns: 32.., .. } if it.spills(problem) => Some(Self { columns: it.columns / 2, ..*it }),
+            _ => None,
+        });
+        let mut shapes = successors(narrow.last(), |it| {
+            Some(match *it {
+                Self { stages: 3.., .. } => Self { stages: 2, ..*it },
+                Self { columns: 64.., .. } => Self { columns: 32, ..*it },
+                Self { warp_rows: 32, .. } => Self { warp_rows: 16, rows: it.rows / 2, ..*it },
+                Self { rows: 128.., .. } => Self { rows: 64, ..*it },
+                Self { columns: 32, .. } => Self { columns: 16, ..*it },
+                Self { rows: 32.., .. } => Self { rows: it.rows / 2, ..*it },
+                _ => Self { chunks: 2 * it.chunks, ..*it },
+            })
+        });
+        let fits = |it: &Self| it.lay_out(problem, &mut Vec::new()) <= target.arch.shared_bytes();
+        shapes.find(fits).expect("chunks shrink until they fit")
+    }
+
+    /// The chunks that a tile's gradients have, each of which is a thread block's.
+    pub fn slices(&self, problem: &Problem) -> u32 {
+        let [chunk, chunk_v] = self.widths(problem);
+        let of_a = if self.work.makes_a { problem.head_dim().div_ceil(chunk) } else { 1 };
+        of_a.max(if self.work.makes_c { problem.head_dim_v().div_ceil(chunk_v) } else { 1 })
+    }
+
+    pub fn threads(&self) -> u32 {
+        32 * self.rows / self.warp_rows
+    }
+
+    /// Adds the arguments, and returns the geometry of a launch.
+    pub fn attach(&self, problem: &Problem, blocks: u32, arguments: &mut Arguments) -> Geometry {
+        let [chunk, chunk_v] = self.widths(problem);
+        let backward = problem.backward.as_ref();
+        let out_grad = backward.map_or(problem.q, |it| it.out_grad);
+        let weights_grad =
+            backward.and_then(|it| it.weights_grad).filter(|_| self.work.needs_dp || !self.work.makes_c);
+        arguments.constants.extend([
+            ("TEAM_THREADS", self.threads().into()),
+            ("ROW_TILES", (self.warp_rows / 16).into()),
+            ("STAGES", self.stages.into()),
+            ("CHUNKS", self.chunks.into()),
+            ("CHUNK", chunk.into()),
+            ("CHUNK_V", chunk_v.into()),
+            ("RESIDENT", self.is_resident().into()),
+            ("NEEDS_DP", self.work.needs_dp.into()),
+            ("WEIGHTS_GRAD", weights_grad.is_some().into()),
+            ("Q_VECTOR", copy_bytes(&[problem.q]).into()),
+            ("KV_VECTOR", copy_bytes(&[problem.k, problem.v]).into()),
+            ("OUT_GRAD_VECTOR", copy_bytes(&[out_grad]).into()),
+        ]);
+        arguments.params.extend([
+            ("q", Value::tensor(Role::Q, &problem.q)),
+            ("k", Value::tensor(Role::K, &problem.k)),
+            ("v", Value::tensor(Role::V, &problem.v)),
+            ("out_grad", Value::tensor(Role::OutGrad, &out_grad)),
+        ]);
+        if let Some(layout) = weights_grad {
+            arguments.params.extend([
+                ("weights_grad", Value::tensor(Role::WeightsGrad, &layout)),
+                ("head_share", Value::Float(head_share(problem, layout.sizes[1]))),
+            ]);
+        }
+        Geometry {
+            blocks,
+            threads: self.threads(),
+            shared_bytes: self.lay_out(problem, &mut arguments.constants),
+        }
+    }
+
+    fn is_resident(&self) -> bool {
+        self.work.rows_stay && self.chunks == 1
+    }
+
+    fn widths(&self, problem: &Problem) -> [u32; 2] {
+        [problem.head_dim(), problem.head_dim_v()]
+            .map(|dim| dim.div_ceil(self.chunks).max(1).next_multiple_of(16))
+    }
+
+    fn spills(&self, problem: &Problem) -> bool {
+        /// What is left of a thread's 255 after addresses and operands in flight.
+        const REGISTERS: u32 = 192;
+        let [chunk, chunk_v] = self.widths(problem);
+        let sums = (u32::from(self.work.makes_a) * chunk + u32::from(self.work.makes_c) * chunk_v) / 2;
+        let per_column_quarters = if problem.dtype() == DType::F32 { 8 } else { 5 };
+        self.warp_rows / 16 * (sums + self.columns * per_column_quarters / 4) > REGISTERS
+    }
+
+    /// Appends the offsets of the kernel's shared memory, and returns its size.
+    fn lay_out(&self, problem: &Problem, constants: &mut Vec<(&'static str, Constant)>) -> u32 {
+        let Work { by_keys, makes_c, needs_dp, .. } = self.work;
+        let [pitch, pitch_v] = self.widths(problem).map(|width| width * problem.dtype().bytes() + 16);
+        let (mut resident, mut slot) = (SharedMemory::default(), SharedMemory::default());
+        let rows = if self.is_resident() { &mut resident } else { &mut slot };
+        constants.extend([
+            ("A_AT", rows.take(self.rows * pitch)),
+            ("C_AT", rows.take(u32::from(needs_dp) * self.rows * pitch_v)),
+            ("B_AT", slot.take(self.columns * pitch)),
+            ("D_AT", slot.take(u32::from(needs_dp || makes_c) * self.columns * pitch_v)),
+            ("STATS_AT", slot.take(u32::from(by_keys) * self.columns / 16 * GROUP_BYTES)),
+            ("SLOT_BYTES", slot.bytes.into()),
+            ("RING_AT", resident.take(self.stages * slot.bytes)),
+        ]);
+        resident.bytes
+    }
+}
+
+/// What each head counts for in weights that have `heads` heads.
+pub fn head_share(problem: &Problem, heads: u32) -> f32 {
+    if heads == 1 { (problem.heads().max(1) as f32).recip() } else { 1.0 }
+}

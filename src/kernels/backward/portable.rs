@@ -1,0 +1,133 @@
+//! The `portable-backward` family: the gradients of all that forward accepts, but fp8.
+
+use super::{
+    hopper,
+    pass::{Call, Deal, Pass},
+    pieces::{Pieces, Work},
+};
+use crate::{
+    arch::Target,
+    error::Result,
+    kernels::{
+        Config, Family, Knob,
+        arguments::vary,
+        config::{SWITCH, knobs},
+        mask,
+        portable::covering,
+        warp_kernel::SECTION_BYTES,
+    },
+    plan::Program,
+    problem::{DType, Problem},
+};
+
+pub struct PortableBackward;
+
+knobs! {
+    /// Queries or keys in a tile. This and the next three shrink where a pass is short or would not fit.
+    tile_rows: u32 = &[64, 16, 32, 128],
+    /// Keys or queries in a block.
+    block_columns: u32 = &[32, 16, 64],
+    /// Rows that one warp owns. With 32, each value read from shared memory is used twice.
+    warp_rows: u32 = &[16, 32],
+    /// Buffers that blocks pass through.
+    stages: u32 = &[2, 3],
+    /// A mask tensor is scanned first, so that hidden blocks are skipped.
+    scan: bool = SWITCH,
+}
+
+impl Knobs {
+    fn passes(&self, problem: &Problem, target: &Target) -> Vec<(Pass, Pieces)> {
+        let both_fit = problem.head_dim().next_multiple_of(16) + problem.head_dim_v() <= 256;
+        let shaped = |pass: Pass| {
+            let by_keys = pass != Pass::Queries;
+            let (len_q, len_k) = (problem.len_q(), problem.len_k());
+            let (rows, columns) = if by_keys { (len_k, len_q) } else { (len_q, len_k) };
+            let (makes_a, makes_c) = (pass.makes_a(), pass.makes_c());
+            // Where their counts differ, a head of K meets several of V, or the other way round.
+            let rows_stay = !by_keys || problem.k.sizes[1] == problem.v.sizes[1];
+            let pieces = Pieces {
+                work: Work { by_keys, makes_a, makes_c, needs_dp: makes_a, rows_stay },
+                rows: covering(rows, self.tile_rows),
+                columns: covering(columns, self.block_columns),
+                warp_rows: self.warp_rows,
+                stages: self.stages,
+                chunks: 1,
+            };
+            (pass, pieces.fitted(problem, target))
+        };
+        Pass::all(problem, both_fit).map(shaped).collect()
+    }
+}
+
+impl Family for PortableBackward {
+    fn name(&self) -> &'static str {
+        "portable-backward"
+    }
+
+    fn knobs(&self) -> &'static [Knob] {
+        Knobs::ALL
+    }
+
+    fn is_backward(&self) -> bool {
+        true
+    }
+
+    fn supports(&self, _: &Problem, _: &Target) -> Result<()> {
+        Ok(())
+    }
+
+    fn default_config(&self, problem: &Problem, _: &Target) -> Config {
+        let widest = problem.head_dim().max(problem.head_dim_v());
+        let block_columns = match problem.dtype() {
+            DType::F32 if widest > 64 => 16,
+            dtype if dtype.is_half() && widest <= 64 => 64,
+            _ => 32,
+        };
+        let scan = mask::scan_pays(problem);
+        Knobs { tile_rows: 64, block_columns, warp_rows: 16, stages: 2, scan }.into_config(&Self)
+    }
+
+    fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
+        if hopper::serves_large(problem, target) {
+            return Vec::new();
+        }
+        let mut space = vec![Knobs::of(&self.default_config(problem, target))];
+        let tiles = [(64, 16), (128, 16), (64, 32), (128, 32)];
+        vary(&mut space, &tiles, |knobs, tile| (knobs.tile_rows, knobs.warp_rows) = tile);
+        vary(&mut space, &[16, 32, 64], |knobs, value| knobs.block_columns = value);
+        vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
+        let mut seen = Vec::new();
+        space.retain(|knobs| {
+            let shape = (knobs.passes(problem, target), knobs.scan);
+            !seen.contains(&shape) && {
+                seen.push(shape);
+                true
+            }
+        });
+        space.into_iter().map(|knobs| knobs.into_config(&Self)).collect()
+    }
+
+    fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
+        let knobs = Knobs::of(config);
+        let passes = knobs.passes(problem, target);
+        let by_keys = passes.iter().filter(|(_, pieces)| pieces.work.by_keys);
+        let block_q = by_keys.map(|(_, pieces)| pieces.columns).fold(16, u32::max);
+        let mut call = Call::new(problem, target, knobs.scan, block_q, 0)?;
+        call.add_delta_terms()?;
+        for (pass, pieces) in passes {
+            let (tiling, slices) =
+                (pass.tiling(problem, pieces.rows, pieces.columns), pieces.slices(problem));
+            let slots = (target.sm_count * 256 / pieces.threads()).div_ceil(slices);
+            call.add_pass(
+                pass,
+                Deal { tiling, slots, section_bytes: SECTION_BYTES },
+                |mut arguments, jobs| {
+                    arguments.constants.push(("SLICES", slices.into()));
+                    let geometry = pieces.attach(problem, jobs * slices, &mut arguments);
+                    arguments.launch("warp_backward", 1, target, geometry)
+                },
+            )?;
+        }
+        call.finish()
+    }
+}

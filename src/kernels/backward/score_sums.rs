@@ -1,0 +1,145 @@
+//! Results of the scores' shape, or summed from it: `templates/kernels/score_sums.cu`.
+
+use super::{
+    gradients,
+    parts::Destination,
+    pass::Call,
+    pieces::{Pieces, Work, head_share},
+    prepared::Prepared,
+};
+use crate::{
+    arch::Target,
+    error::{Result, ensure},
+    kernels::{
+        arguments::{Arguments, Tiling},
+        mask::MaskSource,
+        portable::covering,
+    },
+    plan::{Program, Role, Value},
+    problem::{DType, Dropout, Layout, Problem},
+};
+
+/// In the order of the kernel's own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Function {
+    Weights,
+    MaskGradient,
+    DeltaTerms,
+}
+
+struct Sums {
+    function: Function,
+    role: Role,
+    /// Summed over its axes of size 1.
+    layout: Layout,
+    factor: f32,
+    prepared: Prepared,
+}
+
+/// Adds the steps that write the weights, after those of a forward call that returns them.
+pub fn add_weights(problem: &Problem, target: &Target, program: &mut Program) -> Result<()> {
+    let Some(layout) = problem.weights else { return Ok(()) };
+    let dtype = problem.k.dtype;
+    ensure!(!dtype.is_fp8(), Unsupported, "no kernel returns the weights of {dtype} keys; convert K and V");
+    let factor = Dropout::of(problem.dropout).gain * head_share(problem, layout.sizes[1]);
+    let sums =
+        Sums { function: Function::Weights, role: Role::Weights, layout, factor, prepared: Prepared::none() };
+    sums.add(problem, target, program)
+}
+
+impl Call<'_> {
+    /// Completes delta where the weights have a gradient. It must come before any pass.
+    pub fn add_delta_terms(&mut self) -> Result<()> {
+        let problem = self.problem;
+        if gradients(problem).weights_grad.is_none() {
+            return Ok(());
+        }
+        let layout =
+            Layout::new(DType::F32, [problem.batch(), problem.heads(), problem.len_q(), 1], [0; 4], 4);
+        let (factor, prepared) = (Dropout::of(problem.dropout).gain, self.prepared);
+        let sums = Sums { function: Function::DeltaTerms, role: Role::Workspace, layout, factor, prepared };
+        sums.add(problem, self.target, &mut self.program)
+    }
+
+    /// Adds the mask's gradient, if it is wanted, and ends the call.
+    pub fn finish(mut self) -> Result<Program> {
+        if let Some(layout) = gradients(self.problem).mask_grad {
+            let prepared = self.prepared;
+            let sums = Sums {
+                function: Function::MaskGradient,
+                role: Role::MaskGrad,
+                layout,
+                factor: 1.0,
+                prepared,
+            };
+            sums.add(self.problem, self.target, &mut self.program)?;
+        }
+        Ok(self.program)
+    }
+}
+
+impl Sums {
+    fn add(&self, problem: &Problem, target: &Target, program: &mut Program) -> Result<()> {
+        if self.layout.is_empty() {
+            return Ok(());
+        }
+        let needs_dp = self.function == Function::MaskGradient && self.layout.sizes[3] == problem.len_k();
+        let work = Work { by_keys: false, makes_a: false, makes_c: false, needs_dp, rows_stay: false };
+        let (rows, columns) = (covering(problem.len_q(), 64), covering(problem.len_k(), 64));
+        let pieces =
+            Pieces { work, rows, columns, warp_rows: 16, stages: 2, chunks: 1 }.fitted(problem, target);
+        let tiling = Tiling::by_queries(pieces.rows, pieces.columns);
+
+        let lengths = [problem.batch(), problem.heads(), problem.len_q(), problem.len_k()];
+        let counts = [lengths[0], lengths[1], tiling.row_blocks(problem), tiling.column_blocks(problem)];
+        let is_summed = [0, 1, 2, 3].map(|axis| self.layout.sizes[axis] != lengths[axis]);
+        let [kept, summed] = [false, true]
+            .map(|wanted| [0, 1, 2, 3].map(|axis| if is_summed[axis] == wanted { counts[axis] } else { 1 }));
+        let [blocks, steps] = [kept, summed].map(|counts| counts.into_iter().fold(1, u32::saturating_mul));
+        ensure!(
+            blocks.max(steps) < 1 << 30,
+            Unsupported,
+            "{:?} takes more tiles than a launch can number",
+            self.role
+        );
+        // Delta is added to in place.
+        let most_splits = if self.function == Function::DeltaTerms { 1 } else { steps / 4 };
+        let splits = (4 * target.sm_count / blocks).min(most_splits).max(1);
+        let parts = splits * if is_summed[2] { pieces.threads() / 32 } else { 1 };
+        let destination = Destination::new(self.role, self.layout, parts, program)?;
+
+        let mut arguments = Arguments::for_scores(problem, tiling);
+        MaskSource::new(problem, false, target, program)?.attach(tiling, program, &mut arguments)?;
+        arguments.constants.extend([
+            ("Element", problem.dtype().into()),
+            ("Result", destination.dtype().into()),
+            ("HEAD_DIM_V", problem.head_dim_v().into()),
+            ("MAKES_A", false.into()),
+            ("MAKES_C", false.into()),
+            ("FUNCTION", (self.function as u32).into()),
+            ("SUMS_ROWS", is_summed[2].into()),
+            ("SUMS_COLUMNS", is_summed[3].into()),
+            ("ALIGNED", destination.is_aligned().into()),
+        ]);
+        let divisor = |count: u32| Value::Divisor(count.max(1));
+        arguments.params.extend(self.prepared.params());
+        arguments.params.extend([
+            ("result", destination.tensor()),
+            ("lse_grad", Value::Pointer(Role::LseGrad.into())),
+            ("factor", Value::Float(self.factor)),
+            ("batches", Value::count(self.layout.sizes[0])),
+            ("steps", Value::count(steps)),
+            ("splits", divisor(splits)),
+            ("kept_heads", divisor(kept[1])),
+            ("kept_rows", divisor(kept[2])),
+            ("kept_columns", divisor(kept[3])),
+            ("summed_heads", divisor(summed[1])),
+            ("summed_rows", divisor(summed[2])),
+            ("summed_columns", divisor(summed[3])),
+        ]);
+        let geometry = pieces.attach(problem, blocks * splits, &mut arguments);
+        program.steps.push(arguments.launch("score_sums", 1, target, geometry));
+        destination.finish(target, program);
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+// clang-format off
+{% include "ptx/copy.cuh" %}
+{% include "ptx/matrix.cuh" %}
+{% include "ptx/mma.cuh" %}
+{% include "attention/copy_tile.cuh" %}
+{% include "attention/padded_tile.cuh" %}
+{% if Element == "F32" %}{% include "attention/products_fp32.cuh" %}{% else %}{% include "attention/products_half.cuh" %}{% endif %}
+// clang-format on
+// ---- S = A B^T and dP = C D^T on warp products. A and C have the tile's rows, B and D a block's
+// columns: they are Q, dO, K and V, or with BY_KEYS they are K, V, Q and dO.
+//
+// A step arrives as CHUNKS pieces, each a range of the head dims. Pieces pass through a ring of STAGES
+// slots, one group of copies each, and one barrier a piece says both that it has landed and that the
+// slot before it is free. With RESIDENT, A and C stay put. Otherwise they come with each piece.
+
+constexpr int WARP_ROWS = 16 * ROW_TILES, SCORES = BLOCK_COLUMNS / 2;
+constexpr int PITCH = CHUNK * sizeof(Element) + 16, PITCH_V = CHUNK_V * sizeof(Element) + 16;
+
+// `Route` goes through the steps: it has `done()`, `place(p)` with the tile's first row, and `advance(p)`.
+template <class Route>
+class Pieces {
+ public:
+  // Chunk `last_chunk` of each step comes last, and so is still there when S and dP are complete.
+  DEV Pieces(const Params& params, const Route& route, int last_chunk)
+      : p(params), ahead(route), last(last_chunk) {
+    if (RESIDENT && !ahead.done()) load_rows(shared_base(), ahead.place(p), 0);
+#pragma unroll 1
+    for (int i = 0; i < STAGES - 1; ++i) start(i);
+  }
+
+  // Receives the next step's pieces and, if it `computes`, adds their products for the warp's rows.
+  DEV void multiply(float (&s)[ROW_TILES][SCORES], float (&dp)[ROW_TILES][SCORES], int warp, bool computes) {
+#pragma unroll 1
+    for (int piece = 0; piece < CHUNKS; ++piece) {
+      await_copies<STAGES - 2>();
+      sync_block();
+      start(slot);
+      slot = slot == STAGES - 1 ? 0 : slot + 1;
+      if (!computes) continue;
+      const u32 rows_at = RESIDENT ? shared_base() : current();
+      add_scores<CHUNK, PITCH, PITCH>(s, rows_at + A_AT + warp * WARP_ROWS * PITCH, current() + B_AT);
+      if (NEEDS_DP)
+        add_scores<CHUNK_V, PITCH_V, PITCH_V>(dp, rows_at + C_AT + warp * WARP_ROWS * PITCH_V,
+                                              current() + D_AT);
+    }
+  }
+
+  // The slot of the piece that was received last.
+  DEV u32 current() const { return slot_address(slot); }
+
+ private:
+  const Params& p;
+  Route ahead;
+  const int last;
+  int slot = STAGES - 1, started = 0;
+
+  static DEV u32 slot_address(int index) { return shared_base() + RING_AT + index * SLOT_BYTES; }
+
+  // Past the last step the group stays empty, which keeps the count of groups in step.
+  DEV void start(int into) {
+    if (!ahead.done()) {
+      const Place place = ahead.place(p);
+      const u32 to = slot_address(into);
+      const bool is_last = CHUNKS == 1 || ++started == CHUNKS;
+      const int chunk = CHUNKS == 1 ? 0 : (last + started) % CHUNKS;
+      if (!RESIDENT) load_rows(to, place, chunk);
+      load<!BY_KEYS, false, BLOCK_COLUMNS>(to + B_AT, place, place.column, chunk);
+      if (NEEDS_DP || MAKES_C && is_last)
+        load<!BY_KEYS, true, BLOCK_COLUMNS>(to + D_AT, place, place.column, chunk);
+      if (BY_KEYS && is_last) load_statistics(to + STATS_AT, place);
+      if (is_last) started = 0, ahead.advance(p);
+    }
+    commit_copies();
+  }
+
+  DEV void load_rows(u32 to, const Place& place, int chunk) const {
+    load<BY_KEYS, false, TILE_ROWS>(to + A_AT, place, place.row, chunk);
+    if (NEEDS_DP) load<BY_KEYS, true, TILE_ROWS>(to + C_AT, place, place.row, chunk);
+  }
+
+  template <bool OF_KEYS, bool OF_VALUES, int ROWS>
+  DEV void load(u32 to, const Place& place, int first_row, int chunk) const {
+    constexpr int WIDTH = OF_VALUES ? CHUNK_V : CHUNK, DIM = OF_VALUES ? HEAD_DIM_V : HEAD_DIM;
+    constexpr int VECTOR = OF_KEYS ? KV_VECTOR : OF_VALUES ? OUT_GRAD_VECTOR : Q_VECTOR;
+    const Tensor& tensor = OF_KEYS ? (OF_VALUES ? p.v : p.k) : OF_VALUES ? p.out_grad : p.q;
+    const int head = OF_KEYS ? place.head / (OF_VALUES ? p.group_v : p.group_k) : place.head;
+    const char* first = tensor.row(place.batch, head, first_row) + chunk * WIDTH * tensor.column_stride;
+    const int rows = (OF_KEYS ? place.keys : p.len_q) - first_row;
+    const auto row_at = [&](int row) { return SourceRow{first + row * tensor.row_stride, row < rows}; };
+    copy_tile<Element, VECTOR, ROWS, WIDTH, OF_VALUES ? PITCH_V : PITCH>(to, row_at, DIM - chunk * WIDTH,
+                                                                         tensor.column_stride);
+  }
+
+  DEV void load_statistics(u32 to, const Place& place) const {
+    const char* from = statistic_address(p, place.batch, place.head, place.column, OFFSET);
+#pragma unroll 1
+    for (int at = 16 * thread_index(); at < BLOCK_COLUMNS / 16 * GROUP_BYTES; at += 16 * THREADS)
+      copy_async<16>(to + at, from + at, true);
+  }
+};
+
+// Adds the part of dP that comes from the gradient of the returned weights.
+DEV void add_weights_gradient(const Params& p, const Place& place, float (&dp)[SCORES]) {
+  // clang-format off
+  {%- if WEIGHTS_GRAD %}
+  for_each_element<Element, SCORES>(p, p.weights_grad, place, [&](int i, Element element) {
+    dp[i] = fmaf(to_float(element), p.head_share, dp[i]);
+  });
+  {%- endif %}
+  // clang-format on
+}
+
+DEV Block marked(const Params& p, Block block, const Place& place) {
+  const bool whole = contains(columns_of_all(p, place.row, 16, place.keys), place.column, BLOCK_COLUMNS);
+  return {block.word | (whole ? 0 : Block::EDGE)};
+}

@@ -1,0 +1,57 @@
+// clang-format off
+{% include "prelude.cuh" %}
+{% include "attention/statistics.cuh" %}
+// clang-format on
+// ==== Prepares each query row for backward: its statistics, and `sums_width` zeros for its dQ to be added
+// to.
+//
+// LANES neighbouring lanes share a row. Thread blocks run from the last row to the first, so that L2
+// holds what the next kernel wants first.
+
+constexpr int BLOCK_ROWS = THREADS / LANES, ELEMENTS = VECTOR / sizeof(Element);
+
+struct alignas(VECTOR) Vector {
+  Element elements[ELEMENTS];
+};
+
+// This lane's part of the output's row times its gradient's.
+DEV float partial_delta(const Params& p, int batch, int head, int row) {
+  const char *out = p.out.row(batch, head, row), *out_grad = p.out_grad.row(batch, head, row);
+  float delta = 0.f;
+#pragma unroll 2
+  for (int column = thread_index() % LANES * ELEMENTS; column < p.head_dim_v; column += LANES * ELEMENTS) {
+    const auto a = load_global<Vector>(out + column * p.out.column_stride);
+    const auto b = load_global<Vector>(out_grad + column * p.out_grad.column_stride);
+#pragma unroll
+    for (int i = 0; i < ELEMENTS; ++i) delta = fmaf(to_float(a.elements[i]), to_float(b.elements[i]), delta);
+  }
+  return delta;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) prepare_backward(const __grid_constant__ Params p) {
+  const int first_group = (block_count() - 1 - block_index()) * (BLOCK_ROWS / 16);
+  const int group = first_group + thread_index() / LANES / 16, matrix = group / p.stats_groups;
+  const int batch = matrix / p.heads_divisor, head = matrix % p.heads_divisor;
+  const int row = group % p.stats_groups * 16 + thread_index() / LANES % 16;
+  const bool exists = group < p.groups && row < p.len_q;
+  const i64 index = i64(matrix) * p.len_q + row;
+  await_previous_kernel();
+
+  if (block_index() == 0 && thread_index() < p.counter_count)
+    store_global(p.counters + 4 * thread_index(), 0);
+  const int sums_bytes = min(p.groups - first_group, BLOCK_ROWS / 16) * 64 * p.sums_width;
+  for (int at = 16 * thread_index(); at < sums_bytes; at += 16 * THREADS)
+    store_global(p.sums + i64(first_group) * 64 * p.sums_width + at, Words<4>{});
+
+  const auto pair = exists ? load_global<Floats<2>>(p.stats + 8 * index) : Floats<2>{};
+  float delta = exists ? partial_delta(p, batch, head, row) : 0.f;
+#pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2) delta += shuffle_xor(delta, distance);
+  if (group >= p.groups || thread_index() % LANES != 0) return;
+  RowStatistics stats = RowStatistics::from_forward(pair);
+  if (!stats.is_empty)
+    stats.of[DELTA] = delta - (p.lse_grad ? load_global<float>(p.lse_grad + 4 * index) : 0.f);
+#pragma unroll
+  for (int kind = 0; kind < 3; ++kind)
+    store_global(statistic_address(p, batch, head, row, Statistic(kind)), stats.of[kind]);
+}
