@@ -55,6 +55,7 @@ pub mod internals {
     expose!(plan);
     expose!(problem);
     expose!(render);
+    expose!(tune);
     expose!(verify);
     expose!(workload);
 }

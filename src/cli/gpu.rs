@@ -30,7 +30,7 @@ impl FromStr for GpuName {
 }
 
 impl GpuName {
-    fn describes(&self, arch: Arch, device_name: &str) -> bool {
+    pub fn describes(&self, arch: Arch, device_name: &str) -> bool {
         let words = words(device_name);
         let is_named = |product: &String| {
             words.contains(product) || words.windows(2).any(|pair| pair.concat() == *product)
@@ -49,8 +49,13 @@ impl GpuName {
                 Err(cause) => others.push(format!("GPU {ordinal}: {cause}")),
             }
         }
+        Err(self.absence(&others))
+    }
+
+    /// `others` says what each visible GPU is instead.
+    pub fn absence(&self, others: &[String]) -> Error {
         let wanted = self.product.clone().unwrap_or_else(|| self.arch.to_string());
-        Err(error!(Unavailable, "no visible GPU is {wanted} ({})", others.join("; ")))
+        error!(Unavailable, "no visible GPU is {wanted} ({})", others.join("; "))
     }
 }
 

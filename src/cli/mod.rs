@@ -3,6 +3,7 @@
 mod artifacts;
 mod bundle;
 mod cache;
+mod crew;
 mod doctor;
 mod emit;
 mod explain;
@@ -14,8 +15,10 @@ mod options;
 mod output;
 mod probe;
 mod report;
+mod shard;
 mod suite;
 mod tune;
+mod tuned;
 mod untimed;
 mod verify;
 
@@ -27,6 +30,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::{
     error::{Result, ensure},
+    tune::{GpuRig, is_worker, serve},
     workload::Grid,
 };
 
@@ -72,8 +76,8 @@ enum Command {
 
 /// Runs the `sdpa-tune` command and returns its exit status. The first argument is the program's name.
 ///
-/// Tuning starts this executable again as a worker, so it must hand its arguments straight to this
-/// function. Where it does not, use [`hosted_command_line`].
+/// Tuning starts this executable again as a worker, so it must call this function as it starts.
+/// Where it does not, use [`hosted_command_line`].
 ///
 /// ```
 /// assert_eq!(sdpa_tune::command_line(["sdpa-tune", "--version"]), 0);
@@ -83,7 +87,7 @@ pub fn command_line(arguments: impl IntoIterator<Item = impl Into<OsString>>) ->
 }
 
 /// Like [`command_line`], inside another program, such as an interpreter. `own_command` is a program
-/// and its first arguments that start this command afresh, in a process that prints nothing else.
+/// and its first arguments that start this command afresh.
 ///
 /// ```
 /// let own_command = ["python3", "-m", "sdpa_tune"];
@@ -93,6 +97,10 @@ pub fn hosted_command_line(
     own_command: impl IntoIterator<Item = impl Into<OsString>>,
     arguments: impl IntoIterator<Item = impl Into<OsString>>,
 ) -> u8 {
+    if is_worker() {
+        start_logging();
+        return exit_status(serve::<GpuRig>());
+    }
     let mut line = match CommandLine::try_parse_from(arguments.into_iter().map(Into::into)) {
         Ok(line) => line,
         Err(usage) => {
@@ -103,7 +111,11 @@ pub fn hosted_command_line(
     };
     line.options.own_command = own_command.into_iter().map(Into::into).collect();
     start_logging();
-    match run(line) {
+    exit_status(run(line))
+}
+
+fn exit_status(result: Result<()>) -> u8 {
+    match result {
         Ok(()) => 0,
         Err(cause) => {
             output::note(format_args!("error: {cause}"));

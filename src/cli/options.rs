@@ -10,14 +10,14 @@ use crate::{
     bundle::Bundle,
     cuda::Device,
     db::{Database, Dispatcher, Source},
-    error::{Result, error},
+    error::{Error, Result, error},
     files,
 };
 
 #[derive(Args, Debug)]
 #[command(next_help_heading = "For every command")]
 pub struct Options {
-    /// An architecture such as sm_90, or a product such as H100 [default: the first GPU]
+    /// An architecture such as sm_90, or a product such as H100 [default: the first GPU, and for tuning all like it]
     #[arg(long, global = true)]
     pub gpu: Option<GpuName>,
 
@@ -44,20 +44,20 @@ impl Options {
     }
 
     pub fn find_gpu(&self) -> Result<Gpu> {
-        match (self.device(), &self.gpu) {
-            (Ok(device), _) => Ok(device.into()),
-            (Err(absence), Some(name)) => {
-                Ok(Gpu { target: Target::typical(name.arch), device: Err(absence) })
-            }
-            (Err(cause), None) => {
-                Err(error!(Unavailable, "{cause}. To do what needs no GPU, name one, as in --gpu sm_90"))
-            }
-        }
+        self.device().map_or_else(|absence| self.absent_gpu(&absence), |device| Ok(device.into()))
+    }
+
+    /// The GPU that `--gpu` names, where `absence` says why it is not here.
+    pub fn absent_gpu(&self, absence: &Error) -> Result<Gpu> {
+        let unnamed =
+            || error!(Unavailable, "{absence}. To do what needs no GPU, name one, as in --gpu sm_90");
+        let name = self.gpu.as_ref().ok_or_else(unnamed)?;
+        Ok(Gpu { target: Target::typical(name.arch), device: Err(absence.clone()) })
     }
 
     /// For the commands that can do nothing without the GPU.
     pub fn require_gpu(&self) -> Result<Device> {
-        self.device().map_err(|cause| error!(Unavailable, "this command needs the GPU: {cause}"))
+        self.device().map_err(gpu_needed)
     }
 
     pub fn database_path(&self) -> Result<PathBuf> {
@@ -79,11 +79,19 @@ impl Options {
     }
 }
 
+pub fn gpu_needed(absence: Error) -> Error {
+    error!(Unavailable, "this command needs the GPU: {absence}")
+}
+
 pub fn dispatcher(gpu: &Gpu, user: &Database) -> Result<Dispatcher> {
+    dispatcher_for(gpu.target, gpu.device.as_ref().ok().map(Device::name), user)
+}
+
+/// `name` is the GPU's, where it is here.
+pub fn dispatcher_for(target: Target, name: Option<&str>, user: &Database) -> Result<Dispatcher> {
     let bundle = files::path_variable("SDPA_TUNE_BUNDLE").map(|path| Bundle::read(&path));
     let bundle = bundle.transpose()?.unwrap_or_default();
     let sources = [Source::User, Source::Bundle, Source::Shipped];
     let databases = sources.into_iter().zip([user, bundle.database(), Database::shipped()?]);
-    let dispatcher = Dispatcher::new(gpu.target, gpu.device.as_ref().ok().map(Device::name), databases);
-    Ok(dispatcher.with_packed(bundle.packed(gpu.target.arch)))
+    Ok(Dispatcher::new(target, name, databases).with_packed(bundle.packed(target.arch)))
 }

@@ -3,12 +3,17 @@
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{gpu::Gpu, mask_file, options::Options, output};
+use super::{
+    crew::{Crew, Size},
+    mask_file,
+    options::{self, Options},
+    output,
+};
 use crate::{
     db::Dispatcher,
     error::{Result, ensure},
     kernels::{Config, families_for},
-    tune::{self, Candidate, Job, Rejection, share_of_cells_skipped},
+    tune::{self, Candidate, Job, Limits, Outcome, Rejection, share_of_cells_skipped},
     verify::Inputs,
     workload::{Grid, Mask, Workload},
 };
@@ -49,9 +54,9 @@ struct Measured {
 
 pub fn run(options: &Options, Arguments { grid }: &Arguments) -> Result<()> {
     let masked = masked_job(grid)?;
-    let device = options.require_gpu()?;
-    let gpu = Gpu::from(device.clone());
-    let dispatcher = options.dispatcher(&gpu)?;
+    let Crew { workers, toolchain, machine } =
+        Crew::gather(options, Size::One)?.map_err(options::gpu_needed)?;
+    let dispatcher = options::dispatcher_for(machine.target(), Some(&machine.gpu), &options.database()?)?;
     let (workload, is_masked) =
         (masked.workload, masked.own_mask.is_some() || !masked.workload.mask.is_none());
 
@@ -60,38 +65,40 @@ pub fn run(options: &Options, Arguments { grid }: &Arguments) -> Result<()> {
         variants.push(Variant::new(&grid.mask[0], masked, &dispatcher)?);
     }
     let bare = Workload { mask: Mask::default(), ..workload };
-    variants.push(Variant::new("none", Job::new(bare, Vec::new()), &dispatcher)?);
+    variants.push(Variant::new("none", Job::new(bare), &dispatcher)?);
 
     let jobs: Vec<_> = variants.iter().map(|variant| variant.job.clone()).collect();
     let (mut lines, mut dispatched_digest) = (Vec::new(), None);
     let progress = output::progress(jobs.len()).with_message(workload.to_string());
-    let ended = tune::run(&device, gpu.toolchain()?, &jobs, |index, outcome| {
-        let variant = &variants[index];
-        if index == 0 {
-            let dispatched = outcome.0.iter().find(|it| Some(&it.config) == variant.dispatched.as_ref());
-            dispatched_digest = dispatched.and_then(|it| Some(it.verdict.as_ref().ok()?.digest));
+    let ended = tune::run(workers, toolchain, &jobs, Limits::default(), |outcomes| {
+        for (index, Outcome { candidates, .. }) in outcomes {
+            let variant = &variants[index];
+            if index == 0 {
+                let dispatched = candidates.iter().find(|it| Some(&it.config) == variant.dispatched.as_ref());
+                dispatched_digest = dispatched.and_then(|it| Some(it.verdict.as_ref().ok()?.digest));
+            }
+            lines.extend(variant.lines(candidates, dispatched_digest)?);
+            progress.inc(1);
         }
-        lines.extend(variant.lines(outcome.0, dispatched_digest)?);
-        progress.inc(1);
         Ok(())
     });
     progress.finish_and_clear();
 
     if options.json {
         let lines: Vec<_> = lines.iter().map(Line::json).collect();
-        output::print_json(&json!({ "gpu": device.name(), "problem": workload, "lines": lines }))?;
+        output::print_json(&json!({ "gpu": machine.gpu, "problem": workload, "lines": lines }))?;
     } else {
         let headings =
             ["", "mask", ">time", ">TFLOP/s", ">extra memory", ">skipped", ">error", "same bits", "kernel"];
         output::print_table(headings, lines.iter().map(Line::cells))?;
-        output::note(format_args!("{workload} on {}. * marks what dispatch picks.", device.name()));
+        output::note(format_args!("{workload} on {}. * marks what dispatch picks.", machine.gpu));
     }
     ended
 }
 
 /// The problem of the command line, where a part of `--mask` may name a file.
 fn masked_job(grid: &Grid) -> Result<Job> {
-    let [mask] = &grid.mask[..] else { return Ok(Job::new(grid.one_workload()?, Vec::new())) };
+    let [mask] = &grid.mask[..] else { return Ok(Job::new(grid.one_workload()?)) };
     let (files, mut rules): (Vec<_>, Vec<_>) =
         mask.split('+').partition(|part| mask_file::is_file_name(part));
     rules.push("none");
@@ -101,7 +108,7 @@ fn masked_job(grid: &Grid) -> Result<Job> {
     let tensors = files.len() + usize::from(workload.mask.tensor.is_some());
     ensure!(tensors <= 1, Invalid, "mask `{mask}` has {tensors} tensors; give one");
     let own_mask = files.first().map(|file| mask_file::read(file, &workload)).transpose()?;
-    Ok(Job { own_mask, ..Job::new(workload, Vec::new()) })
+    Ok(Job { own_mask, ..Job::new(workload) })
 }
 
 impl Variant {
@@ -112,13 +119,12 @@ impl Variant {
         for family in families_for(&problem) {
             match (&dispatched, dispatcher.lookup(&problem, Some(family))) {
                 (Some(config), _) if config.family().name() == family.name() => {
-                    job.configs.push(config.clone())
+                    job.starters.push(config.clone())
                 }
-                (_, Ok(choice)) => job.configs.push(choice.config.clone()),
+                (_, Ok(choice)) => job.starters.push(choice.config.clone()),
                 (_, Err(cause)) => unsupported.push((family.name(), cause.into())),
             }
         }
-        job.seeded = job.configs.len();
         Ok(Self { mask: mask.to_owned(), job, dispatched, unsupported })
     }
 

@@ -1,35 +1,63 @@
 //! `sdpa-tune` with no command: tune, store and show the winners.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
 
 use clap::Args;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     artifacts::{Artifacts, Pick},
-    gpu::Gpu,
-    options::Options,
+    crew::{Crew, Size},
+    options::{self, Options},
     output,
+    shard::Shard,
     suite::{self, Selection},
+    tuned::Tuned,
     untimed,
 };
 use crate::{
     arch::Target,
-    cuda::Device,
-    db::{Database, Machine, Record},
+    db::{Database, Dispatcher, Machine, Record, Search},
     error::{Result, ensure},
     kernels::{self, Config},
-    tune::{self, Candidate, Job, Outcome, Rejection},
+    tune::{self, Budget, Cause, Job, Limits, Rejection},
     workload::Workload,
 };
+
+/// A search starts from the default and from so many records: dispatch's own choice, and the next nearest.
+const RECORDS_TO_START_FROM: usize = 2;
 
 #[derive(Args, Debug, Default, PartialEq)]
 #[command(next_help_heading = "Tuning")]
 #[group(skip)]
 pub struct Arguments {
+    /// End within this time, as in 90s, 5m or 1h30m, by searching less [default: no limit]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    budget: Option<Duration>,
+
+    /// Tune one part of the problems, as in 3/8 [default: this task's in a Slurm array or Kubernetes job]
+    #[arg(long, value_name = "N/COUNT")]
+    shard: Option<Shard>,
+
+    /// Also tune the shapes that the database has for this GPU and these kernels
+    #[arg(long)]
+    again: bool,
+
+    /// Time every candidate at length, and drop none early
+    #[arg(long, conflicts_with = "configs")]
+    exhaustive: bool,
+
     /// Race only this config, as in "hopper block_q=128 block_k=128 pingpong", and the default; may be repeated
     #[arg(long = "config", value_name = "CONFIG")]
     pub configs: Vec<Config>,
+
+    /// When a candidate counts as hanging [default: 5s, and more for large problems]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    time_limit: Option<Duration>,
 
     /// The folder for the winners' sources and their bundle [default: out]
     #[arg(long, value_name = "DIR")]
@@ -39,89 +67,127 @@ pub struct Arguments {
     pub selection: Selection,
 }
 
+fn duration(text: &str) -> Result<Duration, String> {
+    let allowed = Duration::from_millis(100)..=Duration::from_secs(365 * 24 * 3600);
+    let parsed = humantime::parse_duration(&text.to_lowercase()).ok().filter(|it| allowed.contains(it));
+    parsed.ok_or_else(|| "give a time with its unit, as in 90s, 5m or 1h30m, from 100ms to 365d".to_owned())
+}
+
 impl Arguments {
     pub fn out(&self) -> &Path {
         self.out.as_deref().unwrap_or("out".as_ref())
     }
 
-    fn job(&self, workload: Workload, target: &Target) -> Result<Job> {
+    fn search(&self) -> Search {
+        match (self.exhaustive, self.configs.is_empty()) {
+            (true, _) => Search::Exhaustive,
+            (_, true) => Search::Usual,
+            (_, false) => Search::Partial,
+        }
+    }
+
+    fn job(&self, workload: Workload, target: &Target, dispatcher: &Dispatcher) -> Result<Job> {
         let problem = workload.problem()?;
-        if self.configs.is_empty() {
-            return Ok(Job::new(workload, kernels::candidates(&problem, target)?));
+        let starters = vec![kernels::default_config(&problem, target)?];
+        let mut job = Job { starters, search: self.search(), ..Job::new(workload) };
+        let recorded = if self.configs.is_empty() { RECORDS_TO_START_FROM } else { 0 };
+        let recorded = dispatcher.choices(&problem, None).take(recorded).map(|choice| choice.config);
+        self.configs.iter().cloned().chain(recorded).for_each(|config| job.add_starter(config));
+        Ok(job)
+    }
+
+    /// The shapes that need no tuning, with the winners that earlier runs found for them.
+    fn kept(
+        &self,
+        workloads: &[Workload],
+        database: &Database,
+        machine: &Machine,
+    ) -> HashMap<Workload, Tuned> {
+        if self.again || !self.configs.is_empty() {
+            return HashMap::new();
         }
-        let mut configs = vec![kernels::default_config(&problem, target)?];
-        for config in &self.configs {
-            if !configs.contains(config) {
-                configs.push(config.clone());
-            }
+        let ours = database.records().filter(|record| record.measured_on == *machine);
+        let ours: HashMap<_, _> = ours.map(|record| (record.workload, record)).collect();
+        let usable =
+            |workload| ours.get(workload).and_then(|&record| Some((record.checked().ok()?.1, record)));
+        let mut held: Vec<_> = workloads.iter().filter_map(usable).collect();
+        // A budget goes first to the shapes that have no record at all.
+        if self.budget.is_none() || held.len() == workloads.len() {
+            held.retain(|(_, record)| record.candidates.search >= self.search());
         }
-        Ok(Job { seeded: configs.len(), ..Job::new(workload, configs) })
+        held.into_iter()
+            .map(|(config, record)| (record.workload, Tuned::kept(config, record.clone())))
+            .collect()
     }
 }
 
-/// One line of the table.
-struct Tuned {
-    workload: Workload,
-    winner: Result<(Config, Record), Rejection>,
-    candidates: Vec<Candidate>,
-}
-
 pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
-    let chosen = arguments.selection.workloads()?;
-    let gpu = options.find_gpu()?;
-    match &gpu.device {
-        Ok(device) => {
-            measure(options, arguments, &gpu, device, chosen.map_or_else(|| suite::load("default"), Ok)?)
+    let budget = arguments.budget.map(|length| Budget { start: Instant::now(), length });
+    let (chosen, shard) =
+        (arguments.selection.workloads()?, arguments.shard.map_or_else(Shard::of_scheduler, Ok)?);
+    if shard != Shard::WHOLE {
+        output::note(format_args!("This is shard {shard}."));
+    }
+    match Crew::gather(options, Size::All)? {
+        Ok(crew) => {
+            let workloads = shard.select(chosen.map_or_else(|| suite::load("default"), Ok)?);
+            measure(options, arguments, crew, &workloads, Limits { budget, candidate: arguments.time_limit })
         }
-        Err(absence) => untimed::run(options, arguments, &gpu, absence, chosen),
+        Err(absence) => {
+            untimed::run(options, arguments, &options.absent_gpu(&absence)?, &absence, chosen, shard)
+        }
     }
 }
 
 fn measure(
     options: &Options,
     arguments: &Arguments,
-    gpu: &Gpu,
-    device: &Device,
-    workloads: Vec<Workload>,
+    crew: Crew,
+    workloads: &[Workload],
+    limits: Limits,
 ) -> Result<()> {
-    let (toolchain, path) = (gpu.toolchain()?, options.database_path()?);
-    let machine = Machine::new(device.name(), gpu.target, toolchain.compiler.version());
+    let (Crew { workers, toolchain, machine }, path) = (crew, options.database_path()?);
+    let (target, mut database) = (machine.target(), Database::default());
     // A database that cannot be read or written is better found before the work than after it.
-    Database::update(&path, |_| ())?;
+    Database::update(&path, |held| database = held.clone())?;
+    let dispatcher = options::dispatcher_for(target, Some(&machine.gpu), &database)?;
 
-    let (mut jobs, mut lines, mut unserved) = (Vec::new(), Vec::new(), Vec::new());
-    for workload in workloads {
-        match arguments.job(workload, &gpu.target) {
-            Ok(job) => jobs.push(job),
-            Err(cause) => {
-                unserved.push(Tuned { workload, winner: Err(cause.into()), candidates: Vec::new() })
+    let (mut lines, mut jobs) = (arguments.kept(workloads, &database, &machine), Vec::new());
+    for &workload in workloads {
+        if let Entry::Vacant(line) = lines.entry(workload) {
+            match arguments.job(workload, &target, &dispatcher) {
+                Ok(job) => jobs.push(job),
+                Err(cause) => drop(line.insert(Tuned::without_winner(workload, cause.into()))),
             }
         }
     }
-    let progress = output::progress(jobs.len());
-    let announce = |index: usize| {
-        let describe =
-            |job: &Job| format!("{}: {}", job.workload, output::count(job.configs.len(), "candidate"));
-        progress.set_message(jobs.get(index).map(describe).unwrap_or_default());
+    let gpus = match workers.len().min(jobs.len()) {
+        0 | 1 => machine.gpu.clone(),
+        count => format!("{count} × {}", machine.gpu),
     };
-    announce(0);
-    let ended = tune::run(device, toolchain, &jobs, |index, outcome| {
-        let line = Tuned::new(jobs[index].workload, outcome, &machine);
-        progress.suspend(|| line.warn_of_defects());
-        let record = line.winner.as_ref().ok().map(|(_, record)| record.clone());
-        lines.push(line);
-        progress.inc(1);
-        announce(index + 1);
-        let Some(record) = record else { return Ok(()) };
-        Database::update(&path, |database| match arguments.configs[..] {
-            [] => database.insert(record),
-            // The winner of a few must not displace a faster one from a full search.
-            _ => database.merge(&Database::from_iter([record])),
-        })
+    let progress = output::progress(jobs.len()).with_message(format!("shapes, on {gpus}"));
+    let ended = tune::run(workers, toolchain, &jobs, limits, |outcomes| {
+        let mut records = Vec::new();
+        for (index, outcome) in outcomes {
+            let line = Tuned::measured(jobs[index].workload, outcome, &machine);
+            progress.suspend(|| line.warn_of_defects());
+            progress.inc(1);
+            records.extend(line.record().cloned());
+            lines.insert(jobs[index].workload, line);
+        }
+        Database::update(&path, |database| records.into_iter().for_each(|record| store(database, record)))
     });
     progress.finish_and_clear();
 
-    lines.extend(unserved);
+    let unreached = if ended.is_ok() {
+        Rejection::out_of_time()
+    } else {
+        Rejection::new(Cause::Untried, "the run failed")
+    };
+    let line = |&workload| {
+        lines.remove(&workload).unwrap_or_else(|| Tuned::without_winner(workload, unreached.clone()))
+    };
+    let lines: Vec<_> = workloads.iter().map(line).collect();
     if options.json {
         let shapes: Vec<_> = lines.iter().map(Tuned::json).collect();
         output::print_json(&json!({ "measured": true, "measured_on": machine, "shapes": shapes }))?;
@@ -131,76 +197,40 @@ fn measure(
             lines.iter().map(Tuned::cells),
         )?;
     }
-    let records: Vec<_> = lines.iter().filter_map(|line| Some(&line.winner.as_ref().ok()?.1)).collect();
-    let tuned = output::count(records.len(), "shape");
-    output::note(format_args!("Tuned {tuned} on {} into {}.", device.name(), path.display()));
     ended?;
+    summarise(&lines, &gpus, &path, arguments.search());
+    let records: Vec<_> = lines.iter().filter_map(Tuned::record).collect();
     if !records.is_empty() {
-        let winners = Artifacts::compile(toolchain, &Pick::of_records(records.iter().copied()))?;
-        output::note(winners.write(arguments.out(), &gpu.target)?);
+        let winners = Artifacts::compile(toolchain, &Pick::of_records(records))?;
+        output::note(winners.write(arguments.out(), &target)?);
     }
-    let failed = lines.len() - records.len();
+    let failed = lines.iter().filter(|line| line.record().is_none() && !line.is_untried()).count();
     ensure!(failed == 0, Unsupported, "found no winner for {}, as shown", output::count(failed, "shape"));
     Ok(())
 }
 
-impl Tuned {
-    fn new(workload: Workload, outcome: Outcome, machine: &Machine) -> Self {
-        let winner = outcome.winner(workload, machine);
-        Self { workload, winner, candidates: outcome.0 }
-    }
-
-    fn warn_of_defects(&self) {
-        let rejected = self.candidates.iter().filter_map(|it| Some((&it.config, it.verdict.as_ref().err()?)));
-        let defects: Vec<_> = rejected.filter(|(_, rejection)| rejection.is_defect()).collect();
-        if let Some((config, rejection)) = defects.first() {
-            let (workload, defective, all) = (self.workload, defects.len(), self.candidates.len());
-            tracing::warn!(
-                "{workload}: {defective} of {all} candidates are defective; `{config}` {rejection}"
-            );
-        }
-    }
-
-    fn cells(&self) -> [String; 5] {
-        let shape = self.workload.to_string();
-        match &self.winner {
-            Ok((config, record)) => [
-                shape,
-                config.to_string(),
-                output::time(record.time_us),
-                format!("{:.1}", output::teraflops(self.workload.flops(), record.time_us)),
-                gain(record).map_or("-".to_owned(), |gain| format!("×{gain:.3}")),
-            ],
-            Err(rejection) => [shape, rejection.headline(), String::new(), String::new(), String::new()],
-        }
-    }
-
-    fn json(&self) -> Value {
-        let candidate = |it: &Candidate| {
-            json!({
-                "config": it.config.to_string(),
-                "heat_us": it.timing.heat_us,
-                "final_us": it.timing.final_us,
-                "error": it.verdict.as_ref().ok().map(|inspected| inspected.error),
-                "resources": it.resources,
-                "rejected": it.verdict.as_ref().err(),
-            })
-        };
-        let (config, record) = self.winner.as_ref().ok().map(|(config, record)| (config, record)).unzip();
-        json!({
-            "shape": self.workload.to_string(),
-            "problem": self.workload,
-            "winner": config.map(Config::to_string),
-            "time_us": record.map(|record| record.time_us),
-            "tflops": record.map(|record| output::teraflops(self.workload.flops(), record.time_us)),
-            "gain": record.and_then(gain),
-            "rejected": self.winner.as_ref().err(),
-            "candidates": self.candidates.iter().map(candidate).collect::<Vec<_>>(),
-        })
+fn store(database: &mut Database, record: Record) {
+    match record.candidates.search {
+        // The winner of a few must not displace a faster one from a full search.
+        Search::Partial => database.merge(&Database::from_iter([record])),
+        _ => database.insert(record),
     }
 }
 
-/// The untuned default's time over the winner's.
-fn gain(record: &Record) -> Option<f64> {
-    Some(record.default_us? / record.time_us)
+fn summarise(lines: &[Tuned], gpus: &str, path: &Path, asked: Search) {
+    let count = |counts: &dyn Fn(&Tuned) -> bool| lines.iter().filter(|line| counts(line)).count();
+    let shapes = |count| output::count(count, "shape");
+    let (kept, untried) = (count(&Tuned::is_kept), count(&Tuned::is_untried));
+    let tuned = count(&|line| line.record().is_some()) - kept;
+    output::note(format_args!("Tuned {} on {gpus} into {}.", shapes(tuned), path.display()));
+    if kept > 0 {
+        output::note(format_args!("Kept {} from earlier runs; --again tunes those too.", shapes(kept)));
+    }
+    let hurried = count(&|line| line.record().is_some_and(|record| record.candidates.search < asked));
+    if hurried + untried > 0 {
+        output::note(format_args!(
+            "The budget cut the search short for {}, and did not reach {untried}; run this again to go on.",
+            shapes(hurried)
+        ));
+    }
 }

@@ -8,7 +8,9 @@ use super::{
     artifacts::{Artifacts, Pick},
     gpu::Gpu,
     options::{self, Options},
-    output, suite,
+    output,
+    shard::Shard,
+    suite,
     tune::Arguments,
 };
 use crate::{
@@ -29,6 +31,7 @@ pub fn run(
     gpu: &Gpu,
     absence: &Error,
     chosen: Option<Vec<Workload>>,
+    shard: Shard,
 ) -> Result<()> {
     let arch = gpu.target.arch;
     let shipped = Database::shipped()?.records().filter(|record| record.measured_on.arch == arch);
@@ -53,7 +56,7 @@ pub fn run(
             (what, covering_sample(picks, MOST_KERNELS))
         }
     };
-    let artifacts = Artifacts::compile(gpu.toolchain()?, &picks)?;
+    let artifacts = Artifacts::compile(gpu.toolchain()?, &shard.select(picks))?;
     let written = artifacts.write(arguments.out(), &gpu.target)?;
 
     if options.json {

@@ -10,7 +10,7 @@ use std::{
 use cudarc::nvrtc::{result as nvrtc, sys};
 use libloading::Library;
 
-use super::{Version, discovery, driver_version};
+use super::{Version, Wheel, discovery, driver_version};
 use crate::{
     arch::Arch,
     error::{Result, ensure, error},
@@ -64,6 +64,21 @@ impl Compiler {
         }
         let compiler = Self::open(&discovery::find(driver_version().ok())?)?;
         Ok(LOADED.get_or_init(|| compiler))
+    }
+
+    /// An NVRTC whose cubins a driver of this version runs.
+    pub fn for_driver(driver: Version) -> Result<&'static Self> {
+        let compiler = Self::load()?;
+        ensure!(
+            compiler.version().major <= driver.major,
+            Unavailable,
+            "{} is NVRTC {}, whose kernels a CUDA {driver} driver cannot run; upgrade the driver, or \
+             run sdpa-tune with --fetch-nvrtc, or `pip install {}` and point SDPA_TUNE_NVRTC at it",
+            compiler.path().display(),
+            compiler.version(),
+            Wheel::for_driver(Some(driver)).requirement
+        );
+        Ok(compiler)
     }
 
     /// cudarc opens NVRTC by its bare name, which finds a library that is loaded already.

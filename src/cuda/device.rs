@@ -8,7 +8,7 @@ use cudarc::driver::{
 };
 
 use super::{
-    Compiler, Version, Wheel,
+    Compiler, Version,
     driver::{self, During, RelaxedCapture, RestoreContext},
 };
 use crate::{
@@ -93,17 +93,7 @@ impl Device {
 
     /// An NVRTC whose cubins this device's driver runs.
     pub fn compiler(&self) -> Result<&'static Compiler> {
-        let (compiler, driver) = (Compiler::load()?, self.driver_version());
-        ensure!(
-            compiler.version().major <= driver.major,
-            Unavailable,
-            "{} is NVRTC {}, whose kernels a CUDA {driver} driver cannot run; upgrade the driver, or \
-             run sdpa-tune with --fetch-nvrtc, or `pip install {}` and point SDPA_TUNE_NVRTC at it",
-            compiler.path().display(),
-            compiler.version(),
-            Wheel::for_driver(Some(driver)).requirement
-        );
-        Ok(compiler)
+        Compiler::for_driver(self.driver_version())
     }
 
     /// Makes this the thread's context until the result is dropped.

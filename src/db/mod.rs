@@ -15,8 +15,9 @@ use std::{
 
 use include_dir::{Dir, include_dir};
 pub use lookup::{Choice, Dispatcher, Origin, Source};
-pub use record::{Candidates, Machine, Record};
+pub use record::{Candidates, Machine, Record, Search};
 use serde::Deserialize;
+pub use shape::Shape;
 
 use crate::{
     arch::Arch,

@@ -36,6 +36,8 @@ pub struct Record {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Candidates {
+    #[serde(skip_serializing_if = "Search::is_usual")]
+    pub search: Search,
     pub timed: u32,
     /// The fastest time, the three quartiles and the slowest.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -43,6 +45,24 @@ pub struct Candidates {
     /// How many were not timed, by cause.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub rejected: BTreeMap<String, u32>,
+}
+
+/// How thorough a search is, the least first. Tuning again skips what was searched well enough.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Search {
+    /// Of given configs alone, or cut short by a budget.
+    Partial,
+    #[default]
+    Usual,
+    /// Every candidate is timed at length.
+    Exhaustive,
+}
+
+impl Search {
+    fn is_usual(&self) -> bool {
+        *self == Self::Usual
+    }
 }
 
 impl Candidates {
@@ -58,7 +78,8 @@ impl Candidates {
         let spread = |last: usize| [0, 1, 2, 3, 4].map(|quarter| times[(quarter * last + 2) / 4]);
         let mut rejected = BTreeMap::new();
         causes.into_iter().for_each(|cause| *rejected.entry(cause.to_string()).or_default() += 1);
-        Self { timed: times.len() as u32, spread_us: times.len().checked_sub(1).map(spread), rejected }
+        let spread_us = times.len().checked_sub(1).map(spread);
+        Self { search: Search::Usual, timed: times.len() as u32, spread_us, rejected }
     }
 }
 

@@ -1,31 +1,37 @@
-//! One problem's tensors on the GPU, and the candidates that were found right on them.
+//! The real GPU: one problem's tensors on it, and the candidates that were found right on them.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, thread, time::Duration};
 
 use super::{
-    Venue,
-    build::Built,
-    inspect::{Inspected, Inspector},
+    inspect::Inspector,
+    job::Prepared,
     outcome::{Cause, Rejection},
-    race::{ROUND_US, Track},
+    race::ROUND_US,
+    serve::{Admitted, Code, GpuFacts, Rig},
 };
 use crate::{
+    arch::Target,
     cuda::{Buffer, Device, Event, Executable, Graph, Stream},
-    error::{Error, ErrorKind, Result, error},
+    error::{Error, Result, error},
+    kernels::Config,
     plan::Role,
-    verify::{DeviceTensors, Expected, Inputs, POISON},
+    verify::{DeviceTensors, Expected, POISON},
 };
 
 /// A graph holds enough calls to last this long, in microseconds, so that the gaps between graphs vanish.
 const GRAPH_US: f64 = 1_000.0;
 const MOST_CALLS_A_GRAPH: u32 = 32;
 
-pub struct Bench<'a> {
+pub struct GpuRig {
+    device: Device,
+    bench: Option<Bench>,
+}
+
+struct Bench {
     entrants: Vec<Entrant>,
-    expected: &'a Expected,
+    job: Arc<Prepared>,
+    /// The job's own, and for backward the rows that need the forward call's results.
+    expected: Expected,
     inspector: Inspector,
     tensors: DeviceTensors,
     /// The kernels of the entrants' graphs.
@@ -35,74 +41,129 @@ pub struct Bench<'a> {
     stream: Stream,
     /// The same for all entrants, as calls within a graph overlap a little and graphs do not.
     calls_a_graph: Option<u32>,
-    /// How long a round may take before it counts as hanging.
-    patience: Duration,
-    hung: bool,
 }
 
 struct Entrant {
-    name: String,
     graph: Graph,
     /// The last known time of one replay, in microseconds.
     replay_us: f64,
 }
 
-impl<'a> Bench<'a> {
-    /// `inspector` is the cubin of [`super::inspect::SOURCE`].
-    pub fn new(device: &Device, inputs: &Inputs, expected: &'a Expected, inspector: &[u8]) -> Result<Self> {
-        let (stream, problem) = (Stream::new(device)?, &inputs.problem);
-        let products = problem.rows() as f64 * f64::from(problem.len_k()) * f64::from(problem.head_dim());
-        Ok(Self {
+impl GpuRig {
+    fn bench(&mut self) -> Result<&mut Bench> {
+        self.bench.as_mut().ok_or_else(|| error!(Invalid, "no problem is on the GPU"))
+    }
+}
+
+impl Rig for GpuRig {
+    fn count() -> Result<usize> {
+        Device::count()
+    }
+
+    fn start(ordinal: usize) -> Result<(Self, GpuFacts)> {
+        let device = Device::open(ordinal)?;
+        let (Target { arch, sm_count }, (free_bytes, total_bytes)) = (device.target(), device.memory()?);
+        // Without it, other processes only go unnoticed.
+        let uuid =
+            device.context().uuid().map(|uuid| spell_uuid(bytemuck::cast(uuid.bytes))).unwrap_or_default();
+        let facts =
+            GpuFacts { name: device.name().to_owned(), arch, sm_count, uuid, total_bytes, free_bytes };
+        Ok((Self { device, bench: None }, facts))
+    }
+
+    fn open(&mut self, job: &Arc<Prepared>, inspector: &[u8], forward: Option<&Code>) -> Result<()> {
+        let known = self.bench.take().filter(|old| Arc::ptr_eq(&old.job, job)).map(|old| old.expected);
+        let stream = Stream::new(&self.device)?;
+        let tensors = DeviceTensors::new(&stream, &job.inputs, 0, false)?;
+        if let Some(forward) = forward {
+            let about = |cause: Error| Error::new(cause.kind(), format!("in the forward call: {cause}"));
+            run_once(&stream, forward, &tensors).map_err(about)?;
+        }
+        let complete = || job.expected.clone().with_sampled_keys(&job.inputs, |it| tensors.read(&stream, it));
+        let expected = known.map_or_else(complete, Ok)?;
+        self.bench = Some(Bench {
             entrants: Vec::new(),
+            job: job.clone(),
+            inspector: Inspector::new(&stream, inspector, &expected)?,
             expected,
-            inspector: Inspector::new(&stream, inspector, &problem.out, expected)?,
-            tensors: DeviceTensors::new(&stream, inputs, 0, false)?,
+            tensors,
             loaded: Vec::new(),
             workspaces: Vec::new(),
             stream,
             calls_a_graph: None,
-            // No kernel that works is as slow as a million million products a second.
-            patience: Duration::from_secs_f64(10.0 + products / 1e12),
-            hung: false,
+        });
+        Ok(())
+    }
+
+    fn enter(&mut self, _: &Config, code: &Code) -> Result<Result<Admitted, Rejection>> {
+        let bench = self.bench()?;
+        // A fault makes every later call fail too.
+        bench.enter(code).or_else(|cause| match bench.stream.synchronize() {
+            Ok(()) => Ok(Err(cause.into())),
+            Err(_) => Err(cause),
         })
     }
 
-    fn try_enter(&mut self, name: &str, built: &Built) -> Result<Result<Inspected, Rejection>> {
-        let device = self.stream.device().clone();
-        let executable =
-            Executable::load(&device, built.program.clone(), |launch| Ok(&built.cubin(launch).bytes))?;
+    /// The whole lap is enqueued at once, so a busy host leaves no gaps in it.
+    fn lap(&mut self, order: &[usize]) -> Result<Vec<f64>> {
+        let Bench { entrants, stream, calls_a_graph, .. } = self.bench()?;
+        let mut start = stream.record()?;
+        let mut rounds = Vec::new();
+        for &index in order {
+            let entrant = &entrants[index];
+            let replays = (ROUND_US / entrant.replay_us.max(10.0)).round().max(1.0);
+            // SAFETY: the bench holds what the graph uses, and this function waits for it.
+            (0..replays as u32).try_for_each(|_| unsafe { entrant.graph.launch(stream) })?;
+            rounds.push((index, replays, stream.record()?));
+        }
+        let calls = f64::from(calls_a_graph.unwrap_or(1));
+        let mut times = Vec::new();
+        for (index, replays, end) in rounds {
+            entrants[index].replay_us = microseconds_between(&start, &end)? / replays;
+            times.push(entrants[index].replay_us / calls);
+            start = end;
+        }
+        Ok(times)
+    }
+}
+
+impl Bench {
+    fn enter(&mut self, code: &Code) -> Result<Result<Admitted, Rejection>> {
+        let executable = load(self.stream.device(), code)?;
         self.loaded.push(executable.clone());
-        let workspace = self.poisoned_workspace(built.program.workspace_bytes as usize)?;
-        let addresses = self.tensors.addresses().with(Role::Workspace, workspace);
+        let workspace = self.poisoned_workspace(code.program.workspace_bytes as usize)?;
+        let (stream, addresses) = (&self.stream, self.tensors.addresses().with(Role::Workspace, workspace));
         // SAFETY: the buffers were made for this problem and this program, and `self` holds them and
         // the kernels for as long as any graph.
-        let call = |stream: &Stream| unsafe { executable.run(stream.raw(), &addresses) };
+        let call = || unsafe { executable.run(stream.raw(), &addresses) };
+        // SAFETY: the outputs are those of `expected`, and the call before is on the same stream.
+        let inspect = || unsafe { self.inspector.inspect(stream, addresses, &self.expected) };
 
-        self.tensors.poison(&self.stream)?;
-        self.time(call)?;
-        // SAFETY: `time` waited for the call.
-        let inspected = match unsafe { self.inspector.inspect(&self.stream, addresses, self.expected) }? {
+        self.tensors.poison(stream)?;
+        time(stream, call)?;
+        let inspected = match inspect()? {
             Ok(inspected) => inspected,
             Err(mismatch) => return Ok(Err(Rejection::new(Cause::Wrong, mismatch))),
         };
 
         // A race may spoil a few rows that the sample misses, but hardly the same ones twice.
-        let second_call_us = self.time(call)?;
-        // SAFETY: as above.
-        if unsafe { self.inspector.inspect(&self.stream, addresses, self.expected) }?.ok() != Some(inspected)
-        {
-            return Ok(Err(Rejection::new(Cause::Wrong, "a second call gave other bits")));
+        let call_us = time(stream, call)?;
+        match inspect()? {
+            Ok(second) if second.digest == inspected.digest => {}
+            Ok(_) => return Ok(Err(Rejection::new(Cause::Wrong, "a second call gave other bits"))),
+            Err(mismatch) => {
+                return Ok(Err(Rejection::new(Cause::Wrong, format!("in a second call, {mismatch}"))));
+            }
         }
 
-        let enough = || ((GRAPH_US / second_call_us).ceil() as u32).clamp(1, MOST_CALLS_A_GRAPH);
+        let enough = || ((GRAPH_US / call_us).ceil() as u32).clamp(1, MOST_CALLS_A_GRAPH);
         let calls = *self.calls_a_graph.get_or_insert_with(enough);
-        let graph = self.stream.capture(|| (0..calls).try_for_each(|_| call(&self.stream)))?;
+        let graph = stream.capture(|| (0..calls).try_for_each(|_| call()))?;
         // A graph's first replay is slow, by enough to matter only where calls are short.
         // SAFETY: as for `call`.
-        let replay_us =
-            if calls > 1 { self.time(|stream| unsafe { graph.launch(stream) })? } else { second_call_us };
-        self.entrants.push(Entrant { name: name.to_owned(), graph, replay_us });
-        Ok(Ok(inspected))
+        let replay_us = if calls > 1 { time(stream, || unsafe { graph.launch(stream) })? } else { call_us };
+        self.entrants.push(Entrant { graph, replay_us });
+        Ok(Ok(Admitted { inspected, call_us }))
     }
 
     fn poisoned_workspace(&mut self, bytes: usize) -> Result<u64> {
@@ -113,72 +174,49 @@ impl<'a> Bench<'a> {
         self.stream.fill(workspace, POISON)?;
         Ok(workspace.address())
     }
-
-    /// Frees everything, unless a kernel hangs: the driver would wait for that.
-    pub fn close(self) {
-        if self.hung {
-            std::mem::forget(self);
-        }
-    }
-
-    fn time(&mut self, enqueue: impl FnOnce(&Stream) -> Result<()>) -> Result<f64> {
-        let start = self.stream.record()?;
-        enqueue(&self.stream)?;
-        let end = self.stream.record()?;
-        self.wait_for(&end)?;
-        end.microseconds_since(&start)
-    }
-
-    fn wait_for(&mut self, event: &Event) -> Result<()> {
-        let start = Instant::now();
-        while !event.is_complete()? {
-            if start.elapsed() > self.patience {
-                self.hung = true;
-                return Err(error!(Driver, "it was still running after {} s", self.patience.as_secs()));
-            }
-            thread::sleep(Duration::from_micros(50));
-        }
-        Ok(())
-    }
 }
 
-impl Venue for Bench<'_> {
-    fn enter(&mut self, name: &str, built: &Built) -> Result<Result<Inspected, Rejection>> {
-        tracing::debug!("checking {name}");
-        self.try_enter(name, built).or_else(|cause| {
-            if self.hung || self.stream.synchronize().is_err() {
-                return Err(blame(name, &cause));
-            }
-            Ok(Err(cause.into()))
-        })
-    }
+fn load(device: &Device, code: &Code) -> Result<Executable> {
+    let mut cubins = code.cubins.iter();
+    Executable::load(device, code.program.clone(), |launch| {
+        cubins.next().ok_or_else(|| error!(Invalid, "{} came without its code", launch.kernel.name))
+    })
 }
 
-impl Track for Bench<'_> {
-    /// The whole lap is enqueued at once, so a busy host leaves no gaps in it.
-    fn lap(&mut self, order: &[usize]) -> Result<Vec<f64>> {
-        let mut start = self.stream.record()?;
-        let mut rounds = Vec::new();
-        for &index in order {
-            let entrant = &self.entrants[index];
-            let replays = (ROUND_US / entrant.replay_us.max(10.0)).round().max(1.0);
-            // SAFETY: `self` holds what the graph uses, and this function waits for it.
-            (0..replays as u32).try_for_each(|_| unsafe { entrant.graph.launch(&self.stream) })?;
-            rounds.push((index, replays, self.stream.record()?));
-        }
-        let calls = f64::from(self.calls_a_graph.unwrap_or(1));
-        let mut times = Vec::new();
-        for (index, replays, end) in rounds {
-            let round_us = self.wait_for(&end).and_then(|()| end.microseconds_since(&start));
-            let entrant = &mut self.entrants[index];
-            entrant.replay_us = round_us.map_err(|cause| blame(&entrant.name, &cause))? / replays;
-            times.push(entrant.replay_us / calls);
-            start = end;
-        }
-        Ok(times)
-    }
+/// With a workspace of its own.
+fn run_once(stream: &Stream, code: &Code, tensors: &DeviceTensors) -> Result<()> {
+    let executable = load(stream.device(), code)?;
+    let workspace = Buffer::new(stream.device(), code.program.workspace_bytes as usize)?;
+    let addresses = tensors.addresses().with(Role::Workspace, workspace.address());
+    // SAFETY: the tensors are those of the program's problem, and all that it uses outlives the wait.
+    let enqueued = unsafe { executable.run(stream.raw(), &addresses) };
+    enqueued.and(stream.synchronize())
 }
 
-fn blame(name: &str, cause: &Error) -> Error {
-    Error::new(ErrorKind::Driver, format!("the GPU is unusable after `{name}`: {cause}"))
+fn time(stream: &Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = stream.record()?;
+    enqueue()?;
+    microseconds_between(&start, &stream.record()?)
+}
+
+/// Sleeps until `end`, where the driver would spin on a core that could be compiling.
+fn microseconds_between(start: &Event, end: &Event) -> Result<f64> {
+    while !end.is_complete()? {
+        thread::sleep(Duration::from_micros(50));
+    }
+    end.microseconds_since(start)
+}
+
+fn spell_uuid(bytes: [u8; 16]) -> String {
+    let digits = format!("{:032x}", u128::from_be_bytes(bytes));
+    format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]).join("-"))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_uuid_is_spelled_as_by_nvidia_smi() {
+        let bytes = std::array::from_fn(|at| 0x11 * at as u8);
+        assert_eq!(super::spell_uuid(bytes), "GPU-00112233-4455-6677-8899-aabbccddeeff");
+    }
 }

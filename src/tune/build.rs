@@ -2,11 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering},
-    },
-    thread,
+    sync::{Arc, OnceLock},
 };
 
 use rayon::prelude::*;
@@ -15,7 +11,7 @@ use super::outcome::{Cause, Rejection, Resources};
 use crate::{
     cache::Cache,
     cuda::{Compiler, Cubin},
-    error::{Result, error},
+    error::Result,
     plan::{Kernel, Launch, Program},
 };
 
@@ -42,6 +38,11 @@ impl Built {
     /// `launch` is one of the program's.
     pub fn cubin(&self, launch: &Launch) -> &Cubin {
         &self.cubins[&launch.kernel]
+    }
+
+    /// The code of each launch, in order.
+    pub(super) fn cubins(&self) -> Vec<&[u8]> {
+        self.program.launches().map(|launch| &self.cubin(launch).bytes[..]).collect()
     }
 
     pub fn resources(&self) -> Resources {
@@ -95,26 +96,6 @@ impl<'a> Builder<'a> {
             self.cubin(launch);
             advance();
         });
-    }
-
-    /// Works through the queue in the background for as long as `work` runs. One core is left to that.
-    pub fn compile_during<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let threads = thread::available_parallelism().map_or(1, |cores| cores.get() - 1).max(1);
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-        let pool = pool.map_err(|cause| error!(Unavailable, "cannot start {threads} threads: {cause}"))?;
-        let finished = AtomicBool::new(false);
-        pool.in_place_scope_fifo(|scope| {
-            for launch in &self.queue {
-                scope.spawn_fifo(|_| {
-                    if !finished.load(Ordering::Relaxed) {
-                        self.cubin(launch);
-                    }
-                });
-            }
-            let result = work();
-            finished.store(true, Ordering::Relaxed);
-            result
-        })
     }
 
     /// One of the programs. This waits for kernels that are under way, and compiles any that are not.

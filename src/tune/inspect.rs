@@ -1,4 +1,6 @@
-//! Judges an output without downloading it, which would take longer than timing it.
+//! Judges outputs without downloading them, which would take longer than timing them.
+
+use serde::{Deserialize, Serialize};
 
 use crate::{
     arch::Target,
@@ -7,7 +9,7 @@ use crate::{
     plan::{Address, Kernel, Launch, Params, Program, Role, Step, Value},
     problem::{DType, Layout},
     reference::Row,
-    verify::{Expected, Mismatch, read_row, row_offset},
+    verify::{Expected, Mismatch, Output, read_row, row_offset},
 };
 
 pub const SOURCE: &str = include_str!("inspect.cu");
@@ -17,67 +19,86 @@ const WORD_BYTES: u64 = 2;
 const REQUEST_BYTES: u64 = 40;
 const FINDINGS_BYTES: u64 = 16;
 
-/// What is known of an output that is right.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// What is known of outputs that are right.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Inspected {
     /// The largest absolute error in the sampled rows.
     pub error: f64,
-    /// Equal for outputs with equal bits.
+    /// Equal for outputs with equal bits. It leaves out those that need not repeat.
     pub digest: u64,
 }
 
-/// The kernel in `inspect.cu`, set up for one output.
-pub struct Inspector {
+/// The kernel in `inspect.cu`, set up for each output of a call.
+pub struct Inspector(Vec<Station>);
+
+struct Station {
     executable: Executable,
     scratch: Buffer,
     /// Where the findings start in `scratch`. The gathered rows follow them, up to its end.
     findings_at: usize,
-    gathered: Layout,
 }
 
 impl Inspector {
-    /// `out` has no gaps, and `cubin` is of [`SOURCE`].
-    pub fn new(stream: &Stream, cubin: &[u8], out: &Layout, expected: &Expected) -> Result<Self> {
-        let rows: Vec<Row> = expected.outputs()[0].rows().collect();
-        let sizes = [1, 1, rows.len() as u32, out.sizes[3]];
-        let gathered = Layout::new(out.dtype, sizes, Layout::contiguous_strides(sizes), 16);
-        let (program, findings_at) = program(&gathered, &stream.device().target());
-        let scratch = Buffer::new(stream.device(), program.workspace_bytes as usize)?;
-        stream.write(&scratch, 0, bytemuck::cast_slice(&request(out, &rows)))?;
-        Ok(Self {
-            executable: Executable::load(stream.device(), program, |_| Ok(cubin))?,
-            scratch,
-            findings_at,
-            gathered,
-        })
+    /// The outputs have no gaps, and `cubin` is of [`SOURCE`].
+    pub fn new(stream: &Stream, cubin: &[u8], expected: &Expected) -> Result<Self> {
+        let station = |output: &Output| {
+            let rows: Vec<Row> = output.rows().collect();
+            let (program, findings_at) = program(output.role, &gathered(output), &stream.device().target());
+            let scratch = Buffer::new(stream.device(), program.workspace_bytes as usize)?;
+            stream.write(&scratch, 0, bytemuck::cast_slice(&request(&output.layout, &rows)))?;
+            Ok(Station {
+                executable: Executable::load(stream.device(), program, |_| Ok(cubin))?,
+                scratch,
+                findings_at,
+            })
+        };
+        expected.outputs().iter().map(station).collect::<Result<_>>().map(Self)
     }
 
     /// # Safety
-    /// `addresses` has the output that this was set up for, and all that writes it has finished.
+    /// `addresses` has the outputs that this was set up for, and all that writes them has finished.
     pub unsafe fn inspect(
         &self,
         stream: &Stream,
         addresses: Addresses,
         expected: &Expected,
     ) -> Result<Result<Inspected, Mismatch>> {
-        let addresses = addresses.with(Role::Workspace, self.scratch.address());
-        // SAFETY: the caller's promise, and `scratch` has the size that the program asks for.
-        unsafe { self.executable.run(stream.raw(), &addresses) }?;
-        let mut bytes = vec![0; self.scratch.bytes() - self.findings_at];
-        stream.read(&self.scratch, self.findings_at, &mut bytes)?;
-
-        let (findings, rows) = bytes.split_at(FINDINGS_BYTES as usize);
-        let [not_finite, digest] = bytemuck::pod_read_unaligned::<[u64; 2]>(findings);
-        let row = |index| read_row(&self.gathered, rows, [0, 0, index]).collect();
-        let sampled = expected.outputs()[0].check_rows((0..self.gathered.sizes[2]).map(row));
-        let unwritten = format!("{not_finite} elements of the output are unwritten or not finite");
-        Ok(match (sampled, not_finite) {
-            (Ok(accuracy), 0) => Ok(Inspected { error: accuracy.error, digest }),
-            (Ok(_), _) => Err(Mismatch(unwritten)),
-            (Err(mismatch), 0) => Err(mismatch),
-            (Err(mismatch), _) => Err(Mismatch(format!("{unwritten}; {mismatch}"))),
-        })
+        let report = |Station { executable, scratch, findings_at }: &Station| {
+            let addresses = addresses.with(Role::Workspace, scratch.address());
+            // SAFETY: the caller's promise, and `scratch` has the size that the program asks for.
+            unsafe { executable.run(stream.raw(), &addresses) }?;
+            let mut bytes = vec![0; scratch.bytes() - findings_at];
+            stream.read(scratch, *findings_at, &mut bytes).map(|()| bytes)
+        };
+        Ok(judge(expected, &self.0.iter().map(report).collect::<Result<Vec<_>>>()?))
     }
+}
+
+/// Of an output's sampled rows, one after another.
+fn gathered(output: &Output) -> Layout {
+    let sizes = [1, 1, output.rows().count() as u32, output.layout.sizes[3]];
+    Layout::new(output.layout.dtype, sizes, Layout::contiguous_strides(sizes), 16)
+}
+
+/// Each output's report is the kernel's `Findings`, followed by the gathered rows.
+fn judge(expected: &Expected, reports: &[Vec<u8>]) -> Result<Inspected, Mismatch> {
+    let mut all = Inspected { error: 0.0, digest: 0 };
+    for (output, report) in expected.outputs().iter().zip(reports) {
+        let ((findings, rows), gathered) = (report.split_at(FINDINGS_BYTES as usize), gathered(output));
+        let [not_finite, digest] = bytemuck::pod_read_unaligned::<[u64; 2]>(findings);
+        let row = |index| read_row(&gathered, rows, [0, 0, index]).collect();
+        let unwritten = format!("{not_finite} elements of {:?} are unwritten or not finite", output.role);
+        match (output.check_rows((0..gathered.sizes[2]).map(row)), not_finite) {
+            (Ok(accuracy), 0) => all.error = all.error.max(accuracy.error),
+            (Ok(_), _) => return Err(Mismatch(unwritten)),
+            (Err(mismatch), 0) => return Err(mismatch),
+            (Err(mismatch), _) => return Err(Mismatch(format!("{unwritten}; {mismatch}"))),
+        }
+        if output.repeats {
+            all.digest = all.digest.rotate_left(1) ^ digest;
+        }
+    }
+    Ok(all)
 }
 
 /// The kernel's `Request`, followed by its `row_starts`.
@@ -94,13 +115,13 @@ fn request(out: &Layout, rows: &[Row]) -> Vec<u64> {
 }
 
 /// The steps, and where the findings start in their workspace.
-fn program(gathered: &Layout, target: &Target) -> (Program, usize) {
+fn program(role: Role, gathered: &Layout, target: &Target) -> (Program, usize) {
     let mut program = Program::default();
     let request = program.reserve(REQUEST_BYTES + 8 * u64::from(gathered.sizes[2]));
     let findings = program.reserve(FINDINGS_BYTES + gathered.span_bytes());
     let after = |address: Address, bytes| Address { offset: address.offset + bytes, ..address };
     let pointers = [
-        ("out", Role::Out.into()),
+        ("out", role.into()),
         ("request", request),
         ("row_starts", after(request, REQUEST_BYTES)),
         ("findings", findings),

@@ -2,24 +2,24 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{inspect::Inspected, race::Timing};
 use crate::{
-    db::{Candidates, Machine, Record},
+    db::{Candidates, Machine, Record, Search},
     error::{Error, ErrorKind},
     kernels::Config,
     workload::Workload,
 };
 
 /// Why a candidate, or a whole problem, was not timed.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rejection {
     pub cause: Cause,
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
     Unsupported,
@@ -28,7 +28,10 @@ pub enum Cause {
     OutOfMemory,
     DoesNotCompile,
     Wrong,
+    Faults,
+    Hangs,
     Failed,
+    Untried,
 }
 
 impl Cause {
@@ -43,6 +46,10 @@ impl Rejection {
         Self { cause, detail: detail.to_string() }
     }
 
+    pub fn out_of_time() -> Self {
+        Self::new(Cause::Untried, "the budget ran out")
+    }
+
     /// For a table's cell: without a compiler's log.
     pub fn headline(&self) -> String {
         self.to_string().lines().next().unwrap_or_default().to_owned()
@@ -51,6 +58,11 @@ impl Rejection {
     /// Whether it shows a fault in a kernel, and not just a poor or impossible choice.
     pub fn is_defect(&self) -> bool {
         matches!(self.cause, Cause::DoesNotCompile | Cause::Wrong | Cause::Failed)
+            || self.spoils_the_process()
+    }
+
+    pub(super) fn spoils_the_process(&self) -> bool {
+        matches!(self.cause, Cause::Faults | Cause::Hangs)
     }
 }
 
@@ -75,7 +87,10 @@ impl fmt::Display for Rejection {
             Cause::OutOfMemory => "out of memory:",
             Cause::DoesNotCompile => "does not compile:",
             Cause::Wrong => "is wrong:",
+            Cause::Faults => "faults:",
+            Cause::Hangs => "hangs:",
             Cause::Failed => "failed:",
+            Cause::Untried => "untried, because",
         };
         write!(formatter, "{opening} {}", self.detail)
     }
@@ -99,30 +114,53 @@ pub struct Candidate {
     pub timing: Timing,
 }
 
-/// The candidates in the order of their job's configs.
+impl Candidate {
+    pub(super) fn rejected(config: Config, rejection: Rejection) -> Self {
+        Self { config, resources: None, verdict: Err(rejection), timing: Timing::default() }
+    }
+}
+
 #[derive(Clone, Debug)]
-pub struct Outcome(pub Vec<Candidate>);
+pub struct Outcome {
+    /// The job's starters first, in their order.
+    pub candidates: Vec<Candidate>,
+    /// The job's own, unless the budget cut it short.
+    pub search: Search,
+}
 
 impl Outcome {
+    /// Of a job that could not be set up.
+    pub(super) fn forfeit(starters: &[Config], rejection: &Rejection) -> Self {
+        let candidates = starters.iter().map(|config| Candidate::rejected(config.clone(), rejection.clone()));
+        Self { candidates: candidates.collect(), search: Search::Partial }
+    }
+
+    /// With their times, the fastest first.
+    pub(super) fn finalists(&self) -> Vec<(&Config, f64)> {
+        let mut finalists: Vec<_> =
+            self.candidates.iter().filter_map(|it| Some((&it.config, it.timing.final_us?))).collect();
+        finalists.sort_by(|one, other| one.1.total_cmp(&other.1));
+        finalists
+    }
+
     /// The fastest config and its record, or else why the first was rejected. That is the untuned default.
     pub fn winner(&self, workload: Workload, machine: &Machine) -> Result<(Config, Record), Rejection> {
-        let mut finalists: Vec<_> =
-            self.0.iter().filter_map(|it| Some((&it.config, it.timing.final_us?))).collect();
-        finalists.sort_by(|one, other| one.1.total_cmp(&other.1));
-        let default = &self.0[0];
+        let (finalists, default) = (self.finalists(), &self.candidates[0]);
         let Some(&(config, time_us)) = finalists.first() else {
             return Err(default.verdict.clone().expect_err("a default that is right runs in the final"));
         };
+        let causes = self.candidates.iter().filter_map(|it| Some(it.verdict.as_ref().err()?.cause));
+        let candidates = Candidates::of(
+            self.candidates.iter().filter_map(|it| it.timing.final_us.or(it.timing.heat_us)),
+            causes.filter(|&cause| cause != Cause::Untried).map(Cause::name),
+        );
         let record = Record {
             workload,
             config: config.into(),
             time_us,
             runner_up_us: finalists.get(1).map(|&(_, us)| us),
             default_us: default.timing.final_us,
-            candidates: Candidates::of(
-                self.0.iter().filter_map(|it| it.timing.final_us.or(it.timing.heat_us)),
-                self.0.iter().filter_map(|it| Some(it.verdict.as_ref().err()?.cause.name())),
-            ),
+            candidates: Candidates { search: self.search, ..candidates },
             measured_on: machine.clone(),
         };
         Ok((config.clone(), record))

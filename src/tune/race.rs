@@ -5,23 +5,37 @@
 //! and its mean counts. A heat drops those that are clearly behind; a final times the rest afresh, so
 //! that the luck which brought an entrant there is no part of its result.
 
-use crate::error::Result;
+use std::time::Duration;
 
 /// How long one entrant runs at a time, in microseconds, unless a single call takes longer.
 pub const ROUND_US: f64 = 4_000.0;
 /// A chip that was idle runs above its sustained clock for about a tenth of a second.
 const WARM_UP_US: f64 = 120_000.0;
-const HEAT_US: f64 = 600_000.0;
-const FINAL_US: f64 = 800_000.0;
-const FINAL_LAPS: std::ops::RangeInclusive<usize> = 4..=40;
+const HEAT_US: f64 = 400_000.0;
+const FINAL_US: f64 = 600_000.0;
+/// How long a race takes if it neither is hurried nor settles early.
+pub const USUAL_US: f64 = WARM_UP_US + HEAT_US + FINAL_US;
+/// In an exhaustive race, each entrant's part of the heat.
+const EXHAUSTIVE_US: f64 = 250_000.0;
+/// The least share of its usual length that a hurried race keeps.
+const MOST_HURRIED: f64 = 0.15;
+
 const FINALISTS: usize = 5;
 /// How far behind the leader an entrant may be after each lap of the heat. Means settle as laps add up.
 const MARGINS: [f64; 8] = [1.30, 1.18, 1.12, 1.09, 1.07, 1.06, 1.05, 1.04];
+const FEWEST_LAPS: usize = 4;
+/// A final ends early, after at least so many laps and so long, once nobody can be this much faster
+/// than the leader.
+const SETTLING_LAPS: usize = 8;
+const SETTLING_US: f64 = 200_000.0;
+const NEGLIGIBLE: f64 = 0.005;
 
 /// What the race needs of a device.
 pub trait Track {
+    type Error;
+
     /// Runs one round of each of these entrants, back to back, and gives each one's microseconds a call.
-    fn lap(&mut self, order: &[usize]) -> Result<Vec<f64>>;
+    fn lap(&mut self, order: &[usize]) -> Result<Vec<f64>, Self::Error>;
 }
 
 /// One entrant's mean microseconds a call in each stage that it ran in.
@@ -31,8 +45,39 @@ pub struct Timing {
     pub final_us: Option<f64>,
 }
 
-/// Times `count` entrants. The `seeded` ones reach the final however slow they are.
-pub fn race(track: &mut impl Track, count: usize, seeded: &[usize]) -> Result<Vec<Timing>> {
+pub struct Rules {
+    count: usize,
+    /// These reach the final however slow they are.
+    seeded: Vec<usize>,
+    /// Nobody leaves the heat early, and no stage ends early.
+    is_exhaustive: bool,
+    warm_up_us: f64,
+    heat_us: f64,
+    final_us: f64,
+    /// Whether its stages are shortened to fit the time that is left.
+    pub is_hurried: bool,
+}
+
+impl Rules {
+    pub fn new(count: usize, seeded: Vec<usize>, is_exhaustive: bool, left: Option<Duration>) -> Self {
+        let stages =
+            [WARM_UP_US, if is_exhaustive { count as f64 * EXHAUSTIVE_US } else { HEAT_US }, FINAL_US];
+        let left_us = left.map_or(f64::INFINITY, |left| left.as_micros() as f64).max(MOST_HURRIED * USUAL_US);
+        let share = (left_us / stages.iter().sum::<f64>()).min(1.0);
+        let [warm_up_us, heat_us, final_us] = stages.map(|us| share * us);
+        Self { count, seeded, is_exhaustive, warm_up_us, heat_us, final_us, is_hurried: share < 1.0 }
+    }
+}
+
+/// About how long the most hurried race takes, of entrants whose calls take so many microseconds.
+pub fn shortest(calls_us: impl Iterator<Item = f64>) -> Duration {
+    let rounds: Vec<_> = calls_us.map(|us| us.max(ROUND_US)).collect();
+    let last: f64 = rounds.iter().take(FINALISTS + 1).sum();
+    Duration::from_micros((rounds.iter().sum::<f64>() + FEWEST_LAPS as f64 * last) as u64)
+}
+
+pub fn race<T: Track>(track: &mut T, rules: &Rules) -> Result<Vec<Timing>, T::Error> {
+    let Rules { count, ref seeded, is_exhaustive, .. } = *rules;
     if count == 0 {
         return Ok(Vec::new());
     }
@@ -41,71 +86,101 @@ pub fn race(track: &mut impl Track, count: usize, seeded: &[usize]) -> Result<Ve
     let mut field: Vec<usize> = (0..count).collect();
 
     let mut warm_up = Stage::new(count);
-    while warm_up.elapsed_us < WARM_UP_US {
+    while warm_up.elapsed_us < rules.warm_up_us {
         warm_up.lap(track, &[0], &mut shuffler)?;
     }
 
     let mut heat = Stage::new(count);
-    for margin in MARGINS {
-        let unseeded = field.iter().filter(|entrant| !seeded.contains(entrant)).count();
-        if unseeded <= FINALISTS || heat.elapsed_us >= HEAT_US {
-            break;
+    let is_heat_over = |heat: &Stage, field: &[usize]| match is_exhaustive {
+        true => heat.elapsed_us >= rules.heat_us && (heat.laps >= FEWEST_LAPS || rules.is_hurried),
+        false => {
+            let unseeded = field.iter().filter(|entrant| !seeded.contains(entrant)).count();
+            heat.elapsed_us >= rules.heat_us || heat.laps == MARGINS.len() || unseeded <= FINALISTS
         }
+    };
+    while !is_heat_over(&heat, &field) {
         heat.lap(track, &field, &mut shuffler)?;
-        let mean = |entrant: usize| heat.mean_us(entrant).unwrap_or(f64::INFINITY);
-        field.sort_by(|&one, &other| mean(one).total_cmp(&mean(other)));
-        let limit = margin * mean(field[0]);
-        // The second always stays: a record names its runner-up.
-        field.truncate(field.partition_point(|&entrant| mean(entrant) <= limit).max(2));
+        heat.rank(&mut field);
+        if !is_exhaustive {
+            let limit = MARGINS[heat.laps - 1] * mean(&heat.times[field[0]]);
+            // The second always stays: a record names its runner-up.
+            field.truncate(field.partition_point(|&entrant| mean(&heat.times[entrant]) <= limit).max(2));
+        }
     }
     field.retain(|entrant| !seeded.contains(entrant));
     field.truncate(FINALISTS);
     field.extend(seeded);
 
     let mut last = Stage::new(count);
-    for lap in 0..*FINAL_LAPS.end() {
-        if lap >= *FINAL_LAPS.start() && last.elapsed_us >= FINAL_US {
+    while last.laps < FEWEST_LAPS || last.elapsed_us < rules.final_us {
+        last.lap(track, &field, &mut shuffler)?;
+        last.rank(&mut field);
+        if !is_exhaustive && last.is_settled(&field) {
             break;
         }
-        last.lap(track, &field, &mut shuffler)?;
     }
     let timing = |entrant| Timing { heat_us: heat.mean_us(entrant), final_us: last.mean_us(entrant) };
     Ok((0..count).map(timing).collect())
 }
 
 struct Stage {
-    /// For each entrant, the sum of its times and the number of its rounds.
-    totals: Vec<(f64, u32)>,
+    /// For each entrant, its time in each lap that it ran.
+    times: Vec<Vec<f64>>,
+    laps: usize,
     elapsed_us: f64,
 }
 
 impl Stage {
     fn new(count: usize) -> Self {
-        Self { totals: vec![(0.0, 0); count], elapsed_us: 0.0 }
+        Self { times: vec![Vec::new(); count], laps: 0, elapsed_us: 0.0 }
     }
 
-    fn lap(&mut self, track: &mut impl Track, field: &[usize], shuffler: &mut fastrand::Rng) -> Result<()> {
+    fn lap<T: Track>(
+        &mut self,
+        track: &mut T,
+        field: &[usize],
+        shuffler: &mut fastrand::Rng,
+    ) -> Result<(), T::Error> {
         let mut order = field.to_vec();
         shuffler.shuffle(&mut order);
         for (us, entrant) in track.lap(&order)?.into_iter().zip(order) {
-            let (sum, rounds) = &mut self.totals[entrant];
-            *sum += us;
-            *rounds += 1;
+            self.times[entrant].push(us);
             self.elapsed_us += us.max(ROUND_US);
         }
+        self.laps += 1;
         Ok(())
     }
 
     fn mean_us(&self, entrant: usize) -> Option<f64> {
-        let (sum, rounds) = self.totals[entrant];
-        (rounds > 0).then(|| sum / f64::from(rounds))
+        Some(&self.times[entrant]).filter(|times| !times.is_empty()).map(|times| mean(times))
     }
+
+    fn rank(&self, field: &mut [usize]) {
+        field.sort_by(|&one, &other| mean(&self.times[one]).total_cmp(&mean(&self.times[other])));
+    }
+
+    /// Compares within each lap, where the clock is much the same for all. `field` is ranked.
+    fn is_settled(&self, field: &[usize]) -> bool {
+        let leader = &self.times[field[0]];
+        let is_no_threat = |&entrant: &usize| {
+            let gaps: Vec<_> = self.times[entrant].iter().zip(leader).map(|(own, best)| own - best).collect();
+            let (gap, laps) = (mean(&gaps), gaps.len() as f64);
+            let variance = gaps.iter().map(|it| (it - gap).powi(2)).sum::<f64>() / (laps - 1.0);
+            gap - 2.5 * (variance / laps).sqrt() > -NEGLIGIBLE * mean(leader)
+        };
+        self.laps >= SETTLING_LAPS && self.elapsed_us >= SETTLING_US && field[1..].iter().all(is_no_threat)
+    }
+}
+
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
 }
 
 #[cfg(test)]
 mod tests {
+    use std::convert::Infallible;
+
     use super::*;
-    use crate::error::error;
 
     /// A device whose entrants have known times, stretched by a clock that depends on the time of day.
     struct Scripted<Clock> {
@@ -121,12 +196,14 @@ mod tests {
         }
 
         fn race(&mut self, seeded: &[usize]) -> Vec<Timing> {
-            race(self, self.true_us.len(), seeded).unwrap()
+            race(self, &Rules::new(self.true_us.len(), seeded.to_vec(), false, None)).unwrap()
         }
     }
 
     impl<Clock: Fn(f64) -> f64> Track for Scripted<Clock> {
-        fn lap(&mut self, order: &[usize]) -> Result<Vec<f64>> {
+        type Error = Infallible;
+
+        fn lap(&mut self, order: &[usize]) -> Result<Vec<f64>, Infallible> {
             let round = |&entrant: &usize| {
                 let us = self.true_us[entrant] * (self.slowdown)(self.now_us);
                 self.now_us += us.max(ROUND_US);
@@ -195,8 +272,8 @@ mod tests {
     }
 
     #[test]
-    fn forty_entrants_take_two_seconds_or_three_if_calls_are_long() {
-        for (us, limit_us) in [(5.0, 2e6), (3_500.0, 2e6), (30_000.0, 3e6)] {
+    fn forty_entrants_take_a_second_or_three_if_calls_are_long() {
+        for (us, limit_us) in [(5.0, 1e6), (3_500.0, 1e6), (30_000.0, 3.2e6)] {
             let mut device = Scripted::new(close_field(11, us), |_| 1.0);
             assert_eq!(winner(&device.race(&[0])), 11);
             assert!(device.now_us < limit_us, "calls of {us} µs took {} µs", device.now_us);
@@ -204,14 +281,43 @@ mod tests {
     }
 
     #[test]
-    fn a_device_error_ends_the_race() {
-        struct Broken;
-        impl Track for Broken {
-            fn lap(&mut self, _: &[usize]) -> Result<Vec<f64>> {
-                Err(error!(Driver, "illegal address"))
-            }
+    fn a_final_goes_on_only_while_noise_hides_the_winner() {
+        let length = |noise: f64| {
+            let jitter = |now: f64| 1.0 + noise * fastrand::Rng::with_seed(now as u64).fork().f64();
+            let mut device = Scripted::new(vec![500.0, 501.0, 502.0], jitter);
+            device.race(&[0]);
+            device.now_us - WARM_UP_US
+        };
+        assert!(length(0.002) < 1.1 * SETTLING_US && length(0.1) >= FINAL_US);
+    }
+
+    #[test]
+    fn a_hurried_race_fits_the_time_that_is_left() {
+        for is_exhaustive in [false, true] {
+            let mut device = Scripted::new(close_field(11, 500.0), |_| 1.0);
+            let rules = Rules::new(40, vec![0], is_exhaustive, Some(Duration::from_millis(500)));
+            assert_eq!(winner(&race(&mut device, &rules).unwrap()), 11);
+            assert!(rules.is_hurried && device.now_us < 650_000.0, "{}", device.now_us);
         }
-        assert_eq!(race(&mut Broken, 3, &[0]).unwrap_err().to_string(), "illegal address");
-        assert_eq!(race(&mut Broken, 0, &[]).unwrap(), []);
+    }
+
+    #[test]
+    fn the_usual_race_lands_near_the_exhaustive_one_in_a_quarter_of_its_time() {
+        for seed in 0..50 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let true_us: Vec<_> = (0..30).map(|_| 500.0 * (1.0 + 0.3 * random.f64().powi(2))).collect();
+            let clock = |now: f64| {
+                1.0 + 0.05 * (now / 25_000.0).sin() + 0.02 * fastrand::Rng::with_seed(now as u64).fork().f64()
+            };
+            let [(usual_us, usual_took), (best_us, took)] = [false, true].map(|is_exhaustive| {
+                let mut device = Scripted::new(true_us.clone(), clock);
+                let timings = race(&mut device, &Rules::new(30, vec![0], is_exhaustive, None)).unwrap();
+                (true_us[winner(&timings)], device.now_us)
+            });
+            assert!(
+                usual_us < 1.02 * best_us && usual_took < took / 4.0,
+                "seed {seed}: {usual_us}, {best_us}"
+            );
+        }
     }
 }

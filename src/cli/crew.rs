@@ -1,0 +1,60 @@
+//! The worker processes on the GPUs that `--gpu` names.
+
+use super::{nvrtc, options::Options};
+use crate::{
+    cuda::{Compiler, driver_version},
+    db::Machine,
+    error::Result,
+    tune::{GpuFacts, Toolchain, Worker},
+};
+
+/// At least one worker. Their GPUs are of one model, as a record is of one.
+pub struct Crew {
+    pub workers: Vec<Worker>,
+    pub toolchain: Toolchain<'static>,
+    pub machine: Machine,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Size {
+    One,
+    All,
+}
+
+impl Crew {
+    /// The inner error says why no such GPU is here.
+    pub fn gather(options: &Options, size: Size) -> Result<Result<Self>> {
+        let is_wanted =
+            |it: &GpuFacts| options.gpu.as_ref().is_none_or(|name| name.describes(it.arch, &it.name));
+        let mut found = Worker::start_all(&options.own_command, |it| size == Size::One && is_wanted(it))?;
+        let describe = |(ordinal, worker): (usize, &Result<Worker>)| match worker.as_ref().map(Worker::facts)
+        {
+            Ok(facts) => format!("GPU {ordinal} is {}, {}", facts.name, facts.arch),
+            Err(cause) => format!("GPU {ordinal}: {cause}"),
+        };
+        let descriptions: Vec<_> = found.iter().enumerate().map(describe).collect();
+        let Some(first) = found.iter().flatten().map(Worker::facts).find(|it| is_wanted(it)).cloned() else {
+            return Ok(Err(match (found.swap_remove(0), &options.gpu) {
+                (Err(cause), name) if descriptions.len() == 1 || name.is_none() => cause,
+                (_, name) => name.as_ref().expect("any GPU would have done").absence(&descriptions),
+            }));
+        };
+
+        let mut workers = Vec::new();
+        for (worker, description) in found.into_iter().zip(descriptions) {
+            match worker {
+                _ if size == Size::One && !workers.is_empty() => {}
+                Ok(it) if (&it.facts().name, it.facts().target()) == (&first.name, first.target()) => {
+                    workers.push(it)
+                }
+                Ok(it) if !is_wanted(it.facts()) => {}
+                Ok(_) => tracing::warn!("{description}, unlike {}; tune it in a run of its own", first.name),
+                Err(_) => tracing::warn!("going on without {description}"),
+            }
+        }
+        let toolchain =
+            nvrtc::toolchain(driver_version().map_or_else(|_| Compiler::load(), Compiler::for_driver))?;
+        let machine = Machine::new(&first.name, first.target(), toolchain.compiler.version());
+        Ok(Ok(Self { workers, toolchain, machine }))
+    }
+}

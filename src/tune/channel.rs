@@ -1,0 +1,84 @@
+//! What the tuner and a worker say to each other, over a socket that is the worker's standard input.
+//!
+//! The worker opens with a [`Hello`]. Then it answers each [`Request`] with a `Result<_, Rejection>`.
+//! A message is a count of parts, and each part after its length: JSON, then any attachments.
+
+use std::{
+    io::{self, Read, Write},
+    os::unix::net::UnixStream,
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::serve::GpuFacts;
+use crate::{files::as_text, kernels::Config, problem::DType, render::templates_hash, workload::Workload};
+
+/// Makes a process a worker, and holds its GPU's ordinal.
+pub const WORKER_VARIABLE: &str = "SDPA_TUNE_WORKER";
+
+#[derive(Serialize, Deserialize)]
+pub struct Hello {
+    /// The worker's [`release`].
+    pub release: String,
+    pub gpu_count: usize,
+    /// Or why it cannot be used.
+    pub gpu: Result<GpuFacts, String>,
+}
+
+/// Both sides plan every call for themselves, so they must be of one build.
+pub fn release() -> String {
+    format!("{} with templates {}", env!("CARGO_PKG_VERSION"), templates_hash())
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Start on a job's inputs and reference, in the background. Its own mask is attached.
+    Prepare { workload: Workload, own_mask: Option<MaskLayout> },
+    /// Wait for that job, and make it the present one.
+    Take,
+    /// Put the present job on the GPU afresh, with no entrants. The inspector's cubin is attached, and
+    /// for a backward job those of the forward call's default config.
+    Open,
+    /// Check a candidate, whose cubins are attached. If it is right, it is the next entrant.
+    Enter(#[serde(with = "as_text")] Config),
+    /// Time one round of each of these entrants.
+    Lap(Vec<usize>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct MaskLayout {
+    #[serde(with = "as_text")]
+    pub dtype: DType,
+    pub strides: [u64; 4],
+}
+
+pub fn send(mut socket: &UnixStream, message: &impl Serialize, attachments: &[&[u8]]) -> io::Result<()> {
+    let json = serde_json::to_vec(message)?;
+    socket.write_all(&(1 + attachments.len() as u64).to_le_bytes())?;
+    for part in [&json[..]].iter().chain(attachments) {
+        socket.write_all(&(part.len() as u64).to_le_bytes())?;
+        socket.write_all(part)?;
+    }
+    Ok(())
+}
+
+/// A message and its attachments.
+pub fn receive<T: DeserializeOwned>(socket: &UnixStream) -> io::Result<(T, Vec<Vec<u8>>)> {
+    let count = read_number(socket)?;
+    let message = serde_json::from_slice(&read_part(socket)?)?;
+    Ok((message, (1..count).map(|_| read_part(socket)).collect::<io::Result<_>>()?))
+}
+
+fn read_part(socket: &UnixStream) -> io::Result<Vec<u8>> {
+    let (length, mut part) = (read_number(socket)?, Vec::new());
+    if socket.take(length).read_to_end(&mut part)? as u64 != length {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(part)
+}
+
+fn read_number(mut socket: &UnixStream) -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    socket.read_exact(&mut bytes)?;
+    Ok(u64::from_le_bytes(bytes))
+}

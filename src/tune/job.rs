@@ -1,0 +1,140 @@
+//! A problem, and what to race on it.
+
+use std::time::Duration;
+
+use crate::{
+    arch::Target,
+    db::Search,
+    error::{Result, ensure},
+    kernels::{self, Config},
+    plan::Program,
+    problem::{Layout, Problem},
+    verify::{Expected, HostTensor, Inputs, forward_program},
+    workload::Workload,
+};
+
+const INPUT_SEED: u64 = 1;
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub workload: Workload,
+    /// A mask tensor that stands in for the workload's.
+    pub own_mask: Option<HostTensor>,
+    /// These are timed whatever the budget, and even if they spill. The first is sure to be in the final.
+    pub starters: Vec<Config>,
+    /// A partial search has only the starters, and all of them are in the final.
+    pub search: Search,
+}
+
+/// A job's inputs and their reference.
+pub struct Prepared {
+    pub inputs: Inputs,
+    pub expected: Expected,
+}
+
+impl Job {
+    /// With nothing to race yet.
+    pub fn new(workload: Workload) -> Self {
+        Self { workload, own_mask: None, starters: Vec::new(), search: Search::Partial }
+    }
+
+    pub fn problem(&self) -> Result<Problem> {
+        let problem = self.workload.problem()?;
+        Ok(Problem { mask: self.own_mask.as_ref().map(|mask| *mask.layout()).or(problem.mask), ..problem })
+    }
+
+    /// The call that gives a backward problem its output and row statistics.
+    pub(super) fn forward_program(&self, target: &Target) -> Result<Option<Program>> {
+        forward_program(&self.problem()?, target)
+    }
+
+    pub fn inputs(&self) -> Result<Inputs> {
+        let inputs = Inputs::of_workload(&self.workload, INPUT_SEED)?;
+        Ok(Inputs { problem: self.problem()?, mask: self.own_mask.clone().or(inputs.mask), ..inputs })
+    }
+
+    /// Tensors that the GPU cannot hold are refused before they are made, as they might exhaust the
+    /// host's memory first.
+    pub(super) fn prepare(&self, gpu_bytes: u64) -> Result<Prepared> {
+        let Problem { q, k, v, out, mask, backward, .. } = self.problem()?;
+        let gradients = backward.into_iter().flat_map(|it| [it.out_grad, it.q_grad, it.k_grad, it.v_grad]);
+        let tensors: Vec<_> = [q, k, v, out].into_iter().chain(mask).chain(gradients).collect();
+        let bytes: u64 = tensors.iter().map(Layout::span_bytes).sum();
+        ensure!(
+            bytes <= gpu_bytes,
+            OutOfMemory,
+            "the tensors take {} MiB, and the GPU has {}",
+            bytes >> 20,
+            gpu_bytes >> 20
+        );
+        let inputs = self.inputs()?;
+        let expected = Expected::sampled_rows(&inputs);
+        Ok(Prepared { inputs, expected })
+    }
+
+    pub fn add_starter(&mut self, config: Config) {
+        if !self.starters.contains(&config) {
+            self.starters.push(config);
+        }
+    }
+
+    /// The starters, then the other candidates, those most like a starter first.
+    pub(super) fn configs(&self, target: &Target) -> Result<Vec<Config>> {
+        if self.search == Search::Partial {
+            return Ok(self.starters.clone());
+        }
+        let problem = self.problem()?;
+        let mut others = kernels::candidates(&problem, target)?;
+        others.retain(|config| !self.starters.contains(config));
+        others.sort_by_cached_key(|config| {
+            // So that a family with no starter has its turn too.
+            let own_default = config.family().default_config(&problem, target);
+            self.starters.iter().chain([&own_default]).filter_map(|known| knobs_apart(config, known)).min()
+        });
+        Ok([self.starters.clone(), others].concat())
+    }
+
+    /// How long the few calls of a check may take before they count as hanging.
+    pub(super) fn time_limit(&self) -> Duration {
+        // A thousandth of the rate of a good kernel, and no kernel that works is as slow.
+        const SLOWEST_FLOPS: f64 = 5e11;
+        Duration::from_secs_f64(5.0 + self.workload.flops() / SLOWEST_FLOPS)
+    }
+}
+
+/// `None` for configs of different families.
+fn knobs_apart(one: &Config, other: &Config) -> Option<usize> {
+    let differing = one.knobs().zip(other.knobs()).filter(|((_, one), (_, other))| one != other);
+    (one.family().name() == other.family().name()).then(|| differing.count())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{arch::Arch, error::ErrorKind, problem::DType};
+
+    #[test]
+    fn a_mask_past_the_gpus_memory_is_never_made() {
+        let job = |length| {
+            let workload = Workload::new(DType::Bf16, [1, 1, length, 8]);
+            Job::new(Workload { mask: "random".parse().unwrap(), ..workload })
+        };
+        let refusal = |length| job(length).prepare(80 << 30).err().map(|cause| cause.kind());
+        assert_eq!((refusal(64), refusal(1_000_000)), (None, Some(ErrorKind::OutOfMemory)));
+    }
+
+    #[test]
+    fn a_search_spreads_out_from_its_starters_and_leaves_nobody_out() {
+        let (workload, target) =
+            (Workload::new(DType::Bf16, [4, 16, 4096, 64]), Target::typical(Arch::SM_90));
+        let all = kernels::candidates(&workload.problem().unwrap(), &target).unwrap();
+        let mut hoppers = all.iter().filter(|it| it.family().name() == "hopper").cloned();
+        let starters = vec![hoppers.next().unwrap(), hoppers.next_back().unwrap()];
+        let job = Job { starters: starters.clone(), search: Search::Usual, ..Job::new(workload) };
+        let configs = job.configs(&target).unwrap();
+        assert!(configs.len() == all.len() && all.iter().all(|it| configs.contains(it)));
+        let nearest = |config| starters.iter().filter_map(|starter| knobs_apart(config, starter)).min();
+        let distances: Vec<_> = configs.iter().filter_map(nearest).collect();
+        assert!(distances.is_sorted() && distances[..3] == [0, 0, 1], "{distances:?}");
+    }
+}

@@ -1,0 +1,174 @@
+//! Runs jobs on the workers' GPUs, each taking the next when it is free.
+
+use std::{
+    collections::VecDeque,
+    iter,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+        mpsc::{self, Sender},
+    },
+    thread,
+    time::Instant,
+};
+
+use super::{
+    build::Toolchain,
+    contest::{Contest, Venue},
+    forge::{Forge, lock},
+    inspect,
+    job::Job,
+    neighbours::Neighbours,
+    outcome::Outcome,
+    schedule::{Limits, Schedule},
+    watch::Watch,
+    worker::{Setback, Worker},
+};
+use crate::{arch::Target, db::Search, error::Result, kernels, plan::Launch};
+
+/// The niceness of the threads that compile, so that those which keep a GPU fed never wait for a core.
+const COMPILING_NICENESS: i32 = 5;
+
+/// Hands outcomes to `finished` as they come, each with its job's index. The workers' GPUs are of one
+/// model. A job has no outcome if the budget ends before it does, or no GPU is left, which is an error.
+pub fn run(
+    workers: Vec<Worker>,
+    toolchain: Toolchain<'_>,
+    jobs: &[Job],
+    limits: Limits,
+    mut finished: impl FnMut(Vec<(usize, Outcome)>) -> Result<()>,
+) -> Result<()> {
+    let Some(target) = workers.first().map(|it| it.facts().target()).filter(|_| !jobs.is_empty()) else {
+        return Ok(());
+    };
+    let workers: Vec<_> = workers.into_iter().take(jobs.len()).collect();
+    let (gpus, _watch) = (workers.len(), Watch::start(&workers));
+    let inspector = toolchain.cache.compile(toolchain.compiler, inspect::SOURCE, target.arch)?;
+    let run = Run {
+        jobs,
+        target,
+        limits,
+        schedule: limits.budget.map(|budget| Schedule::new(budget, Instant::now(), jobs.len(), gpus)),
+        forge: Forge::new(toolchain),
+        inspector: &inspector.bytes,
+        waiting: Mutex::new((gpus..jobs.len()).collect()),
+        neighbours: Mutex::default(),
+        is_over: AtomicBool::new(false),
+    };
+    let kernels = Mutex::new((0..jobs.len()).flat_map(|index| run.kernels_of(index)));
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+
+    thread::scope(|scope| {
+        for _ in 0..cores.saturating_sub(gpus).max(1) {
+            scope.spawn(|| run.compile(iter::from_fn(|| lock(&kernels).next())));
+        }
+        let ((sender, outcomes), run) = (mpsc::channel(), &run);
+        let drive = |(first, worker)| {
+            let sender = sender.clone();
+            scope.spawn(move || run.drive(worker, first, &sender))
+        };
+        let drivers: Vec<_> = workers.into_iter().enumerate().map(drive).collect();
+        drop(sender);
+
+        // All that have come in at once, as storing them may take longer than the next one does.
+        let handed = outcomes
+            .iter()
+            .try_for_each(|one| finished(iter::once(one).chain(outcomes.try_iter()).collect()));
+        run.is_over.store(true, Ordering::Relaxed);
+        let ends =
+            drivers.into_iter().map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        let loss = ends.filter_map(Result::err).last();
+        handed.and(loss.filter(|_| !lock(&run.waiting).is_empty()).map_or(Ok(()), Err))
+    })
+}
+
+struct Run<'a> {
+    jobs: &'a [Job],
+    target: Target,
+    limits: Limits,
+    schedule: Option<Schedule>,
+    forge: Forge<'a>,
+    inspector: &'a [u8],
+    /// The jobs that no GPU has taken.
+    waiting: Mutex<VecDeque<usize>>,
+    neighbours: Mutex<Neighbours>,
+    is_over: AtomicBool,
+}
+
+impl Run<'_> {
+    /// Each with the moment that it is needed by. What cannot be planned is the contest's to report.
+    fn kernels_of(&self, index: usize) -> Vec<(Launch, Option<Instant>)> {
+        let (job, target) = (&self.jobs[index], &self.target);
+        let end = self.schedule.map(|schedule| schedule.end);
+        let closes = self.schedule.map(|schedule| schedule.slot(index).closes);
+        let forward = job.forward_program(target).ok().flatten().map(|program| (program, end));
+        let candidates =
+            job.configs(target).into_iter().flatten().enumerate().filter_map(|(place, config)| {
+                let program = kernels::program(&job.problem().ok()?, &config, target).ok()?;
+                Some((program, if place < job.starters.len() { end } else { closes }))
+            });
+        let mut kernels = Vec::new();
+        for (program, needed_by) in forward.into_iter().chain(candidates) {
+            kernels.extend(program.launches().map(|launch| (launch.clone(), needed_by)));
+        }
+        kernels
+    }
+
+    fn compile(&self, kernels: impl Iterator<Item = (Launch, Option<Instant>)>) {
+        // On Linux this is the thread's alone. Without it the search is only slower.
+        let _ = rustix::process::nice(COMPILING_NICENESS);
+        for (launch, needed_by) in kernels.take_while(|_| !self.is_over.load(Ordering::Relaxed)) {
+            self.forge.compile_ahead(&launch, needed_by);
+        }
+    }
+
+    /// Keeps one GPU busy, starting with the job at `first`. An error means that the GPU is lost.
+    fn drive(&self, mut worker: Worker, first: usize, outcomes: &Sender<(usize, Outcome)>) -> Result<()> {
+        worker.deadline = self.schedule.map(|schedule| schedule.end);
+        let take = || lock(&self.waiting).pop_front();
+        let mut present = Some(first);
+        while let Some(index) = present.filter(|_| !self.is_over.load(Ordering::Relaxed)) {
+            let next = take();
+            let outcome = match self.contest(&mut worker, index, next) {
+                Ok(outcome) => outcome,
+                Err(Setback::Rejected(rejection)) => Outcome::forfeit(&self.jobs[index].starters, &rejection),
+                Err(Setback::OutOfTime) => break,
+                Err(Setback::GpuLost(cause)) => {
+                    tracing::warn!("{cause}");
+                    next.into_iter().chain([index]).for_each(|index| lock(&self.waiting).push_front(index));
+                    return Err(cause);
+                }
+            };
+            // The listener goes only after all the drivers.
+            let _ = outcomes.send((index, outcome));
+            present = next.or_else(take);
+        }
+        Ok(())
+    }
+
+    fn contest(&self, worker: &mut Worker, index: usize, next: Option<usize>) -> Result<Outcome, Setback> {
+        let (mut job, start) = (self.jobs[index].clone(), Instant::now());
+        let problem = job.problem()?;
+        if job.search != Search::Partial {
+            let winners = lock(&self.neighbours).nearest(&problem, &self.target);
+            winners.into_iter().for_each(|config| job.add_starter(config));
+        }
+        worker.turn_to((index, &job), next.map(|next| (next, &self.jobs[next])))?;
+        let waited = start.elapsed();
+        let venue = Venue {
+            worker,
+            job: (index, &job),
+            next: next.map(|next| (next, &self.jobs[next])),
+            inspector: self.inspector,
+            time_limit: self.limits.candidate.unwrap_or_else(|| job.time_limit()),
+        };
+        let outcome =
+            Contest::new(venue, &self.forge, self.schedule.map(|schedule| schedule.slot(index)))?.run()?;
+        if let Some(&(winner, _)) = outcome.finalists().first() {
+            lock(&self.neighbours).add(&problem, winner.clone(), &self.target);
+        }
+        let ran = start.elapsed() - waited;
+        tracing::info!("{}: waited {waited:.2?} for the reference, then ran for {ran:.2?}", job.workload);
+        Ok(outcome)
+    }
+}
