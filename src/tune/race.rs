@@ -24,11 +24,12 @@ const FINALISTS: usize = 5;
 /// How far behind the leader an entrant may be after each lap of the heat. Means settle as laps add up.
 const MARGINS: [f64; 8] = [1.30, 1.18, 1.12, 1.09, 1.07, 1.06, 1.05, 1.04];
 const FEWEST_LAPS: usize = 4;
-/// A final ends early, after at least so many laps and so long, once nobody can be this much faster
-/// than the leader.
+/// After so many laps and so long, a finalist retires once it cannot be faster than the leader by more
+/// than a negligible share, within so many standard errors.
 const SETTLING_LAPS: usize = 8;
 const SETTLING_US: f64 = 200_000.0;
 const NEGLIGIBLE: f64 = 0.005;
+const STANDARD_ERRORS: f64 = 3.0;
 
 /// What the race needs of a device.
 pub trait Track {
@@ -111,16 +112,37 @@ pub fn race<T: Track>(track: &mut T, rules: &Rules) -> Result<Vec<Timing>, T::Er
     field.truncate(FINALISTS);
     field.extend(seeded);
 
-    let mut last = Stage::new(count);
+    let finals = run_final(track, rules, field, &mut shuffler)?;
+    let timing = |(entrant, final_us)| Timing { heat_us: heat.mean_us(entrant), final_us };
+    Ok(finals.into_iter().enumerate().map(timing).collect())
+}
+
+/// Each finalist's time. Those that are no threat retire, which leaves the laps to the close ones.
+fn run_final<T: Track>(
+    track: &mut T,
+    rules: &Rules,
+    mut field: Vec<usize>,
+    shuffler: &mut fastrand::Rng,
+) -> Result<Vec<Option<f64>>, T::Error> {
+    let (mut last, mut retired) = (Stage::new(rules.count), Vec::new());
     while last.laps < FEWEST_LAPS || last.elapsed_us < rules.final_us {
-        last.lap(track, &field, &mut shuffler)?;
+        last.lap(track, &field, shuffler)?;
         last.rank(&mut field);
-        if !is_exhaustive && last.is_settled(&field) {
-            break;
+        if !rules.is_exhaustive && last.laps >= SETTLING_LAPS && last.elapsed_us >= SETTLING_US {
+            let leader = field[0];
+            let beaten = field.extract_if(1.., |&mut entrant| !last.is_threat(entrant, leader));
+            retired.extend(beaten.map(|it| (it, leader, mean(&last.times[it]) / mean(&last.times[leader]))));
+            if field.len() == 1 {
+                break;
+            }
         }
     }
-    let timing = |entrant| Timing { heat_us: heat.mean_us(entrant), final_us: last.mean_us(entrant) };
-    Ok((0..count).map(timing).collect())
+    let mut times: Vec<_> = (0..rules.count).map(|entrant| last.mean_us(entrant)).collect();
+    // The clock has moved on since, so each keeps its distance from the one that beat it.
+    for (entrant, leader, ratio) in retired.into_iter().rev() {
+        times[entrant] = times[leader].map(|us| us * ratio);
+    }
+    Ok(times)
 }
 
 struct Stage {
@@ -159,16 +181,13 @@ impl Stage {
         field.sort_by(|&one, &other| mean(&self.times[one]).total_cmp(&mean(&self.times[other])));
     }
 
-    /// Compares within each lap, where the clock is much the same for all. `field` is ranked.
-    fn is_settled(&self, field: &[usize]) -> bool {
-        let leader = &self.times[field[0]];
-        let is_no_threat = |&entrant: &usize| {
-            let gaps: Vec<_> = self.times[entrant].iter().zip(leader).map(|(own, best)| own - best).collect();
-            let (gap, laps) = (mean(&gaps), gaps.len() as f64);
-            let variance = gaps.iter().map(|it| (it - gap).powi(2)).sum::<f64>() / (laps - 1.0);
-            gap - 2.5 * (variance / laps).sqrt() > -NEGLIGIBLE * mean(leader)
-        };
-        self.laps >= SETTLING_LAPS && self.elapsed_us >= SETTLING_US && field[1..].iter().all(is_no_threat)
+    /// Compares within each lap, where the clock is much the same for both.
+    fn is_threat(&self, entrant: usize, leader: usize) -> bool {
+        let (own, best) = (&self.times[entrant], &self.times[leader]);
+        let gaps: Vec<_> = own.iter().zip(best).map(|(own, best)| own - best).collect();
+        let (gap, laps) = (mean(&gaps), gaps.len() as f64);
+        let variance = gaps.iter().map(|it| (it - gap).powi(2)).sum::<f64>() / (laps - 1.0);
+        gap - STANDARD_ERRORS * (variance / laps).sqrt() < -NEGLIGIBLE * mean(best)
     }
 }
 
@@ -289,6 +308,20 @@ mod tests {
             device.now_us - WARM_UP_US
         };
         assert!(length(0.002) < 1.1 * SETTLING_US && length(0.1) >= FINAL_US);
+    }
+
+    #[test]
+    fn a_finalist_that_retires_before_the_clock_drops_is_still_behind() {
+        let clock = |now: f64| {
+            let jitter = 0.04 * fastrand::Rng::with_seed(now as u64).fork().f64();
+            jitter + if now < WARM_UP_US + 1.2 * SETTLING_US { 1.0 } else { 1.3 }
+        };
+        let mut device = Scripted::new(vec![500.0, 500.0, 550.0], clock);
+        let times: Vec<_> = device.race(&[0]).iter().map(|timing| timing.final_us.unwrap()).collect();
+        assert!(
+            device.rounds[2] < device.rounds[1] && (1.08..1.12).contains(&(times[2] / times[1])),
+            "{times:?}"
+        );
     }
 
     #[test]

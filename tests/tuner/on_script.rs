@@ -124,7 +124,7 @@ fn each_bad_candidate_costs_only_itself() {
 
     let record = sandbox.records("user.toml").remove(0);
     assert_eq!((record.time_us, record.runner_up_us), (60.0, Some(70.0)));
-    assert_eq!(record.default_us, run.candidate(0, &SOUND[0])["final_us"].as_f64());
+    assert!((100.0..140.0).contains(&record.default_us.unwrap()));
     assert_eq!(
         (record.candidates.timed as usize, record.candidates.search),
         (SOUND.len() - 4, Search::Usual)
