@@ -2,6 +2,7 @@
 
 use proptest::{array, option, prelude::*, sample::select};
 
+use super::inputs::written;
 use crate::{
     arch::{Arch, Target},
     error::{ErrorKind, Result},
@@ -10,11 +11,18 @@ use crate::{
     problem::{
         Causal,
         DType::{Bf16, Bool, F8E4M3, F8E5M2, F16, F32},
-        Operand, Problem,
+        Operand, Problem, ProblemBuilder, Weights,
     },
 };
 
-const OPERANDS: [Operand; 5] = [Operand::Q, Operand::K, Operand::V, Operand::Out, Operand::Mask];
+/// Pairs of one shape. Only the first of each may be broadcast.
+const OPERANDS: [(Operand, Operand); 5] = [
+    (Operand::Q, Operand::QGrad),
+    (Operand::K, Operand::KGrad),
+    (Operand::V, Operand::VGrad),
+    (Operand::OutGrad, Operand::Out),
+    (Operand::Mask, Operand::MaskGrad),
+];
 
 /// Empty, tiny, or beside a power of two up to `2^bits`.
 fn count(bits: u32) -> impl Strategy<Value = usize> {
@@ -30,10 +38,55 @@ fn head_dim() -> impl Strategy<Value = usize> {
     prop_oneof![2 => (1..=32_usize).prop_map(|eights| 8 * eights), 1 => 0..=1024_usize, 1 => count(10)]
 }
 
-/// Which axes are broadcast, and an alignment. Mostly what the fastest kernels need.
+/// Mostly what the fastest kernels need.
+fn alignment() -> impl Strategy<Value = usize> {
+    prop_oneof![24 => Just(16), 1 => select(&[1, 2, 4, 8])]
+}
+
+/// Which axes are broadcast, and an alignment.
 fn storage() -> impl Strategy<Value = ([bool; 4], usize)> {
     let broadcast = [0.3, 0.3, 0.2, 0.05].map(proptest::bool::weighted);
-    (broadcast, prop_oneof![12 => Just(16), 1 => select(&[1, 2, 4, 8])])
+    (broadcast, alignment())
+}
+
+/// What training adds to a problem.
+#[derive(Clone, Copy, Debug)]
+struct Training {
+    backward: bool,
+    deterministic: bool,
+    dropout: f32,
+    weights: Option<Weights>,
+    /// The axes that a float mask's gradient is summed over.
+    mask_grad: Option<[bool; 4]>,
+}
+
+impl Training {
+    fn add_to(self, mut builder: ProblemBuilder) -> ProblemBuilder {
+        builder = if self.backward { builder.backward() } else { builder };
+        builder = if self.deterministic { builder.deterministic() } else { builder };
+        self.weights.into_iter().fold(builder.dropout(self.dropout), ProblemBuilder::weights)
+    }
+}
+
+prop_compose! {
+    fn training()(
+        (backward, deterministic) in (any::<bool>(), any::<bool>()),
+        dropout in select(&[0.0, 0.0, 0.0, 0.1, 1.0]),
+        weights in option::weighted(0.15, select(&[Weights::PerHead, Weights::Averaged])),
+        mask_grad in option::weighted(0.4, any::<[bool; 4]>()),
+    ) -> Training {
+        Training { backward, deterministic, dropout, weights, mask_grad }
+    }
+}
+
+/// Row-major, with stride 0 on the `broadcast` axes.
+fn strides(shape: [usize; 4], broadcast: [bool; 4]) -> [usize; 4] {
+    let (mut strides, mut stride) = ([0; 4], 1_usize);
+    for axis in (0..4).rev().filter(|&axis| !broadcast[axis]) {
+        strides[axis] = stride;
+        stride = stride.saturating_mul(shape[axis]);
+    }
+    strides
 }
 
 prop_compose! {
@@ -46,7 +99,8 @@ prop_compose! {
         causal in option::of(select(&[Causal::TopLeft, Causal::BottomRight])),
         window in option::weighted(0.3, (count(31), count(31))),
         (key_lengths, softcap) in (any::<bool>(), any::<bool>()),
-        storages in array::uniform5(storage()),
+        (storages, alignments) in (array::uniform5(storage()), array::uniform5(alignment())),
+        training in training(),
     ) -> Result<Problem> {
         let mut builder = Problem::builder(dtype, [batch, heads_kv * groups[0] * groups[1], len_q, dim])
             .heads_k_and_v(heads_kv, heads_kv * groups[1])
@@ -68,15 +122,15 @@ prop_compose! {
             [batch, heads, len_q, dim_v],
             [batch, heads, len_q, len_k],
         ];
-        for ((operand, shape), (broadcast, alignment)) in OPERANDS.into_iter().zip(shapes).zip(storages) {
-            let (mut strides, mut stride) = ([0; 4], 1_usize);
-            for axis in (0..4).rev().filter(|&axis| operand == Operand::Out || !broadcast[axis]) {
-                strides[axis] = stride;
-                stride = stride.saturating_mul(shape[axis]);
-            }
-            builder = builder.strides(operand, strides).alignment(operand, alignment);
+        for (index, (read, written)) in OPERANDS.into_iter().enumerate() {
+            let (broadcast, alignment) = storages[index];
+            builder = builder.strides(read, strides(shapes[index], broadcast)).alignment(read, alignment);
+            builder = builder.alignment(written, alignments[index]);
         }
-        builder.build()
+        if let Some(summed) = training.mask_grad.filter(|_| mask.is_some_and(|index| index > 0)) {
+            builder = builder.mask_grad(std::array::from_fn(|axis| if summed[axis] { 1 } else { shapes[4][axis] }));
+        }
+        training.add_to(builder).build()
     }
 }
 
@@ -123,7 +177,9 @@ fn fits_a_gpu(problem: &Problem) -> bool {
     };
     let mask_rows =
         problem.mask.filter(|it| !it.is_empty()).map_or(0, |it| distinct_rows(it.sizes, it.strides));
-    problem.out.span_bytes() < 1 << 39 && mask_rows * u64::from(problem.len_k().div_ceil(512)) < 1 << 31
+    let written_bytes: u64 = written(problem).map(|(_, layout)| layout.span_bytes()).sum();
+    written_bytes.max(problem.out.span_bytes()) < 1 << 39
+        && mask_rows * u64::from(problem.len_k().div_ceil(512)) < 1 << 31
 }
 
 fn assert_defaults_are_legal(problem: &Problem, target: &Target) {
