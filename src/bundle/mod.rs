@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     arch::Arch,
+    cuda::Version,
     db::{self, Database},
     error::{Error, Result, ensure, error},
     files,
@@ -147,6 +148,22 @@ impl Bundle {
         })
     }
 
+    /// Refuses a bundle with kernels for `arch` that this driver is too old to load.
+    pub fn check_driver(&self, arch: Arch, driver: Version) -> Result<()> {
+        for Listing { nvrtc, .. } in self.listings().filter(|listing| listing.identity.arch == arch) {
+            let major = nvrtc.split('.').next().and_then(|major| major.parse::<u32>().ok());
+            ensure!(
+                major.is_none_or(|major| major <= driver.major),
+                Unavailable,
+                "{} has kernels from NVRTC {nvrtc}, which a CUDA {driver} driver cannot run; upgrade the \
+                 driver, or build the bundle anew with SDPA_TUNE_NVRTC at an NVRTC {}",
+                self.name,
+                driver.major
+            );
+        }
+        Ok(())
+    }
+
     /// The error for a kernel of `problem` that is not here, and cannot be compiled because of `cause`.
     pub fn miss(&self, launch: &Launch, problem: &Problem, cause: &Error) -> Error {
         let Identity { arch, name, constants } = Identity::of(launch);
@@ -175,9 +192,14 @@ impl Bundle {
         files::write_atomically(path, &self.to_bytes()?)
     }
 
-    /// Only a bundle is, so that a slip of the hand costs no database.
+    /// Only a sound bundle is, so that a slip of the hand costs no database or other archive.
     pub fn check_replaceable(path: &Path) -> Result<()> {
-        files::check_replaceable(path, &MAGIC, "bundle")
+        files::check_replaceable(path, &MAGIC, "bundle")?;
+        if path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0) {
+            Self::read(path)
+                .map_err(|cause| error!(File, "{cause}. It is left as it is: remove it first"))?;
+        }
+        Ok(())
     }
 
     /// Checks the whole file against its checksum, and unpacks no cubin. `name` is for errors.

@@ -179,3 +179,12 @@ fn a_shape_outlives_a_retired_knob() {
     shape.config += " bygone=3 forgotten";
     assert_eq!(shape.config().unwrap(), config);
 }
+
+#[test]
+fn a_driver_that_is_too_old_is_told_both_versions() {
+    let (bundle, [old, new]) = (bundle([0, 1, 2]), [12, 13].map(|major| Version::new(major, 4)));
+    let message = bundle.check_driver(Arch::SM_90, old).unwrap_err().to_string();
+    assert!(message.contains("NVRTC 13.0") && message.contains("CUDA 12.4"), "{message}");
+    bundle.check_driver(Arch::SM_90, new).unwrap();
+    bundle.check_driver("sm_89".parse().unwrap(), old).unwrap();
+}

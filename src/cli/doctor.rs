@@ -33,6 +33,9 @@ pub fn run(options: &Options) -> Result<()> {
         let name = path.display().to_string();
         let contents = |bundle: Bundle| {
             bundle.check_cubins()?;
+            if let Ok(device) = &device {
+                bundle.check_driver(device.target().arch, device.driver_version())?;
+            }
             if let Some(shape) = unserved_contents(&bundle).first() {
                 return Err(error!(File, "{name}: {shape}; run `sdpa-tune bundle --upgrade {name}`"));
             }

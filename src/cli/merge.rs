@@ -22,7 +22,11 @@ pub struct Arguments {
 pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     let (path, mut incoming) = (options.database_path()?, Database::default());
     for file in &arguments.files {
-        incoming.merge(&Database::read(file)?);
+        let database = Database::read(file)?;
+        if database.records().len() == 0 {
+            tracing::warn!("{} has no records", file.display());
+        }
+        incoming.merge(&database);
     }
     let (mut records, mut added, mut replaced) = (0, 0, 0);
     Database::update(&path, |database| {

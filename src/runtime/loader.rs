@@ -79,6 +79,10 @@ impl Loader {
                 Err(cause) if self.compiler().is_ok() => {
                     tracing::warn!("compiling in place of the bundle's: {cause}")
                 }
+                Err(cause) => {
+                    self.bundle.check_driver(kernel.arch, self.device.driver_version())?;
+                    return Err(cause);
+                }
                 loaded => return loaded,
             }
         }

@@ -130,7 +130,7 @@ fn a_damaged_bundle_is_named_and_left_alone() {
     let mut bytes = include_bytes!("../formats/bundle-1.bundle").to_vec();
     *bytes.iter_mut().nth_back(200).unwrap() ^= 4;
     fs::write(sandbox.path("bad"), &bytes).unwrap();
-    for flag in ["--list", "--verify", "--upgrade"] {
+    for flag in ["--list", "--verify", "--upgrade", "--out"] {
         sandbox.run(&format!("bundle {flag} bad")).refused("bad is not a sound bundle");
     }
     assert!(fs::read(sandbox.path("bad")).unwrap() == bytes);

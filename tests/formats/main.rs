@@ -7,7 +7,7 @@ use sdpa_tune::{
     ErrorKind, Result,
     internals::{
         arch::{Arch, Target},
-        bundle::Bundle,
+        bundle::{Bundle, Shape},
         db::{Database, Dispatcher, Record, Source},
         workload::{Workload, suite},
     },
@@ -228,4 +228,40 @@ fn loading_100_000_records_is_linear_and_warm_lookup_does_not_notice_them() {
     // Ten times, and then some for the processor's caches. Quadratic growth would be a hundred.
     assert!(many < 25 * few, "{few:?} and {many:?}");
     assert!(lookup < Duration::from_micros(1), "{lookup:?}");
+}
+
+#[test]
+fn a_bundle_of_500_shapes_and_kernels_opens_in_a_part_of_a_first_call() {
+    let mut bundle = Bundle::from_bytes(BUNDLE, "fixture").unwrap();
+    let shape = bundle.shapes().iter().find(|shape| shape.arch == Arch::SM_90).unwrap().clone();
+    let (config, launch) =
+        (shape.config().unwrap(), shape.programs().unwrap()[0].launches().next().unwrap().clone());
+    let record = bundle.database().records().next().unwrap().clone();
+    let numbered = |number: u32| {
+        let mut launch = launch.clone();
+        launch.kernel.constants.push(("NUMBER", number.into()));
+        launch
+    };
+    // Noise of the size that a cubin has when it is compressed.
+    let mut cubin = [0; 8 << 10];
+    for number in 0..500 {
+        let workload = Workload { len_k: 3000 + number, ..record.workload };
+        bundle.shapes_mut().insert(Shape::new(workload, Arch::SM_90, &workload.problem().unwrap(), &config));
+        bundle.database_mut().insert(Record { workload, ..record.clone() });
+        fastrand::fill(&mut cubin);
+        bundle.add(&numbered(number), &cubin, "13.0");
+    }
+    let bytes = bundle.to_bytes().unwrap();
+
+    let first_cubin = |bytes| {
+        let start = thread_time();
+        let bundle = Bundle::from_bytes(bytes, "large").unwrap();
+        let dispatcher = dispatcher(bundle.database()).with_packed(bundle.packed(Arch::SM_90));
+        dispatcher.lookup(&shape.problem().unwrap(), None).unwrap();
+        assert_eq!(bundle.cubin(&numbered(499)).unwrap().unwrap()[..], cubin);
+        thread_time() - start
+    };
+    let ready = vec![bytes; 5].into_iter().map(first_cubin).min().unwrap();
+    println!("the first cubin was ready after {ready:.1?}");
+    assert!(ready < Duration::from_millis(100));
 }

@@ -41,7 +41,7 @@ struct Section {
     facts: Vec<Fact>,
     charts: Vec<Chart>,
     rows: Vec<Row>,
-    rejections: Vec<Fact>,
+    rejections: Vec<Rejected>,
     /// Records that dispatch skips, and why.
     unusable: Vec<Fact>,
 }
@@ -50,6 +50,13 @@ struct Section {
 struct Fact {
     name: String,
     value: String,
+}
+
+#[derive(Serialize)]
+struct Rejected {
+    cause: String,
+    count: u64,
+    meaning: &'static str,
 }
 
 #[derive(Serialize)]
@@ -127,7 +134,7 @@ impl Section {
             }
         }
 
-        let mut facts = vec![Fact::new("shapes", rows.len())];
+        let mut facts = vec![Fact::new(if rows.len() == 1 { "shape" } else { "shapes" }, rows.len())];
         if let Some(most) = gains.iter().copied().reduce(f64::max) {
             let mean = (gains.iter().map(|gain| gain.ln()).sum::<f64>() / gains.len() as f64).exp();
             facts.push(Fact::new("mean gain over the default", format_args!("×{mean:.3}")));
@@ -149,7 +156,10 @@ impl Section {
             facts,
             charts: charts::all(&points)?,
             rows,
-            rejections: rejected.into_iter().map(|(cause, count)| Fact::new(cause, count)).collect(),
+            rejections: rejected
+                .into_iter()
+                .map(|(cause, count)| Rejected { cause: cause.clone(), count, meaning: meaning(cause) })
+                .collect(),
             unusable,
         })
     }
@@ -192,4 +202,20 @@ impl Row {
 
 fn gain(record: &Record) -> Option<f64> {
     Some(record.default_us? / record.time_us)
+}
+
+/// A file may name causes that this release does not know.
+fn meaning(cause: &str) -> &'static str {
+    match cause {
+        "unsupported" => "The config is illegal for the shape",
+        "spills" => "Its registers spill to memory",
+        "serialized" => "The assembler serialised its products, or ignored its register counts",
+        "out-of-memory" => "The GPU had too little free memory",
+        "does-not-compile" => "NVRTC refused it",
+        "wrong" => "Its result was too far from the reference",
+        "faults" => "It crashed the GPU's context",
+        "hangs" => "It ran past the time limit",
+        "failed" => "The driver refused to load or launch it",
+        _ => "",
+    }
 }
