@@ -2,6 +2,8 @@ from sdpa_tune._problem import Description
 
 __version__: str
 
+def command_line(own_command: list[str], arguments: list[str]) -> int: ...
+
 class Problem:
     def __init__(self, description: Description) -> None: ...
 

@@ -2,6 +2,8 @@
 
 mod problem;
 
+use std::ffi::OsString;
+
 use problem::Problem;
 use pyo3::{import_exception, prelude::*};
 use sdpa_tune::{ErrorKind, RawTensors, cudarc::driver::sys::CUstream};
@@ -117,9 +119,16 @@ impl MaskScan {
     }
 }
 
+/// The `sdpa-tune` command. `own_command` starts it afresh, as tuning does for its workers.
+#[pyfunction]
+fn command_line(python: Python<'_>, own_command: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    python.detach(|| sdpa_tune::hosted_command_line(own_command, arguments))
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_class::<Problem>()?;
     module.add_class::<Runtime>()?;
     module.add_class::<MaskScan>()?;

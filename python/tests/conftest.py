@@ -1,3 +1,5 @@
+import os
+import re
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +15,21 @@ from sdpa_tune.torch import _devices, _launch, stats  # noqa: E402
 
 if not torch.cuda.is_available():
     stand_in.install()
+
+# These compile most of the kernels, which the Rust tests check too.
+KERNEL_MODULES = ("test_scores", "test_masks", "test_layout")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """A run that is cut short has then covered what only these tests can."""
+    items.sort(key=lambda item: item.path.stem in KERNEL_MODULES)
+
+
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    """Tells of a failure at once, as a hang or a time limit would lose the summary."""
+    if report.failed and "PYTEST_XDIST_WORKER" not in os.environ:
+        lines = [line for line in report.longreprtext.splitlines() if re.match(r"E |\S+\.py:\d+", line)]
+        print(f"\nFAILED {report.nodeid}", *lines[-16:] or [report.longreprtext], sep="\n", flush=True)
 
 
 @pytest.fixture(autouse=True)
@@ -67,3 +84,11 @@ def launched(monkeypatch: pytest.MonkeyPatch) -> list[tuple[int, ...]]:
     monkeypatch.setattr(_devices, "plan", noting)
     monkeypatch.setattr(_launch, "_calls", {})
     return seen
+
+
+@pytest.fixture
+def compiler(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.TempPathFactory) -> None:
+    """No graph is left from another test, or on disk from other code."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    torch.compiler.reset()

@@ -118,7 +118,17 @@ def assert_near(
     half_factor = 2 if largest_gradient is None else 3
     factor, rounding = (4, 1e-5) if got.dtype == FP32 else (half_factor, torch.finfo(got.dtype).eps / 2)
     error, allowed = (got - exact).abs().max().item(), factor * theirs + rounding * largest
-    assert error <= allowed, f"{got.isnan().sum()} NaN in {tuple(got.shape)}"
+    assert error <= allowed, describe_error(got, exact, allowed)
+
+
+def describe_error(got: Tensor, exact: Tensor, allowed: float) -> str:
+    wrong = (~((got - exact).abs() <= allowed)).nonzero()
+    first = tuple(wrong[0].tolist())
+    return (
+        f"{len(wrong)} wrong and {got.isnan().sum()} NaN in {got.dtype} {tuple(got.shape)}, "
+        f"within {wrong.amin(0).tolist()} to {wrong.amax(0).tolist()}; "
+        f"at {first}, {got[first].item()} for {exact[first].item()}"
+    )
 
 
 def assert_right(got: Tensor, q: Tensor, *others: Any, **options: Any) -> None:
@@ -170,6 +180,8 @@ def check_training(
     exact, rounded = reference(torch.float64), reference(tensors[0].dtype)
     largest = max(it.abs().max().item() for it in exact[len(results) :])
     for index, (got, right, theirs) in enumerate(zip((*results, *grads), exact, rounded, strict=True)):
+        # A failure shows this.
+        print("checking", f"result {index}" if index < len(results) else f"gradient {index - len(results)}")
         assert torch.equal(got.isneginf(), right.isneginf())
         got, right, theirs = (it.masked_fill(right.isneginf(), 0) for it in (got, right, theirs))
         assert_near(got, right, theirs, largest if index >= len(results) else None)

@@ -168,6 +168,14 @@ def test_a_windowed_model_trains_with_no_copy_and_no_warning(dropout_p: float, l
     tensors = [q, k, v, out, band, None, *arrived, *grads]
     assert list(launched[1][: len(tensors)]) == [0 if it is None else it.data_ptr() for it in tensors]
 
+    with torch.random.fork_rng():
+        kept = attention(q, k, v, band, dropout_p, return_weights="per_head")[1] != 0 if dropout_p else 1
+
+    def call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_: Any) -> Tensor:
+        return scaled_dot_product_attention(q, k, v, mask, dropout_p)
+
+    check_training(q, k, v, band, call=call, gains=kept / (1 - dropout_p))
+
 
 def test_deterministic_algorithms_give_the_same_bits(planned: list[Any]) -> None:
     tensors: Any = [it.requires_grad_() for it in inputs("long")]

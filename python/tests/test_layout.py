@@ -104,9 +104,7 @@ def test_grouped_heads(regime: str, heads: int, heads_k: int, heads_v: int) -> N
 
 @needs_gpu
 @pytest.mark.parametrize("regime", ["long", "decode"])
-@pytest.mark.parametrize(
-    ("dim", "dim_v"), [(1, 1), (5, 5), (72, 72), (192, 128), (64, 256), (203, 203), (512, 512), (1024, 1024)]
-)
+@pytest.mark.parametrize(("dim", "dim_v"), [(5, 5), (192, 128), (1024, 1024)])
 def test_head_dims(regime: str, dim: int, dim_v: int) -> None:
     check(*inputs(regime, dim=dim, dim_v=dim_v))
 

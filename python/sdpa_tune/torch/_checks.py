@@ -29,9 +29,13 @@ def obstacle(query: Any, key: Any, value: Any, mask: Any) -> str | None:
         or (None if mask is None else form_obstacle("attn_mask", mask))
         or place_obstacle(query)
     )
-    if reason is None and value.dim() and key.dim() and max(key.shape[-1], value.shape[-1]) > MAX_HEAD_DIM:
-        return f"of a head dim above {MAX_HEAD_DIM}"
+    if reason is None and value.dim() and key.dim():
+        return width_obstacle(key.shape[-1]) or width_obstacle(value.shape[-1])
     return reason
+
+
+def width_obstacle(head_dim: int) -> str | None:
+    return f"of a head dim above {MAX_HEAD_DIM}" if head_dim > MAX_HEAD_DIM else None
 
 
 def form_obstacle(name: str, tensor: Any) -> str | None:

@@ -39,12 +39,16 @@ class PreparedMask:
         # A copy lies elsewhere, and may be loaded by a release with other summaries.
         return prepare_mask, (self._mask,)
 
+    def _is_of(self, mask: Tensor) -> bool:
+        """Whether `mask` is what was prepared, unchanged as far as PyTorch knows."""
+        return _state(mask) == self._state
+
     def _open(self) -> tuple[Tensor, Tensor | None]:
         """The mask and its summary, for a call on the current stream."""
         mask, summary = self._mask, self._summary
         if self._stream is None or torch.compiler.is_dynamo_compiling():
             return mask, summary
-        if _state(mask) != self._state:
+        if not self._is_of(mask):
             raise InvalidInputError(
                 "attn_mask, or a tensor that shares its memory, was changed in place after prepare_mask; "
                 "prepare it again, or pass the tensor itself"

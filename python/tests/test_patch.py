@@ -1,0 +1,250 @@
+"""`patch`, and what is handed over to PyTorch."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.nn.functional import scaled_dot_product_attention as imported_early
+from torch.utils.flop_counter import FlopCounterMode
+
+from sdpa_tune import UnsupportedError
+from sdpa_tune.torch import Stats, attention, patch, scaled_dot_product_attention, stats
+from support import BF16, DEVICE, FP32, assert_same, check_training, inputs, normal, plain, small
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*nested tensors")
+reference = partial(plain, FP32)
+
+
+def served() -> int:
+    """Since the last time."""
+    return stats(reset=True).served
+
+
+def test_a_name_that_was_imported_earlier_is_routed_until_undone() -> None:
+    before = (F.multi_head_attention_forward, torch.compiler.config.cache_key_tag)
+    with patch():
+        assert F.scaled_dot_product_attention is imported_early
+        check_training(*small(), normal(9, 14, dtype=FP32).requires_grad_(), call=imported_early, scale=0.5)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(imported_early, *small()).result()
+        assert served() == 2
+    imported_early(*small())
+    assert served() == 0
+    assert (F.multi_head_attention_forward, torch.compiler.config.cache_key_tag) == before
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_patches_may_be_undone_in_any_order() -> None:
+    first, second = patch(), patch()
+    for undone, expected in [(first, 1), (first, 1), (second, 0)]:
+        undone.undo()
+        imported_early(*small())
+        assert served() == expected
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("counted", [False, True])
+def test_every_grad_mode(mode: Callable[[], Any], counted: bool) -> None:
+    with patch(), mode(), FlopCounterMode(display=False) if counted else nullcontext():
+        tensors = small()
+        assert_same(imported_early(*tensors), reference(*tensors))
+    assert served() == 1
+
+
+def test_autocast() -> None:
+    q, k, v = inputs("short")
+    with patch(), torch.autocast(DEVICE, BF16):
+        assert torch.equal(imported_early(q.float(), k, v), scaled_dot_product_attention(q, k, v))
+    assert served() == 2
+
+
+@pytest.mark.parametrize(
+    ("bias", "corner"), [(causal_upper_left, "top_left"), (causal_lower_right, "bottom_right")]
+)
+def test_a_causal_bias(bias: Callable[..., Tensor], corner: str) -> None:
+    tensors = small()
+    with patch():
+        out = imported_early(*tensors, attn_mask=bias(9, 14), scale=0.5)
+    assert_same(out, reference(*tensors, is_causal=True, causal_corner=corner, scale=0.5))
+    assert served() == 1
+
+
+@pytest.mark.parametrize("transform", ["grad", "vmap", "vmap of grad", "grad of vmap"])
+def test_func(transform: str) -> None:
+    def transformed(call: Callable[..., Tensor]) -> Any:
+        def summed(inner: Callable[..., Tensor]) -> Callable[..., Tensor]:
+            return torch.func.grad(lambda *given: inner(*given).square().sum())
+
+        return {
+            "grad": summed(call),
+            "vmap": torch.vmap(call),
+            "vmap of grad": torch.vmap(summed(call)),
+            "grad of vmap": summed(torch.vmap(call)),
+        }[transform](*tensors)
+
+    tensors = small()
+    with patch():
+        assert_same(transformed(imported_early), transformed(reference))
+        assert served() == 1
+        with pytest.raises(UnsupportedError, match="no forward mode"):
+            torch.func.jvp(imported_early, tensors, tensors)
+    served()
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_same(transformed(imported_early), transformed(reference))
+    assert served() == 0
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_modules(training: bool) -> None:
+    layer = nn.TransformerEncoderLayer(32, 2, 32, dropout=0.0, batch_first=True, device=DEVICE)
+    encoder = nn.TransformerEncoder(layer, 2).train(training)
+    x, padding = (
+        normal(2, 9, 32, dtype=FP32),
+        torch.arange(9, device=DEVICE) >= torch.tensor([[9], [5]], device=DEVICE),
+    )
+
+    def run() -> list[Tensor]:
+        with torch.set_grad_enabled(training):
+            return [
+                encoder(x, src_key_padding_mask=padding)[~padding],
+                *layer.train(training).self_attn(x, x, x),
+            ]
+
+    expected = run()
+    with patch():
+        assert_same(run(), expected)
+    assert served() == 3
+
+
+class Model(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.heads = nn.MultiheadAttention(16, 1, device=DEVICE)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.heads(F.scaled_dot_product_attention(x, x, x), x, x, need_weights=False)[0]  # type: ignore[no-any-return]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tool", ["script", "trace", "fx", "export"])
+def test_captured_programs_keep_pytorchs_operator(tool: str) -> None:
+    model, x = Model(), normal(9, 2, 16, dtype=FP32)
+    tools: dict[str, Callable[[], Any]] = {
+        "script": lambda: torch.jit.script(model),
+        "trace": lambda: torch.jit.trace(model, x, check_trace=False),
+        "fx": lambda: torch.fx.symbolic_trace(model),
+        "export": lambda: torch.export.export(model, (x,)).module(),
+    }
+    expected = model(x)
+    with patch():
+        captured = tools[tool]()
+        served()
+        assert_same(captured(x), expected)
+        assert served() == 2
+    assert_same(captured(x), expected)
+    assert served() == 0
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_compiled_modules(mode: Callable[[], Any]) -> None:
+    model, x = Model(), normal(9, 2, 16, dtype=FP32)
+    expected = model(x), model.heads(x, x, x)
+    with patch(), mode():
+        compiled = torch.compile(
+            lambda x: (model(x), model.heads(x, x, x)), backend="aot_eager", fullgraph=True, dynamic=True
+        )
+        assert_same(compiled(x), expected)
+    assert served() == 3
+
+
+@pytest.mark.usefixtures("compiler")
+def test_the_compilers_disk_cache_tells_patched_from_plain() -> None:
+    tensors = [it.detach() for it in small()]
+    counters = torch._dynamo.utils.counters["aot_autograd"]
+    counters.clear()
+    for patched in (True, False, True):
+        torch.compiler.reset()
+        with patch() if patched else nullcontext():
+            assert_same(
+                torch.compile(lambda *it: imported_early(*it), fullgraph=True)(*tensors), reference(*tensors)
+            )
+        assert served() == patched
+    assert counters["autograd_cache_hit"] == 1
+
+
+@pytest.mark.usefixtures("lenient")
+@pytest.mark.parametrize("always", [False, True])
+def test_a_program_that_chose_a_back_end_keeps_it(always: bool) -> None:
+    model, x, tensors = Model(), normal(9, 2, 16, dtype=FP32), small()
+    with patch(always=always):
+        with sdpa_kernel(SDPBackend.MATH):
+            model(x)
+            imported_early(*tensors, causal_lower_right(9, 14))
+        counts = stats(reset=True)
+        assert (counts.served, list(counts.handed_over.values())) == ((3, []) if always else (0, [3]))
+        with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]):
+            model(x)
+        assert served() == 2
+
+
+class Subclass(Tensor):
+    pass
+
+
+UNSERVED: dict[str, Callable[[Tensor], Tensor]] = {
+    "on cpu": lambda tensor: tensor.cpu(),
+    "float64": lambda tensor: tensor.double(),
+    "of the class Subclass": lambda tensor: tensor.as_subclass(Subclass),
+    "nested or sparse": lambda tensor: torch.nested.as_nested_tensor(list(tensor)),
+    "of a head dim above 1024": lambda tensor: tensor.repeat(1, 1, 1, 65),
+}
+
+
+@pytest.mark.usefixtures("lenient")
+@pytest.mark.parametrize("way", ["direct", "patched", "both"])
+@pytest.mark.parametrize("reason", UNSERVED)
+def test_what_we_do_not_serve_is_pytorchs_and_counts_once(
+    reason: str, way: str, request: pytest.FixtureRequest
+) -> None:
+    if reason == "on cpu":
+        request.getfixturevalue("cpu_unserved")
+    q, k, v = (UNSERVED[reason](it.detach()) for it in small())
+    options: dict[str, Any] = {"dropout_p": 0.5, "scale": 0.1}
+    with torch.random.fork_rng():
+        expected = imported_early(q, k, v, **options)
+    with nullcontext() if way == "direct" else patch():
+        out = (imported_early if way == "patched" else scaled_dot_product_attention)(q, k, v, **options)
+    assert type(out) is type(expected)
+    assert all(torch.equal(*pair) for pair in zip(out.unbind(), expected.unbind(), strict=True))
+    assert stats() == Stats(0, {f"a tensor is {reason}": 1})
+    assert str(stats()).endswith(f"handed over to PyTorch: 1\n  1: a tensor is {reason}")
+    with pytest.raises(UnsupportedError, match=reason):
+        attention(q, k, v)
+
+
+@pytest.mark.usefixtures("lenient")
+def test_a_hand_over_keeps_our_meaning_of_the_masks() -> None:
+    q, k, v = (it.double() for it in small())
+    for mask in (torch.rand(9, 14, device=DEVICE) < 0.7, normal(9, 14, dtype=torch.float64)):
+        assert_same(
+            scaled_dot_product_attention(q, k, v, mask, is_causal=True),
+            reference(q, k, v, mask, is_causal=True),
+        )
+    expected = reference(q, k, v, is_causal=True, causal_corner="bottom_right")
+    assert_same(scaled_dot_product_attention(q, k, v, causal_lower_right(9, 14)), expected)
+
+
+def test_strictness_makes_a_hand_over_an_error() -> None:
+    q, k, v = (it.double() for it in small())
+    with patch(), pytest.raises(UnsupportedError, match="float64.*SDPA_TUNE_STRICT"):
+        imported_early(q, k, v)
+    assert stats() == Stats(0, {})

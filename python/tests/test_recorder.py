@@ -1,0 +1,147 @@
+"""What `run --record` writes."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pytest
+import tomllib
+import torch
+from torch import Tensor
+
+from sdpa_tune import Error
+from sdpa_tune._suite_file import MAX_EXACT_SIZES, SuiteFile
+from sdpa_tune.torch import _launch, _planning, _recorder, attention
+from support import BF16, DEVICE, FP32, needs_gpu, normal, small
+
+PLAIN = {
+    "dtype": "fp32",
+    "batch": 2,
+    "heads": 3,
+    "heads_kv": 3,
+    "len_q": 9,
+    "len_k": 14,
+    "head_dim": 16,
+    "head_dim_v": 16,
+}
+
+
+@pytest.fixture
+def suite(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
+    monkeypatch.setattr(_planning, "observers", [])
+    monkeypatch.setattr(_launch, "_calls", {})
+    _recorder.record_to(path := tmp_path / "shapes.toml")
+    return path
+
+
+def problems(path: Path) -> Any:
+    return tomllib.loads(path.read_text(encoding="utf-8-sig"))["problem"]
+
+
+def command(suite: Path, *arguments: str) -> Any:
+    """What `sdpa-tune` prints, with a database beside the suite."""
+    environment = os.environ | {"SDPA_TUNE_DB": str(suite.with_name("records.toml"))}
+    line = [sys.executable, "-m", "sdpa_tune", *arguments, "--json"]
+    return json.loads(subprocess.check_output(line, env=environment))
+
+
+def tune(suite: Path, *arguments: str) -> Any:
+    return command(suite, "--suite", str(suite), "--out", str(suite.with_name("out")), *arguments)
+
+
+def test_the_tuner_reads_what_is_recorded(suite: Path) -> None:
+    q, k, v = small()
+    for _ in range(2):
+        attention(q, k, v, dropout_p=0.1, is_causal=True).sum().backward()
+    attention(q, k, v, window=(3, 1), softcap=1.0, key_lengths=torch.tensor([3, 4], device=DEVICE))
+    with torch.no_grad():
+        cache = normal(2, 1, 100, 16).to(torch.float8_e4m3fn)
+        options: dict[str, Any] = {"is_causal": True, "causal_corner": "bottom_right", "allow_lowp_kv": True}
+        attention(q[:, :, :1].to(BF16), cache, cache, **options)
+    assert problems(suite) == [
+        PLAIN | {"causal": True, "dropout": True},
+        PLAIN | {"causal": True, "dropout": True, "backward": True},
+        PLAIN | {"mask": "window:3:1+key-lengths", "softcap": True},
+        PLAIN | {"dtype": "bf16", "kv_dtype": "e4m3", "heads_kv": 1, "len_q": 1, "len_k": 128},
+    ]
+    # Every problem is read and dispatched. An absent GPU and a shard keep the rest to one compile.
+    absent = "sm_86" if DEVICE == "cuda" and torch.cuda.get_device_capability() == (8, 0) else "sm_80"
+    assert len(tune(suite, "--gpu", absent, "--shard", "1/4")["shapes"]) == 1
+
+
+@needs_gpu
+def test_a_recorded_shape_is_tuned_and_then_found(suite: Path) -> None:
+    attention(*small())
+    problem = [f"--{key.replace('_', '-')}={value}" for key, value in PLAIN.items()]
+    tune(suite, "--config", command(suite, "explain", *problem)["config"])
+    assert command(suite, "explain", *problem)["exact"]
+
+
+def ones() -> Tensor:
+    return torch.ones(100, 100, dtype=torch.bool, device=DEVICE)
+
+
+MASKS: dict[str, Callable[[], Tensor]] = {
+    "all-true": ones,
+    "causal-tensor": lambda: ones().tril(),
+    "causal-tensor:min": lambda: ones().triu(1) * torch.finfo(FP32).min,
+    "window-tensor:8:additive": lambda: ones().tril().triu(-7).float().log(),
+    "padding": lambda: ones().tril()[40:42, None, None],
+    "random": lambda: ones().bernoulli(0.5),
+    "bias": lambda: normal(3, 100, 100, dtype=FP32),
+}
+
+
+@pytest.mark.parametrize("spelling", MASKS)
+def test_a_mask_is_recorded_as_the_pattern_most_like_it(spelling: str, suite: Path) -> None:
+    attention(*small(len_q=100, len_k=100), MASKS[spelling]())
+    assert [problem["mask"] for problem in problems(suite)] == [spelling]
+
+
+def test_a_growing_cache_is_bucketed(suite: Path) -> None:
+    for length in range(30, 70):
+        attention(*small(len_q=1, len_k=length))
+    assert [problem["len_k"] for problem in problems(suite)] == [32, 64, 128]
+
+
+def test_many_writers_lose_nothing_and_keep_the_suite_short(tmp_path: Path) -> None:
+    def write(heads: int) -> None:
+        file = SuiteFile(tmp_path / "shapes.toml")
+        for length in range(100, 300):
+            file.add(PLAIN | {"heads": heads, "len_q": length, "len_k": length})
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(write, [3, 6] * 4))
+    for heads in (3, 6):
+        lengths = [it["len_q"] for it in problems(tmp_path / "shapes.toml") if it["heads"] == heads]
+        assert lengths == [*range(100, 100 + MAX_EXACT_SIZES), 128, 256, 512]
+
+
+def test_an_edited_suite_is_only_added_to(tmp_path: Path) -> None:
+    text = '\ufeff# Mine.\r\ninclude = ["dense"]\r\n[[problem]]\r\nlen_q = [1, 2] # No line end.'.encode()
+    (path := tmp_path / "shapes.toml").write_bytes(text)
+    SuiteFile(path).add(PLAIN)
+    assert path.read_bytes().startswith(text)
+    assert problems(path) == [{"len_q": [1, 2]}, PLAIN]
+
+
+@pytest.mark.parametrize(
+    "contents", [b"import torch", b"\xff\xfe", b"[[record]]", b"format = 2", b"problem = []"]
+)
+def test_another_kind_of_file_is_left_alone(contents: bytes, tmp_path: Path) -> None:
+    (path := tmp_path / "precious").write_bytes(contents)
+    with pytest.raises(Error, match=f"cannot record to {path}"):
+        SuiteFile(path)
+    assert path.read_bytes() == contents
+
+
+def test_a_file_that_goes_bad_does_not_stop_the_program(suite: Path) -> None:
+    suite.unlink()
+    suite.mkdir()
+    with pytest.warns(RuntimeWarning, match="cannot record"):
+        attention(*small())
