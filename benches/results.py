@@ -1,0 +1,144 @@
+"""The figures of a comparison: as JSON, as Markdown and as a plot. None of it needs PyTorch or a GPU."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import geometric_mean
+
+OURS, DEFAULT, FLEX = "sdpa-tune", "default", "FlexAttention"
+WRONG = "its result differs from the others'"
+
+
+@dataclass
+class Line:
+    group: str
+    name: str
+    flops: float
+    # These three are by contender.
+    device_us: dict[str, float] = field(default_factory=dict)
+    eager_us: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def peer(self) -> str | None:
+        """The fastest way to call PyTorch's `scaled_dot_product_attention`."""
+        peers = [who for who in self.device_us if who not in (OURS, FLEX)]
+        return min(peers, key=lambda who: self.device_us[who], default=None)
+
+    @property
+    def speedup(self) -> float | None:
+        if self.peer is None or OURS not in self.device_us:
+            return None
+        return self.device_us[self.peer] / self.device_us[OURS]
+
+    def matches(self) -> Iterator[tuple[str, float, float]]:
+        """Each opponent, its time and ours."""
+        for label, who, times in [
+            (self.peer, self.peer, self.device_us),
+            (FLEX, FLEX, self.device_us),
+            (f"{DEFAULT}, called eagerly", DEFAULT, self.eager_us),
+        ]:
+            if label and who in times and OURS in times:
+                yield label, times[who], times[OURS]
+
+    def __str__(self) -> str:
+        parts = [f"{who} {us:.1f}" for who, us in self.device_us.items()]
+        parts += [f"{who} eagerly {us:.1f}" for who, us in self.eager_us.items()]
+        parts += [f"{who} wrong" for who, why in self.failures.items() if why == WRONG]
+        if self.speedup is None:
+            return f"{self.group}/{self.name}: not compared: {self.failures}"
+        rate = self.flops / self.device_us[OURS] / 1e6
+        return f"{self.group}/{self.name}: {self.speedup:.2f}x, {rate:.0f} TFLOP/s; us: {', '.join(parts)}"
+
+
+@dataclass
+class Results:
+    # The GPU and the versions.
+    setting: str
+    command: str
+    lines: list[Line] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self), indent=1) + "\n")
+
+    @staticmethod
+    def load(path: Path) -> "Results":
+        saved = json.loads(path.read_text())
+        return Results(saved["setting"], saved["command"], [Line(**line) for line in saved["lines"]])
+
+    def speedups(self) -> dict[str, dict[str, float]]:
+        """By group and line."""
+        groups: dict[str, dict[str, float]] = {}
+        for line in self.lines:
+            if line.speedup is not None:
+                groups.setdefault(line.group, {})[line.name] = line.speedup
+        return groups
+
+    def markdown(self) -> str:
+        means = []
+        for group, lines in self.speedups().items():
+            worst = min(lines, key=lambda name: lines[name])
+            mean, best = geometric_mean(lines.values()), max(lines.values())
+            means.append(
+                [group, str(len(lines)), f"{mean:.2f}", f"{best:.2f}", f"{lines[worst]:.2f} (`{worst}`)"]
+            )
+        losses = [
+            [f"`{line.group}/{line.name}`", who, f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.3f}"]
+            for line in self.lines
+            for who, theirs, ours in line.matches()
+            if ours > theirs
+        ]
+        gaps = [
+            [f"`{line.group}/{line.name}`", line.failures.get(OURS, "no back end of PyTorch ran it")]
+            for line in self.lines
+            if line.speedup is None
+        ]
+        parts = [
+            f"`{self.command}` on {self.setting}.",
+            "A speedup is the time of PyTorch's fastest back end on that line over ours.",
+            _table(["Group", "Lines", "Geometric mean", "Best line", "Worst line"], means),
+        ]
+        if losses:
+            header = ["Line", "Against", "Theirs (µs)", "Ours (µs)", "Speedup"]
+            parts += ["Where sdpa-tune is slower:", _table(header, losses)]
+        elif means:
+            parts.append("sdpa-tune is slower on none of these lines.")
+        if gaps:
+            parts += ["Left out of the figures above:", _table(["Line", "Why"], gaps)]
+        return "\n\n".join(parts)
+
+    def plot(self, path: Path) -> None:
+        """An SVG with a row for each group and a dot for each line."""
+        import matplotlib
+        from matplotlib.figure import Figure
+
+        groups = {group: list(lines.values()) for group, lines in self.speedups().items()}
+        figure = Figure(figsize=(8, 1.4 + 0.4 * len(groups)), layout="constrained")
+        axes = figure.subplots()
+        for row, speedups in enumerate(groups.values()):
+            # Staggered, so that equal figures stay apart.
+            heights = [row + 0.1 * ((index + 2) % 5 - 2) for index in range(len(speedups))]
+            colours = ["#1f77b4" if it >= 1 else "#d62728" for it in speedups]
+            axes.scatter(speedups, heights, s=18, c=colours, alpha=0.8, linewidths=0)
+            axes.vlines(geometric_mean(speedups), row - 0.35, row + 0.35, color="black")
+        axes.axvline(1, color="grey", linestyle="dashed", linewidth=1)
+        axes.set_xscale("log")
+        low, high = axes.get_xlim()
+        ticks = [it for it in (0.1, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 20, 50) if low <= it <= high]
+        axes.set_xticks(ticks, [f"{it:g}×" for it in ticks])
+        axes.minorticks_off()
+        labels = [f"{group}  {geometric_mean(speedups):.2f}×" for group, speedups in groups.items()]
+        axes.set_yticks(range(len(groups)), labels)
+        axes.invert_yaxis()
+        axes.set_xlabel("Speedup over PyTorch's fastest back end: each workload, and the geometric mean")
+        axes.set_title(self.setting, fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+        # The same figures give the same file, and its text stays text.
+        with matplotlib.rc_context({"svg.hashsalt": OURS, "svg.fonttype": "none"}):
+            figure.savefig(path, format="svg", metadata={"Date": None})
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])

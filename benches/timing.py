@@ -1,0 +1,70 @@
+"""Clocks that are fair on a GPU whose speed swings at its power limit."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+Call = Callable[[], list[Tensor]]
+
+ROUND_US = 4000
+# A launch of a graph costs microseconds, so short calls share one.
+SHORT_US, CALLS_IN_SHORT_GRAPH = 300, 20
+
+
+class Replay:
+    """A call in a CUDA graph on the current stream, which must not be the default one."""
+
+    def __init__(self, call: Call) -> None:
+        self._calls = CALLS_IN_SHORT_GRAPH if _device_us(call, 1) < SHORT_US else 1
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, stream=torch.cuda.current_stream()):
+            for _ in range(self._calls):
+                # Freed first, so that every call writes the same memory.
+                self.results: list[Tensor] = []
+                self.results = call()
+        # The first replay also uploads the graph.
+        self._graph.replay()
+        self._replays = max(int(ROUND_US / _device_us(self._graph.replay, 1)), 1)
+
+    def round(self) -> float:
+        """Microseconds a call, over about `ROUND_US`."""
+        return _device_us(self._graph.replay, self._replays) / self._calls
+
+
+def race(rounds: Mapping[str, Callable[[], float]], count: int) -> dict[str, float]:
+    """The mean of each one's rounds. Any fixed order would give some of them the faster clocks."""
+    order, shuffler = list(rounds), random.Random(0)
+    times: dict[str, list[float]] = {name: [] for name in order}
+    # The first pass only brings the GPU under load.
+    for _ in range(count + 1):
+        shuffler.shuffle(order)
+        for name in order:
+            times[name].append(rounds[name]())
+    return {name: statistics.fmean(each[1:]) for name, each in times.items()}
+
+
+def eager_us(call: Call, calls: int = 200, repeats: int = 5) -> float:
+    """Microseconds a call by the wall clock, with no graph: the host's cost, where that is the larger."""
+    times = []
+    for _ in range(repeats):
+        torch.cuda.synchronize()
+        start = time.perf_counter_ns()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter_ns() - start) / calls / 1000)
+    return statistics.median(times)
+
+
+def _device_us(work: Callable[[], object], count: int) -> float:
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    before.record()
+    for _ in range(count):
+        work()
+    after.record()
+    after.synchronize()
+    return float(before.elapsed_time(after)) * 1000 / count

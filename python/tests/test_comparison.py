@@ -1,0 +1,133 @@
+"""benches/compare.py. Without a GPU, all but its clocks."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from support import DEVICE, needs_gpu
+
+BENCHES = Path(__file__).parents[2] / "benches"
+sys.path.append(str(BENCHES))
+
+import contest  # noqa: E402
+import timing  # noqa: E402
+from results import DEFAULT, FLEX, OURS, WRONG, Line, Results  # noqa: E402
+from workloads import GROUPS, Mask, Workload  # noqa: E402
+
+
+def compare(*arguments: object) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, BENCHES / "compare.py", *arguments]
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("mask", "rows"),
+    [
+        (Mask("window", 2), ["1000", "1100", "0110", "0011"]),
+        (Mask("causal", fill=-torch.inf), ["1000", "1100", "1110", "1111"]),
+        (Mask("padding"), ["1000", "1111"]),
+        (Mask("documents", 2), ["1000", "1100", "0010", "0011"]),
+        (Mask("all-true"), ["1111"] * 4),
+    ],
+)
+def test_masks(mask: Mask, rows: list[str]) -> None:
+    tensor = Workload((2, 3, 4, 8), mask=mask).mask_tensor("cpu")
+    assert tensor is not None
+    seen = tensor if mask.fill is None else tensor == 0
+    assert ["".join(map(str, row)) for row in seen.int().flatten(0, 2).tolist()] == rows
+
+
+def test_a_wrong_result_is_outvoted() -> None:
+    right = [torch.ones(4), torch.ones(4)]
+    results = {
+        "first": [right[0], 2 * right[1]],
+        "a": right,
+        "b": right,
+        "nan": [it * torch.nan for it in right],
+    }
+    assert contest.outliers(results) == ["first", "nan"]
+
+
+def test_a_race_is_shuffled_and_leaves_out_its_first_pass() -> None:
+    order: list[str] = []
+
+    def round(name: str) -> float:
+        order.append(name)
+        return order.count(name)
+
+    assert timing.race({name: partial(round, name) for name in "abc"}, 9) == dict.fromkeys("abc", 6)
+    assert set(order[::3]) == set("abc")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("fault", [None, "wrong", "stale"])
+def test_only_right_results_are_timed(fault: str | None, monkeypatch: pytest.MonkeyPatch) -> None:
+    class Replay:
+        def __init__(self, call: timing.Call) -> None:
+            self.call, self.results = call, call()
+
+        def round(self) -> float:
+            self.results = self.results if fault == "stale" else self.call()
+            return 1.0
+
+    ours: Callable[..., torch.Tensor] = vars(contest)["scaled_dot_product_attention"]
+    monkeypatch.setattr(timing, "Replay", Replay)
+    if fault == "wrong":
+        monkeypatch.setattr(contest, "scaled_dot_product_attention", partial(ours, scale=1.0))
+    workload = replace(GROUPS["small"]["window-d16-train"], query=(2, 8, 64, 16))
+    contest.compile_kernels([workload], DEVICE)
+    line = contest.measure("group", "name", workload, DEVICE, flex=False, rounds=1)
+    assert (line.speedup, OURS in line.failures) == ((None, True) if fault else (1.0, False)), line
+
+
+def test_a_report_has_the_means_and_every_loss(tmp_path: Path) -> None:
+    lines = [
+        Line("one", "wins", 1, {DEFAULT: 9, "cuDNN": 8, OURS: 1}, eager_us={DEFAULT: 20, OURS: 25}),
+        Line("one", "loses", 1, {DEFAULT: 1, OURS: 2}),
+        Line("two", "flex", 1, {DEFAULT: 6, FLEX: 1, OURS: 2}),
+        Line("two", "fails", 1, {DEFAULT: 6}, failures={OURS: WRONG}),
+    ]
+    Results("no GPU", "no command", lines).save(saved := tmp_path / "results.json")
+    done = compare("--report", saved, "--svg", tmp_path / "plot.svg")
+    assert done.returncode == 1
+    assert [row for row in done.stdout.splitlines() if row.startswith("| ") and "`" in row] == [
+        "| one | 2 | 2.00 | 8.00 | 0.50 (`loses`) |",
+        "| two | 1 | 3.00 | 3.00 | 3.00 (`flex`) |",
+        "| `one/wins` | default, called eagerly | 20.0 | 25.0 | 0.800 |",
+        "| `one/loses` | default | 1.0 | 2.0 | 0.500 |",
+        "| `two/flex` | FlexAttention | 1.0 | 2.0 | 0.500 |",
+        f"| `two/fails` | {WRONG} |",
+    ], done.stderr
+    assert "one  2.00×" in ElementTree.parse(tmp_path / "plot.svg").getroot().itertext()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--report", __file__], "give a file that --json wrote"),
+        (["--only", "("], "not a regular expression"),
+        (["--rounds", "0"], "give 1 or more"),
+        (["--json", "/"], "cannot write /"),
+    ],
+)
+def test_bad_arguments(arguments: list[str], words: str) -> None:
+    done = compare(*arguments)
+    assert done.returncode == 2
+    assert words in done.stderr
+
+
+@needs_gpu
+def test_a_whole_run(tmp_path: Path) -> None:
+    done = compare("--only", "small/window", "--rounds", "2", "--json", saved := tmp_path / "results.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    for line in json.loads(saved.read_text())["lines"]:
+        assert {OURS, DEFAULT} <= line["device_us"].keys() & line["eager_us"].keys()
+    assert "| small | 2 |" in done.stdout
