@@ -39,7 +39,19 @@ def isolated(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     stats(reset=True)
     monkeypatch.setenv("SDPA_TUNE_STRICT", "1")
     yield
-    torch.cuda.empty_cache()
+    if torch.cuda.is_initialized():
+        _leave_after_a_fault()
+        torch.cuda.empty_cache()
+
+
+def _leave_after_a_fault() -> None:
+    """A kernel's fault would fail every later test of this process. xdist replaces a worker that dies."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as fault:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)
+        pytest.exit(f"the GPU faulted in {os.environ['PYTEST_CURRENT_TEST']}: {fault}", 1)
 
 
 @pytest.fixture

@@ -231,6 +231,22 @@ def test_what_we_do_not_serve_is_pytorchs_and_counts_once(
         attention(q, k, v)
 
 
+@pytest.mark.usefixtures("lenient", "compiler")
+@pytest.mark.parametrize("way", ["direct", "patched", "compiled"])
+def test_jagged_tensors_are_counted_too(way: str) -> None:
+    rows = [torch.randn(length, 2, 16) for length in (3, 5)]
+    x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
+    calls: dict[str, Callable[..., Tensor]] = {
+        "direct": scaled_dot_product_attention,
+        "patched": imported_early,
+        "compiled": torch.compile(lambda *it: imported_early(*it), backend="eager"),
+    }
+    expected = imported_early(x, x, x)
+    with patch():
+        assert_same(calls[way](x, x, x).values(), expected.values())
+    assert list(stats().handed_over) == ["a tensor is of the class NestedTensor"]
+
+
 @pytest.mark.usefixtures("lenient")
 def test_a_hand_over_keeps_our_meaning_of_the_masks() -> None:
     q, k, v = (it.double() for it in small())

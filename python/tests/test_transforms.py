@@ -1,5 +1,6 @@
 """Autocast, `torch.func`, `torch.compile` and dispatch modes."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -35,6 +36,29 @@ from support import (
 pytestmark = pytest.mark.usefixtures("compiler")
 reference = partial(plain, FP32)
 BOTH: dict[str, Any] = {"return_lse": True, "return_weights": "averaged"}
+
+
+def test_the_signature_starts_as_pytorchs() -> None:
+    theirs = torch.ops.aten.scaled_dot_product_attention.default._schema.arguments
+    ours = inspect.signature(scaled_dot_product_attention).parameters.values()
+    for one, other in zip(ours, theirs, strict=False):
+        default = other.default_value if other.has_default_value() else one.empty
+        assert (one.name, one.default, one.kind == one.KEYWORD_ONLY) == (
+            other.name,
+            default,
+            other.kwarg_only,
+        )
+
+
+def test_a_plain_call_pays_for_no_operator() -> None:
+    def operators() -> set[str]:
+        with torch.autograd.profiler.profile() as profile:
+            scaled_dot_product_attention(*small()).sum().backward()
+        return {event.name for event in profile.function_events if event.name.startswith("sdpa_tune::")}
+
+    assert not operators()
+    with FlopCounterMode(display=False):
+        assert operators() == {"sdpa_tune::attention", "sdpa_tune::attention_backward"}
 
 
 def test_autocast_casts_before_it_validates() -> None:

@@ -98,6 +98,9 @@ def multi_head_attention_forward(
     out = F.linear(out.permute(2, 0, 1, 3).flatten(2), out_proj_weight, out_proj_bias)
     if weights is None or not need_weights:
         return out if query.dim() == 3 else out.squeeze(1), None
+    if weights.is_cuda and torch.is_autocast_enabled("cuda"):
+        # PyTorch's come from a softmax, which autocast runs in float32 there.
+        weights = weights.float()
     return (out, weights) if query.dim() == 3 else (out.squeeze(1), weights.squeeze(0))
 
 

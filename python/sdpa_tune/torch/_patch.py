@@ -80,6 +80,7 @@ def _reinstall() -> None:
     _installed.close()
     if not _patches:
         return
+    from torch.nested._internal import ops as jagged
     from torch.nn.attention.bias import CausalBias
 
     always = _patches[-1]._always
@@ -92,6 +93,9 @@ def _reinstall() -> None:
     )
     _installed.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
+    # So do jagged tensors, which are only counted.
+    name = "jagged_scaled_dot_product_attention"
+    _replace(jagged, name, partial(hand_over, "a tensor is of the class NestedTensor", vars(jagged)[name]))
     # The compiler's disk cache knows nothing of replaced kernels.
     tag = f"{torch.compiler.config.cache_key_tag}+sdpa-tune-{__version__}{'-always' * always}"
     _installed.callback(setattr, torch.compiler.config, "cache_key_tag", torch.compiler.config.cache_key_tag)
@@ -139,9 +143,8 @@ def _is_pytorchs_own() -> bool:
 
 @constant_while_compiling
 def _is_narrowed() -> bool:
-    flags = torch.backends.cuda
-    fused = flags.flash_sdp_enabled() + flags.mem_efficient_sdp_enabled() + flags.cudnn_sdp_enabled()
-    return bool(fused + flags.math_sdp_enabled() == 1)
+    fused = torch._C._get_flash_sdp_enabled() + torch._C._get_mem_efficient_sdp_enabled()
+    return fused + torch._C._get_cudnn_sdp_enabled() + torch._C._get_math_sdp_enabled() == 1
 
 
 def _with_fallback(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
