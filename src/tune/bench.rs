@@ -107,12 +107,16 @@ impl Rig for GpuRig {
     /// The whole lap is enqueued at once, so a busy host leaves no gaps in it.
     fn lap(&mut self, order: &[usize]) -> Result<Vec<f64>> {
         let Bench { entrants, stream, calls_a_graph, .. } = self.bench()?;
+        // An idle GPU would start the clock, and then wait for the host to enqueue the first round.
+        let lead_in = order.first().map(|&index| &entrants[index]).filter(|it| it.replay_us < ROUND_US / 2.0);
+        // SAFETY: the bench holds what the graph uses, and this function waits for it.
+        lead_in.map_or(Ok(()), |entrant| unsafe { entrant.graph.launch(stream) })?;
         let mut start = stream.record()?;
         let mut rounds = Vec::new();
         for &index in order {
             let entrant = &entrants[index];
             let replays = (ROUND_US / entrant.replay_us.max(10.0)).round().max(1.0);
-            // SAFETY: the bench holds what the graph uses, and this function waits for it.
+            // SAFETY: as above.
             (0..replays as u32).try_for_each(|_| unsafe { entrant.graph.launch(stream) })?;
             rounds.push((index, replays, stream.record()?));
         }
@@ -140,14 +144,15 @@ impl Bench {
         let inspect = || unsafe { self.inspector.inspect(stream, addresses, &self.expected) };
 
         self.tensors.poison(stream)?;
-        time(stream, call)?;
+        let first_us = time(stream, call)?;
         let inspected = match inspect()? {
             Ok(inspected) => inspected,
             Err(mismatch) => return Ok(Err(Rejection::new(Cause::Wrong, mismatch))),
         };
 
+        // Either time may include a pause of this thread.
+        let call_us = time(stream, call)?.min(first_us);
         // A race may spoil a few rows that the sample misses, but hardly the same ones twice.
-        let call_us = time(stream, call)?;
         match inspect()? {
             Ok(second) if second.digest == inspected.digest => {}
             Ok(_) => return Ok(Err(Rejection::new(Cause::Wrong, "a second call gave other bits"))),

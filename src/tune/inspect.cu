@@ -28,6 +28,10 @@ struct Params {
 };
 
 extern "C" __global__ void inspect(Params params) {
+#if __CUDA_ARCH__ >= 900
+  // Like every kernel, this is launched without waiting for the step before it.
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
   const Request request = *params.request;
   const u64 first = u64(blockIdx.x) * blockDim.x + threadIdx.x;
   const u64 threads = u64(gridDim.x) * blockDim.x;

@@ -24,10 +24,18 @@ use super::{
     watch::Watch,
     worker::{Setback, Worker},
 };
-use crate::{arch::Target, db::Search, error::Result, kernels, plan::Launch};
+use crate::{
+    arch::Target,
+    db::Search,
+    error::Result,
+    kernels::{self, Config},
+    plan::{Launch, Program},
+};
 
 /// The niceness of the threads that compile, so that those which keep a GPU fed never wait for a core.
 const COMPILING_NICENESS: i32 = 5;
+/// Starters are compiled so many jobs early, or a short budget would all go to the first job's candidates.
+const STARTERS_LEAD: usize = 3;
 
 /// Hands outcomes to `finished` as they come, each with its job's index. The workers' GPUs are of one
 /// model. A job has no outcome if the budget ends before it does, or no GPU is left, which is an error.
@@ -55,7 +63,10 @@ pub fn run(
         neighbours: Mutex::default(),
         is_over: AtomicBool::new(false),
     };
-    let kernels = Mutex::new((0..jobs.len()).flat_map(|index| run.kernels_of(index)));
+    let lead = gpus + STARTERS_LEAD;
+    let later =
+        (0..jobs.len()).flat_map(|index| [run.others_kernels(index), run.starters_kernels(index + lead)]);
+    let kernels = Mutex::new((0..lead).map(|index| run.starters_kernels(index)).chain(later).flatten());
     let cores = thread::available_parallelism().map_or(1, usize::from);
 
     thread::scope(|scope| {
@@ -95,26 +106,35 @@ struct Run<'a> {
     is_over: AtomicBool,
 }
 
+/// A kernel, and the moment that it is needed by.
+type Needed = (Launch, Option<Instant>);
+
+fn kernels_of(programs: impl Iterator<Item = Program>, needed_by: Option<Instant>) -> Vec<Needed> {
+    let launches = programs.flat_map(|program| program.launches().cloned().collect::<Vec<_>>());
+    launches.map(|launch| (launch, needed_by)).collect()
+}
+
 impl Run<'_> {
-    /// Each with the moment that it is needed by. What cannot be planned is the contest's to report.
-    fn kernels_of(&self, index: usize) -> Vec<(Launch, Option<Instant>)> {
-        let (job, target) = (&self.jobs[index], &self.target);
-        let end = self.schedule.map(|schedule| schedule.end);
-        let closes = self.schedule.map(|schedule| schedule.slot(index).closes);
-        let forward = job.forward_program(target).ok().flatten().map(|program| (program, end));
-        let candidates =
-            job.configs(target).into_iter().flatten().enumerate().filter_map(|(place, config)| {
-                let program = kernels::program(&job.problem().ok()?, &config, target).ok()?;
-                Some((program, if place < job.starters.len() { end } else { closes }))
-            });
-        let mut kernels = Vec::new();
-        for (program, needed_by) in forward.into_iter().chain(candidates) {
-            kernels.extend(program.launches().map(|launch| (launch.clone(), needed_by)));
-        }
-        kernels
+    fn starters_kernels(&self, index: usize) -> Vec<Needed> {
+        let Some(job) = self.jobs.get(index) else { return Vec::new() };
+        let forward = job.forward_program(&self.target).ok().flatten();
+        let programs = forward.into_iter().chain(self.programs(job, &job.starters));
+        kernels_of(programs, self.schedule.map(|schedule| schedule.end))
     }
 
-    fn compile(&self, kernels: impl Iterator<Item = (Launch, Option<Instant>)>) {
+    fn others_kernels(&self, index: usize) -> Vec<Needed> {
+        let job = &self.jobs[index];
+        let configs = job.configs(&self.target).unwrap_or_default();
+        let others = self.programs(job, configs.get(job.starters.len()..).unwrap_or_default());
+        kernels_of(others, self.schedule.map(|schedule| schedule.slot(index).closes))
+    }
+
+    /// What cannot be planned is the contest's to report.
+    fn programs(&self, job: &Job, configs: &[Config]) -> impl Iterator<Item = Program> {
+        configs.iter().filter_map(|config| kernels::program(&job.problem().ok()?, config, &self.target).ok())
+    }
+
+    fn compile(&self, kernels: impl Iterator<Item = Needed>) {
         // On Linux this is the thread's alone. Without it the search is only slower.
         let _ = rustix::process::nice(COMPILING_NICENESS);
         for (launch, needed_by) in kernels.take_while(|_| !self.is_over.load(Ordering::Relaxed)) {

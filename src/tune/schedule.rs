@@ -7,12 +7,25 @@ use std::time::{Duration, Instant};
 
 use super::race::USUAL_US;
 
-/// The part of a budget that is for writing the results, and for a last race that runs over.
-const RESERVE: f64 = 0.05;
-/// The part of the rest that the first jobs have on top of their share, as nothing is compiled yet.
-const HEAD_START: f64 = 0.1;
+/// For writing the results, ending the workers, and a last race that runs over.
+const RESERVE: Part = Part { share: 0.05, least: Duration::from_millis(600) };
+/// What the first jobs have on top of their share, as nothing is compiled yet.
+const HEAD_START: Part = Part { share: 0.1, least: Duration::from_secs(3) };
 /// With less than this a job measures too little to store, so later ones are left for another run.
 const SHORTEST_SHARE: Duration = Duration::from_millis(400);
+
+/// A share of some time, for work that takes a while however little time there is.
+struct Part {
+    share: f64,
+    least: Duration,
+}
+
+impl Part {
+    /// Never more than half.
+    fn of(&self, whole: Duration) -> Duration {
+        whole.mul_f64(self.share).max(self.least).min(whole / 2)
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
@@ -47,11 +60,11 @@ pub struct Slot {
 
 impl Schedule {
     pub fn new(budget: Budget, now: Instant, jobs: usize, gpus: usize) -> Self {
-        let last_due = budget.start + budget.length.mul_f64(1.0 - RESERVE);
+        let last_due = budget.start + (budget.length - RESERVE.of(budget.length));
         let left = last_due.saturating_duration_since(now);
-        let share = left.mul_f64(1.0 - HEAD_START) / jobs.div_ceil(gpus).max(1) as u32;
+        let share = (left - HEAD_START.of(left)) / jobs.div_ceil(gpus).max(1) as u32;
         Self {
-            first_start: now + left.mul_f64(HEAD_START),
+            first_start: now + HEAD_START.of(left),
             share: share.max(SHORTEST_SHARE),
             gpus,
             last_due,
@@ -86,6 +99,11 @@ mod tests {
 
     #[test]
     fn too_short_a_budget_goes_to_the_first_jobs() {
-        assert_eq!(dues(2, 100, 1)[..6], [6, 10, 14, 18, 19, 19]);
+        assert_eq!(dues(4, 100, 1)[..6], [21, 25, 29, 33, 34, 34]);
+    }
+
+    #[test]
+    fn a_short_budget_leaves_time_to_compile_at_its_start_and_to_write_at_its_end() {
+        assert_eq!(dues(9, 3, 1), [48, 66, 84]);
     }
 }

@@ -15,7 +15,7 @@ use sdpa_tune::{
     },
 };
 
-use crate::sandbox::{Sandbox, finish};
+use crate::sandbox::{Finished, Sandbox, finish};
 
 const PROBLEM: &str = "--batch 2 --heads 8 --len-q 2048 --head-dim 64";
 
@@ -150,42 +150,36 @@ fn planted_candidates_lose(target: Target) {
     eprintln!("`{}` won in {:.1} µs, after {:.1?}", run.winner(0), record.time_us, run.took);
 }
 
-/// Both start with nothing compiled, on shapes that have no shipped record.
-fn a_budget_lands_near_the_exhaustive_search(_: Target) {
-    let problems = [
-        "--batch 8 --heads 16 --len-q 2048 --head-dim 64",
-        "--batch 2 --heads 16 --len-q 3000 --head-dim 128 --causal=true",
-        "--batch 4 --heads 16 --len-q 4096 --head-dim 64 --mask documents:8",
-    ];
-    let table = |flags: &str| {
-        let line = |flag: &str| {
-            flag.trim()
-                .split_once([' ', '='])
-                .map(|(key, it)| format!("{} = '{it}'\n", key.replace('-', "_")))
-        };
-        format!("[[problem]]\n{}", flags.split("--").filter_map(line).collect::<String>())
-    };
-    let search = |flags: &str| {
-        let sandbox = Sandbox::new();
-        fs::write(sandbox.path("three.toml"), problems.map(table).concat()).unwrap();
-        finish(&mut sandbox.command(&format!("--suite three.toml {flags}"))).succeeded()
-    };
-    let exhaustive = search("--exhaustive");
-    let budgeted = search(&format!("--budget {}ms", (exhaustive.took / 4).mul_f64(1.0 / 1.1).as_millis()));
-    eprintln!("exhaustive {:.1?}, budgeted {:.1?}", exhaustive.took, budgeted.took);
+/// None has a shipped record.
+const THREE_SHAPES: &str = "problem = [
+  { batch = 8, heads = 16, len_q = 2048, head_dim = 64 },
+  { batch = 2, heads = 16, len_q = 3000, head_dim = 128, causal = true },
+  { batch = 4, heads = 16, len_q = 4096, head_dim = 64, mask = 'documents:8' },
+]";
 
-    let behind = |(shape, flags): (usize, &str)| {
-        let winners = [budgeted.winner(shape), exhaustive.winner(shape)];
-        if winners[0] == winners[1] {
-            return 1.0;
-        }
-        let sandbox = Sandbox::new();
-        let race =
-            finish(sandbox.command(flags).args(winners.iter().flat_map(|it| ["--config", it]))).succeeded();
-        let [ours, best] = winners.map(|config| race.candidate(0, config)["final_us"].as_f64().unwrap());
-        ours / best
+/// The kernels are compiled beforehand, so that the result does not depend on the machine's cores.
+fn a_budget_lands_near_the_exhaustive_search(target: Target) {
+    let sandbox = Sandbox::new();
+    fs::write(sandbox.path("three.toml"), THREE_SHAPES).unwrap();
+    let search = |line: &str| finish(&mut sandbox.command(&format!("{line} --suite three.toml"))).succeeded();
+    search(&format!("cache fill --candidates --gpu {}", target.arch));
+    let exhaustive = search("--exhaustive --db exhaustive.toml");
+    eprintln!("the exhaustive search took {:.1?}", exhaustive.took);
+    let budget = (exhaustive.took / 4).div_f64(1.1);
+    let budgeted = search(&format!("--budget {}ms", budget.as_millis()));
+    eprintln!("that with a budget of {budget:.1?} took {:.1?}", budgeted.took);
+
+    // The exhaustive search timed both winners side by side: in its final, or else in its heat.
+    let behind = |shape: usize| {
+        let [ours, best] = [&budgeted, &exhaustive].map(|run| exhaustive.candidate(shape, run.winner(shape)));
+        let stage = if ours["final_us"].is_null() { "heat_us" } else { "final_us" };
+        let ratio = ours[stage].as_f64().unwrap() / best[stage].as_f64().unwrap();
+        let timed =
+            |run: &Finished| run.candidates(shape).iter().filter(|it| it["rejected"].is_null()).count();
+        let (name, few, all) = (&budgeted.shapes()[shape]["shape"], timed(&budgeted), timed(&exhaustive));
+        eprintln!("{name}: the winner of {few} takes {ratio:.3} of the time of the winner of {all}");
+        ratio
     };
-    let ratios: Vec<_> = problems.into_iter().enumerate().map(behind).collect();
-    eprintln!("the budgeted winners take {ratios:.3?} of the exhaustive ones' time");
-    assert!(ratios.iter().all(|&ratio| ratio <= 1.02) && budgeted.took <= exhaustive.took / 4);
+    assert!([0, 1, 2].map(behind).iter().all(|&ratio| ratio <= 1.02));
+    assert!(budgeted.took <= exhaustive.took / 4);
 }

@@ -42,7 +42,8 @@ impl Sandbox {
         for name in ["SDPA_TUNE_BUNDLE", "SDPA_TUNE_LOG", "SLURM_ARRAY_TASK_ID", "JOB_COMPLETION_INDEX"] {
             command.env_remove(name);
         }
-        command.env("SDPA_TUNE_DB", self.path("user.toml")).env("SDPA_TUNE_CACHE", self.path("cache"));
+        command.env("SDPA_TUNE_DB", self.path("user.toml"));
+        command.env("SDPA_TUNE_CACHE", env::var_os("SDPA_TUNE_CACHE").unwrap_or(self.path("cache").into()));
         command.env("SDPA_TUNE_NVRTC", Compiler::load().unwrap().path());
         command
     }
