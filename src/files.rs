@@ -53,15 +53,12 @@ pub fn read_limited(path: &Path, limit: u64) -> Result<Vec<u8>> {
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     let replace = || -> io::Result<()> {
         let path = follow_links(path);
-        let folder = create_parent(&path)?;
+        let (old, folder) = (regular_file(&path)?, create_parent(&path)?);
         // Created by hand, as a temporary file would otherwise ignore the umask and be private.
         let mut file = tempfile::Builder::new()
             .prefix(&partial_prefix(&path))
             .make_in(folder, |name| fs::File::create_new(name))?;
-        if let Ok(old) = fs::metadata(&path) {
-            if !old.is_file() {
-                return Err(io::Error::other("it is not a regular file"));
-            }
+        if let Some(old) = old {
             file.as_file().set_permissions(old.permissions())?;
         }
         file.write_all(bytes)?;
@@ -70,6 +67,14 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
         Ok(())
     };
     replace().map_err(|cause| error!(File, "cannot write {}: {cause}", path.display()))
+}
+
+/// The file that is there, if any. Nothing is made beside a folder or a device, which cannot be replaced.
+fn regular_file(path: &Path) -> io::Result<Option<fs::Metadata>> {
+    match fs::metadata(path) {
+        Ok(found) if !found.is_file() => Err(io::Error::other("it is not a regular file")),
+        found => Ok(found.ok()),
+    }
 }
 
 /// Refuses a file that exists and does not start with `start`, as every one of our `kind` does.
@@ -106,6 +111,7 @@ fn follow_links(path: &Path) -> PathBuf {
 pub fn lock(path: &Path) -> Result<fs::File> {
     let lock = || -> io::Result<fs::File> {
         let path = follow_links(path);
+        regular_file(&path)?;
         let folder = create_parent(&path)?;
         // Another file, as replacing this one would drop a lock on it.
         let beside = folder.join(format!(".{}.lock", path.file_name().unwrap_or_default().display()));
@@ -146,8 +152,17 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str, name: &str) -> Result<T> {
     let text = text.trim_start_matches('\u{feff}');
     toml::from_str(text).map_err(|cause| {
         let line = line_at(text.as_bytes(), cause.span().map_or(0, |span| span.start));
-        error!(File, "{name}, line {line}: {}", toml_complaint(&cause))
+        let hint = text.lines().nth(line - 1).and_then(pasting_hint).unwrap_or_default();
+        error!(File, "{name}, line {line}: {}{hint}", toml_complaint(&cause))
     })
+}
+
+/// Text from a web page or a word processor has characters that only look like TOML's.
+fn pasting_hint(line: &str) -> Option<String> {
+    let is_space = |it: char| it.is_whitespace() && !it.is_ascii() || "\u{200b}\u{feff}".contains(it);
+    let odd = line.split('#').next()?.chars().find(|&it| is_space(it) || "‘’“”".contains(it))?;
+    let kind = if is_space(odd) { "space" } else { "quote" };
+    Some(format!("; the line has U+{:04X}, so type a plain {kind} there", u32::from(odd)))
 }
 
 pub fn toml_complaint(cause: &toml::de::Error) -> String {
@@ -158,7 +173,9 @@ pub fn toml_complaint(cause: &toml::de::Error) -> String {
         Some((key, known)) if message.starts_with("unknown field") => {
             format!("unknown key `{key}`; {}", suggestion(key, known))
         }
-        _ => message.to_owned(),
+        _ => message
+            .replace("expected u32", "expected a whole number")
+            .replace("expected f64", "expected a number"),
     }
 }
 
@@ -230,6 +247,31 @@ mod tests {
         write_atomically(&link, b"new").unwrap();
         assert_eq!(fs::read(&file).unwrap(), b"new");
         assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o640);
+    }
+
+    #[test]
+    fn nothing_is_left_beside_a_folder_that_was_taken_for_a_file() {
+        let parent = tempfile::tempdir().unwrap();
+        let folder = parent.path().join("folder");
+        fs::create_dir(&folder).unwrap();
+        for refusal in [lock(&folder).unwrap_err(), write_atomically(&folder, b"new").unwrap_err()] {
+            assert!(refusal.to_string().ends_with("it is not a regular file"), "{refusal}");
+        }
+        assert_eq!(fs::read_dir(&parent).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn characters_that_only_look_right_are_named() {
+        for (line, ending) in [
+            ("b\u{a0}= 1", "U+00A0, so type a plain space there"),
+            ("b = “1”", "U+201C, so type a plain quote there"),
+            ("b = '1' # “one”", "expected a whole number"),
+        ] {
+            let read =
+                parse_toml::<std::collections::HashMap<String, u32>>(&format!("a = 1\n{line}"), "mine");
+            let message = read.unwrap_err().to_string();
+            assert!(message.starts_with("mine, line 2") && message.ends_with(ending), "{message}");
+        }
     }
 
     #[test]

@@ -82,6 +82,10 @@ fn a_suite_is_covered_whole_on_several_architectures() {
     );
     without_nvrtc("bundle --verify all --arch sm_80,sm_90 --suite shapes.toml").succeeded();
     without_nvrtc(&format!("bundle --verify all --gpu sm_80 {TINY}")).succeeded();
+    without_nvrtc("bundle --verify all --arch sm_80,sm_90").succeeded();
+    for flag in ["--verify", "--upgrade"] {
+        without_nvrtc(&format!("bundle {flag} all --arch sm_80,sm_89")).refused("nothing for sm_89");
+    }
     let elsewhere = without_nvrtc("bundle --verify all --gpu sm_89 --suite shapes.toml");
     assert!(elsewhere.out.contains("padding on sm_89: scan_mask is missing"), "{}", elsewhere.out);
     elsewhere.refused("does not serve 2 shapes");

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::Destination;
 use crate::{
+    arch::Arch,
     bundle::{Bundle, Listing, Shape, call},
     cli::{options::Options, output},
     db::{Database, Dispatcher, Source},
@@ -51,11 +52,15 @@ fn printable(text: &str) -> String {
 pub fn verify(
     options: &Options,
     path: &Path,
+    archs: &[Arch],
     asked: &[(String, Problem)],
     destinations: &[Destination],
 ) -> Result<()> {
     let bundle = Bundle::read(path)?;
     bundle.check_cubins()?;
+    if asked.is_empty() {
+        check_archs(&bundle, archs)?;
+    }
     let mut unserved = unserved_contents(&bundle);
     let stale = unserved.len();
     for Destination { target, gpu } in destinations {
@@ -91,6 +96,19 @@ pub fn verify(
         output::count(unserved.len(), "shape"),
         if unserved.len() > stale { " with the same GPUs and problems" } else { "" }
     );
+    Ok(())
+}
+
+/// Where no problem is given, so that naming an architecture that a bundle lacks is no silent success.
+pub fn check_archs(bundle: &Bundle, archs: &[Arch]) -> Result<()> {
+    for &arch in archs {
+        ensure!(
+            bundle.shapes().iter().any(|shape| shape.arch == arch)
+                || bundle.database().records().any(|record| record.measured_on.arch == arch),
+            Unavailable,
+            "the bundle has nothing for {arch}; add that with --upgrade, and --suite or a problem"
+        );
+    }
     Ok(())
 }
 

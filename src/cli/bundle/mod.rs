@@ -71,11 +71,15 @@ impl Arguments {
         Ok(self.arch.iter().map(|&arch| Destination { target: Target::typical(arch), gpu: None }).collect())
     }
 
+    /// Those that --arch or --gpu name, if any.
+    fn archs(&self, options: &Options) -> Vec<Arch> {
+        self.arch.iter().copied().chain(options.gpu.as_ref().map(|gpu| gpu.arch)).collect()
+    }
+
     fn add_every_record(&self, options: &Options, user: &Database, packer: &mut Packer) -> Result<()> {
         let mut all = Database::shipped()?.clone();
         user.records().for_each(|record| all.insert(record.clone()));
-        let archs: Vec<_> =
-            self.arch.iter().copied().chain(options.gpu.as_ref().map(|gpu| gpu.arch)).collect();
+        let archs = self.archs(options);
         for &arch in &archs {
             ensure!(
                 all.records().any(|record| record.measured_on.arch == arch),
@@ -97,7 +101,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     let problems = arguments.problems()?;
     let destinations = if problems.is_empty() { Vec::new() } else { arguments.destinations(options)? };
     if let Some(path) = &arguments.verify {
-        return inspect::verify(options, path, &problems, &destinations);
+        return inspect::verify(options, path, &arguments.archs(options), &problems, &destinations);
     }
 
     let path =
@@ -105,6 +109,9 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     let (start, user) = (arguments.upgrade.as_deref().map(Bundle::read).transpose()?, options.database()?);
     // Better found before the work than after it.
     Bundle::check_replaceable(path)?;
+    if let Some(start) = start.as_ref().filter(|_| problems.is_empty()) {
+        inspect::check_archs(start, &arguments.archs(options))?;
+    }
     let mut packer = Packer::new(start.unwrap_or_default(), &user)?;
     for destination in &destinations {
         problems.iter().try_for_each(|(name, problem)| packer.add_problem(name, problem, destination))?;
