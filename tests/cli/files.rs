@@ -160,3 +160,23 @@ fn an_edited_record_is_skipped_with_a_warning() {
     let explained = sandbox.run(&format!("explain {PROBLEM} --db mine.toml")).succeeded();
     assert!(explained.notes.contains("skipping the record") && !explained.out.contains("user's database"));
 }
+
+#[test]
+fn the_slurm_job_compiles_in_shards_and_then_merges_and_packs() {
+    let sandbox = Sandbox::with_record();
+    let suite = "problem = [{ batch = 1, heads = 2, len_q = 16, head_dim = [16, 32] }]";
+    fs::write(sandbox.path("my shapes.toml"), suite).unwrap();
+    fs::write(sandbox.path("job"), include_str!("../../examples/tune.sbatch")).unwrap();
+    let job = |variables: &str| {
+        finish(&mut sandbox.shell(&format!("GPU=sm_90 SUITE='my shapes.toml' {variables} bash job")))
+            .succeeded()
+    };
+    for (id, own, other) in [(1, "d16", "d32"), (2, "d32", "d16")] {
+        let table = job(&format!("$ID={id} $MIN=1 $MAX=2 $COUNT=2").replace('$', "SLURM_ARRAY_TASK_")).out;
+        assert!(table.contains(own) && !table.contains(other), "{table}");
+    }
+    fs::rename(sandbox.path("mine.toml"), sandbox.path("shards/2.toml")).unwrap();
+    let last = job("");
+    assert!(last.notes.contains("shards/1.toml has no records"), "{}", last.notes);
+    assert!(last.out.contains("tuning.toml holds 1 record") && last.out.contains("2 shapes"), "{}", last.out);
+}
