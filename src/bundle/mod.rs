@@ -65,6 +65,7 @@ pub struct Bundle {
 
 impl Bundle {
     /// These records, with no cubins yet.
+    #[cfg(feature = "internals")]
     pub fn new(database: Database) -> Self {
         Self { database, ..Self::default() }
     }
