@@ -34,7 +34,14 @@ const PLAIN: Fault = Fault {
     report: "rows are wrong",
 };
 
-const FAULTS: [Fault; 13] = [
+const BACKWARD: Fault = Fault {
+    check: "hopper-backward::layout::contiguous::backward",
+    config: "hopper-backward one_pass late_dq late_send",
+    report: "",
+    ..PLAIN
+};
+
+const FAULTS: [Fault; 15] = [
     Fault {
         name: "causal_bound_off_by_one",
         check: "hopper::rules::top_left::ragged",
@@ -119,6 +126,19 @@ const FAULTS: [Fault; 13] = [
         wrong: "shared_base() + 2 * O_AT",
         report: "bytes of shared memory",
         ..PLAIN
+    },
+    Fault {
+        name: "dq_from_a_half_written_ds",
+        right: "const DsRing ring = ds_before(); ring.await_full();",
+        wrong: "const DsRing ring = ds_before();",
+        ..BACKWARD
+    },
+    Fault {
+        name: "last_dq_never_sent",
+        right: "stage_dq(); if (LATE_SEND) send_dq();",
+        wrong: "stage_dq(); staged_block = NO_BLOCK;",
+        report: "rows are wrong",
+        ..BACKWARD
     },
 ];
 

@@ -22,6 +22,12 @@ struct StatsOfRows {
 #pragma unroll
     for (int i = 0; i < N; ++i) use(i, rows[half_of(i)].of[kind]);
   }
+
+  // Calls `use(i, offset, top)`.
+  template <int N, class Use>
+  DEV void each_with_top(Use use) const {
+    each<N>(OFFSET, [&](int i, float offset) { use(i, offset, rows[half_of(i)].of[TOP]); });
+  }
 };
 
 // Those of a fragment whose columns are queries, from a block's groups in shared memory. `preload`
@@ -54,9 +60,24 @@ struct StatsOfColumns {
   DEV void each(Statistic kind, Use use) const {
 #pragma unroll
     for (int group = 0; group < N / 8; ++group) {
-      const Floats<4> values = kind != TOP && group < EARLY ? early[group] : four(kind, group);
+      const Floats<4> values = group < EARLY ? early[group] : four(kind, group);
 #pragma unroll
       for (int i = 0; i < 8; ++i) use(8 * group + i, values.x[ordinal_of(i)]);
+    }
+  }
+
+  // It may pass over groups with no tops. That branch also keeps this rare path from taking many registers.
+  template <int N, class Use>
+  DEV void each_with_top(Use use) const {
+#pragma unroll
+    for (int group = 0; group < N / 8; ++group) {
+      const Floats<4> own_tops = four(TOP, group);
+      const float* x = own_tops.x;
+      if (!SAME<Element, F32> && !any_lane(as_bits(x[0]) | as_bits(x[1]) | as_bits(x[2]) | as_bits(x[3])))
+        continue;
+      const Floats<4> offsets = four(OFFSET, group);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) use(8 * group + i, offsets.x[ordinal_of(i)], own_tops.x[ordinal_of(i)]);
     }
   }
 
@@ -80,9 +101,11 @@ DEV void restore_weights(const Params& p, float (&s)[N], float gain, Block block
     }
   }
   if (has_tops) {
-    stats.template each<N>(TOP, [&](int i, float top) { s[i] = rounded_product(s[i], gain) - top; });
-    // A huge score that was summed in another order than forward's must not overflow.
-    stats.template each<N>(OFFSET, [&](int i, float offset) { s[i] = fminf(s[i], 1.f - offset * LN_2); });
+#pragma unroll
+    for (int i = 0; i < N; ++i) s[i] = rounded_product(s[i], gain);
+    // The bound is for a huge score that was summed in another order than forward's.
+    stats.template each_with_top<N>(
+        [&](int i, float offset, float top) { s[i] = fminf(s[i] - top, 1.f - offset * LN_2); });
     gain = 1.f;
   }
   stats.template each<N>(OFFSET,
@@ -92,9 +115,8 @@ DEV void restore_weights(const Params& p, float (&s)[N], float gain, Block block
 // Takes dP back through dropout, and subtracts delta, which must be preloaded. Times P, that is dS.
 template <int N, class Stats>
 DEV void center(const Params& p, float (&dp)[N], const Kept<N>& kept, const Stats& stats) {
-  stats.template each<N>(DELTA, [&](int i, float delta) {
-    dp[i] = !DROPOUT ? dp[i] - delta : kept[i] ? fmaf(dp[i], kept_gain(p), -delta) : -delta;
-  });
+  stats.template each<N>(
+      DELTA, [&](int i, float delta) { dp[i] = fmaf(kept[i] ? dp[i] : 0.f, kept_gain(p), -delta); });
 }
 
 // Leaves the left operands of the gradients' products: with MAKES_C the kept weights, and with MAKES_A

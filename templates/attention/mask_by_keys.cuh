@@ -19,10 +19,18 @@ class BlockMask {
     }
   }
 
+  // Keeps only the warp's bits of those fetched, in a quarter of the registers.
+  DEV void condense(const Place& place) {
+#pragma unroll
+    for (int cell = 0; SCANNED && cell < CELLS; ++cell)
+      two_queries[cell] = own_keys(fetched[2 * cell], place.row) | own_keys(fetched[2 * cell + 1], place.row)
+                                                                       << 8;
+  }
+
   // A bias leaves the scores in natural units.
   DEV void apply(const Params& p, Need need, const Place& place, float (&s)[N], float& gain) {
     if (SCANNED && need == BITS) {
-      apply_bits(place.row, s);
+      apply_bits(s);
     } else if (!SCANNED || !SAME<Mask, Bool>) {
       for_each_element<Mask, N>(p, p.mask, place,
                                 [&](int i, Mask element) { apply_element(s[i], gain, element); });
@@ -32,7 +40,9 @@ class BlockMask {
 
  private:
   static constexpr int CELLS = ceil_div(2 * N, 64);
-  Words<2> fetched[2 * CELLS];
+  // Left unset, these would hold registers all around the loop.
+  Words<2> fetched[2 * CELLS] = {};
+  u32 two_queries[CELLS] = {};
 
   // Key 8 h + 2 l + e of the warp's lands at bit 16 (l % 2) + 4 (l / 2) + 2 h + e.
   static DEV u32 own_keys(Words<2> bits, int row) {
@@ -40,14 +50,13 @@ class BlockMask {
     return nibbles(bits.word[0]) | nibbles(bits.word[1]) << 4;
   }
 
-  DEV void apply_bits(int row, float (&s)[N]) const {
+  DEV void apply_bits(float (&s)[N]) const {
     const int key = row_of(0), shift = key / 2 % 2 * 16 + key / 4 * 4 + key % 2;
 #pragma unroll
     for (int cell = 0; cell < CELLS; ++cell) {
-      const u32 two_queries = own_keys(fetched[2 * cell], row) | own_keys(fetched[2 * cell + 1], row) << 8;
 #pragma unroll
       for (int first = 32 * cell; first < 32 * cell + 32 && first < N; first += 4) {
-        const u32 bits = shuffle(two_queries, first % 32 + lane_index() % 4) >> shift;
+        const u32 bits = shuffle(two_queries[cell], first % 32 + lane_index() % 4) >> shift;
 #pragma unroll
         for (int i = first; i < first + 4; ++i) {
           if (!(bits & 1u << (2 * half_of(i) + i % 2 * 8))) s[i] = minus_infinity();

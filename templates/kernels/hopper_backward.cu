@@ -32,7 +32,8 @@
 //
 // Protocol: A, B, C and D each go through a Ring. A's slot carries the Task, and B's the Step and the
 // queries' statistics. With ADDS_DQ, all consumer warps fill a Ring with dS, transposed. Its product
-// runs a step later, if need be in the next tile, so that neither warpgroup waits for the other.
+// runs a step later, if need be in the next tile, so that neither warpgroup waits for the other. A step
+// that is owed no product computes one all the same and drops it, as a second form of the step would spill.
 
 constexpr int CONSUMER_WARPS = 8, SCORES = BLOCK_COLUMNS / 2;
 constexpr int STATS_BYTES = BY_KEYS ? BLOCK_COLUMNS / 16 * GROUP_BYTES : 0;
@@ -55,6 +56,9 @@ struct alignas(16) Step {
   u32 query_block;  // among those of all heads
   int head;
 };
+
+constexpr u32 NO_BLOCK = ~0u;
+constexpr Step NOTHING_OWED = {Block{}, NO_BLOCK};
 
 // Tasks alternate between two places, so that one can still be read once its A is released.
 DEV u32 task_address(u32 tiles) { return shared_base() + TASKS_AT + tiles % 2 * sizeof(Task); }
@@ -143,27 +147,27 @@ class Consumer {
   DEV Consumer(const Params& params, int own_warp) : p(params), warp(own_warp) {}
 
   DEV void run() {
+    if (ADDS_DQ) share_ds(ds_before());
 #pragma unroll 1
-    for (bool owes_dq = false;; ++tiles) {
+    for (;; ++tiles) {
       ARing::at(tiles).await_full();
       const Kind kind = Kind(uniform(int(task().kind)));
-      if (ADDS_DQ && owes_dq && kind != HAS_STEPS) {
+      if (ADDS_DQ && before.block.is_last() && kind != HAS_STEPS) {
         issue_dq();
         wgmma_wait<0>();
         stage_dq();
         if (LATE_SEND) send_dq();
-        owes_dq = false;
+        // Or the assembler takes what follows for divergent, and keeps its addresses in vector registers.
+        sync_warp();
+        before = NOTHING_OWED;
       }
       if (kind == NONE_LEFT) break;
       clear(da), clear(dc);
       if (MAKES_A) CRing::at(tiles).await_full();
       if (kind == HAS_STEPS) {
         begin_tile();
-        bool goes_on = true;
-        if (ADDS_DQ && !owes_dq) goes_on = step<false>();
 #pragma unroll 1
-        while (goes_on) goes_on = step<ADDS_DQ>();
-        owes_dq = true;
+        while (step()) continue;
       }
       if (LATE_SEND) send_dq();
       store_gradients();
@@ -176,8 +180,7 @@ class Consumer {
   const Params& p;
   const int warp;
   u32 tiles = 0, steps = 0;
-  Step before;  // the step whose dQ is owed
-  static constexpr u32 NO_BLOCK = ~0u;
+  Step before = NOTHING_OWED;   // the step whose dQ is owed
   u32 staged_block = NO_BLOCK;  // whose dQ is still to be sent
 
   float s[SCORES], dp[SCORES], da[MAKES_A ? HEAD_DIM / 2 : 1], dc[MAKES_C ? HEAD_DIM_V / 2 : 1],
@@ -189,6 +192,14 @@ class Consumer {
   DEV Task task() const { return load_shared<Task>(task_address(tiles)); }
   DEV int group() const { return warp / 4; }
   DEV u32 staging() const { return shared_base() + STAGING_AT + warp * STAGING_BYTES; }
+
+  DEV auto stats_of(const BRing& b) const {
+    if constexpr (BY_KEYS) {
+      return StatsOfColumns<EARLY_STATS>(stats_address(b));
+    } else {
+      return row_stats;
+    }
+  }
 
   DEV void release_c() const {
     if (MAKES_A) CRing::at(tiles).release();
@@ -222,7 +233,6 @@ class Consumer {
 
   // ---- One block. Returns whether the tile has more.
 
-  template <bool OWES_DQ>
   DEV bool step() {
     const BRing b = BRing::at(steps);
     const DRing d = DRing::at(steps);
@@ -248,6 +258,7 @@ class Consumer {
     issue_scores<HEAD_DIM>(s, ARing::at(tiles).data(), b.data());
     if (LATE_SEND) send_dq();
     if (!MASKED && !ERASES) read_step();
+    if (MASKED && now.block.need() == BITS) mask.condense(where());
     auto stats = stats_of(b);
     if (!MAKES_A || !SOFTCAP) stats.preload(OFFSET);
     d.await_full();
@@ -263,7 +274,7 @@ class Consumer {
     differentiate(p, s, dp, weights, ds, now.block, where, mask, stats, has_tops, kept, [&] {
       pin(s);
       // A barrier's loop here also keeps the assembler from hoisting the wait above the exponentials.
-      if (ADDS_DQ) DsRing::at(steps).await_free();
+      if (ADDS_DQ) ds_now().await_free();
       if (!ADDS_DQ && HOLD) b.await_full();
       wgmma_wait<0>();
       pin(dp);
@@ -272,26 +283,18 @@ class Consumer {
     });
 
     if (ADDS_DQ) store_ds();
-    if (ADDS_DQ && LATE_DQ) share_ds();
-    if (OWES_DQ && !LATE_DQ) issue_dq();
+    if (ADDS_DQ && LATE_DQ) share_ds(ds_now());
+    if (ADDS_DQ && !LATE_DQ) issue_dq();
     if constexpr (MAKES_C) issue_gradient(dc, weights, d.data());
-    if (ADDS_DQ && !LATE_DQ) share_ds();
-    if (OWES_DQ && LATE_DQ) issue_dq();
+    if (ADDS_DQ && !LATE_DQ) share_ds(ds_now());
+    if (ADDS_DQ && LATE_DQ) issue_dq();
     if constexpr (MAKES_A) issue_gradient(da, ds, b.data());
-    if (OWES_DQ) wgmma_wait<LATE_DQ ? 1 : 2>(), stage_dq();
+    if (ADDS_DQ) wgmma_wait<LATE_DQ ? 1 : 2>(), ds_before().release(), stage_dq();
     wgmma_wait<0>();
     BRing(b).release();
     if (MAKES_C) DRing(d).release();
     before = now, ++steps;
     return !now.block.is_last();
-  }
-
-  DEV auto stats_of(const BRing& b) const {
-    if constexpr (BY_KEYS) {
-      return StatsOfColumns<EARLY_STATS>(stats_address(b));
-    } else {
-      return row_stats;
-    }
   }
 
   template <int DIM>
@@ -318,23 +321,26 @@ class Consumer {
 
   // ---- dQ, from the dS of the step before.
 
+  DEV DsRing ds_before() const { return DsRing::at(steps); }
+  DEV DsRing ds_now() const { return DsRing::at(steps + 1); }
+
   DEV void store_ds() const {
-    const u32 at = Panels<BLOCK_Q>{DsRing::at(steps).data()}.transposed_matrices(warp);
+    const u32 at = Panels<BLOCK_Q>{ds_now().data()}.transposed_matrices(warp);
 #pragma unroll
     for (int i = 0; i < BLOCK_COLUMNS / 16; ++i)
       store_matrices_transposed(at + 16 * i * PANEL_ROW_BYTES, ds + 4 * i);
   }
 
-  DEV void share_ds() const {
+  static DEV void share_ds(const DsRing& ring) {
     fence_async_proxy();
     sync_warp();
-    barrier_arrive_if(DsRing::at(steps).full(), lane_index() == 0);
+    barrier_arrive_if(ring.full(), lane_index() == 0);
   }
 
   DEV ARing keys_before() const { return ARing::at(tiles - before.block.is_last()); }
 
   DEV void issue_dq() {
-    const DsRing ring = DsRing::at(steps - 1);
+    const DsRing ring = ds_before();
     ring.await_full();
     const auto rows = Panels<BLOCK_Q>{ring.data()}.from_row(HALVES_COLUMNS ? 0 : 64 * group());
     const Panels<BLOCK_K> keys = {Panels<BLOCK_K>{keys_before().data()}.panel(HALVES_COLUMNS ? group() : 0)};
@@ -351,7 +357,6 @@ class Consumer {
     pin(dq);
     tma_await_store_reads();
     sync_warp();
-    DsRing::at(steps - 1).release();
     if (before.block.is_last()) keys_before().release();
 #pragma unroll
     for (int i = 0; i < DQ_FLOATS; i += 4)
@@ -362,7 +367,7 @@ class Consumer {
 
   // With LATE_SEND this waits for the next product, by when the fence has nothing left to wait for.
   DEV void send_dq() {
-    if (LATE_SEND && staged_block == NO_BLOCK) return;
+    if (staged_block == NO_BLOCK) return;
     char* sums = fragment_address(p, staged_block, warp);
     staged_block = NO_BLOCK;
     fence_async_proxy();

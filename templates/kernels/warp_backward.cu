@@ -35,7 +35,9 @@ DEV void store_gradient(const AnyOutput& output, const Rows& rows, int column, c
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) warp_backward(const __grid_constant__ Params p) {
+// Left to itself, the assembler spills fp32's split operands to fit one more thread block.
+extern "C" __global__ void __launch_bounds__(THREADS, SAME<Element, F32>)
+    warp_backward(const __grid_constant__ Params p) {
   const int warp = uniform(thread_index() / 32), slice = block_index() % SLICES;
   await_previous_kernel();
   const Job job = job_at(p, block_index() / SLICES);
@@ -71,6 +73,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) warp_backward(const __grid
 #pragma unroll
     for (int t = 0; t < ROW_TILES; ++t) {
       const Place place = place_of(t);
+      if (block.need() == BITS) mask[t].condense(place);
       const auto differentiate_with = [&](auto stats) {
         differentiate(
             p, s[t], dp[t], weights[t], ds[t], marked(p, block, place), [&] { return place; }, mask[t], stats,
@@ -89,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) warp_backward(const __grid
 
 #pragma unroll
   for (int t = 0; t < ROW_TILES; ++t) {
-    const Rows rows = gradient_rows(p, job, warp * WARP_ROWS + 16 * t);
+    const Rows rows = gradient_rows(p, job, not_hoisted(thread_index()) / 32 * WARP_ROWS + 16 * t);
     if (MAKES_A)
       store_gradient(gradient<HEAD_DIM, ALIGNED>(p, p.a_grad), rows, slice * CHUNK, da[t], p.scale);
     if (MAKES_C)

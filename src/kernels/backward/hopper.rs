@@ -246,7 +246,7 @@ impl Family for HopperBackward {
             one_pass,
             block_columns: if plain || one_pass { 128 } else { 64 },
             late_dq: one_pass && narrow,
-            late_send: one_pass,
+            late_send: one_pass && (narrow || problem.dropout == 0.0),
             early_stats: if plain && !narrow { 4 } else { 0 },
             hold: !one_pass,
             section_mib: 8,
