@@ -92,7 +92,7 @@ def _attempt(calls: Mapping[str, Call], action: Callable[[Call], Any], line: Lin
         if who not in line.failures:
             try:
                 made[who] = action(call)
-            except RuntimeError as cause:
+            except Exception as cause:
                 line.failures[who] = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
     return made
 

@@ -12,23 +12,30 @@ Call = Callable[[], list[Tensor]]
 
 ROUND_US = 4000
 # A launch of a graph costs microseconds, so short calls share one.
-SHORT_US, CALLS_IN_SHORT_GRAPH = 300, 20
+SHORT_US, MOST_CALLS = 300, 20
 
 
 class Replay:
-    """A call in a CUDA graph on the current stream, which must not be the default one."""
+    """A call that has run before, in a CUDA graph. The current stream must not be the default one."""
 
     def __init__(self, call: Call) -> None:
-        self._calls = CALLS_IN_SHORT_GRAPH if _device_us(call, 1) < SHORT_US else 1
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=torch.cuda.current_stream()):
-            for _ in range(self._calls):
-                # Freed first, so that every call writes the same memory.
-                self.results: list[Tensor] = []
-                self.results = call()
+        graph_us = self._capture(call, 1)
+        if graph_us < SHORT_US:
+            graph_us = self._capture(call, min(int(ROUND_US / graph_us), MOST_CALLS))
+        self._replays = max(round(ROUND_US / graph_us), 1)
+
+    def _capture(self, call: Call, calls: int) -> float:
+        """Returns the microseconds of one replay."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            for _ in range(calls - 1):
+                call()
+            results = call()
+        # Only now, as no graph may be destroyed during a capture.
+        self._graph, self._calls, self.results = graph, calls, results
         # The first replay also uploads the graph.
-        self._graph.replay()
-        self._replays = max(int(ROUND_US / _device_us(self._graph.replay, 1)), 1)
+        graph.replay()
+        return _device_us(graph.replay, 1)
 
     def round(self) -> float:
         """Microseconds a call, over about `ROUND_US`."""

@@ -13,6 +13,10 @@ import stand_in  # noqa: E402
 from sdpa_tune._problem import Description  # noqa: E402
 from sdpa_tune.torch import _devices, _launch, stats  # noqa: E402
 
+# The tensors on the CPU are small, and the thread pools of several workers would fight for the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 if not torch.cuda.is_available():
     stand_in.install()
 
