@@ -19,6 +19,8 @@ struct Fault {
     name: &'static str,
     check: &'static str,
     config: &'static str,
+    /// The call's other kernels stay as they are.
+    kernel: &'static str,
     right: &'static str,
     wrong: &'static str,
     /// Part of the message that must report it. Empty where the seed decides how it shows.
@@ -29,6 +31,7 @@ const PLAIN: Fault = Fault {
     name: "",
     check: "hopper::layout::contiguous::ragged",
     config: "hopper block_q=128 block_k=64 o_shared",
+    kernel: "hopper_forward",
     right: "",
     wrong: "",
     report: "rows are wrong",
@@ -37,6 +40,7 @@ const PLAIN: Fault = Fault {
 const BACKWARD: Fault = Fault {
     check: "hopper-backward::layout::contiguous::backward",
     config: "hopper-backward one_pass late_dq late_send",
+    kernel: "hopper_backward",
     report: "",
     ..PLAIN
 };
@@ -128,9 +132,9 @@ const FAULTS: [Fault; 15] = [
         ..PLAIN
     },
     Fault {
-        name: "dq_from_a_half_written_ds",
-        right: "const DsRing ring = ds_before(); ring.await_full();",
-        wrong: "const DsRing ring = ds_before();",
+        name: "dq_staged_over_the_one_in_flight",
+        right: "pin(dq); tma_await_store_reads();",
+        wrong: "pin(dq);",
         ..BACKWARD
     },
     Fault {
@@ -145,6 +149,9 @@ const FAULTS: [Fault; 15] = [
 impl Fault {
     /// Replaces `right` wherever it stands, however it is laid out on lines.
     fn plant(&self, source: &str) -> Result<String, String> {
+        if !source.contains(&format!(" {}(", self.kernel)) {
+            return Ok(source.to_owned());
+        }
         let words: Vec<_> = self.right.split_whitespace().collect();
         let (mut planted, mut rest) = (String::new(), source);
         while let Some(at) = rest.find(words[0]) {

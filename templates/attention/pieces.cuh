@@ -1,10 +1,5 @@
 // clang-format off
-{% include "ptx/copy.cuh" %}
-{% include "ptx/matrix.cuh" %}
-{% include "ptx/mma.cuh" %}
-{% include "attention/copy_tile.cuh" %}
-{% include "attention/padded_tile.cuh" %}
-{% if Element == "F32" %}{% include "attention/products_fp32.cuh" %}{% else %}{% include "attention/products_half.cuh" %}{% endif %}
+{% include "attention/products.cuh" %}
 // clang-format on
 // ---- S = A B^T and dP = C D^T on warp products. A and C have the tile's rows, B and D a block's
 // columns: they are Q, dO, K and V, or with BY_KEYS they are K, V, Q and dO.
@@ -78,6 +73,9 @@ class Pieces {
     if (NEEDS_DP) load<BY_KEYS, true, TILE_ROWS>(to + C_AT, place, place.row, chunk);
   }
 
+  static KvElement stored_type(Flag<true>);
+  static Element stored_type(Flag<false>);
+
   template <bool OF_KEYS, bool OF_VALUES, int ROWS>
   DEV void load(u32 to, const Place& place, int first_row, int chunk) const {
     constexpr int WIDTH = OF_VALUES ? CHUNK_V : CHUNK, DIM = OF_VALUES ? HEAD_DIM_V : HEAD_DIM;
@@ -87,8 +85,9 @@ class Pieces {
     const char* first = tensor.row(place.batch, head, first_row) + chunk * WIDTH * tensor.column_stride;
     const int rows = (OF_KEYS ? place.keys : p.len_q) - first_row;
     const auto row_at = [&](int row) { return SourceRow{first + row * tensor.row_stride, row < rows}; };
-    copy_tile<Element, VECTOR, ROWS, WIDTH, OF_VALUES ? PITCH_V : PITCH>(to, row_at, DIM - chunk * WIDTH,
-                                                                         tensor.column_stride);
+    using Stored = decltype(stored_type(Flag<OF_KEYS>{}));
+    copy_tile<Stored, VECTOR, ROWS, WIDTH, OF_VALUES ? PITCH_V : PITCH>(to, row_at, DIM - chunk * WIDTH,
+                                                                        tensor.column_stride);
   }
 
   DEV void load_statistics(u32 to, const Place& place) const {

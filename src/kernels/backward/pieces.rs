@@ -85,6 +85,7 @@ impl Pieces {
         let weights_grad =
             backward.and_then(|it| it.weights_grad).filter(|_| self.work.needs_dp || !self.work.makes_c);
         arguments.constants.extend([
+            ("KvElement", problem.k.dtype.into()),
             ("TEAM_THREADS", self.threads().into()),
             ("ROW_TILES", (self.warp_rows / 16).into()),
             ("STAGES", self.stages.into()),
@@ -122,8 +123,9 @@ impl Pieces {
     }
 
     fn widths(&self, problem: &Problem) -> [u32; 2] {
+        let step = if problem.k.dtype.is_fp8() { 32 } else { 16 };
         [problem.head_dim(), problem.head_dim_v()]
-            .map(|dim| dim.div_ceil(self.chunks).max(1).next_multiple_of(16))
+            .map(|dim| dim.div_ceil(self.chunks).max(1).next_multiple_of(step))
     }
 
     fn spills(&self, problem: &Problem) -> bool {

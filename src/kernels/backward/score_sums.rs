@@ -39,8 +39,6 @@ struct Sums {
 /// Adds the steps that write the weights, after those of a forward call that returns them.
 pub fn add_weights(problem: &Problem, target: &Target, program: &mut Program) -> Result<()> {
     let Some(layout) = problem.weights else { return Ok(()) };
-    let dtype = problem.k.dtype;
-    ensure!(!dtype.is_fp8(), Unsupported, "no kernel returns the weights of {dtype} keys; convert K and V");
     let factor = Dropout::of(problem.dropout).gain * head_share(problem, layout.sizes[1]);
     let sums =
         Sums { function: Function::Weights, role: Role::Weights, layout, factor, prepared: Prepared::none() };
