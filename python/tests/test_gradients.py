@@ -51,6 +51,7 @@ UPSTREAM: dict[str, Callable[[Tensor], Tensor]] = {
     "misaligned": lambda grad: embedded(grad, grad.stride(), 1),
     "from a sum": lambda grad: grad[0, 0, 0, 0].expand_as(grad),
     "lazily negated": lambda grad: torch._neg_view(grad),
+    "zeros with no memory, as from sgn": lambda grad: torch._efficientzerotensor(grad.shape, device=DEVICE),
 }
 
 

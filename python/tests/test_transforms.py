@@ -100,6 +100,26 @@ def test_func_grad() -> None:
         grad(lambda q: grad(loss_of(attention))(q, *tensors[1:]).sum())(tensors[0])
 
 
+def test_a_mask_that_was_cached_under_func_grad() -> None:
+    tensors, cache = small(), []
+
+    def loss(q: Tensor) -> Tensor:
+        cache.append(torch.ones(9, 14, device=DEVICE).tril().log())
+        return q.sum()
+
+    grad(loss)(tensors[0])
+    check_training(*tensors, cache[0])
+    assert_same(attention(*tensors, prepare_mask(cache[0])), reference(*tensors, is_causal=True))
+
+
+def test_compiled_autograd_after_an_eager_call() -> None:
+    tensors = small()
+    loss = attention(*tensors).square().sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+    assert_same([it.grad for it in tensors], torch.autograd.grad(reference(*tensors).square().sum(), tensors))
+
+
 @pytest.mark.parametrize(
     "dims", [(0, 0, 0, 0), (1, None, None, None), (None, 2, 0, None), (None, None, None, 1)], ids=str
 )

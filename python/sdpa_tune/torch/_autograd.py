@@ -26,6 +26,7 @@ def needs_gradient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
 
 class _ReverseOnly(_SingleLevelFunction):
     apply: Callable[..., Any]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:

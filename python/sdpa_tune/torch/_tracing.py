@@ -21,8 +21,13 @@ def is_plain(*tensors: Tensor | None) -> bool:
         return False
     if torch._C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS:
         return False
-    for tensor in tensors:  # noqa: SIM110, as a generator takes twice as long.
-        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_neg()):
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in PLAIN_TYPES:
+            return False
+        # Memory does not hold the values of these. The last was made under `torch.func`, and outlived it.
+        if tensor.is_neg() or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
             return False
     return True
 
