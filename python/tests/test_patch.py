@@ -124,6 +124,22 @@ def test_modules(training: bool) -> None:
     assert served() == 3
 
 
+@pytest.mark.usefixtures("lenient")
+def test_modules_still_take_nested_tensors() -> None:
+    layer = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True, device=DEVICE).eval()
+    x = torch.nested.nested_tensor([normal(length, 32, dtype=FP32) for length in (3, 5)])
+
+    @torch.no_grad()
+    def run() -> list[tuple[Tensor, ...]]:
+        return [layer(x).unbind(), layer.self_attn(query=x, key=x, value=x, need_weights=False)[0].unbind()]
+
+    expected = run()
+    with patch():
+        assert_same(run(), expected)
+        assert not torch.backends.mha.get_fastpath_enabled()
+    assert stats() == Stats(0, {"a tensor is nested or sparse": 2})
+
+
 class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import DispatchKey
 
 from sdpa_tune._native import __version__
@@ -34,7 +34,7 @@ NARROWED = (
     "the program narrowed PyTorch to one back end (to overrule that, patch with always=True or --always)"
 )
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _patches: list["Patch"] = []
 _installed = ExitStack()
 
@@ -93,6 +93,8 @@ def _reinstall() -> None:
     )
     _installed.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
+    _installed.callback(delattr, nn.MultiheadAttention, "_call_impl")
+    nn.MultiheadAttention._call_impl = _call_module  # type: ignore[method-assign]
     # So do jagged tensors, which are only counted.
     name = "jagged_scaled_dot_product_attention"
     _replace(jagged, name, partial(hand_over, "a tensor is of the class NestedTensor", vars(jagged)[name]))
@@ -105,6 +107,22 @@ def _reinstall() -> None:
 def _replace(owner: object, name: str, replacement: object) -> None:
     _installed.callback(setattr, owner, name, vars(owner)[name])
     setattr(owner, name, replacement)
+
+
+def _call_module(self: nn.MultiheadAttention, *arguments: Any, **keywords: Any) -> Any:
+    """The module takes nested tensors on its fast path alone, so that is on for the length of their call."""
+    query = arguments[0] if arguments else keywords.get("query")
+    if not (isinstance(query, Tensor) and query.is_nested):
+        return nn.Module._call_impl(self, *arguments, **keywords)
+    with _lock:
+        before = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(True)
+        try:
+            return hand_over(
+                "a tensor is nested or sparse", nn.Module._call_impl, self, *arguments, **keywords
+            )
+        finally:
+            torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _replace_operator(kernel: Callable[..., Any]) -> None:
