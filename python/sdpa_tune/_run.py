@@ -8,6 +8,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from sdpa_tune._errors import Error
 
@@ -40,8 +41,17 @@ def run(arguments: list[str]) -> None:
         sys.path[0] = os.getcwd() if options.is_module else os.path.dirname(os.path.realpath(script))
     if options.is_module:
         runpy.run_module(script, run_name="__main__", alter_sys=True)
+    elif script.endswith(".py"):
+        _run_source(os.path.abspath(script))
     else:
         runpy.run_path(script, run_name="__main__")
+
+
+def _run_source(path: str) -> None:
+    """As Python does and `runpy` does not: `__file__` is absolute, and `__main__` lasts until the exit."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = path
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
 
 
 class Session:

@@ -61,6 +61,13 @@ def test_run_passes_on_the_arguments_and_the_exit_status(tmp_path: Path) -> None
     assert "Warning" not in done.stderr
 
 
+def test_a_script_finds_itself_as_under_python(tmp_path: Path) -> None:
+    report = "lambda: print(__file__, sys.argv, sys.path[0], sys.modules['__main__'].work is work)"
+    script = program(tmp_path, f"import atexit; atexit.register({report})")
+    done = run(*PACKAGE, "run", script.name, cwd=tmp_path)
+    assert done.stdout == f"{script} {[script.name]} {tmp_path} True\n", done.stderr
+
+
 def test_run_follows_a_module_into_the_workers_that_it_spawns(tmp_path: Path) -> None:
     worker = "torch.multiprocessing.get_context('spawn').Process(target=work, args=[11])"
     program(tmp_path, f"os.chdir('/'); worker = {worker}; worker.start(); worker.join()")
