@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import builtins
 import importlib.util
 import multiprocessing
 import os
@@ -50,7 +51,7 @@ def run(arguments: list[str]) -> None:
 def _run_source(path: str) -> None:
     """As Python does and `runpy` does not: `__file__` is absolute, and `__main__` lasts until the exit."""
     main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__ = path
+    vars(main).update(__file__=path, __builtins__=builtins)
     exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
 
 

@@ -94,7 +94,7 @@ def _reinstall() -> None:
     _installed.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
     _installed.callback(delattr, nn.MultiheadAttention, "_call_impl")
-    nn.MultiheadAttention._call_impl = _call_module  # type: ignore[method-assign]
+    nn.MultiheadAttention._call_impl = _call_module  # type: ignore[assignment, method-assign]
     # So do jagged tensors, which are only counted.
     name = "jagged_scaled_dot_product_attention"
     _replace(jagged, name, partial(hand_over, "a tensor is of the class NestedTensor", vars(jagged)[name]))
