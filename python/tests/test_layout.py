@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sdpa_tune.torch import scaled_dot_product_attention
+from sdpa_tune.torch import attention
 from support import (
     BF16,
     FP16,
@@ -154,5 +154,5 @@ def test_no_query_columns_give_the_mean() -> None:
 def test_float8_keys_and_values(regime: str, dtype: torch.dtype) -> None:
     q, k, v = inputs(regime)
     k, v = (4 * k).to(dtype), (v / 2).to(dtype)
-    out = scaled_dot_product_attention(q, k, v, allow_lowp_kv=True, k_scale=0.25, v_scale=2.0)
+    out = attention(q, k, v, allow_lowp_kv=True, k_scale=0.25, v_scale=2.0)
     assert_right(out, q, k.to(BF16) / 4, v.to(BF16) * 2)

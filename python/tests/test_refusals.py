@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import pytest
@@ -63,7 +64,9 @@ def call(device: str, changes: dict[str, Any]) -> None:
     moved: dict[str, Any] = {
         name: it.to(device) if type(it) is Tensor else it for name, it in arguments.items()
     }
-    scaled_dot_product_attention(**moved)
+    is_extended = "allow_lowp_kv" in changes or "k_scale" in changes
+    function: Callable[..., Tensor] = attention if is_extended else scaled_dot_product_attention
+    function(**moved)
 
 
 @pytest.mark.parametrize("words", INVALID)

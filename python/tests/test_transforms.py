@@ -38,10 +38,10 @@ reference = partial(plain, FP32)
 BOTH: dict[str, Any] = {"return_lse": True, "return_weights": "averaged"}
 
 
-def test_the_signature_starts_as_pytorchs() -> None:
+def test_the_signature_is_pytorchs() -> None:
     theirs = torch.ops.aten.scaled_dot_product_attention.default._schema.arguments
     ours = inspect.signature(scaled_dot_product_attention).parameters.values()
-    for one, other in zip(ours, theirs, strict=False):
+    for one, other in zip(ours, theirs, strict=True):
         default = other.default_value if other.has_default_value() else one.empty
         assert (one.name, one.default, one.kind == one.KEYWORD_ONLY) == (
             other.name,

@@ -29,9 +29,6 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    allow_lowp_kv: bool = False,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
 ) -> Tensor:
     """`softmax(scale * query @ key.mT + attn_mask) @ value`, as in `torch.nn.functional`.
 
@@ -40,7 +37,7 @@ def scaled_dot_product_attention(
     `attn_mask` may be given together. The first call of a kind compiles a kernel, in seconds.
 
     What we do not serve, such as CPU tensors, float64 and tensor subclasses, goes to PyTorch: see
-    `stats`. The last three arguments are those of `attention`.
+    `stats`.
 
     Raises:
         InvalidInputError: for arguments that contradict each other. It is a `ValueError` and a
@@ -50,16 +47,8 @@ def scaled_dot_product_attention(
         torch.OutOfMemoryError: if the output or the workspace does not fit.
     """
     mask, summary, causal = _read_mask(attn_mask, is_causal, "top_left")
-    options = Options(
-        causal,
-        None if scale is None else float(scale),
-        float(dropout_p),
-        bool(enable_gqa),
-        _family.forced,
-        bool(allow_lowp_kv),
-        float(k_scale),
-        float(v_scale),
-    )
+    scale = None if scale is None else float(scale)
+    options = Options(causal, scale, float(dropout_p), bool(enable_gqa), _family.forced)
     reason = _checks.obstacle(query, key, value, mask)
     if reason is None:
         return attend(query, key, value, mask, options, summary)[0]
@@ -210,8 +199,6 @@ def _by_pytorch(
     if not any(_checks.form_obstacle("", it) for it in (query, key, value, mask) if it is not None):
         query, key, value, mask = autocast(query, key, value, mask)
         _checks.check_call((query, key, value, mask, None, None, None), options)
-        if key.dtype != query.dtype:
-            key, value = key.to(query.dtype) * options.k_scale, value.to(query.dtype) * options.v_scale
     is_causal = options.causal == "top_left" and mask is None
     if options.causal is not None and not is_causal:
         len_q, len_k = query.shape[-2], key.shape[-2]

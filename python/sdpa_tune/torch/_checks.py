@@ -85,7 +85,7 @@ def _check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
     dtype = query.dtype
     lowp = key.dtype == value.dtype and key.dtype in FP8
     if not (dtype == key.dtype == value.dtype or (lowp and options.allow_lowp_kv)):
-        remedy = "pass allow_lowp_kv=True" if lowp else "cast them to one dtype"
+        remedy = "pass allow_lowp_kv=True to sdpa_tune.torch.attention" if lowp else "cast them to one dtype"
         raise InvalidInputError(f"query is {dtype}, key is {key.dtype} and value is {value.dtype}; {remedy}")
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, dtype):
         raise InvalidInputError(
