@@ -64,9 +64,21 @@ pub fn group(problem: &Problem, heads: u32) -> u32 {
 #[derive(Clone, Copy)]
 pub struct Sections {
     /// About how much memory their blocks may span.
-    pub bytes: u64,
+    bytes: u64,
     /// For tiles of keys: the fewest in the last section, which must even out the last wave.
-    pub tail_tiles: u32,
+    tail_tiles: u32,
+}
+
+impl Sections {
+    /// `bytes` is for a GPU of full size. One with fewer SMs has less cache.
+    pub fn new(bytes: u64, target: &Target) -> Self {
+        const FULL_SIZE: u64 = 128;
+        Self { bytes: bytes * u64::from(target.sm_count).min(FULL_SIZE) / FULL_SIZE, tail_tiles: 0 }
+    }
+
+    pub fn with_tail(self, tail_tiles: u32) -> Self {
+        Self { tail_tiles, ..self }
+    }
 }
 
 /// What a launch needs besides its arguments.
@@ -81,12 +93,11 @@ impl Arguments {
         Self { constants: Vec::with_capacity(48), params: Vec::with_capacity(32) }
     }
 
-    /// For `scoring.cuh`, but for the mask tensor. `section_bytes` is about how much of K and V the
-    /// tiles in flight may span.
-    pub fn for_attention(problem: &Problem, tiling: Tiling, section_bytes: u64) -> Self {
+    /// For `scoring.cuh`, but for the mask tensor.
+    pub fn for_attention(problem: &Problem, tiling: Tiling, sections: Sections) -> Self {
         let mut arguments = Self::for_scores(problem, tiling);
         arguments.output(problem);
-        arguments.schedule(problem, tiling, Sections { bytes: section_bytes, tail_tiles: 0 });
+        arguments.schedule(problem, tiling, sections);
         arguments
     }
 
@@ -183,7 +194,9 @@ impl Arguments {
         let widest =
             ((sections.bytes / head_bytes.max(1)).max(1) * u64::from(sharing)).min(heads.into()) as u32;
         let section_heads = heads.div_ceil(heads.div_ceil(widest)).next_multiple_of(sharing);
-        let tail_heads = sections.tail_tiles.div_ceil(row_blocks).max(section_heads).min(heads);
+        // Kernels whose rows are queries know no tail: theirs is one more section.
+        let tail_tiles = if tiling.is_by_keys() { sections.tail_tiles } else { 0 };
+        let tail_heads = tail_tiles.div_ceil(row_blocks).max(section_heads).min(heads);
         let tail_start = heads - tail_heads;
         self.params.extend([
             ("tiles", Value::count(tiling.tiles(problem))),

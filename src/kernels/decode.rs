@@ -5,7 +5,7 @@ use super::{
     arguments::vary,
     config::{SWITCH, knobs},
     mask,
-    warp_kernel::{Packing, WarpKernel},
+    warp_kernel::{Packing, WarpKernel, can_prefetch},
 };
 use crate::{
     arch::Target,
@@ -27,6 +27,8 @@ knobs! {
     tiles_per_sm: u32 = &[4, 1, 2, 3, 6, 8, 12, 16, 32],
     /// Splits that share a thread block, and merge without a second launch.
     teams: u32 = &[1, 2, 4],
+    /// Keys of each split that L2 fetches while the kernel before still runs.
+    prefetch_keys: u32 = &[0, 16, 32, 64],
     /// A mask tensor is scanned first, so that hidden blocks are skipped.
     scan: bool = SWITCH,
 }
@@ -48,7 +50,7 @@ fn packed_rows(problem: &Problem) -> u32 {
 impl Knobs {
     /// A team is as tall as the packed rows, so that K and V are read once, as far as that fits.
     fn kernel(&self, problem: &Problem, target: &Target) -> WarpKernel {
-        let packing = Packing { heads: sharing_heads(problem), splits: 1 };
+        let packing = Packing { heads: sharing_heads(problem), splits: 1, prefetch_keys: self.prefetch_keys };
         let mut kernel = WarpKernel {
             warps: packed_rows(problem).div_ceil(16).next_power_of_two().min(8),
             sides: 1,
@@ -105,6 +107,7 @@ impl Family for Decode {
             // Widening 8-bit keys takes a warp twice as long as loading them.
             tiles_per_sm: if problem.k.dtype.is_fp8() { 8 } else { 4 },
             teams: 1,
+            prefetch_keys: 0,
             scan: mask::scan_pays(problem),
         };
         let fits = usual.kernel(problem, target).check(problem, target).is_ok();
@@ -123,6 +126,8 @@ impl Family for Decode {
         vary(&mut space, &[2, 3, 4, 8, 16], |knobs, value| knobs.tiles_per_sm = value);
         vary(&mut space, &[1, 2, 4], |knobs, value| knobs.teams = value);
         vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
+        vary(&mut space, &[0, 16, 32, 64], |knobs, value| knobs.prefetch_keys = value);
+        space.retain(|knobs| knobs.prefetch_keys == 0 || can_prefetch(problem, knobs.scan, target));
         space.into_iter().map(|knobs| knobs.into_config(&Self)).collect()
     }
 

@@ -1,7 +1,7 @@
 //! The kernel on warp products, which the `portable` and `decode` families share.
 
 use super::{
-    arguments::{Arguments, Geometry, Tiling},
+    arguments::{Arguments, Geometry, Sections, Tiling},
     mask::MaskSource,
 };
 use crate::{
@@ -36,6 +36,19 @@ pub struct Packing {
     pub heads: u32,
     /// A multiple of the teams in a thread block.
     pub splits: u32,
+    /// How many keys of each split go to L2 ahead of the kernel's turn, where it can tell which.
+    pub prefetch_keys: u32,
+}
+
+/// Which keys a split has must not depend on device memory, which the kernel before may be writing.
+pub fn can_prefetch(problem: &Problem, scan: bool, target: &Target) -> bool {
+    let whole_vectors = |dim: u32| dim > 0 && (dim * problem.k.dtype.bytes()).is_multiple_of(16);
+    target.arch.number() >= 90
+        && !(scan && problem.mask.is_some())
+        && !problem.rules.key_lengths
+        && copy_bytes(&[problem.k, problem.v]) == 16
+        && whole_vectors(problem.head_dim())
+        && whole_vectors(problem.head_dim_v())
 }
 
 /// A head dim as `count` pieces, of `width` columns for each side, the last padded with zeros.
@@ -144,7 +157,7 @@ impl WarpKernel {
         ensure!(teams < (1 << 31) - 8, Unsupported, "it has {teams} tiles, more than a launch can number");
 
         let mut program = Program::default();
-        let mut arguments = Arguments::for_attention(problem, tiling, SECTION_BYTES);
+        let mut arguments = Arguments::for_attention(problem, tiling, Sections::new(SECTION_BYTES, target));
         MaskSource::new(problem, self.scan, target, &mut program)?.attach(
             tiling,
             &mut program,
@@ -159,6 +172,7 @@ impl WarpKernel {
             ("STAGES", self.stages.into()),
             ("PACKED", self.packing.is_some().into()),
             ("SPLIT", self.packing.is_some().into()),
+            ("PREFETCHES", (self.packing.is_some() && can_prefetch(problem, self.scan, target)).into()),
             ("CHUNKS", chunks.count.into()),
             ("CHUNK", chunks.width.into()),
             ("SLICES", slices.count.into()),
@@ -183,6 +197,7 @@ impl WarpKernel {
             ("v", Value::tensor(Role::V, &problem.v)),
             ("pack", Value::Divisor(tiling.pack)),
             ("splits", Value::Divisor(splits)),
+            ("prefetch_keys", Value::count(self.packing.map_or(0, |packing| packing.prefetch_keys))),
         ]);
         let geometry = Geometry {
             blocks: (teams as u32).div_ceil(self.teams),

@@ -80,6 +80,7 @@ class Producer {
         } else {
           upcoming = walk[index + 1];
         }
+        if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
         load_k(job, block);
         if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
         v_box = {0, loaded_key(block, job), tile.head / p.group_v, tile.batch};
@@ -247,13 +248,23 @@ class Consumer {
     while (true) {
       weigh_scores();
       if (block.is_last()) return;
-      issue_scores(job);
-      issue_values();
-      pass_turn();
-      receive_scores<1>();
-      prepare_scores(job);
-      receive_values();
+      if (SCANNED && block.is_before_clear()) {
+        step<false>(job);
+      } else {
+        step<MASKED>(job);
+      }
     }
+  }
+
+  // Even asking what a block needs costs a few percent, so a clear one has a form with no mask.
+  template <bool MASKS>
+  DEV void step(const Job& job) {
+    issue_scores<MASKS>(job);
+    issue_values();
+    pass_turn();
+    receive_scores<1, MASKS>();
+    prepare_scores<MASKS>(job);
+    receive_values();
   }
 
   DEV Rows rows_of(const Tile& tile) const {
@@ -267,13 +278,14 @@ class Consumer {
   }
 
   // Scaling, masking and dropout's draws touch neither O nor P, and so can overlap their product.
+  template <bool MASKS = MASKED>
   DEV void prepare_scores(const Job& job) {
     const Rows rows = rows_of(job.tile);
     const int key = loaded_key(block, job);
     gain = scale_scores(p, s);
-    if (BIAS_SHARED && block.need() == VALUES) {
+    if (MASKS && BIAS_SHARED && block.need() == VALUES) {
       add_shared_bias();
-    } else {
+    } else if (MASKS) {
       mask.apply(p, need_of(job), rows, key, s, gain);
     }
     if (!contains(unmasked, block.start(), BLOCK_K)) {
@@ -322,9 +334,10 @@ class Consumer {
   DEV void read_block() { block = {uniform(load_shared<u32>(block_address(k_ring)))}; }
 
   // A mask's loads go first: issuing products blocks until they have all but run.
+  template <bool MASKS = MASKED>
   DEV void issue_scores(const Job& job) {
     k_ring.await_full();
-    if (MASKED) {
+    if (MASKS) {
       read_block();
       mask.fetch(p, need_of(job), rows_of(job.tile), block.start());
     }
@@ -346,9 +359,9 @@ class Consumer {
     wgmma_commit();
   }
 
-  template <int PENDING>
+  template <int PENDING, bool MASKS = MASKED>
   DEV void receive_scores() {
-    if (!MASKED) read_block();
+    if (!MASKS) read_block();
     wgmma_wait<PENDING>();
     pin(s);
     k_ring.release();

@@ -42,6 +42,10 @@ DEV Rows rows_from(const Params& p, const Tile& tile, int first_row) {
           {query_of(p, upper), query_of(p, lower)}};
 }
 
+DEV Interval keys_of_tile(const Params& p, const Tile& tile, int keys) {
+  return keys_of_any(p, query_of(p, tile.row), min(query_of(p, tile.row + BLOCK_Q - 1), p.len_q - 1), keys);
+}
+
 class Pipeline {
  public:
   const u32 q_at;
@@ -125,6 +129,20 @@ class Pipeline {
                                                                 tensor.column_stride);
   }
 };
+
+// Asks L2 for the first blocks of a split while the kernel before still runs, so that memory stays busy
+// between the two. That is harmless whatever that kernel writes.
+DEV void prefetch_blocks(const Params& p, const Job& job) {
+  const Walk walk(p, job.tile, keys_of_tile(p, job.tile, p.len_k));
+  const int head = head_of(p, job.tile, 0), batch = job.tile.batch;
+#pragma unroll 1
+  for (int row = thread_index() % TEAM_THREADS; row < p.prefetch_keys; row += TEAM_THREADS) {
+    const int index = job.split + row / BLOCK_K * p.splits.value, key = walk[index].start() + row % BLOCK_K;
+    if (index >= walk.count || key >= p.len_k) continue;
+    prefetch(p.k.row(batch, head / p.group_k, key), HEAD_DIM * sizeof(KvElement));
+    prefetch(p.v.row(batch, head / p.group_v, key), HEAD_DIM_V * sizeof(KvElement));
+  }
+}
 
 using Out = Output<Element, OUT_ALIGNED>;
 
@@ -256,7 +274,7 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
       if (softmax[t].observe(s[t], gain, shrink)) scale_rows(o[t], shrink);
       softmax[t].weigh(s[t], gain, dropout.draw<BLOCK_K / 2>(p, first_row + 16 * t, key), weights[t], true);
     }
-    add_values<KV_PITCH>(o, weights, v_at);
+    add_values<KV_PITCH, true>(o, weights, v_at);
   }
 
   if constexpr (SPLIT && TEAMS > 1) {
@@ -277,12 +295,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) warp_forward(const __grid_
   const int warp = uniform(thread_index() / 32), team = TEAMS == 1 ? 0 : warp / WARPS;
   const int unit = block_index() * TEAMS + team, sliced = SPLIT ? unit / p.splits : unit;
   Job job = {tile_at(p, sliced / SLICES), sliced % SLICES * TEAM_SLICE, SPLIT ? unit % p.splits : 0};
+  const bool exists = sliced / SLICES < p.tiles;
+  if (PREFETCHES && exists) prefetch_blocks(p, job);
   await_previous_kernel();
-  if (sliced / SLICES >= p.tiles) return;
+  if (!exists) return;
 
   job.keys = key_count(p, job.tile.batch);
-  const int last_query = min(query_of(p, job.tile.row + BLOCK_Q - 1), p.len_q - 1);
-  const Walk walk(p, job.tile, keys_of_any(p, query_of(p, job.tile.row), last_query, job.keys));
+  const Walk walk(p, job.tile, keys_of_tile(p, job.tile, job.keys));
   job.blocks = SPLIT ? (walk.count - job.split + int(p.splits.value) - 1) / p.splits : walk.count;
   Pipeline pipeline(p, job, walk, team);
   attend(p, job, pipeline, warp % WARPS);

@@ -19,3 +19,9 @@ template <int PENDING>
 DEV void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+
+// Starts to bring bytes into L2, from sm_90 on. The address and the size are multiples of 16.
+DEV void prefetch(const char* from, int bytes) {
+  if constexpr (ARCH >= 90)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}

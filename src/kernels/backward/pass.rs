@@ -126,7 +126,7 @@ impl<'a> Call<'a> {
         arguments.schedule(
             problem,
             tiling,
-            Sections { bytes: deal.section_bytes, tail_tiles: 2 * deal.slots },
+            Sections::new(deal.section_bytes, self.target).with_tail(2 * deal.slots),
         );
         self.mask.attach(tiling, &mut self.program, &mut arguments)?;
 

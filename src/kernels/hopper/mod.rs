@@ -4,7 +4,7 @@ mod search;
 
 use super::{
     Config, Family, Knob,
-    arguments::{Arguments, Geometry, SharedMemory, Tiling},
+    arguments::{Arguments, Geometry, Sections, SharedMemory, Tiling},
     config::{SWITCH, knobs},
     mask::MaskSource,
 };
@@ -184,7 +184,8 @@ impl Family for Hopper {
         knobs.check(problem)?;
         let tiling = Tiling::by_queries(knobs.block_q, knobs.block_k);
         let tiles = tiling.tiles(problem);
-        let mut arguments = Arguments::for_attention(problem, tiling, u64::from(knobs.section_mib) << 20);
+        let sections = Sections::new(u64::from(knobs.section_mib) << 20, target);
+        let mut arguments = Arguments::for_attention(problem, tiling, sections);
         let (consumer_registers, producer_registers) = knobs.registers();
         arguments.constants.extend([
             ("STAGES", knobs.stages.into()),

@@ -38,7 +38,7 @@ pub fn groups() -> Vec<Group> {
 }
 
 /// Too slow to simulate backward.
-const LONG: &[&str] = &["heads_beyond_the_cache", "33_queries_on_a_long_cache"];
+const LONG: &[&str] = &["33_queries_on_a_long_cache"];
 
 /// Each costs kernels of its own, and adds little to its neighbours.
 const SPARED_MASKS: &[&str] =
@@ -114,6 +114,9 @@ fn sizes() -> Vec<Case> {
         causal(sized("long_causal_queries_on_few_keys", [1, 2, 1100, 64], 1, 140)),
         sized("long_queries_with_key_lengths", [2, 1, 1100, 64], 1, 140).with_key_lengths(&[0, 70]),
         sized("long_queries_deterministic", [1, 3, 700, 64], 1, 77).change(ProblemBuilder::deterministic),
+        // dQ is exactly zero, as dP and delta cancel.
+        Case::new("fp32_equal_keys", Problem::builder(F32, [2, 3, 9, 16]).len_k(14))
+            .stored(&[K, V], Storage::broadcast(&[2])),
         banded("band_of_8", 0.0),
         banded("band_of_8_with_dropout", 0.1),
     ])

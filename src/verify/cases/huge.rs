@@ -55,6 +55,8 @@ pub fn backward_cases() -> Vec<Case> {
         spread(shape.case("distant_value_rows"), &[V, VGrad], 2),
         spread(trained(biased, &[]), &[Mask, MaskGrad], 2),
         long.case_of("long_and_causal", Bf16, 128).change(|it| it.causal(Causal::BottomRight)),
+        turned(Case::new("many_causal_heads::backward", Problem::builder(Bf16, [4, 13, 1024, 128])))
+            .change(|it| it.causal(Causal::TopLeft).deterministic()),
     ];
     cases.iter_mut().for_each(|case| case.is_huge = true);
     cases

@@ -97,11 +97,14 @@ pub fn sizes() -> Vec<Case> {
         sized("fp32_8_by_8", DType::F32, [1, 1, 8, 8], 8),
         long_cache("one_query_on_a_long_cache", 1),
         long_cache("33_queries_on_a_long_cache", 33),
-        // Schedules group heads by how much of their K and V fits in the cache.
-        bf16("heads_beyond_the_cache", [1, 7, 300, 64], 20_000)
-            .change(|it| it.causal(Causal::TopLeft))
-            .stored(&[K, V], Storage::broadcast(&[1])),
     ];
+    // Schedules group heads by how much of them fits in the cache, and few counts divide evenly.
+    for (heads, heads_kv, len_k) in [(7, 7, 400), (11, 11, 330), (10, 5, 700)] {
+        let case = bf16(&format!("{heads}_heads_beyond_the_cache"), [1, heads, 140, 64], len_k);
+        let mut case = case.change(|it| it.heads_kv(heads_kv).causal(Causal::TopLeft).deterministic());
+        case.sm_count = 4;
+        cases.push(case);
+    }
     for (len_q, len_k) in [(1, 1), (1, 65), (65, 1), (64, 64), (129, 127), (256, 256), (385, 37), (17, 513)] {
         let case = |suffix| bf16(&format!("ragged_{len_q}_on_{len_k}{suffix}"), [1, 3, len_q, 64], len_k);
         cases.extend([case(""), case("_causal").change(|it| it.causal(Causal::BottomRight))]);

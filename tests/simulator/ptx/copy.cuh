@@ -7,3 +7,4 @@ template <int PENDING>
 DEV void await_copies() {
   sim::copy_wait(PENDING);
 }
+DEV void prefetch(const char*, int) {}
