@@ -1,8 +1,19 @@
+from collections.abc import Callable
+from typing import TypeVar
+
 from sdpa_tune._problem import Description
+
+_Value = TypeVar("_Value")
 
 __version__: str
 
 def command_line(own_command: list[str], arguments: list[str]) -> int: ...
+def addresses(tensors: tuple[object, ...]) -> tuple[int, ...]: ...
+def first_match(
+    candidates: tuple[tuple[int, Callable[..., bool], _Value], ...],
+    tensors: tuple[object, ...],
+    low_bits: int,
+) -> _Value | None: ...
 
 class Problem:
     def __init__(self, description: Description) -> None: ...

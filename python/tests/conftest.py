@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("support", "stand_in")
 
 import stand_in  # noqa: E402
 from sdpa_tune._problem import Description  # noqa: E402
-from sdpa_tune.torch import _devices, _launch, stats  # noqa: E402
+from sdpa_tune.torch import _calls, _devices, stats  # noqa: E402
 
 # The tensors on the CPU are small, and the thread pools of several workers would fight for the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -67,6 +67,7 @@ def lenient(isolated: None, monkeypatch: pytest.MonkeyPatch) -> None:
 @pytest.fixture
 def cpu_unserved(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(_devices, "obstacle", stand_in.real_obstacle)
+    _calls.forget()
 
 
 @pytest.fixture
@@ -79,7 +80,8 @@ def planned(monkeypatch: pytest.MonkeyPatch) -> list[tuple[Description, str | No
         return plan(device, problem, family)
 
     monkeypatch.setattr(_devices, "plan", noting)
-    monkeypatch.setattr(_launch, "_calls", {})
+    monkeypatch.setattr(_calls, "_planned", {})
+    monkeypatch.setattr(_calls, "_recent", {})
     return seen
 
 
@@ -98,7 +100,8 @@ def launched(monkeypatch: pytest.MonkeyPatch) -> list[tuple[int, ...]]:
         return SimpleNamespace(workspace_bytes=plan.workspace_bytes, run=run)
 
     monkeypatch.setattr(_devices, "plan", noting)
-    monkeypatch.setattr(_launch, "_calls", {})
+    monkeypatch.setattr(_calls, "_planned", {})
+    monkeypatch.setattr(_calls, "_recent", {})
     return seen
 
 

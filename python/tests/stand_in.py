@@ -11,6 +11,7 @@ from math import prod
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import guards
 
 from sdpa_tune import InvalidInputError, UnsupportedError, _native
 from sdpa_tune._problem import (
@@ -41,6 +42,7 @@ def install() -> None:
     replacements = {
         "obstacle": lambda device: None if device.type == "cpu" else real_obstacle(device),
         "current_stream": lambda device: 0,
+        "allocator": lambda device: guards._empty_strided_cpu,  # type: ignore[attr-defined]
         "plan": Plan,
         "plan_mask_scan": MaskScan,
     }

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from sdpa_tune.torch import _devices, _launch, scaled_dot_product_attention
+from sdpa_tune.torch import _calls, _devices, scaled_dot_product_attention
 from support import (
     BF16,
     DEVICE,
@@ -96,13 +96,13 @@ def test_a_replay_sees_new_contents(regime: str, cold: bool, masked: bool) -> No
     call = partial(scaled_dot_product_attention, q, k, v, mask, is_causal=not masked)
     call()
     if cold:
-        _launch._calls.clear()
+        _calls.forget()
         _devices._runtime.cache_clear()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = call()
     # The graph must not depend on our plan staying alive.
-    _launch._calls.clear()
+    _calls.forget()
     for _ in range(2):
         for tensor in (q, k, v):
             tensor.normal_()
@@ -130,11 +130,11 @@ def test_calls_that_differ_in_one_thing(change: str) -> None:
 
 
 def test_a_growing_cache_keeps_few_plans(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(_launch, "MAX_CALLS", 8)
+    monkeypatch.setattr(_calls, "MAX_CALLS", 8)
     q, k, v = inputs("decode")
     for length in [1, 2, 17, *range(2000, 2020)]:
         check(q, k[:, :, :length], v[:, :, :length])
-    assert len(_launch._calls) <= 8
+    assert len(_calls._planned) <= 8
 
 
 def test_import_then_fork() -> None:

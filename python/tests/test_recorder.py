@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sdpa_tune import Error
 from sdpa_tune._suite_file import MAX_EXACT_SIZES, SuiteFile
-from sdpa_tune.torch import _launch, _planning, _recorder, attention
+from sdpa_tune.torch import _calls, _planning, _recorder, attention
 from support import BF16, DEVICE, FP32, needs_gpu, normal, small
 
 PLAIN = {
@@ -34,7 +34,8 @@ PLAIN = {
 @pytest.fixture
 def suite(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
     monkeypatch.setattr(_planning, "observers", [])
-    monkeypatch.setattr(_launch, "_calls", {})
+    monkeypatch.setattr(_calls, "_planned", {})
+    monkeypatch.setattr(_calls, "_recent", {})
     _recorder.record_to(path := tmp_path / "shapes.toml")
     return path
 

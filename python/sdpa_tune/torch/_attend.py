@@ -4,12 +4,14 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
 
 from sdpa_tune._errors import InvalidInputError
-from sdpa_tune.torch import _checks, _launch, _operators
-from sdpa_tune.torch._autograd import SdpaTuneAttention, needs_gradient
-from sdpa_tune.torch._options import Options, Results
+from sdpa_tune.torch import _calls, _checks, _launch, _operators
+from sdpa_tune.torch._autograd import SdpaTuneAttention, check_differentiable, needs_gradient
+from sdpa_tune.torch._options import Inputs, Options, Results
+from sdpa_tune.torch._planning import Call, plan_forward
 from sdpa_tune.torch._shapes import seed_shape
 from sdpa_tune.torch._tracing import is_plain
 
@@ -24,7 +26,7 @@ def attend(
     key_lengths: Tensor | None = None,
 ) -> Results:
     """For tensors in which `_checks.obstacle` found none."""
-    if torch._C._is_any_autocast_enabled():
+    if _is_any_autocast_enabled():
         original = mask
         query, key, value, mask = autocast(query, key, value, mask)
         summary = summary if mask is original else None
@@ -34,14 +36,33 @@ def attend(
         # Drawn on the device, it follows the generator's state and is new in each replay of a graph.
         seed = torch.randint(1 << 62, seed_shape(query, key, value), device=query.device)
     inputs = (query, key, value, mask, summary, key_lengths, seed)
-    results: Results
-    if not is_plain(query, key, value, mask, key_lengths):
-        results = _operators.attention(*inputs, *options)
-    elif needs_gradient(query, key, value, mask):
-        results = SdpaTuneAttention.apply(_launch.forward, options, *inputs)
-    else:
-        results = _launch.forward(inputs, options, False)
-    return results
+    settings = (options, is_grad_enabled())
+    call = _calls.recall(inputs, settings)
+    if call is None:
+        if not is_plain(query, key, value, mask, key_lengths):
+            results: Results = _operators.attention(*inputs, *options)
+            return results
+        differentiable = needs_gradient(query, key, value, mask)
+        if differentiable:
+            check_differentiable(query, key, options)
+        call = _calls.planned(plan_forward, inputs, options, differentiable)
+        _calls.note(inputs, settings, call)
+    return _run(call, inputs, options)
+
+
+def attend_again(inputs: Inputs, options: Options) -> Results | None:
+    """For unchecked arguments. None unless `attend` has lately served their like, just as they are."""
+    if _is_any_autocast_enabled():
+        return None
+    call = _calls.recall(inputs, (options, is_grad_enabled()))
+    return None if call is None else _run(call, inputs, options)
+
+
+def _run(call: Call, inputs: Inputs, options: Options) -> Results:
+    if not call.differentiable:
+        return _launch.forward(call, inputs)
+    results = SdpaTuneAttention.apply(inputs[0], inputs[1], inputs[2], inputs[3], (call, inputs, options))
+    return results if type(results) is tuple else (results, None, None, None)
 
 
 def autocast(

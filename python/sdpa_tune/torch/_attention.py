@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from sdpa_tune._errors import InvalidInputError, UnsupportedError
 from sdpa_tune.torch import _checks, _family
-from sdpa_tune.torch._attend import attend, autocast, check_dropout, corner_of_bias
+from sdpa_tune.torch._attend import attend, attend_again, autocast, check_dropout, corner_of_bias
 from sdpa_tune.torch._options import Options
 from sdpa_tune.torch._prepared_mask import PreparedMask
 from sdpa_tune.torch._stats import hand_over
@@ -49,6 +49,8 @@ def scaled_dot_product_attention(
     mask, summary, causal = _read_mask(attn_mask, is_causal, "top_left")
     scale = None if scale is None else float(scale)
     options = Options(causal, scale, float(dropout_p), bool(enable_gqa), _family.forced)
+    if results := attend_again((query, key, value, mask, summary, None, None), options):
+        return results[0]
     reason = _checks.obstacle(query, key, value, mask)
     if reason is None:
         return attend(query, key, value, mask, options, summary)[0]
@@ -174,8 +176,8 @@ def attention(
 def _read_mask(mask: Any, is_causal: bool, corner: str) -> tuple[Tensor | None, Tensor | None, str | None]:
     """The mask tensor, its summary and the causal corner."""
     causal = corner if is_causal else None
-    if mask is None:
-        return None, None, causal
+    if mask is None or type(mask) is Tensor:
+        return mask, None, causal
     if type(mask) is PreparedMask:
         return (*mask._open(), causal)
     implied = corner_of_bias(mask, is_causal)

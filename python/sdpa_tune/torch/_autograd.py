@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _get_deterministic_algorithms
 from torch.autograd.function import _SingleLevelFunction
 
 from sdpa_tune._errors import UnsupportedError
-from sdpa_tune.torch import _launch
+from sdpa_tune.torch import _calls, _launch
 from sdpa_tune.torch._options import Inputs, Options, Results
+from sdpa_tune.torch._planning import Call, plan_backward
 from sdpa_tune.torch._tracing import is_plain
 
 USE_MATH = "use PyTorch's attention under sdpa_kernel(SDPBackend.MATH) for it"
@@ -21,7 +23,14 @@ USE_MATH = "use PyTorch's attention under sdpa_kernel(SDPBackend.MATH) for it"
 
 def needs_gradient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     asks = query.requires_grad or key.requires_grad or value.requires_grad
-    return (asks or (mask is not None and mask.requires_grad)) and torch.is_grad_enabled()
+    return (asks or (mask is not None and mask.requires_grad)) and is_grad_enabled()
+
+
+def check_differentiable(query: Tensor, key: Tensor, options: Options) -> None:
+    if key.dtype != query.dtype and key.element_size() == 1 and options.allow_lowp_kv:
+        raise UnsupportedError(
+            f"key is {key.dtype}, which has no gradients; cast it and value, or use torch.no_grad()"
+        )
 
 
 class _ReverseOnly(_SingleLevelFunction):
@@ -34,22 +43,32 @@ class _ReverseOnly(_SingleLevelFunction):
 
 
 class SdpaTuneAttention(_ReverseOnly):
+    """Autograd charges for each argument, result and saved tensor, so it is shown no more than it needs."""
+
     @staticmethod
     def forward(
-        ctx: Any, compute: Callable[[Inputs, Options], Results], options: Options, *inputs: Any
-    ) -> Results:
-        query, key, value, mask, summary, key_lengths, seed = inputs
-        if key.dtype != query.dtype and key.element_size() == 1 and options.allow_lowp_kv:
-            raise UnsupportedError(
-                f"key is {key.dtype}, which has no gradients; cast it and value, or use torch.no_grad()"
-            )
-        results = compute((query, key, value, mask, summary, key_lengths, seed), options)
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        work: tuple[Call | Callable[[], Results], Inputs, Options],
+    ) -> Tensor | Results:
+        """`work` has a plain call, or an operator's dispatch. The first returns a lone output as it is."""
+        compute, inputs, options = work
+        if isinstance(compute, Call):
+            plain, results = True, _launch.forward(compute, inputs)
+        else:
+            plain, results = False, compute()
         out, stats, lse, weights = results
-        ctx.options, ctx.plain = options, compute is _launch.forward
-        ctx.mask_strides = None if summary is None else mask.stride()
-        ctx.save_for_backward(
-            query, key, value, _savable(mask), _savable(summary), _savable(key_lengths), seed, out, stats
-        )
+        _, _, _, _, summary, key_lengths, seed = inputs
+        saved: tuple[Tensor | None, ...] = (query, key, value, _savable(mask), out, stats)
+        if summary is not None or key_lengths is not None or seed is not None:
+            saved += (_savable(summary), _savable(key_lengths), seed)
+        ctx.to_save = saved
+        ctx.notes = (options, plain, None if summary is None or mask is None else mask.stride())
+        if plain and lse is None and weights is None:
+            return out
         ctx.set_materialize_grads(False)
         # An operator returns empty tensors for what was not asked for.
         unasked = [it for it, asked in ((lse, options.lse), (weights, options.weights)) if not asked]
@@ -57,36 +76,38 @@ class SdpaTuneAttention(_ReverseOnly):
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        out_grad, _, lse_grad, weights_grad = grads
-        query, key, value, mask, summary, key_lengths, seed, out, stats = ctx.saved_tensors
+    def backward(
+        ctx: Any,
+        out_grad: Tensor | None,
+        stats_grad: None = None,
+        lse_grad: Tensor | None = None,
+        weights_grad: Tensor | None = None,
+    ) -> tuple[Tensor | None, ...]:
+        options, plain, mask_strides = ctx.notes
+        query, key, value, mask, out, stats, *more = ctx.saved_tensors
+        summary, key_lengths, seed = more or (None, None, None)
         # A hook on saved tensors may give back the mask in another layout than its summary is of.
-        if summary is not None and mask.stride() != ctx.mask_strides:
+        if summary is not None and mask.stride() != mask_strides:
             summary = None
-        inputs = (query, key, value, mask, summary, key_lengths, seed)
-        upstream = (
-            out,
-            stats,
-            torch.zeros_like(out) if out_grad is None else out_grad,
-            lse_grad,
-            weights_grad,
-        )
-        with_mask_grad = mask is not None and ctx.needs_input_grad[5]
-        if ctx.plain and not torch.is_grad_enabled() and is_plain(out_grad, lse_grad, weights_grad):
-            found = _launch.backward(inputs, upstream, ctx.options, with_mask_grad)
-        else:
-            found = torch.ops.sdpa_tune.attention_backward(*inputs, *upstream, with_mask_grad, *ctx.options)
-        return (
-            None,
-            None,
-            found[0],
-            found[1],
-            found[2],
-            found[3] if with_mask_grad else None,
-            None,
-            None,
-            None,
-        )
+        if out_grad is None:
+            out_grad = torch.zeros_like(out)
+        upstream = (out, stats, out_grad, lse_grad, weights_grad)
+        inputs = (query, key, value, mask, summary, key_lengths, seed) + upstream
+        with_mask_grad = mask is not None and ctx.needs_input_grad[3]
+        if plain and not is_grad_enabled():
+            settings = (options, with_mask_grad, _get_deterministic_algorithms())
+            call = _calls.recall(inputs, settings)
+            if call is None and is_plain(out_grad, lse_grad, weights_grad):
+                call = _calls.planned(plan_backward, inputs, *settings)
+                _calls.note(inputs, settings, call)
+            if call is not None:
+                return _launch.backward(call, inputs) + (None,)
+        found = torch.ops.sdpa_tune.attention_backward(*inputs, with_mask_grad, *options)
+        return found[0], found[1], found[2], found[3] if with_mask_grad else None, None
+
+
+# The node's own `apply` only chooses between `backward` and `vjp`, anew in each call.
+SdpaTuneAttention._backward_cls.apply = SdpaTuneAttention.backward  # type: ignore[attr-defined]
 
 
 class SdpaTuneAttentionGradients(_ReverseOnly):

@@ -1,12 +1,20 @@
 """All that touches a GPU: one runtime for each, opened on first use."""
 
+from collections.abc import Callable
 from functools import cache
 
 import torch
+from torch import _C
+from torch._C._dynamo import guards
 
 from sdpa_tune import _native
 from sdpa_tune._errors import OutOfMemoryError
 from sdpa_tune._problem import Description
+
+# Takes a shape, strides and a dtype.
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+
+_empty_on_current_device: Allocator = guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @cache
@@ -23,7 +31,19 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
+    return _C._cuda_getCurrentRawStream(device)
+
+
+def allocator(device: int) -> Allocator:
+    """Where it can, that of compiled code: PyTorch's allocator without the dispatcher.
+
+    That one does not fill memory under deterministic algorithms, which no kernel needs.
+    """
+    if _C._cuda_getDevice() == device:
+        return _empty_on_current_device
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=torch.device("cuda", device)
+    )
 
 
 def plan(device: int, description: Description, family: str | None) -> _native.Plan:

@@ -12,10 +12,15 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
 from sdpa_tune._problem import LSE, OUT, STATS, WEIGHTS
-from sdpa_tune.torch import _batching, _family, _launch
-from sdpa_tune.torch._autograd import SdpaTuneAttention, SdpaTuneAttentionGradients, needs_gradient
+from sdpa_tune.torch import _batching, _calls, _family, _launch
+from sdpa_tune.torch._autograd import (
+    SdpaTuneAttention,
+    SdpaTuneAttentionGradients,
+    check_differentiable,
+    needs_gradient,
+)
 from sdpa_tune.torch._options import INPUTS_SCHEMA, OPTIONS_SCHEMA, UPSTREAM_SCHEMA, Options
-from sdpa_tune.torch._planning import forward_outputs
+from sdpa_tune.torch._planning import forward_outputs, plan_backward, plan_forward
 
 _library = torch.library.Library("sdpa_tune", "DEF")
 # The strides of the results follow those of the inputs.
@@ -43,12 +48,14 @@ def _filled(results: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    return _filled(_launch.forward(arguments[:7], _options(arguments[7:])), arguments[0])
+    call = _calls.planned(plan_forward, arguments[:7], _options(arguments[7:]), True)
+    return _filled(_launch.forward(call, arguments[:7]), arguments[0])
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    grads = _launch.backward(arguments[:7], arguments[7:12], _options(arguments[13:]), arguments[12])
-    return _filled(grads, arguments[0])
+    settings = (_options(arguments[13:]), arguments[12], torch.are_deterministic_algorithms_enabled())
+    call = _calls.planned(plan_backward, arguments[:12], *settings)
+    return _filled(_launch.backward(call, arguments[:12]), arguments[0])
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -69,7 +76,7 @@ def _below_autograd(operator: Any, keys: DispatchKeySet, arguments: Sequence[Any
     """The rest of the dispatch. A function's `forward` turns off the modes that outer transforms need."""
     reverse, forward = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
 
-    def compute(*_: object) -> Any:
+    def compute() -> Any:
         with (
             torch.set_grad_enabled(reverse),
             forward_ad._set_fwd_grad_enabled(forward),
@@ -84,8 +91,10 @@ def _differentiable_forward(keys: DispatchKeySet, *arguments: Any) -> Any:
     compute = _below_autograd(attention, keys, arguments)
     if not needs_gradient(*arguments[:4]) and forward_ad._current_level < 0:
         return compute()
+    options = Options(*arguments[7:])
+    check_differentiable(arguments[0], arguments[1], options)
     with enable_single_level_autograd_function():
-        return SdpaTuneAttention.apply(compute, Options(*arguments[7:]), *arguments[:7])
+        return SdpaTuneAttention.apply(*arguments[:4], (compute, arguments[:7], options))
 
 
 def _differentiable_backward(keys: DispatchKeySet, *arguments: Any) -> Any:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 
 class Options(NamedTuple):
@@ -35,8 +36,9 @@ INPUTS_SCHEMA = (
 )
 # The output, the row statistics, the log-sum-exp and the weights.
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
-# The output and the row statistics, then the gradients of the output, the log-sum-exp and the weights.
-Upstream = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
+# The inputs, the output and the row statistics, then the gradients of the output, the log-sum-exp and the
+# weights.
+BackwardInputs = tuple[Unpack[Inputs], Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 UPSTREAM_SCHEMA = "Tensor out, Tensor stats, Tensor out_grad, Tensor? lse_grad, Tensor? weights_grad"
 # Of Q, K, V and the mask.
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]

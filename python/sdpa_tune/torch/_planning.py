@@ -1,7 +1,7 @@
 """Works out all that a call's shapes and options decide: its outputs, its plan and its runs."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -30,24 +30,32 @@ from sdpa_tune._problem import (
 from sdpa_tune.torch import _checks, _devices
 from sdpa_tune.torch._geometry import Geometry, geometry
 from sdpa_tune.torch._matrices import first_matrices
-from sdpa_tune.torch._options import Inputs, Options, Upstream
+from sdpa_tune.torch._options import BackwardInputs, Inputs, Options
 from sdpa_tune.torch._shapes import View, padded, weights_shape
 
 # Each is told of every problem that is planned, and of its mask.
 observers: list[Callable[[Description, Tensor | None], None]] = []
 
+# The arguments of an allocator.
+Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
-class Call(NamedTuple):
-    # Of the tensors to allocate, by operand. A gradient may be larger than its input.
-    outputs: dict[int, View]
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    # By operand.
+    outputs: dict[int, Allocation]
     # None where there is nothing to compute.
     plan: _native.Plan | None
     device: int
-    workspace_bytes: int
+    workspace: Allocation | None
     geometry: Geometry
     element_bytes: list[int]
     # Where each run starts in a prepared mask's summary. None where it reads none.
     first_matrices: list[int] | None
+    # Whether a forward call is one that backward can follow.
+    differentiable: bool = False
+    # Whether a backward call leaves a gradient in another shape than its input's.
+    broadcasts: bool = False
 
 
 def forward_outputs(inputs: Inputs, options: Options, with_stats: bool) -> dict[int, View]:
@@ -63,15 +71,15 @@ def forward_outputs(inputs: Inputs, options: Options, with_stats: bool) -> dict[
     return outputs
 
 
-def plan_forward(inputs: Inputs, options: Options, with_stats: bool) -> Call:
-    outputs = forward_outputs(inputs, options, with_stats)
+def plan_forward(inputs: Inputs, options: Options, differentiable: bool) -> Call:
+    outputs = forward_outputs(inputs, options, with_stats=differentiable)
     given = _given(inputs)
-    return _plan(inputs, given, outputs, _geometry(given, outputs, options), options, deterministic=False)
+    call = _plan(inputs, given, outputs, _geometry(given, outputs, options), options, deterministic=False)
+    return replace(call, differentiable=differentiable)
 
 
-def plan_backward(
-    inputs: Inputs, upstream: Upstream, options: Options, mask_grad: bool, repeatable: bool
-) -> Call:
+def plan_backward(tensors: BackwardInputs, options: Options, mask_grad: bool, repeatable: bool) -> Call:
+    inputs, upstream = tensors[:7], tensors[7:]
     expected = forward_outputs(inputs, options, with_stats=True)
     shape = expected[OUT].shape
     expected[OUT_GRAD] = expected[OUT]
@@ -99,7 +107,9 @@ def plan_backward(
         # Two runs must not write the same part of the mask's gradient.
         if not mask_grad or all(axis.strides[MASK_GRAD] for axis in layout.outer):
             break
-    return _plan(inputs, given, outputs, layout, options, deterministic=repeatable)
+    call = _plan(inputs, given, outputs, layout, options, deterministic=repeatable)
+    pairs = zip(outputs.values(), (Q, K, V, MASK), strict=False)
+    return replace(call, broadcasts=any(view.shape != given[operand].shape for view, operand in pairs))
 
 
 def _given(inputs: Inputs) -> dict[int, Tensor]:
@@ -138,9 +148,11 @@ def _plan(
     if reason := _checks.place_obstacle(query):
         raise UnsupportedError(f"query is {reason}, which sdpa-tune does not serve")
     firsts = first_matrices(layout, mask) if mask is not None and summary is not None else None
-    fixed = {STATS: 4, LSE: 4, KEY_LENGTHS: 4, MASK_GRAD: given.get(MASK, query).element_size()}
-    element_bytes = [fixed.get(operand) or given.get(operand, query).element_size() for operand in OPERANDS]
-    call = Call(outputs, None, query.get_device(), 0, layout, element_bytes, firsts)
+    dtypes = dict.fromkeys(OPERANDS, query.dtype) | {operand: it.dtype for operand, it in given.items()}
+    dtypes |= {STATS: torch.float32, LSE: torch.float32, KEY_LENGTHS: torch.int32, MASK_GRAD: dtypes[MASK]}
+    element_bytes = [dtypes[operand].itemsize for operand in OPERANDS]
+    allocations = {operand: (view.shape, view.strides, dtypes[operand]) for operand, view in outputs.items()}
+    call = Call(allocations, None, query.get_device(), None, layout, element_bytes, firsts)
 
     # The allocator aligns the outputs. Only an address's low bits count, and each run may change them.
     starts = [given[operand].data_ptr() if operand in given else 0 for operand in range(STATS)]
@@ -177,7 +189,8 @@ def _plan(
     plan = _load(call.device, description, options.family)
     for observer in observers:
         observer(description, mask)
-    return call._replace(plan=plan, workspace_bytes=plan.workspace_bytes)
+    workspace = ((plan.workspace_bytes,), (1,), torch.uint8) if plan.workspace_bytes else None
+    return replace(call, plan=plan, workspace=workspace)
 
 
 def _load(device: int, description: Description, family: str | None) -> _native.Plan:

@@ -1,0 +1,69 @@
+"""Keeps planned calls, and finds them again.
+
+`planned` reads every tensor's traits, in Python, and knows every call. `recall` knows only the latest few
+plain calls, at a fraction of the cost: it has the compiler's guards compare the tensors with those of an
+earlier call. A guard covers the class, dtype, device, sizes, strides, `requires_grad` and dispatch keys,
+the thread's included. So a call that it lets through would pass all checks that the earlier one did.
+"""
+
+from collections.abc import Callable, Hashable
+
+from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from sdpa_tune._native import first_match
+from sdpa_tune.torch._planning import Call
+
+MAX_CALLS = 4096
+MAX_RECENT = 8
+# A plan depends on these bits of an address.
+LOW_BITS = 15
+
+Tensors = tuple[Tensor | None, ...]
+
+_planned: dict[Hashable, Call] = {}
+# By settings, latest first: a bit for each tensor that is not None, the guard of those, and the call.
+_recent: dict[Hashable, tuple[tuple[int, Callable[..., bool], Call], ...]] = {}
+
+
+def planned(plan: Callable[..., Call], tensors: Tensors, *settings: Hashable) -> Call:
+    """`plan(tensors, *settings)`, worked out once for tensors that are alike."""
+    traits = [
+        None if it is None else (it.shape, it.stride(), it.dtype, it.device, it.data_ptr() & LOW_BITS)
+        for it in tensors
+    ]
+    signature = (plan, settings, *traits)
+    call = _planned.get(signature)
+    if call is None:
+        call = plan(tensors, *settings)
+        if len(_planned) >= MAX_CALLS:
+            forget()
+        _planned[signature] = call
+    return call
+
+
+def recall(tensors: Tensors, settings: Hashable) -> Call | None:
+    """The call that was noted for such tensors, if there is one. They may be anything that a user passed."""
+    # A guard sees neither tangents nor the dispatch modes that PyTorch traces with.
+    if is_dynamo_compiling() or forward_ad._current_level >= 0 or _len_torch_dispatch_stack():
+        return None
+    return first_match(_recent.get(settings, ()), tensors, LOW_BITS)
+
+
+def note(tensors: Tensors, settings: Hashable, call: Call) -> None:
+    """For a plain call that has passed every check."""
+    given = [it for it in tensors if it is not None]
+    # A guard refuses a tensor that comes twice, and `recall` one that is not aligned.
+    if len(set(map(id, given))) < len(given) or any(it.data_ptr() & LOW_BITS for it in given):
+        return
+    guards = TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    places = sum(1 << place for place, it in enumerate(tensors) if it is not None)
+    _recent[settings] = ((places, guards.check, call), *_recent.get(settings, ())[: MAX_RECENT - 1])
+
+
+def forget() -> None:
+    _planned.clear()
+    _recent.clear()

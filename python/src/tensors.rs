@@ -1,0 +1,47 @@
+//! The loops over tensors that every eager call makes. They cost several times as much in Python.
+
+use pyo3::{intern, prelude::*, types::PyTuple};
+
+fn data_ptr<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    tensor.call_method0(intern!(tensor.py(), "data_ptr"))
+}
+
+/// Where each tensor starts, with 0 for `None`.
+#[pyfunction]
+pub fn addresses<'py>(tensors: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
+    let absent = 0_u8.into_pyobject(tensors.py())?.into_any();
+    let mut starts = Vec::with_capacity(tensors.len());
+    for tensor in tensors {
+        starts.push(if tensor.is_none() { absent.clone() } else { data_ptr(&tensor)? });
+    }
+    PyTuple::new(tensors.py(), starts)
+}
+
+/// The value of the first candidate that accepts `tensors`, unless an address has one of `low_bits` set.
+///
+/// A candidate has a bit for each place that must not be `None`, a predicate on the tensors in those
+/// places, and its value. Until a predicate has accepted them, they need not be tensors.
+#[pyfunction]
+pub fn first_match<'py>(
+    candidates: &Bound<'py, PyTuple>,
+    tensors: &Bound<'py, PyTuple>,
+    low_bits: u64,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let (mut places, mut given) = (0_u32, Vec::with_capacity(tensors.len()));
+    for (place, tensor) in tensors.iter().enumerate().filter(|(_, tensor)| !tensor.is_none()) {
+        places |= 1 << place;
+        given.push(tensor);
+    }
+    let given = PyTuple::new(tensors.py(), given)?;
+    for candidate in candidates {
+        let (wanted, accepts, value): (u32, Bound<'py, PyAny>, Bound<'py, PyAny>) = candidate.extract()?;
+        if wanted == places && accepts.call1(&given)?.is_truthy()? {
+            let mut bits = 0;
+            for tensor in &given {
+                bits |= data_ptr(&tensor)?.extract::<u64>()?;
+            }
+            return Ok((bits & low_bits == 0).then_some(value));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,124 @@
+"""A call that repeats a recent one skips the checks. One that differs in anything must not."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
+
+from sdpa_tune import InvalidInputError, UnsupportedError
+from sdpa_tune.torch import _calls, _checks, attention
+from sdpa_tune.torch import scaled_dot_product_attention as sdpa
+from support import BF16, DEVICE, FP32, assert_same, check_training, embedded, normal, plain, small, stored_as
+
+
+class Subclass(Tensor):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def warm(isolated: None) -> None:
+    check_training(*small(), call=sdpa)
+
+
+def test_a_repeat_is_neither_checked_nor_looked_up(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.delattr(_checks, "obstacle")
+    monkeypatch.delattr(_calls, "planned")
+    check_training(*small(), call=sdpa)
+
+
+CHANGES: dict[str, Callable[[Tensor], Tensor]] = {
+    "strides": lambda it: stored_as(it, (0, 2, 1, 3)),
+    "alignment": lambda it: embedded(it, it.stride(), 1),
+    "negative view": torch._neg_view,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("changed", ["key", "gradient"])
+def test_a_tensor_that_differs(change: str, changed: str) -> None:
+    q, k, v = small()
+    upstream = normal(*q.shape, dtype=FP32)
+    if changed == "key":
+        k = CHANGES[change](k.detach()).requires_grad_()
+    else:
+        upstream = CHANGES[change](upstream)
+    for _ in range(2):
+        check_training(q, k, v, call=sdpa, upstream=[upstream])
+
+
+def test_a_tensor_in_two_places() -> None:
+    q, k, _ = small()
+    for _ in range(2):
+        assert_same(sdpa(q, k, k), plain(FP32, q, k, k))
+
+
+def test_a_tensor_in_another_place() -> None:
+    q, k, v = small()
+    lengths = torch.tensor([3, 5], device=DEVICE)
+    attention(q, k, v, key_lengths=lengths)
+    with pytest.raises(InvalidInputError, match="attn_mask"):
+        attention(q, k, v, lengths)
+
+
+def test_refusals_stand() -> None:
+    q, k, v = small()
+    listed: Any = k.tolist()
+    with pytest.raises(InvalidInputError, match="key is a list"):
+        sdpa(q, listed, v)
+    with pytest.raises(UnsupportedError, match="Subclass"):
+        sdpa(q, k.as_subclass(Subclass), v)
+    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="tangent"):
+        sdpa(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
+
+
+def test_gradients_are_tracked_only_where_asked() -> None:
+    for _ in range(2):
+        with torch.no_grad():
+            assert not sdpa(*small()).requires_grad
+        q, k, v = (it.detach() for it in small())
+        assert not sdpa(q, k, v).requires_grad
+        assert sdpa(q, k, v.requires_grad_()).requires_grad
+
+
+def test_autocast_follows_its_dtype() -> None:
+    for dtype in (BF16, torch.float16):
+        with torch.autocast(DEVICE, dtype):
+            assert sdpa(*small(BF16)).dtype == dtype
+
+
+def test_modes_and_tracers_see_a_repeat() -> None:
+    out = sdpa(*small())
+    upstream = torch.ones_like(out)
+    with FlopCounterMode(display=False) as counter:
+        out.backward(upstream)
+    assert counter.get_total_flops() > 0
+    for early in (False, True):
+        assert (
+            "sdpa_tune.attention" in make_fx(lambda q, k, v: sdpa(q, k, v), pre_dispatch=early)(*small()).code
+        )
+
+
+def test_a_change_in_place_is_an_error() -> None:
+    out = sdpa(*small())
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.mul_(2).sum().backward()
+
+
+def test_no_tensor_is_kept_alive() -> None:
+    gc.disable()
+    try:
+        q, k, v = small(len_q=10)
+        out = sdpa(q, k, v)
+        out.backward(torch.ones_like(out), retain_graph=True)
+        references = [weakref.ref(it) for it in (q, k, v, out)]
+        del q, k, v, out
+        assert all(reference() is None for reference in references)
+    finally:
+        gc.enable()
