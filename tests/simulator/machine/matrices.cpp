@@ -11,7 +11,8 @@
 namespace sim {
 
 constexpr u32 DEPTH = 16, MOST_COLUMNS = 256;
-using Four = float __attribute__((vector_size(16)));
+using Four = float __attribute__((vector_size(16), aligned(4)));
+using Eight = float __attribute__((vector_size(32), aligned(4)));
 
 template <class Operands>
 static Operands& operands_of(u32 lane) {
@@ -25,6 +26,11 @@ struct Move {
 };
 }  // namespace
 
+template <u32 BYTES>
+static void move(u8* fragment, u8* shared, Access access) {
+  access == READ ? std::memcpy(fragment, shared, BYTES) : std::memcpy(shared, fragment, BYTES);
+}
+
 // Lanes `8 m` to `8 m + 7` give the addresses of the rows of matrix `m`.
 static void move_matrices(const char* instruction, Move own, u32 count, bool transposed, Access access) {
   if (!meet_whole_warp(instruction, &own)) return;
@@ -34,11 +40,12 @@ static void move_matrices(const char* instruction, Move own, u32 count, bool tra
       rows[row] = shared_at(operands_of<Move>(8 * matrix + row).address, 16, 16, access);
     for (u32 lane = 0; lane < WARP; ++lane) {
       u8* fragment = reinterpret_cast<u8*>(operands_of<Move>(lane).registers + matrix);
-      for (u32 half = 0; half < 2; ++half) {
-        u32 row = lane / 4, column = lane % 4 * 2 + half;
-        u8* element = transposed ? rows[column] + 2 * row : rows[row] + 2 * column;
-        access == READ ? std::memcpy(fragment + 2 * half, element, 2)
-                       : std::memcpy(element, fragment + 2 * half, 2);
+      const u32 row = lane / 4, column = lane % 4 * 2;
+      if (transposed) {
+        move<2>(fragment, rows[column] + 2 * row, access);
+        move<2>(fragment + 2, rows[column + 1] + 2 * row, access);
+      } else {
+        move<4>(fragment, rows[row] + 2 * column, access);
       }
     }
   }
@@ -53,34 +60,40 @@ void store_matrices(const u32* registers, u32 count, u32 address, bool transpose
 }
 
 namespace {
-// A, arranged as accumulators use it: for each pair of rows 8 apart, (upper, upper, lower, lower).
-template <u32 ROWS>
-struct LeftOperand {
-  Four rows[ROWS / 2][DEPTH];
+// Every value of a 16-bit format. Looking one up is quicker than converting it.
+struct Widened {
+  float values[1 << 16];
 
-  void set(u32 row, u32 k, float value) {
-    Four& four = rows[row / 16 * 8 + row % 8][k];
-    four[row / 8 % 2 * 2] = four[row / 8 % 2 * 2 + 1] = value;
+  explicit Widened(Format format) {
+    for (u32 bits = 0; bits < 1 << 16; ++bits) values[bits] = widen(format, bits);
   }
 
-  // Four registers: upper rows, lower rows, then the same for the second half of the depth.
-  void set_fragment(Format format, u32 thread, const u32* registers) {
-    for (u32 i = 0; i < 8; ++i) {
-      u32 row = thread / WARP * 16 + thread % WARP / 4 + i / 2 % 2 * 8;
-      set(row, i / 4 * 8 + thread % 4 * 2 + i % 2, widen(format, registers[i / 2] >> i % 2 * 16 & 0xffff));
-    }
+  static const float* of(Format format) {
+    static const Widened f16(Format::F16), bf16(Format::Bf16);
+    return (format == Format::F16 ? f16 : bf16).values;
   }
 };
 
-// B likewise: for each pair of columns, (left, right, left, right).
+template <u32 ROWS>
+struct LeftOperand {
+  float rows[ROWS][DEPTH];
+
+  void set(u32 row, u32 k, float value) { rows[row][k] = value; }
+
+  // Four registers: upper rows, lower rows, then the same for the second half of the depth.
+  void set_fragment(const float* widened, u32 thread, const u32* registers) {
+    float* first = &rows[thread / WARP * 16 + thread % WARP / 4][thread % 4 * 2];
+#pragma GCC unroll 8
+    for (u32 i = 0; i < 8; ++i)
+      first[i / 2 % 2 * 8 * DEPTH + i / 4 * 8 + i % 2] = widened[registers[i / 2] >> i % 2 * 16 & 0xffff];
+  }
+};
+
 template <u32 COLUMNS>
 struct RightOperand {
-  Four columns[COLUMNS / 2][DEPTH];
+  float groups[COLUMNS / 8][DEPTH][8];
 
-  void set(u32 column, u32 k, float value) {
-    Four& four = columns[column / 2][k];
-    four[column % 2] = four[column % 2 + 2] = value;
-  }
+  void set(u32 column, u32 k, float value) { groups[column / 8][k][column % 8] = value; }
 };
 
 struct Fragments {
@@ -89,32 +102,39 @@ struct Fragments {
 };
 }  // namespace
 
+// For the four threads from `4 quad` on, which hold two rows between them.
 template <u32 ROWS, u32 COLUMNS>
-static void accumulate(const LeftOperand<ROWS>& a, const RightOperand<COLUMNS>& b, u32 columns, u32 thread,
-                       float* sums) {
-  const Four* row = a.rows[thread / 4];
-  for (u32 i = 0; i < columns / 2; i += 4) {
-    const Four* column = b.columns[i + thread % 4];
-    Four total, product = {};
+static void accumulate(const LeftOperand<ROWS>& a, const RightOperand<COLUMNS>& b, u32 columns, u32 quad,
+                       float* const* sums) {
+  const u32 row = quad / 8 * 16 + quad % 8;
+  for (u32 group = 0; group < columns / 8; ++group) {
+    Eight upper = {}, lower = {};
 #pragma GCC unroll 16
-    for (u32 k = 0; k < DEPTH; ++k) product += row[k] * column[k];
-    std::memcpy(&total, sums + i, sizeof total);
-    total += product;
-    std::memcpy(sums + i, &total, sizeof total);
+    for (u32 k = 0; k < DEPTH; ++k) {
+      const Eight right = *reinterpret_cast<const Eight*>(b.groups[group][k]);
+      upper += a.rows[row][k] * right, lower += a.rows[row + 8][k] * right;
+    }
+#pragma GCC unroll 4
+    for (u32 i = 0; i < 4; ++i)
+      *reinterpret_cast<Four*>(sums[i] + 4 * group) +=
+          Four{upper[2 * i], upper[2 * i + 1], lower[2 * i], lower[2 * i + 1]};
   }
 }
 
 static void mma_16_bits(Format format) {
+  const float* widened = Widened::of(format);
   LeftOperand<16> a;
   RightOperand<8> b;
+  float* sums[WARP];
   for (u32 lane = 0; lane < WARP; ++lane) {
     const Fragments& fragments = operands_of<Fragments>(lane);
-    a.set_fragment(format, lane, fragments.a);
+    a.set_fragment(widened, lane, fragments.a);
+#pragma GCC unroll 4
     for (u32 i = 0; i < 4; ++i)
-      b.set(lane / 4, i / 2 * 8 + lane % 4 * 2 + i % 2,
-            widen(format, fragments.b[i / 2] >> i % 2 * 16 & 0xffff));
+      b.set(lane / 4, i / 2 * 8 + lane % 4 * 2 + i % 2, widened[fragments.b[i / 2] >> i % 2 * 16 & 0xffff]);
+    sums[lane] = fragments.sums;
   }
-  for (u32 lane = 0; lane < WARP; ++lane) accumulate(a, b, 8, lane, operands_of<Fragments>(lane).sums);
+  for (u32 quad = 0; quad < WARP / 4; ++quad) accumulate(a, b, 8, quad, sums + 4 * quad);
 }
 
 // Tensor cores truncate their sums. Only fp32 results are fine enough to show it.
@@ -174,12 +194,14 @@ static void for_each_chunk(u64 descriptor, u32 count, bool transposed, Visit vis
 }
 
 template <class Operand>
-static void read_operand(Operand& operand, Format format, u64 descriptor, u32 count, bool transposed) {
+static void read_operand(Operand& operand, const float* widened, u64 descriptor, u32 count, bool transposed) {
   for_each_chunk(descriptor, count, transposed, [&](u32 address, u32 index, u32 k) {
     u16 chunk[8];
     std::memcpy(chunk, shared_at(address, 16, 16, LATE_READ), 16);
+#pragma GCC unroll 8
     for (u32 i = 0; i < 8; ++i)
-      operand.set(index + i * transposed, k + i * !transposed, widen(format, chunk[i]));
+      transposed ? operand.set(index + i, k, widened[chunk[i]])
+                 : operand.set(index, k + i, widened[chunk[i]]);
   });
 }
 
@@ -191,18 +213,21 @@ static void finish_oldest_product() {
   const Wgmma& instruction = product.instruction;
   LeftOperand<64> a;
   RightOperand<MOST_COLUMNS> b;
-  read_operand(b, instruction.format, instruction.b, instruction.columns, instruction.transpose_b);
+  const float* widened = Widened::of(instruction.format);
+  read_operand(b, widened, instruction.b, instruction.columns, instruction.transpose_b);
   if (product.a_registers[0]) {
     for (u32 thread = 0; thread < WARPGROUP; ++thread)
-      a.set_fragment(instruction.format, thread, product.a_registers[thread]);
+      a.set_fragment(widened, thread, product.a_registers[thread]);
   } else {
-    read_operand(a, instruction.format, instruction.a, 64, instruction.transpose_a);
+    read_operand(a, widened, instruction.a, 64, instruction.transpose_a);
   }
+  float* sums[WARPGROUP];
   for (u32 thread = 0; thread < WARPGROUP; ++thread) {
-    float* sums = Stack::twin(product.sums[thread]);
-    if (!instruction.accumulate) std::fill_n(sums, instruction.columns / 2, 0.f);
-    accumulate(a, b, instruction.columns, thread, sums);
+    sums[thread] = Stack::twin(product.sums[thread]);
+    if (!instruction.accumulate) std::fill_n(sums[thread], instruction.columns / 2, 0.f);
   }
+  for (u32 quad = 0; quad < WARPGROUP / 4; ++quad)
+    accumulate(a, b, instruction.columns, quad, sums + 4 * quad);
   group.products.pop_front();
   group.done.advance();
 }
