@@ -45,6 +45,11 @@ struct alignas(4 * N) Words {
   u32 word[N];
 };
 
+template <int N>
+struct alignas(4 * N) Floats {
+  float x[N];
+};
+
 // A tensor of four axes, with strides in bytes.
 struct Tensor {
   char* data;
@@ -73,6 +78,7 @@ constexpr int ARCH = 90;
 constexpr int THREADS = 512;
 constexpr int BLOCK_Q = 192;
 constexpr int BLOCK_K = 128;
+constexpr bool BY_KEYS = false;
 constexpr bool BOUNDED_BEFORE = false;
 constexpr bool BOUNDED_AFTER = false;
 constexpr bool BOTTOM_RIGHT = false;
@@ -80,6 +86,7 @@ constexpr bool KEY_LENGTHS = false;
 constexpr int HEAD_DIM = 64;
 constexpr bool SOFTCAP = false;
 constexpr bool PRESCALE = false;
+constexpr bool DROPOUT = false;
 using Element = Bf16;
 constexpr int HEAD_DIM_V = 64;
 constexpr bool OUT_ALIGNED = true;
@@ -119,17 +126,20 @@ struct Params {
   int keys_after;
   float prescale;
   float gain;
+  int heads;
+  Divisor group_k;
+  Divisor group_v;
   Tensor out;
   char* stats;
+  char* lse;
   int tiles;
   Divisor row_blocks;
   Divisor section_heads;
   Divisor lead_heads;
+  int tail_start;
+  Divisor tail_heads;
   int batch_first;
   Divisor neighbours;
-  int heads;
-  Divisor group_k;
-  Divisor group_v;
   int dynamic;
   char* counter;
   TensorMap q;
@@ -256,9 +266,11 @@ DEV float to_float(F16 x) {
   return y;
 }
 
-constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
 DEV float minus_infinity() { return as_float(0xff800000); }
+
+DEV float log_sum_exp(float top, float sum) { return fmaf(log2f(sum), LN_2, top); }
 
 // ---- Four 8 x 8 matrices of 16-bit values between shared memory and registers. Lane l gives the
 // address of row l % 8 of matrix l / 8, and holds columns 2 (l % 4) and the next of row l / 4 of each.
@@ -279,6 +291,11 @@ DEV void load_matrices_transposed(u32* x, u32 row_at) {
 DEV void store_matrices(u32 row_at, const u32* x) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], { %1, %2, %3, %4 };" ::"r"(row_at), "r"(x[0]),
                "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+DEV void store_matrices_transposed(u32 row_at, const u32* x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], { %1, %2, %3, %4 };" ::"r"(row_at),
+               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
                : "memory");
 }
 
@@ -458,10 +475,15 @@ DEV constexpr int ordinal_of(int i) { return i / 4 * 2 + i % 2; }
 DEV int row_of(int half) { return lane_index() / 4 + 8 * half; }
 DEV int column_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
-// Which rows of the problem a lane's two are. A query past the last is padding.
+// Which rows of the problem a lane's two are. An index past the last is padding.
 struct Rows {
-  int batch, head[2], query[2];
+  int batch, head[2], index[2];
 };
+
+// Those of a fragment that starts at `first`.
+DEV Rows rows_of_head(int batch, int head, int first) {
+  return {batch, {head, head}, {first + row_of(0), first + row_of(1)}};
+}
 
 DEV float quad_max(float x) {
   x = fmaxf(x, shuffle_xor(x, 1));
@@ -484,6 +506,15 @@ DEV void scale_rows(float (&x)[N], const float (&factor)[2]) {
   for (int i = 0; i < N; ++i) x[i] *= factor[half_of(i)];
 }
 
+// Rounds elements i and i + 1 of a fragment into the left operand of a product.
+DEV void set_pair(u32* operand, int i, float first, float second) {
+  if constexpr (SAME<Element, F32>) {
+    operand[i] = as_bits(first), operand[i + 1] = as_bits(second);
+  } else {
+    operand[i / 2] = pack_pair<Element>(first, second);
+  }
+}
+
 // ---- Mask rules. Each query row sees one interval of keys, whose bounds never fall as the row rises.
 
 struct Interval {
@@ -502,6 +533,7 @@ DEV Interval visible_keys(const Params& p, int row, int keys) {
           BOUNDED_AFTER ? clamp(diagonal + p.keys_after + 1, 0, keys) : keys};
 }
 
+// clang-format on
 // The keys that some row from `first` to `last` sees. The others are never loaded.
 DEV Interval keys_of_any(const Params& p, int first, int last, int keys) {
   return {visible_keys(p, first, keys).start, visible_keys(p, last, keys).end};
@@ -516,56 +548,69 @@ DEV bool contains(Interval keys, int start, int count) {
   return start >= keys.start && start + count <= keys.end;
 }
 
-// ---- The order of tiles. A tile is BLOCK_Q query rows of one head.
+// ---- The blocks that a tile visits. A tile's rows are queries, and it walks blocks of keys from the
+// last to the first; or with BY_KEYS they are keys, and it walks blocks of queries from the first.
+
+constexpr int TILE_ROWS = BY_KEYS ? BLOCK_K : BLOCK_Q, BLOCK_COLUMNS = BY_KEYS ? BLOCK_Q : BLOCK_K;
+
+// What a block needs from the mask tensor. HIDING is for the one block of a tile that sees nothing.
+enum Need : u32 { NOTHING, BITS, VALUES, HIDING };
+
+// One word: the first column, a multiple of 16, and what is known of the block in the low bits.
+struct Block {
+  static constexpr u32 LAST = 4, EDGE = 8, BEFORE_CLEAR = 8;
+  u32 word;
+
+  DEV int start() const { return word & ~15u; }
+  DEV Need need() const { return Need(word % 4); }
+  DEV bool is_last() const { return word & LAST; }
+  // Whether the rules may hide some of it. Only backward marks that.
+  DEV bool is_edge() const { return word & EDGE; }
+  // Whether the next block needs nothing. Only forward marks that.
+  DEV bool is_before_clear() const { return word & BEFORE_CLEAR; }
+};
+
+// All the blocks that hold some of `columns`. There is always one, though it may be hidden.
+struct BlockRange {
+  int origin, count;
+
+  DEV explicit BlockRange(Interval columns) {
+    const int last = max(columns.end - 1, 0) / BLOCK_COLUMNS;
+    count = max(last - columns.start / BLOCK_COLUMNS, 0) + 1;
+    origin = (BY_KEYS ? last - count + 1 : last) * BLOCK_COLUMNS;
+  }
+
+  static DEV int start(int origin, int index) {
+    return origin + index * (BY_KEYS ? BLOCK_COLUMNS : -BLOCK_COLUMNS);
+  }
+  DEV int start(int index) const { return start(origin, index); }
+};
+
+// ---- The order of tiles. A tile is TILE_ROWS rows of one head.
 
 struct Tile {
   int row, head, batch;
 };
 
-// Where later rows may see more keys, long tiles go first, so that short ones fill the last wave. That
-// is done within sections of heads whose K and V fit in L2 together; the first may be narrower.
+// Where rows may see unequal numbers of columns, long tiles go first, so that short ones fill the last
+// wave. That is done within sections of heads whose columns fit in L2 together. The first may be
+// narrower, and the last, the tail, wider.
 DEV Tile tile_at(const Params& p, int index) {
   int block = index % p.row_blocks, head = index / p.row_blocks;
   if constexpr (BOUNDED_AFTER || MASKED) {
     const int blocks = p.row_blocks.value, lead = p.lead_heads.value;
-    const Divisor width = head < lead ? p.lead_heads : p.section_heads;
-    const int first = head < lead ? 0 : head - (head - lead) % p.section_heads;
+    Divisor width = head < lead ? p.lead_heads : p.section_heads;
+    int first = head < lead ? 0 : head - (head - lead) % p.section_heads;
+    if (BY_KEYS && head >= p.tail_start) width = p.tail_heads, first = p.tail_start;
     const int within = index - first * blocks;
-    block = blocks - 1 - within / width;
+    block = BY_KEYS ? within / width : blocks - 1 - within / width;
     head = first + within % width;
   }
   // Neighbours are the heads of a batch entry, or the batch entries that share a head's mask.
   const int minor = head % p.neighbours, major = head / p.neighbours;
-  return MASKED && p.batch_first ? Tile{block * BLOCK_Q, major, minor} : Tile{block * BLOCK_Q, minor, major};
+  return MASKED && p.batch_first ? Tile{block * TILE_ROWS, major, minor}
+                                 : Tile{block * TILE_ROWS, minor, major};
 }
-
-// ---- The blocks of BLOCK_K keys that a tile visits, from the last to the first.
-
-// What a block needs from the mask tensor. HIDING is for the one block of a tile that sees nothing.
-enum Need : u32 { NOTHING, BITS, VALUES, HIDING };
-
-// One word: the first key, a multiple of 16, and what is known of the block in the low bits.
-struct Block {
-  static constexpr u32 LAST = 4;
-  u32 word;
-
-  DEV int key() const { return word & ~15u; }
-  DEV Need need() const { return Need(word % 4); }
-  DEV bool is_last() const { return word & LAST; }
-};
-
-// All the blocks that hold some of `keys`. There is always one, though it may be hidden.
-struct BlockRange {
-  int last_key, count;
-
-  DEV explicit BlockRange(Interval keys) {
-    const int last = max(keys.end - 1, 0) / BLOCK_K;
-    last_key = last * BLOCK_K;
-    count = max(last - keys.start / BLOCK_K, 0) + 1;
-  }
-
-  DEV int key(int index) const { return last_key - index * BLOCK_K; }
-};
 
 // ---- A tile's blocks: those that the rules leave, or those that the mask's list names.
 
@@ -573,19 +618,21 @@ class Walk {
  public:
   int count;
 
-  DEV Walk(const Params& p, const Tile& tile, Interval keys) {
-    const BlockRange range(keys);
-    last_key = range.last_key, count = range.count;
+  Walk() = default;
+
+  DEV Walk(const Params& p, const Tile& tile, Interval columns) {
+    const BlockRange range(columns);
+    origin = range.origin, count = range.count;
   }
 
   DEV Block operator[](int index) const {
     if constexpr (SCANNED) return {load_global<u32>(list + 4 + 4 * index)};
-    return {u32(last_key - index * BLOCK_K) | (MASKED ? VALUES : NOTHING)};
+    return {u32(BlockRange::start(origin, index)) | (MASKED ? VALUES : NOTHING)};
   }
 
  private:
   const char* list;
-  int last_key;
+  int origin;
 };
 
 // ---- What happens to a score between Q K^T and the softmax. Scores stay unscaled where they can:
@@ -631,7 +678,7 @@ template <int N>
 DEV void apply_rules(const Params& p, float (&s)[N], const Rows& rows, int key, Interval keys) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Interval visible = visible_keys(p, rows.query[half], keys.end);
+    const Interval visible = visible_keys(p, rows.index[half], keys.end);
     hide_outside(s, half, {max(visible.start, keys.start) - key, visible.end - key});
   }
 }
@@ -644,13 +691,36 @@ struct TensorMask {
   DEV void apply(const Params&, Need, const Rows&, int, float (&)[N], float&) const {}
 };
 
+// ---- This kernel has no dropout.
+
+template <int N>
+struct Kept {
+  DEV bool operator[](int) const { return true; }
+};
+
+DEV float kept_gain(const Params&) { return 1.f; }
+
+struct Dropout {
+  Dropout() = default;
+  DEV Dropout(const Params&, int, int) {}
+
+  template <int N>
+  DEV Kept<N> draw(const Params&, int, int) const {
+    return {};
+  }
+  template <int N>
+  DEV Kept<N> draw_singly(const Params&, int, int) const {
+    return {};
+  }
+};
+
 // ---- The running softmax of a warp's 16 rows. A weight is exp(score - top), where `top` is a score
 // that the row has seen. It is raised only when weights would grow too large, so most blocks of
 // keys need neither shuffles nor a rescaled output.
 
 // The position of a query row among the row statistics.
 DEV i64 stats_index(const Params& p, const Rows& rows, int half) {
-  return i64(rows.batch * p.heads + rows.head[half]) * p.len_q + rows.query[half];
+  return i64(rows.batch * p.heads + rows.head[half]) * p.len_q + rows.index[half];
 }
 
 struct Softmax {
@@ -702,21 +772,18 @@ struct Softmax {
     return exp2_fast(fmaf(score, gain * LOG2_E, offset[half]));
   }
 
-  // Rounds the weights into the operand of the product with V, and leaves the scores intact. Scores
+  // Rounds the kept weights into the operand of the product with V, and leaves the scores intact. Scores
   // that were not `observed` may be too large: then it returns false, and has added nothing.
   template <int N>
-  DEV bool weigh(const float (&s)[N], float gain, u32 (&weights)[N * sizeof(Element) / 4], bool observed) {
+  DEV bool weigh(const float (&s)[N], float gain, const Kept<N>& kept,
+                 u32 (&weights)[N * sizeof(Element) / 4], bool observed) {
     float added[2];
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       const int half = half_of(i);
       const float first = weight(s[i], gain, half), second = weight(s[i + 1], gain, half);
       added[half] = (i < 4 ? first : added[half] + first) + second;
-      if constexpr (SAME<Element, F32>) {
-        weights[i] = as_bits(first), weights[i + 1] = as_bits(second);
-      } else {
-        weights[i / 2] = pack_pair<Element>(first, second);
-      }
+      set_pair(weights, i, kept[i] ? first : 0.f, kept[i + 1] ? second : 0.f);
     }
     if (!observed && any_lane(fmaxf(added[0], added[1]) > SUM_LIMIT)) return false;
     sum[0] += added[0], sum[1] += added[1];
@@ -738,12 +805,15 @@ struct Softmax {
     store_global(stats + 8 * index + 4, sum[half]);
   }
 
-  // After `finish`: stores the row statistics, if the caller wants them.
+  // After `finish`: stores the row statistics and the log-sum-exp, as far as the caller wants them.
   DEV void store_stats(const Params& p, const Rows& rows) const {
-    if (!p.stats || lane_index() % 4 != 0) return;
+    if (!p.stats && !p.lse || lane_index() % 4 != 0) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (rows.query[half] < p.len_q) store(p.stats, stats_index(p, rows, half), half);
+      if (rows.index[half] >= p.len_q) continue;
+      const i64 index = stats_index(p, rows, half);
+      if (p.stats) store(p.stats, index, half);
+      if (p.lse) store_global(p.lse + 4 * index, log_sum_exp(top[half], sum[half]));
     }
   }
 
@@ -760,64 +830,97 @@ struct Softmax {
   }
 };
 
-// ---- Rounding and storing the output. A row has HEAD_DIM_V elements.
+// ---- Rounding and storing results.
 
-// Four consecutive elements.
-using Four = Words<sizeof(Element)>;
-
-DEV Four round_four(float a, float b, float c, float d) {
-  Four four;
-  if constexpr (SAME<Element, F32>) {
-    const float values[4] = {a, b, c, d};
-#pragma unroll
-    for (int i = 0; i < sizeof(Element); ++i) four.word[i] = as_bits(values[i]);
-  } else {
-    four.word[0] = pack_pair<Element>(a, b), four.word[1] = pack_pair<Element>(c, d);
-  }
-  return four;
-}
-
-// Stores those of them that the row has, from a `column` that is a multiple of 4.
-DEV void store_four(const Params& p, char* row, int column, Four four) {
-  if constexpr (OUT_ALIGNED) {
-    if (column < HEAD_DIM_V) store_global(row + column * sizeof(Element), four);
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 bits = four.word[i * sizeof(Element) / 4] >> i * sizeof(Element) % 4 * 8;
-      const Element element = {decltype(Element::bits)(bits)};
-      if (column + i < HEAD_DIM_V) store_global(row + (column + i) * p.out.column_stride, element);
-    }
-  }
-}
-
-// Elements 2 i and 2 i + 1 of a fragment, normalised and rounded to 16 bits; zeros past its end.
-template <int N>
-DEV u32 output_pair(const float (&o)[N], const float (&normaliser)[2], int i) {
+// Elements 2 i and 2 i + 1 of a fragment, times their row's factor, in 16 bits; zeros past its end.
+template <class T, int N>
+DEV u32 output_pair(const float (&x)[N], const float (&factor)[2], int i) {
   if (2 * i >= N) return 0;
-  return pack_pair<Element>(o[2 * i] * normaliser[i % 2], o[2 * i + 1] * normaliser[i % 2]);
+  return pack_pair<T>(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
 }
 
-// Stores a fragment as 16-bit elements, from `first_column` on. Neighbouring lanes swap a pair, so
-// that a quad writes a whole 32-byte sector.
-template <int N>
-DEV void store_fragment(const Params& p, const Rows& rows, int first_column, const float (&o)[N],
-                        const float (&normaliser)[2]) {
-  const bool odd = lane_index() % 2;
-  const int column = first_column + 8 * odd + lane_index() % 4 / 2 * 4;
+// Matrices of T, of `height` rows by `width`. If ALIGNED, each row is whole, aligned fours.
+template <class T, bool ALIGNED>
+struct Output {
+  // Four consecutive elements.
+  using Four = Words<sizeof(T)>;
+
+  const Tensor& tensor;
+  int height, width;
+
+  // Stores those of four elements that the row has, from a `column` that is a multiple of 4.
+  DEV void store_four(char* row, int column, Floats<4> values) const {
+    Four four;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    char* row = p.out.row(rows.batch, rows.head[half], rows.query[half]);
+    for (int i = 0; i < sizeof(T); ++i)
+      four.word[i] =
+          SAME<T, F32> ? as_bits(values.x[i]) : pack_pair<T>(values.x[2 * i % 4], values.x[2 * i % 4 + 1]);
+    store_rounded(row, column, four);
+  }
+
+  // Stores a fragment times a factor for each row, from `first_column` on. Neighbouring lanes swap a
+  // pair, so that a quad writes whole 32-byte sectors.
+  template <int N>
+  DEV void store_fragment(const Rows& rows, int first_column, const float (&x)[N],
+                          const float (&factor)[2]) const {
+    const bool odd = lane_index() % 2;
+    const int column = first_column + 8 * odd + lane_index() % 4 / 2 * 4;
 #pragma unroll
-    for (int step = 0; step < ceil_div(N, 8); ++step) {
-      const u32 left = output_pair(o, normaliser, 4 * step + half);
-      const u32 right = output_pair(o, normaliser, 4 * step + 2 + half);
-      const u32 swapped = shuffle_xor(odd ? left : right, 1);
-      const Four four = {odd ? swapped : left, odd ? right : swapped};
-      if (rows.query[half] < p.len_q) store_four(p, row, column + 16 * step, four);
+    for (int half = 0; half < 2; ++half) {
+      char* row = tensor.row(rows.batch, rows.head[half], rows.index[half]);
+#pragma unroll
+      for (int step = 0; step < ceil_div(N, 8); ++step) {
+        constexpr int PAIR_WORDS = sizeof(T) / 2;
+        Four four;
+#pragma unroll
+        for (int word = 0; word < PAIR_WORDS; ++word) {
+          const auto part = [&](int pair) {
+            if constexpr (SAME<T, F32>) return 2 * pair < N ? as_bits(x[2 * pair + word] * factor[half]) : 0;
+            return output_pair<T>(x, factor, pair);
+          };
+          const u32 left = part(4 * step + half), right = part(4 * step + 2 + half);
+          const u32 swapped = shuffle_xor(odd ? left : right, 1);
+          four.word[word] = odd ? swapped : left, four.word[PAIR_WORDS + word] = odd ? right : swapped;
+        }
+        if (rows.index[half] < height) store_rounded(row, column + 16 * step, four);
+      }
     }
   }
-}
+
+  // The same where a lane holds columns 4 (lane % 4) to 4 (lane % 4) + 3 of every 16.
+  template <int N>
+  DEV void store_interleaved(const Rows& rows, int first_column, const float (&x)[N],
+                             const float (&factor)[2]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (rows.index[half] >= height) continue;
+      char* row = tensor.row(rows.batch, rows.head[half], rows.index[half]);
+#pragma unroll
+      for (int step = 0; step < N / 8; ++step)
+        store_four(row, first_column + 16 * step + lane_index() % 4 * 4,
+                   interleaved_four(x, step, half, factor[half]));
+    }
+  }
+
+  template <int N>
+  static DEV Floats<4> interleaved_four(const float (&x)[N], int step, int half, float factor) {
+    const float* own = x + 8 * step + 2 * half;
+    return {own[0] * factor, own[4] * factor, own[1] * factor, own[5] * factor};
+  }
+
+  DEV void store_rounded(char* row, int column, Four four) const {
+    if constexpr (ALIGNED) {
+      if (column < width) store_global(row + column * sizeof(T), four);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const u32 bits = four.word[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
+        if (column + i < width)
+          store_global(row + (column + i) * tensor.column_stride, T{decltype(T::bits)(bits)});
+      }
+    }
+  }
+};
 
 // ---- Tiles as the copy engine writes and warpgroup products read them: panels of [rows][64] 16-bit
 // values, side by side, each aligned to 1024 bytes. Chunk c of row r, of 16 bytes, is at c ^ r % 8.
@@ -847,6 +950,42 @@ struct Panels {
     return panel(step / 4) + row * PANEL_ROW_BYTES + (chunk ^ row % 8) * 16;
   }
 
+  // The same, for four matrices that are transposed on the way.
+  DEV u32 transposed_matrices(int step) const {
+    const int row = lane_index() / 16 * 8 + lane_index() % 8, chunk = step % 4 * 2 + lane_index() / 8 % 2;
+    return panel(step / 4) + row * PANEL_ROW_BYTES + (chunk ^ row % 8) * 16;
+  }
+
+  // Starts the loads of COLUMNS columns. They count on `barrier`, which must expect `bytes(COLUMNS)`.
+  template <int COLUMNS>
+  DEV void load(const TensorMap& map, Box box, u32 barrier) const {
+#pragma unroll
+    for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_COLUMNS)
+      tma_load(panel(i), map, box, barrier);
+  }
+
+  static DEV constexpr int bytes(int columns) { return panels_for(columns) * PANEL_BYTES; }
+
+  // A warp stores a fragment through its own 16 rows here, so there is no barrier between warps.
+  template <int N>
+  DEV void store(const TensorMap& map, Box box, const float (&x)[N], const float (&factor)[2]) const {
+    tma_await_store_reads();
+    sync_warp();
+#pragma unroll
+    for (int step = 0; step < ceil_div(N, 8); ++step) {
+      u32 pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = output_pair<Element>(x, factor, 4 * step + i);
+      store_matrices(matrices(step), pairs);
+    }
+    fence_async_proxy();
+    sync_warp();
+    if (!elect_one()) return;
+#pragma unroll
+    for (int i = 0; i < panels_for(2 * N); ++i, box.column += PANEL_COLUMNS) tma_store(map, box, panel(i));
+    tma_commit_stores();
+  }
+
  private:
   // A matrix descriptor. Only its low word varies, so the compiler steps it with 32-bit sums.
   DEV u64 describe(int offset, int leading_bytes) const {
@@ -864,10 +1003,13 @@ template <int AT, int SLOT_BYTES, int SLOTS, int BARRIERS_AT>
 struct Ring {
   u32 slot = 0, parity = 0;
 
-  static DEV void init(int consumer_warps) {
+  // The position after `count` slots.
+  static DEV Ring at(u32 count) { return {count % SLOTS, count / SLOTS % 2}; }
+
+  static DEV void init(int consumer_warps, int producers = 1) {
 #pragma unroll
     for (u32 slot = 0; slot < SLOTS; ++slot) {
-      barrier_init(Ring{slot}.full(), 1);
+      barrier_init(Ring{slot}.full(), producers);
       barrier_init(Ring{slot}.free(), consumer_warps);
     }
   }
@@ -941,7 +1083,7 @@ DEV u32 block_address(const KRing& ring) { return shared_base() + BLOCKS_AT + si
 // Where a block is loaded from. Memory past a key length may hold anything, and 0 times NaN is NaN:
 // so a block that would cross it is moved back, and the keys that it gains are hidden.
 DEV int loaded_key(Block block, const Job& job) {
-  return KEY_LENGTHS ? min(block.key(), job.keys - BLOCK_K) : block.key();
+  return KEY_LENGTHS ? min(block.start(), job.keys - BLOCK_K) : block.start();
 }
 
 DEV Interval keys_of_tile(const Params& p, const Tile& tile, int keys) {
@@ -973,6 +1115,7 @@ class Producer {
         } else {
           upcoming = walk[index + 1];
         }
+        if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
         load_k(job, block);
         if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
         v_box = {0, loaded_key(block, job), tile.head / p.group_v, tile.batch};
@@ -1021,11 +1164,8 @@ class Producer {
 
   template <int ROWS, int COLUMNS, class AnyRing>
   static DEV void fill(AnyRing& ring, const TensorMap& map, Box box) {
-    barrier_arrive_expecting(ring.full(), panels_for(COLUMNS) * Panels<ROWS>::PANEL_BYTES);
-#pragma unroll
-    for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_COLUMNS) {
-      tma_load(Panels<ROWS>{ring.data()}.panel(i), map, box, ring.full());
-    }
+    barrier_arrive_expecting(ring.full(), Panels<ROWS>::bytes(COLUMNS));
+    Panels<ROWS>{ring.data()}.template load<COLUMNS>(map, box, ring.full());
     ring.advance();
   }
 };
@@ -1086,6 +1226,8 @@ class Consumer {
   u32 weights[BLOCK_K / 4];
   Softmax softmax;
   TensorMask<BLOCK_K / 2, false> mask;
+  Dropout dropout;
+  Kept<BLOCK_K / 2> kept;
   Block block;
   Interval unmasked;  // the keys that all of this warp's rows see
   float gain, normaliser[2];
@@ -1099,7 +1241,7 @@ class Consumer {
     const int keys = KEY_LENGTHS ? job.keys : p.len_k, first_row = job.tile.row + 64 * group;
     const BlockRange all(keys_of_tile(p, job.tile, keys));
     const BlockRange own({0, first_row < p.len_q ? visible_keys(p, first_row + 63, keys).end : 0});
-    return clamp((all.last_key - own.last_key) / BLOCK_K, 0, all.count - 1);
+    return clamp((all.origin - own.origin) / BLOCK_K, 0, all.count - 1);
   }
 
   DEV void sit_out(int blocks, bool turn_taken) {
@@ -1122,6 +1264,7 @@ class Consumer {
   DEV void begin_tile(const Job& job) {
     const int first_row = job.tile.row + warp_row;
     unmasked = keys_of_all(p, first_row, first_row + 15, job.keys);
+    dropout = Dropout(p, job.tile.batch, job.tile.head);
     softmax.reset();
     clear(o);
     prepare_scores(job);
@@ -1132,38 +1275,52 @@ class Consumer {
     while (true) {
       weigh_scores();
       if (block.is_last()) return;
-      issue_scores(job);
-      issue_values();
-      pass_turn();
-      receive_scores<1>();
-      prepare_scores(job);
-      receive_values();
+      if (SCANNED && block.is_before_clear()) {
+        step<false>(job);
+      } else {
+        step<MASKED>(job);
+      }
     }
+  }
+
+  // Even asking what a block needs costs a few percent, so a clear one has a form with no mask.
+  template <bool MASKS>
+  DEV void step(const Job& job) {
+    issue_scores<MASKS>(job);
+    issue_values();
+    pass_turn();
+    receive_scores<1, MASKS>();
+    prepare_scores<MASKS>(job);
+    receive_values();
   }
 
   DEV Rows rows_of(const Tile& tile) const {
     const int first_row = not_hoisted(tile.row + warp_row), head = not_hoisted(tile.head);
-    return {not_hoisted(tile.batch), {head, head}, {first_row + row_of(0), first_row + row_of(1)}};
+    return rows_of_head(not_hoisted(tile.batch), head, first_row);
   }
 
   // The scan's bits do not line up with a block that was moved.
   DEV Need need_of(const Job& job) const {
-    return loaded_key(block, job) == block.key() ? block.need() : VALUES;
+    return loaded_key(block, job) == block.start() ? block.need() : VALUES;
   }
 
-  // Scaling and masking touch neither O nor P, and so can overlap their product.
+  // Scaling, masking and dropout's draws touch neither O nor P, and so can overlap their product.
+  template <bool MASKS = MASKED>
   DEV void prepare_scores(const Job& job) {
     const Rows rows = rows_of(job.tile);
     const int key = loaded_key(block, job);
     gain = scale_scores(p, s);
-    if (BIAS_SHARED && block.need() == VALUES) {
+    if (MASKS && BIAS_SHARED && block.need() == VALUES) {
       add_shared_bias();
-    } else {
+    } else if (MASKS) {
       mask.apply(p, need_of(job), rows, key, s, gain);
     }
-    if (!contains(unmasked, block.key(), BLOCK_K)) {
-      apply_rules(p, s, rows, key, {KEY_LENGTHS ? block.key() : 0, KEY_LENGTHS ? job.keys : p.len_k});
+    if (!contains(unmasked, block.start(), BLOCK_K)) {
+      apply_rules(p, s, rows, key, {KEY_LENGTHS ? block.start() : 0, KEY_LENGTHS ? job.keys : p.len_k});
     }
+    const int row = job.tile.row + warp_row;
+    kept = key == block.start() ? dropout.draw<BLOCK_K / 2>(p, row, key)
+                                : dropout.draw_singly<BLOCK_K / 2>(p, row, key);
   }
 
   DEV void add_shared_bias() {
@@ -1188,7 +1345,7 @@ class Consumer {
     for (bool observed = softmax.unsettled;; observed = true) {
       float shrink[2];
       if (observed && softmax.observe(s, gain, shrink)) scale_rows(o, shrink);
-      if (softmax.weigh(s, gain, weights, observed)) return;
+      if (softmax.weigh(s, gain, kept, weights, observed)) return;
     }
   }
 
@@ -1204,11 +1361,12 @@ class Consumer {
   DEV void read_block() { block = {uniform(load_shared<u32>(block_address(k_ring)))}; }
 
   // A mask's loads go first: issuing products blocks until they have all but run.
+  template <bool MASKS = MASKED>
   DEV void issue_scores(const Job& job) {
     k_ring.await_full();
-    if (MASKED) {
+    if (MASKS) {
       read_block();
-      mask.fetch(p, need_of(job), rows_of(job.tile), block.key());
+      mask.fetch(p, need_of(job), rows_of(job.tile), block.start());
     }
     take_turn();
     const auto queries = Panels<BLOCK_Q>{q_ring.data()}.from_row(64 * group);
@@ -1228,9 +1386,9 @@ class Consumer {
     wgmma_commit();
   }
 
-  template <int PENDING>
+  template <int PENDING, bool MASKS = MASKED>
   DEV void receive_scores() {
-    if (!MASKED) read_block();
+    if (!MASKS) read_block();
     wgmma_wait<PENDING>();
     pin(s);
     k_ring.release();
@@ -1271,37 +1429,17 @@ class Consumer {
 
   DEV void finish_rows(const Tile& tile) {
     softmax.finish(normaliser);
+    if (DROPOUT) normaliser[0] *= kept_gain(p), normaliser[1] *= kept_gain(p);
     softmax.store_stats(p, rows_of(tile));
   }
 
   DEV void store_output(const Tile& tile) {
     if constexpr (O_SHARED) {
-      store_through_shared(tile);
+      const auto staging = Panels<BLOCK_Q>{shared_base() + O_AT}.from_row(warp_row);
+      staging.store(p.out_map, {0, tile.row + warp_row, tile.head, tile.batch}, o, normaliser);
     } else {
-      store_fragment(p, rows_of(tile), 0, o, normaliser);
+      Output<Element, true>{p.out, p.len_q, HEAD_DIM_V}.store_fragment(rows_of(tile), 0, o, normaliser);
     }
-  }
-
-  // Each warp stages and stores its own 16 rows, so there is no barrier between warps.
-  DEV void store_through_shared(const Tile& tile) {
-    const auto staging = Panels<BLOCK_Q>{shared_base() + O_AT}.from_row(warp_row);
-    tma_await_store_reads();
-    sync_warp();
-#pragma unroll
-    for (int step = 0; step < ceil_div(HEAD_DIM_V, 16); ++step) {
-      u32 pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = output_pair(o, normaliser, 4 * step + i);
-      store_matrices(staging.matrices(step), pairs);
-    }
-    fence_async_proxy();
-    sync_warp();
-    if (!elect_one()) return;
-#pragma unroll
-    for (int i = 0; i < panels_for(HEAD_DIM_V); ++i) {
-      tma_store(p.out_map, {PANEL_COLUMNS * i, tile.row + warp_row, tile.head, tile.batch}, staging.panel(i));
-    }
-    tma_commit_stores();
   }
 };
 
