@@ -7,7 +7,7 @@ use std::{
 
 use criterion::Criterion;
 use sdpa_tune::{
-    DType, Problem, RawTensors, Runtime, Source, Tensors,
+    Causal, DType, Problem, RawTensors, Runtime, Source, Tensors,
     cudarc::driver::{CudaStream, DevicePtr},
     half::bf16,
     internals::{
@@ -28,8 +28,9 @@ const BURST: u64 = 128;
 /// 288 records with the rule of thumb's configs. Their times are placeholders that lookup ignores.
 fn made_up_database(target: Target) -> sdpa_tune::Result<Database> {
     let mut database = Database::default();
-    for (dtype, causal) in
-        [DType::F16, DType::Bf16].into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)])
+    for (dtype, causal) in [DType::F16, DType::Bf16]
+        .into_iter()
+        .flat_map(|dtype| [(dtype, None), (dtype, Some(Causal::TopLeft))])
     {
         for head_dim in [64, 128, 256] {
             for (batch, length) in
@@ -130,7 +131,7 @@ fn run(criterion: &mut Criterion, runtime: &Runtime) -> Outcome {
     });
     let raw = RawTensors::new(at, at, at, out_at).workspace(workspace_at, workspace.len());
     // SAFETY: as above.
-    in_bursts(criterion, "run/raw", &stream, || unsafe { plan.run_raw(stream.cu_stream(), &raw) });
+    in_bursts(criterion, "run/raw", &stream, || unsafe { plan.run_raw(stream.cu_stream().cast(), &raw) });
     in_bursts(criterion, "run/safe", &stream, || {
         plan.run(&stream, Tensors::new(&input, &input, &input, &mut out).workspace(&mut workspace))
     });

@@ -1,8 +1,8 @@
 # Tunes a suite in eight pods. Each tunes one shard, and then merges it into tuning.toml on a volume
 # that they share. A pod that is started again goes on from its finished shapes.
 #
-# Name your own image, which has sdpa-tune and NVRTC, and your own claim, which is ReadWriteMany and
-# has working file locks. Then: kubectl apply -f tune-job.yaml
+# Name your own image, which has sdpa-tune, NVRTC and sh, and your own claim, which is ReadWriteMany
+# and has working file locks. Then: kubectl apply -f tune-job.yaml
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -11,14 +11,22 @@ spec:
   completionMode: Indexed
   completions: 8
   parallelism: 8
+  # So that one shard's failures do not end the others.
+  backoffLimitPerIndex: 2
   template:
     spec:
       restartPolicy: Never
-      initContainers:
+      containers:
         - name: tune
-          image: &image registry.example.com/sdpa-tune
-          command: [sdpa-tune, --suite, default]
-          args: [--db, "shards/$(JOB_COMPLETION_INDEX).toml", --out, "shards/$(JOB_COMPLETION_INDEX)"]
+          image: registry.example.com/sdpa-tune
+          command: [sh, -c]
+          args:
+            # A shape with no winner fails the pod, but only after the others are merged.
+            - |
+              shard=shards/$JOB_COMPLETION_INDEX
+              sdpa-tune --suite default --db $shard.toml --out $shard
+              status=$?
+              sdpa-tune merge $shard.toml --db tuning.toml && exit $status
           env:
             # The same as `completions`, which Kubernetes does not tell a pod.
             - { name: SDPA_TUNE_SHARDS, value: "8" }
@@ -26,14 +34,8 @@ spec:
             requests: { cpu: "16", memory: 32Gi }
             limits: { nvidia.com/gpu: "1" }
           workingDir: /tuning
-          volumeMounts: &mounts
+          volumeMounts:
             - { name: tuning, mountPath: /tuning }
-      containers:
-        - name: merge
-          image: *image
-          command: [sdpa-tune, merge, "shards/$(JOB_COMPLETION_INDEX).toml", --db, tuning.toml]
-          workingDir: /tuning
-          volumeMounts: *mounts
       volumes:
         - name: tuning
           persistentVolumeClaim: { claimName: sdpa-tune }

@@ -64,6 +64,11 @@ impl Arch {
         self >= Self::SM_90
     }
 
+    /// The oldest release of CUDA 12 whose NVRTC knows it.
+    pub fn first_cuda_12_minor(self) -> u32 {
+        if self > Self::SM_90 { 8 } else { 0 }
+    }
+
     /// 90 for sm_90.
     pub fn number(self) -> u32 {
         self.0

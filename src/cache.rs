@@ -172,7 +172,8 @@ fn make_private(folder: &Path) -> io::Result<()> {
             "another user can write there; set SDPA_TUNE_CACHE to a folder of your own",
         ));
     }
-    Ok(())
+    // Root's own cache is private too.
+    fs::read_dir(folder).map(drop)
 }
 
 fn limit_bytes() -> u64 {

@@ -1,4 +1,29 @@
 //! Generates, tunes and dispatches attention kernels for NVIDIA GPUs.
+//!
+//! Describe a [`Problem`], have a [`Runtime`] plan it, and run the [`Plan`] on your own stream:
+//!
+//! ```no_run
+//! use sdpa_tune::{Causal, DType, Problem, Runtime, Tensors, half::bf16};
+//!
+//! let runtime = Runtime::new(0)?;
+//! let plan = runtime.plan(&Problem::builder(DType::Bf16, [2, 8, 1024, 64]).causal(Causal::TopLeft).build()?)?;
+//!
+//! let stream = runtime.context().default_stream();
+//! let tensor = || stream.alloc_zeros::<bf16>(2 * 8 * 1024 * 64);
+//! let (q, k, v, mut out) = (tensor()?, tensor()?, tensor()?, tensor()?);
+//! let mut workspace = stream.alloc_zeros::<u8>(plan.workspace_bytes().max(1))?;
+//! plan.run(&stream, Tensors::new(&q, &k, &v, &mut out).workspace(&mut workspace))?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! [`Tensors::backward`] shows training, [`MaskScan`] a mask that many calls share, and [`Plan::run_raw`]
+//! memory that cudarc does not own.
+//!
+//! It runs on Linux, and builds with no CUDA toolkit: the driver and NVRTC are loaded at run time, through
+//! cudarc's `dynamic-loading`, which a program cannot combine with cudarc's linking features. The default
+//! feature `cli` adds the tuner and the `sdpa-tune` command.
+//!
+//! Every later release keeps working with programs written against what is documented here.
 
 #![cfg_attr(not(feature = "internals"), warn(missing_docs))]
 // Shared modules also hold what only the tuner calls. The default build finds what nothing calls.
@@ -27,8 +52,10 @@ mod tune;
 mod verify;
 mod workload;
 
+/// For our own executable and Python package. It may change in any release.
 #[cfg(feature = "cli")]
-pub use cli::{command_line, hosted_command_line};
+#[doc(hidden)]
+pub use cli::command_line;
 pub use db::{Origin, Source};
 pub use error::{Error, ErrorKind, Result};
 pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder, Weights};

@@ -1,5 +1,5 @@
-use std::process::ExitCode;
+use std::{env, process::ExitCode};
 
 fn main() -> ExitCode {
-    sdpa_tune::command_line(std::env::args_os()).into()
+    sdpa_tune::command_line(env::current_exe().ok(), env::args_os()).into()
 }

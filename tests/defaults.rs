@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 use sdpa_tune::{
-    DType,
+    Causal, DType,
     internals::{
         arch::{Arch, Target},
         cache::Cache,
@@ -19,13 +19,13 @@ fn common_workloads() -> Vec<Workload> {
     let in_half_precision = [64, 128, 256].into_iter().flat_map(|head_dim| {
         [
             prefill(DType::Bf16, head_dim),
-            Workload { causal: true, ..prefill(DType::F16, head_dim) },
+            Workload { causal: Some(Causal::TopLeft), ..prefill(DType::F16, head_dim) },
             Workload { len_q: 1, heads_kv: 4, ..prefill(DType::Bf16, head_dim) },
         ]
     });
     let forward = in_half_precision.chain([64, 128].map(|head_dim| prefill(DType::F32, head_dim)));
     let backward = forward.clone().filter(|it| it.len_q > 1).map(|it| Workload { backward: true, ..it });
-    let dropping = Workload { dropout: true, causal: true, ..prefill(DType::Bf16, 64) };
+    let dropping = Workload { dropout: true, causal: Some(Causal::TopLeft), ..prefill(DType::Bf16, 64) };
     let training = [
         dropping,
         Workload { backward: true, ..dropping },

@@ -220,8 +220,9 @@ fn bad_slices_are_refused_and_the_next_call_works() -> Outcome {
     let mut buffers = Buffers::new(&runtime)?;
     let Buffers { stream, zeros, out, workspace, .. } = &mut buffers;
     let (halves, long) = (stream.alloc_zeros::<f16>(ELEMENTS)?, stream.alloc_zeros::<bf16>(ELEMENTS + 1)?);
-    let zeros = &*zeros;
+    let (zeros, foreign) = (&*zeros, Runtime::new(0)?.context().new_stream()?);
     for (outcome, words) in [
+        (plan.run(&foreign, Tensors::new(zeros, zeros, zeros, out)), "two `CudaContext` values"),
         (plan.run(stream, Tensors::new(zeros, &zeros.slice(8..), zeros, out)), "K has"),
         (plan.run(stream, Tensors::new(zeros, &halves, &halves, out)), "K is a slice of f16"),
         (
@@ -316,7 +317,7 @@ fn a_replay_prepares_the_new_mask() -> Outcome {
 
 fn a_bundle_needs_no_nvrtc() -> Outcome {
     let (device, folder) = (Device::open(0)?, tempfile::tempdir()?);
-    let workload = Workload { causal: true, ..workload() };
+    let workload = Workload { causal: Some(Causal::TopLeft), ..workload() };
     let causal =
         record(&device, workload, &kernels::default_config(&workload.problem()?, &device.target())?)?;
     let (path, missing) = (folder.path().join("test.bundle"), folder.path().join("missing"));

@@ -66,7 +66,7 @@ fn a_driver_and_a_bundle_serve_the_first_call_within_100_ms() -> Outcome {
     fs::write(&suite, SUITE)?;
     let line =
         ["sdpa-tune", "bundle", "--suite", &suite.to_string_lossy(), "--out", &bundle.to_string_lossy()];
-    assert_eq!(sdpa_tune::command_line(line), 0);
+    assert_eq!(sdpa_tune::command_line(std::env::current_exe().ok(), line), 0);
     enlarge(&bundle)?;
     fs::create_dir(&home)?;
     fs::set_permissions(&home, fs::Permissions::from_mode(0o555))?;

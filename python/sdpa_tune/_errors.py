@@ -11,7 +11,3 @@ class InvalidInputError(Error, ValueError):
 
 class UnsupportedError(Error, NotImplementedError):
     """A valid call that sdpa-tune does not serve."""
-
-
-class OutOfMemoryError(Error):
-    """The GPU has too little free memory. Under `sdpa_tune.torch` this is `torch.OutOfMemoryError`."""

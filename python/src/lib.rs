@@ -3,17 +3,17 @@
 mod problem;
 mod tensors;
 
-use std::ffi::OsString;
+use std::ffi::{OsString, c_void};
 
 use problem::Problem;
 use pyo3::{import_exception, prelude::*};
-use sdpa_tune::{ErrorKind, RawTensors, cudarc::driver::sys::CUstream};
+use sdpa_tune::{ErrorKind, RawTensors};
 use tracing_subscriber::filter::LevelFilter;
 
 import_exception!(sdpa_tune._errors, Error);
 import_exception!(sdpa_tune._errors, InvalidInputError);
-import_exception!(sdpa_tune._errors, OutOfMemoryError);
 import_exception!(sdpa_tune._errors, UnsupportedError);
+import_exception!(torch, OutOfMemoryError);
 
 fn exception(error: sdpa_tune::Error) -> PyErr {
     let message = error.to_string();
@@ -100,7 +100,7 @@ impl Plan {
             .workspace(workspace, self.inner.workspace_bytes());
         // SAFETY: this module is private to the package, which takes the problem and the addresses
         // from the same live tensors. Detached, because a launch blocks while the queue is full.
-        python.detach(|| unsafe { self.inner.run_raw(stream as CUstream, &tensors) }).map_err(exception)
+        python.detach(|| unsafe { self.inner.run_raw(stream as *mut c_void, &tensors) }).map_err(exception)
     }
 }
 
@@ -116,14 +116,14 @@ impl MaskScan {
 
     fn run(&self, python: Python<'_>, stream: usize, mask: u64, summary: u64) -> PyResult<()> {
         // SAFETY: as for `Plan::run`.
-        python.detach(|| unsafe { self.0.run_raw(stream as CUstream, mask, summary) }).map_err(exception)
+        python.detach(|| unsafe { self.0.run_raw(stream as *mut c_void, mask, summary) }).map_err(exception)
     }
 }
 
 /// The `sdpa-tune` command. `own_command` starts it afresh, as tuning does for its workers.
 #[pyfunction]
 fn command_line(python: Python<'_>, own_command: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
-    python.detach(|| sdpa_tune::hosted_command_line(own_command, arguments))
+    python.detach(|| sdpa_tune::command_line(own_command, arguments))
 }
 
 #[pymodule]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     error::{Result, error, suggestion},
-    problem::{Causal, Layout, Operand, Problem, Weights},
+    problem::{Causal, Layout, Operand, Problem, Weights, usual_scale},
 };
 
 const OPERANDS: [(&str, Operand); Operand::COUNT] = [
@@ -169,10 +169,6 @@ impl Call {
         }
         builder.build()
     }
-}
-
-fn usual_scale(head_dim: usize) -> f32 {
-    (head_dim.max(1) as f64).sqrt().recip() as f32
 }
 
 fn name_of<T: Copy + PartialEq>(value: Option<T>, table: &[(&str, T)]) -> Option<String> {

@@ -9,8 +9,8 @@ use super::{nvrtc, options::Options, output, suite::Selection};
 use crate::{
     error::{Result, ensure, error},
     kernels,
-    tune::{Builder, about},
-    verify::Check,
+    tune::{Builder, INSPECTOR_SOURCE, about},
+    verify::{Check, forward_program},
 };
 
 #[derive(Args, Debug)]
@@ -55,7 +55,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     let bytes = entries.iter().map(|entry| entry.bytes).sum();
     if options.json {
         let summary =
-            json!({ "folder": folder, "kernels": entries.len(), "bytes": bytes, "limit_bytes": limit });
+            json!({ "folder": folder, "kernel_count": entries.len(), "bytes": bytes, "limit_bytes": limit });
         return output::print_json(&summary);
     }
     let (kernels, size) = (output::count(entries.len(), "kernel"), output::size(bytes));
@@ -83,6 +83,7 @@ impl Fill {
         }
         for workload in workloads.iter().filter(|_| self.candidates) {
             let problem = workload.problem()?;
+            programs.extend(forward_program(&problem, &gpu.target)?.map(Arc::new));
             for config in kernels::candidates(&problem, &gpu.target)? {
                 programs.push(Arc::new(kernels::program(&problem, &config, &gpu.target)?));
             }
@@ -91,10 +92,14 @@ impl Fill {
             let mut checks = Check::all(gpu.target.arch)?;
             checks.retain(|check| check.name().contains(filter));
             ensure!(!checks.is_empty(), Invalid, "no check has `{filter}` in its name");
-            programs.extend(checks.iter().flat_map(Check::program).map(Arc::new));
+            programs.extend(checks.iter().flat_map(Check::programs).map(Arc::new));
         }
 
-        let builder = Builder::new(gpu.toolchain()?, programs.iter().map(Arc::as_ref));
+        let toolchain = gpu.toolchain()?;
+        if self.candidates {
+            toolchain.cache.compile(toolchain.compiler, INSPECTOR_SOURCE, gpu.target.arch)?;
+        }
+        let builder = Builder::new(toolchain, programs.iter().map(Arc::as_ref));
         output::note(format_args!("Compiling {}.", output::count(builder.kernel_count(), "kernel")));
         let progress = output::progress(builder.kernel_count());
         builder.compile_all(|| progress.inc(1));

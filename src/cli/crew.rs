@@ -4,7 +4,7 @@ use super::{nvrtc, options::Options};
 use crate::{
     cuda::{Compiler, driver_version},
     db::Machine,
-    error::Result,
+    error::{ErrorKind, Result, ensure},
     tune::{GpuFacts, Toolchain, Worker},
 };
 
@@ -34,6 +34,10 @@ impl Crew {
         };
         let descriptions: Vec<_> = found.iter().enumerate().map(describe).collect();
         let Some(first) = found.iter().flatten().map(Worker::facts).find(|it| is_wanted(it)).cloned() else {
+            // It may be the one, and a job that measured nothing on it must not pass for done.
+            let is_broken =
+                |it: &Result<Worker>| it.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::Driver);
+            ensure!(!found.iter().any(is_broken), Driver, "{}; check nvidia-smi", descriptions.join("; "));
             return Ok(Err(match (found.swap_remove(0), &options.gpu) {
                 (Err(cause), name) if descriptions.len() == 1 || name.is_none() => cause,
                 (_, name) => name.as_ref().expect("any GPU would have done").absence(&descriptions),

@@ -25,9 +25,8 @@ pub fn run(options: &Options) -> Result<()> {
     checks.push(("NVRTC", compiler.map(|it| format!("{} at {}", it.version(), it.path().display()))));
 
     checks.push(("cache", cache::folder().map(|folder| folder.display().to_string())));
-    let user = options.database_path().and_then(|path| {
-        Ok(format!("{}: {}", path.display(), survey(&options.database()?, &path.display().to_string())?))
-    });
+    let name = options.database_path().map_or("no home folder".to_owned(), |path| path.display().to_string());
+    let user = options.database().and_then(|database| Ok(format!("{name}: {}", survey(&database, &name)?)));
     checks.push(("database", user));
     if let Some(path) = files::path_variable("SDPA_TUNE_BUNDLE") {
         let name = path.display().to_string();
@@ -46,20 +45,24 @@ pub fn run(options: &Options) -> Result<()> {
     }
     checks.push(("shipped", Database::shipped().and_then(|shipped| survey(shipped, "the shipped database"))));
 
+    // A machine that serves from a bundle need not compile.
+    let has_bundle = checks.iter().any(|(name, found)| *name == "bundle" && found.is_ok());
+    let is_problem = |(name, found): &(&str, Result<_>)| {
+        found.is_err() && !(has_bundle && ["NVRTC", "cache"].contains(name))
+    };
     let detail = |found: &Result<String>| found.clone().unwrap_or_else(|cause| cause.to_string());
     if options.json {
-        let entry = |(name, found): &(_, Result<_>)| json!({ "check": name, "ok": found.is_ok(), "detail": detail(found) });
-        output::print_json(&checks.iter().map(entry).collect())?;
+        let entry =
+            |check: &_| json!({ "ok": !is_problem(check), "check": check.0, "detail": detail(&check.1) });
+        output::print_json(&json!({ "checks": checks.iter().map(entry).collect::<Vec<_>>() }))?;
     } else {
-        for (name, found) in &checks {
-            output::print(format_args!(
-                "{:9}{name:10}{}",
-                if found.is_ok() { "ok" } else { "PROBLEM" },
-                detail(found)
-            ))?;
+        for check @ (name, found) in &checks {
+            let verdict =
+                if is_problem(check) { "PROBLEM" } else { found.as_ref().map_or("unneeded", |_| "ok") };
+            output::print(format_args!("{verdict:9}{name:10}{}", detail(found)))?;
         }
     }
-    let problems = checks.iter().filter(|(_, found)| found.is_err()).count();
+    let problems = checks.iter().filter(|check| is_problem(check)).count();
     ensure!(problems == 0, Unavailable, "found {}", output::count(problems, "problem"));
     Ok(())
 }

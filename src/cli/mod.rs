@@ -75,25 +75,8 @@ enum Command {
 }
 
 /// Runs the `sdpa-tune` command and returns its exit status. The first argument is the program's name.
-///
-/// Tuning starts this executable again as a worker, so it must call this function as it starts.
-/// Where it does not, use [`hosted_command_line`].
-///
-/// ```
-/// assert_eq!(sdpa_tune::command_line(["sdpa-tune", "--version"]), 0);
-/// ```
-pub fn command_line(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
-    hosted_command_line(env::current_exe().ok(), arguments)
-}
-
-/// Like [`command_line`], inside another program, such as an interpreter. `own_command` is a program
-/// and its first arguments that start this command afresh.
-///
-/// ```
-/// let own_command = ["python3", "-m", "sdpa_tune"];
-/// assert_eq!(sdpa_tune::hosted_command_line(own_command, ["sdpa-tune", "--version"]), 0);
-/// ```
-pub fn hosted_command_line(
+/// `own_command` is a program and its first arguments that start this command afresh, as a worker.
+pub fn command_line(
     own_command: impl IntoIterator<Item = impl Into<OsString>>,
     arguments: impl IntoIterator<Item = impl Into<OsString>>,
 ) -> u8 {

@@ -89,7 +89,7 @@ pub fn run(options: &Options, Arguments { grid }: &Arguments) -> Result<()> {
         output::print_json(&json!({ "gpu": machine.gpu, "problem": workload, "lines": lines }))?;
     } else {
         let headings =
-            ["", "mask", ">time", ">TFLOP/s", ">extra memory", ">skipped", ">error", "same bits", "kernel"];
+            ["", "mask", ">time", ">TFLOP/s", ">extra memory", ">skipped", ">error", "same bits", "config"];
         output::print_table(headings, lines.iter().map(Line::cells))?;
         output::note(format_args!("{workload} on {}. * marks what dispatch picks.", machine.gpu));
     }
@@ -184,7 +184,7 @@ impl Line {
     fn json(&self) -> Value {
         json!({
             "mask": self.mask,
-            "kernel": self.kernel,
+            "config": self.kernel,
             "dispatched": self.is_dispatched,
             "measured": self.result.as_ref().ok(),
             "rejected": self.result.as_ref().err(),

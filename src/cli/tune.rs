@@ -1,7 +1,7 @@
 //! `sdpa-tune` with no command: tune, store and show the winners.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::HashMap,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -51,7 +51,7 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "configs")]
     exhaustive: bool,
 
-    /// Race only this config, as in "hopper block_q=128 block_k=128 pingpong", and the default; may be repeated
+    /// Race only this config, as in "hopper block_q=128 block_k=128 pingpong", the default and dispatch's; may be repeated
     #[arg(long = "config", value_name = "CONFIG")]
     pub configs: Vec<Config>,
 
@@ -90,34 +90,18 @@ impl Arguments {
         let problem = workload.problem()?;
         let starters = vec![kernels::default_config(&problem, target)?];
         let mut job = Job { starters, search: self.search(), ..Job::new(workload) };
-        let recorded = if self.configs.is_empty() { RECORDS_TO_START_FROM } else { 0 };
+        // A winner is stored, so it has to beat what it will replace.
+        let recorded = if self.configs.is_empty() { RECORDS_TO_START_FROM } else { 1 };
         let recorded = dispatcher.choices(&problem, None).take(recorded).map(|choice| choice.config);
         self.configs.iter().cloned().chain(recorded).for_each(|config| job.add_starter(config));
         Ok(job)
     }
 
-    /// The shapes that need no tuning, with the winners that earlier runs found for them.
-    fn kept(
-        &self,
-        workloads: &[Workload],
-        database: &Database,
-        machine: &Machine,
-    ) -> HashMap<Workload, Tuned> {
-        if self.again || !self.configs.is_empty() {
-            return HashMap::new();
-        }
-        let ours = database.records().filter(|record| record.measured_on == *machine);
-        let ours: HashMap<_, _> = ours.map(|record| (record.workload, record)).collect();
-        let usable =
-            |workload| ours.get(workload).and_then(|&record| Some((record.checked().ok()?.1, record)));
-        let mut held: Vec<_> = workloads.iter().filter_map(usable).collect();
-        // A budget goes first to the shapes that have no record at all.
-        if self.budget.is_none() || held.len() == workloads.len() {
-            held.retain(|(_, record)| record.candidates.search >= self.search());
-        }
-        held.into_iter()
-            .map(|(config, record)| (record.workload, Tuned::kept(config, record.clone())))
-            .collect()
+    /// The winners that earlier runs found on this machine, unless they are to be ignored.
+    fn earlier(&self, database: &Database, machine: &Machine) -> HashMap<Workload, (Config, Record)> {
+        let counts = |it: &&Record| !self.again && self.configs.is_empty() && it.measured_on == *machine;
+        let usable = |it: &Record| Some((it.workload, (it.checked().ok()?.1, it.clone())));
+        database.records().filter(counts).filter_map(usable).collect()
     }
 }
 
@@ -152,14 +136,24 @@ fn measure(
     Database::update(&path, |held| database = held.clone())?;
     let dispatcher = options::dispatcher_for(target, Some(&machine.gpu), &database)?;
 
-    let (mut lines, mut jobs) = (arguments.kept(workloads, &database, &machine), Vec::new());
-    for &workload in workloads {
-        if let Entry::Vacant(line) = lines.entry(workload) {
-            match arguments.job(workload, &target, &dispatcher) {
-                Ok(job) => jobs.push(job),
-                Err(cause) => drop(line.insert(Tuned::without_winner(workload, cause.into()))),
-            }
+    let (mut earlier, mut lines, mut jobs) =
+        (arguments.earlier(&database, &machine), HashMap::new(), Vec::new());
+    // A budget that does not reach all goes first to the shapes that have no record.
+    let (held, new): (Vec<_>, Vec<_>) = workloads.iter().partition(|&it| earlier.contains_key(it));
+    for workload in new.into_iter().chain(held) {
+        let kept = earlier.remove(&workload).filter(|(_, it)| it.candidates.search >= arguments.search());
+        if let Some((config, record)) = kept {
+            lines.insert(workload, Tuned::kept(config, record));
+            continue;
         }
+        match arguments.job(workload, &target, &dispatcher) {
+            Ok(job) => jobs.push(job),
+            Err(cause) => drop(lines.insert(workload, Tuned::without_winner(workload, cause.into()))),
+        }
+    }
+    if limits.budget.is_some() {
+        // The bundle needs them, and after the search no time is left.
+        Artifacts::compile(toolchain, &Pick::of_records(lines.values().filter_map(Tuned::record)))?;
     }
     let gpus = match workers.len().min(jobs.len()) {
         0 | 1 => machine.gpu.clone(),
@@ -167,15 +161,15 @@ fn measure(
     };
     let progress = output::progress(jobs.len()).with_message(format!("shapes, on {gpus}"));
     let ended = tune::run(workers, toolchain, &jobs, limits, |outcomes| {
-        let mut records = Vec::new();
-        for (index, outcome) in outcomes {
-            let line = Tuned::measured(jobs[index].workload, outcome, &machine);
-            progress.suspend(|| line.warn_of_defects());
-            progress.inc(1);
-            records.extend(line.record().cloned());
-            lines.insert(jobs[index].workload, line);
-        }
-        Database::update(&path, |database| records.into_iter().for_each(|record| store(database, record)))
+        let measured =
+            |(index, outcome): (usize, _)| Tuned::measured(jobs[index].workload, outcome, &machine);
+        let finished: Vec<_> = outcomes.into_iter().map(measured).collect();
+        progress.suspend(|| finished.iter().for_each(|line| line.warn_of_rejections(&arguments.configs)));
+        progress.inc(finished.len() as u64);
+        let stored =
+            Database::update(&path, |database| finished.iter().for_each(|line| line.store(database)));
+        lines.extend(finished.into_iter().map(|line| (line.workload, line)));
+        stored
     });
     progress.finish_and_clear();
 
@@ -209,14 +203,6 @@ fn measure(
     Ok(())
 }
 
-fn store(database: &mut Database, record: Record) {
-    match record.candidates.search {
-        // The winner of a few must not displace a faster one from a full search.
-        Search::Partial => database.merge(&Database::from_iter([record])),
-        _ => database.insert(record),
-    }
-}
-
 fn summarise(lines: &[Tuned], gpus: &str, path: &Path, asked: Search) {
     let count = |counts: &dyn Fn(&Tuned) -> bool| lines.iter().filter(|line| counts(line)).count();
     let shapes = |count| output::count(count, "shape");
@@ -229,7 +215,7 @@ fn summarise(lines: &[Tuned], gpus: &str, path: &Path, asked: Search) {
     let hurried = count(&|line| line.record().is_some_and(|record| record.candidates.search < asked));
     if hurried + untried > 0 {
         output::note(format_args!(
-            "The budget cut the search short for {}, and did not reach {untried}; run this again to go on.",
+            "The budget cut the search short for {}, and did not reach {untried}; run this again to go on, with no --again.",
             shapes(hurried)
         ));
     }

@@ -4,14 +4,14 @@ use serde_json::{Value, json};
 
 use super::output;
 use crate::{
-    db::{Machine, Record},
+    db::{Database, Machine, Record, Search},
     kernels::Config,
     tune::{Candidate, Cause, Outcome, Rejection},
     workload::Workload,
 };
 
 pub struct Tuned {
-    workload: Workload,
+    pub workload: Workload,
     winner: Result<(Config, Record), Rejection>,
     candidates: Vec<Candidate>,
     /// The winner is an earlier run's.
@@ -49,9 +49,30 @@ impl Tuned {
         self.winner.as_ref().is_err_and(|rejection| rejection.cause == Cause::Untried)
     }
 
-    pub fn warn_of_defects(&self) {
+    /// The winner of a few replaces a record only by beating its config, or else its time.
+    pub fn store(&self, database: &mut Database) {
+        let Some(record) = self.record().cloned() else { return };
+        let rival = database.rival_of(&record).filter(|_| record.candidates.search == Search::Partial);
+        let has_raced = |held: &Record| {
+            held.checked().is_ok_and(|(_, config)| self.candidates.iter().any(|it| it.config == config))
+        };
+        match rival {
+            Some(held) if !has_raced(held) => database.merge(&Database::from_iter([record])),
+            // It is only confirmed, and a fuller search says more.
+            Some(held)
+                if (&held.config, &held.measured_on) == (&record.config, &record.measured_on)
+                    && held.candidates.search > Search::Partial => {}
+            _ => database.insert(record),
+        }
+    }
+
+    /// Of defects, and of any config that the user `named`.
+    pub fn warn_of_rejections(&self, named: &[Config]) {
         let rejected = self.candidates.iter().filter_map(|it| Some((&it.config, it.verdict.as_ref().err()?)));
-        let defects: Vec<_> = rejected.filter(|(_, rejection)| rejection.is_defect()).collect();
+        let (defects, others): (Vec<_>, Vec<_>) = rejected.partition(|(_, rejection)| rejection.is_defect());
+        for (config, rejection) in others.iter().filter(|(config, _)| named.contains(config)) {
+            tracing::warn!("{}: `{config}` did not race: {rejection}", self.workload);
+        }
         if let Some((config, rejection)) = defects.first() {
             let (workload, defective, all) = (self.workload, defects.len(), self.candidates.len());
             tracing::warn!(
@@ -68,7 +89,7 @@ impl Tuned {
                 config.to_string(),
                 output::time(record.time_us),
                 format!("{:.1}", output::teraflops(self.workload.flops(), record.time_us)),
-                gain(record).map_or("-".to_owned(), |gain| format!("×{gain:.3}")),
+                record.gain().map_or("-".to_owned(), |gain| format!("×{gain:.3}")),
             ],
             Err(rejection) => [shape, rejection.headline(), String::new(), String::new(), String::new()],
         }
@@ -92,16 +113,11 @@ impl Tuned {
             "winner": config.map(Config::to_string),
             "time_us": record.map(|record| record.time_us),
             "tflops": record.map(|record| output::teraflops(self.workload.flops(), record.time_us)),
-            "gain": record.and_then(gain),
+            "gain": record.and_then(Record::gain),
             "search": record.map(|record| record.candidates.search),
             "kept": self.is_kept,
             "rejected": self.winner.as_ref().err(),
             "candidates": self.candidates.iter().map(candidate).collect::<Vec<_>>(),
         })
     }
-}
-
-/// The untuned default's time over the winner's.
-fn gain(record: &Record) -> Option<f64> {
-    Some(record.default_us? / record.time_us)
 }

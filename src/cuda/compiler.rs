@@ -170,7 +170,15 @@ impl Compiler {
     }
 
     pub fn compile(&self, source: &str, arch: Arch) -> Result<Cubin> {
-        let version = self.version;
+        let (version, oldest) = (self.version, Version::new(12, arch.first_cuda_12_minor()));
+        ensure!(
+            version >= oldest,
+            Unavailable,
+            "{} is NVRTC {version}, and {arch} needs {oldest} or later; `pip install {}` and point \
+             SDPA_TUNE_NVRTC at it",
+            self.path.display(),
+            Wheel::for_driver(driver_version().ok()).requirement
+        );
         let source =
             CString::new(source).map_err(|_| error!(Compile, "the kernel's source has a zero byte"))?;
         let failed =

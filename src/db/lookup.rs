@@ -24,8 +24,6 @@ use crate::{
 
 /// The memo holds this many choices, each problem in the one slot that its hash names.
 const MEMO_SLOTS: usize = 4096;
-/// The families that are far ahead on large problems, so another's win holds only close to its shape.
-const FASTEST_AT_SCALE: [&str; 2] = ["hopper", "hopper-backward"];
 
 /// Where a config was found. Earlier sources win over later ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -80,8 +78,12 @@ impl fmt::Display for Origin {
             (None, source) => return source.fmt(formatter),
         };
         let Record { workload, time_us, measured_on, .. } = &**record;
-        let shape =
-            if self.exact { "this shape".to_owned() } else { format!("the nearest shape, {workload}") };
+        let shape = match (self.exact, workload.mask.tensor) {
+            (true, None) => "this shape".to_owned(),
+            // Dispatch does not see what a mask holds, so that may have been another pattern.
+            (true, Some(tensor)) => format!("this shape, under the mask {tensor}"),
+            (false, _) => format!("the nearest shape, {workload}"),
+        };
         write!(formatter, "{}: {shape}, {time_us:.1} µs on {}", self.source, measured_on.gpu)
     }
 }
@@ -217,9 +219,16 @@ impl Dispatcher {
     }
 
     fn slot(&self, problem: &Problem, family: Option<&str>) -> MutexGuard<'_, Option<Box<Remembered>>> {
-        let Problem { q, k, v, mask, mask_prepared, rules, scale, backward, .. } = problem;
-        let key = (q, k, v.strides, mask, mask_prepared, rules, scale.to_bits(), backward.is_some(), family);
-        let hash = FixedState::default().hash_one(key);
+        let Problem { q, k, v, out, mask, mask_prepared, rules, weights, backward, .. } = problem;
+        let numbers = [problem.scale, problem.v_scale, problem.softcap.unwrap_or(0.0), problem.dropout];
+        let tensors = (q, k, v, out, mask, weights, backward);
+        let hash = FixedState::default().hash_one((
+            tensors,
+            mask_prepared,
+            rules,
+            numbers.map(f32::to_bits),
+            family,
+        ));
         self.memo[hash as usize % MEMO_SLOTS].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -264,7 +273,7 @@ impl Dispatcher {
         let is_at_scale = LazyCell::new(|| {
             family.is_none()
                 && kernels::default_config(problem, &self.target)
-                    .is_ok_and(|it| FASTEST_AT_SCALE.contains(&it.family().name()))
+                    .is_ok_and(|it| it.family().is_fastest_at_scale())
         });
         let rank = |entry: &Entry| {
             let name = entry.config.family().name();
@@ -277,7 +286,7 @@ impl Dispatcher {
             let distance = Some(shape.distance(&entry.shape)).filter(|&distance| distance <= CUT_OFF)?;
             let distance = distance + shape.padding_penalty(&entry.shape, entry.tiles);
             let applies = distance <= CUT_OFF
-                && (FASTEST_AT_SCALE.contains(&name)
+                && (entry.config.family().is_fastest_at_scale()
                     || shape.is_within_double(&entry.shape)
                     || !*is_at_scale);
             // Borrowed records of all sources compete, after every exact one.

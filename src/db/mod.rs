@@ -76,15 +76,14 @@ impl Database {
 
     /// Like [`read`](Self::read), where a file that is not there yet is an empty database.
     pub fn read_or_empty(path: &Path) -> Result<Self> {
-        if path.exists() { Self::read(path) } else { Ok(Self::default()) }
+        if matches!(path.try_exists(), Ok(false)) { Ok(Self::default()) } else { Self::read(path) }
     }
 
     /// The `named` file, or else the usual one. The tuner creates that, so it need not be there yet.
     pub fn of_user(named: Option<&Path>) -> Result<Self> {
-        match named {
-            Some(path) => Self::read(path),
-            None => files::user_database().map_or(Ok(Self::default()), |usual| Self::read_or_empty(&usual)),
-        }
+        // A home that cannot be entered, as in many containers, has none.
+        let usual = || files::user_database().filter(|usual| usual.exists());
+        named.map(Path::to_owned).or_else(usual).map_or(Ok(Self::default()), |path| Self::read(&path))
     }
 
     /// Reads the file, changes it and replaces it, while other processes wait to do the same. A
@@ -124,7 +123,7 @@ impl Database {
                     (
                         it.checked().is_err(),
                         !it.measured_on.has_current_templates(),
-                        record::to_nanoseconds(it.time_us).to_bits(),
+                        record::as_stored(it.time_us).to_bits(),
                         it.to_string(),
                     )
                 };
@@ -136,7 +135,12 @@ impl Database {
     }
 
     pub fn contains(&self, record: &Record) -> bool {
-        self.0.get(&key(record)).is_some_and(|held| **held == *record)
+        self.rival_of(record) == Some(record)
+    }
+
+    /// The record that [`insert`](Self::insert) would replace.
+    pub fn rival_of(&self, record: &Record) -> Option<&Record> {
+        self.0.get(&key(record)).map(Arc::as_ref)
     }
 
     pub fn records(&self) -> impl ExactSizeIterator<Item = &Record> {

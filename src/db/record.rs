@@ -73,7 +73,7 @@ impl Candidates {
         times_us: impl IntoIterator<Item = f64>,
         causes: impl IntoIterator<Item = impl ToString>,
     ) -> Self {
-        let mut times: Vec<_> = times_us.into_iter().map(to_nanoseconds).collect();
+        let mut times: Vec<_> = times_us.into_iter().map(as_stored).collect();
         times.sort_by(f64::total_cmp);
         let spread = |last: usize| [0, 1, 2, 3, 4].map(|quarter| times[(quarter * last + 2) / 4]);
         let mut rejected = BTreeMap::new();
@@ -84,7 +84,7 @@ impl Candidates {
 }
 
 /// Rounds microseconds as files store them. No timer here resolves less than a nanosecond.
-pub(super) fn to_nanoseconds(us: f64) -> f64 {
+pub(super) fn as_stored(us: f64) -> f64 {
     if us < 1e12 { (us * 1e3).round() / 1e3 } else { us }
 }
 
@@ -143,6 +143,11 @@ impl From<&Config> for StoredConfig {
 }
 
 impl Record {
+    /// The untuned default's time over the winner's.
+    pub fn gain(&self) -> Option<f64> {
+        Some(self.default_us? / self.time_us)
+    }
+
     /// The problem and its config, or the reason why this record cannot be used.
     pub fn checked(&self) -> Result<(Problem, Config)> {
         let (problem, config) = (self.workload.problem()?, self.parse_config()?);
@@ -193,7 +198,7 @@ impl fmt::Display for Record {
             ("default_us", self.default_us),
         ];
         for (key, time) in times {
-            time.map_or(Ok(()), |time| line(formatter, key, to_nanoseconds(time)))?;
+            time.map_or(Ok(()), |time| line(formatter, key, as_stored(time)))?;
         }
         if self.candidates != Candidates::default() {
             line(formatter, "candidates", &self.candidates)?;

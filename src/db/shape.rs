@@ -5,7 +5,7 @@
 use crate::{
     arch::Target,
     kernels::{self, Config},
-    problem::{DType, Problem},
+    problem::{Causal, DType, Problem},
 };
 
 /// Past this distance the rule of thumb knows more than the record.
@@ -48,6 +48,7 @@ pub struct Shape {
     mask_broadcast: [bool; 4],
     /// log₂ of the window's width.
     window: f32,
+    corner: Option<Causal>,
     /// Whether a causal mask hides most keys from few queries, as one from the top left does.
     cut_short: bool,
     key_lengths: bool,
@@ -71,7 +72,8 @@ impl Shape {
                 dropout: problem.dropout > 0.0,
                 head_dims: [problem.head_dim(), problem.head_dim_v()],
                 element_bytes: [q.dtype.bytes(), k.dtype.bytes()],
-                causal: rules.causal.is_some(),
+                // From the bottom right, so few queries see nearly all keys.
+                causal: rules.causal.is_some_and(|corner| corner == Causal::TopLeft || !decode_like),
                 window: rules.window.is_some(),
                 boolean_tensor: mask.map(|mask| mask.dtype == DType::Bool),
                 needs_scan: kernels::needs_scan(problem),
@@ -87,6 +89,7 @@ impl Shape {
             window: rules
                 .window
                 .map_or(0.0, |(before, after)| log2(u64::from(before) + u64::from(after) + 1)),
+            corner: rules.causal,
             cut_short: rules.causal.is_some()
                 && rules.visible(len_q.saturating_sub(1), len_q, len_k).end < len_k / 2,
             key_lengths: rules.key_lengths,
@@ -130,6 +133,7 @@ impl Shape {
         let mask_bytes = |shape: &Self| shape.mask_dtype.map(DType::bytes);
         let weights = [
             (self.dtypes != other.dtypes, 0.1),
+            (self.corner != other.corner, 0.1),
             (self.key_lengths != other.key_lengths, 0.25),
             (self.softcap != other.softcap, 0.75),
             (self.cut_short != other.cut_short, 2.0),

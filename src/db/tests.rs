@@ -4,7 +4,7 @@ use super::*;
 use crate::{
     arch::Target,
     kernels::{self, Config},
-    problem::{DType, Operand, Problem},
+    problem::{Causal, DType, Operand, Problem},
 };
 
 const GPU: &str = "Test GPU";
@@ -182,6 +182,25 @@ fn sources_and_gpus_have_their_order() {
 }
 
 #[test]
+fn a_few_queries_at_the_end_of_a_cache_are_like_unmasked_ones() {
+    let plain = Workload { len_q: 4, ..square(8192) };
+    let [top_left, bottom_right] =
+        [Causal::TopLeft, Causal::BottomRight].map(|corner| Workload { causal: Some(corner), ..plain });
+    let borrowing = dispatcher([record(plain)]);
+    assert_eq!([top_left, bottom_right].map(|it| found(&borrowing, it)), [None, Some(plain)]);
+    let tuned = dispatcher([plain, bottom_right].map(record));
+    assert_eq!([plain, bottom_right].map(|it| found(&tuned, it)), [Some(plain), Some(bottom_right)]);
+}
+
+#[test]
+fn a_file_that_cannot_be_looked_at_is_not_taken_for_an_absent_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("loop");
+    std::os::unix::fs::symlink(&path, &path).unwrap();
+    assert!(Database::read_or_empty(&path).unwrap_err().to_string().contains("cannot read"));
+}
+
+#[test]
 fn only_near_shapes_of_like_regime_are_borrowed() {
     let dispatcher = dispatcher([1024, 8192].map(square).map(record));
     let near = square(2048);
@@ -196,7 +215,7 @@ fn only_near_shapes_of_like_regime_are_borrowed() {
     }
     for unlike in [
         square(1 << 17),
-        Workload { causal: true, ..near },
+        Workload { causal: Some(Causal::TopLeft), ..near },
         Workload { head_dim_v: 64, ..near },
         Workload { mask: "window:256".parse().unwrap(), ..near },
         Workload { len_q: 1, ..near },

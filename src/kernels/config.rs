@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Family, families};
+use super::Family;
 use crate::error::{Result, ensure, error, suggestion};
 
 /// Something that the tuner may vary.
@@ -107,7 +107,7 @@ impl std::str::FromStr for Config {
 
     fn from_str(text: &str) -> Result<Self> {
         let mut words = text.split_whitespace();
-        let family = words.next().unwrap_or(families()[0].name());
+        let family = words.next().unwrap_or_default();
         let knobs = words.map(|word| {
             let (name, value) = word.split_once('=').unwrap_or((word, "1"));
             let value =

@@ -31,6 +31,16 @@ pub trait Family: Sync {
         false
     }
 
+    /// What a caller who asks for this family gets for the gradients.
+    fn for_backward(&self) -> &'static dyn Family {
+        &backward::PortableBackward
+    }
+
+    /// Whether it is far ahead on large problems, so that another's win holds only close to its shape.
+    fn is_fastest_at_scale(&self) -> bool {
+        false
+    }
+
     /// An `Unsupported` error with the reason, if no config could serve the problem.
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()>;
 
@@ -69,11 +79,7 @@ pub fn families_for(problem: &Problem) -> impl Iterator<Item = &'static dyn Fami
 /// Like [`family`], but for a backward problem the name of a forward family stands for its counterpart.
 pub fn family_for(name: &str, problem: &Problem) -> Result<&'static dyn Family> {
     let named = family(name)?;
-    let found = match name {
-        _ if named.is_backward() || problem.backward.is_none() => named,
-        "hopper" => family("hopper-backward")?,
-        _ => family("portable-backward")?,
-    };
+    let found = if named.is_backward() || problem.backward.is_none() { named } else { named.for_backward() };
     check_direction(found, problem)?;
     Ok(found)
 }

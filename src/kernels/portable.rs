@@ -10,7 +10,7 @@ use super::{
     warp_kernel::WarpKernel,
 };
 use crate::{
-    arch::Target,
+    arch::{Arch, Target},
     error::{Result, ensure},
     plan::Program,
     problem::{DType, Problem},
@@ -99,7 +99,8 @@ impl Family for Portable {
             ),
             warp_rows: if block_q == 128 && problem.head_dim_v() <= 64 { 32 } else { 16 },
             sides: 1,
-            stages: 3,
+            // Under three, the assembler for Blackwell spills wide rows of fp32.
+            stages: if problem.dtype() == DType::F32 && !narrow && target.arch > Arch::SM_90 { 2 } else { 3 },
             teams: 1,
             scan: mask::scan_pays(problem),
         };

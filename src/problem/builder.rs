@@ -9,7 +9,14 @@ const MAX_HEAD_DIM: usize = 1024;
 /// The copy engine's limit for a stride, and more than any GPU's memory.
 const MAX_SPAN_BYTES: u64 = 1 << 40;
 
+pub fn usual_scale(head_dim: usize) -> f32 {
+    (head_dim.max(1) as f64).sqrt().recip() as f32
+}
+
 /// Describes a [`Problem`]. Nothing is checked until [`build`](Self::build).
+///
+/// What concerns only the other direction, or a tensor that the problem lacks, is ignored. So one builder
+/// can describe a forward call and, with [`backward`](Self::backward), its gradients.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ProblemBuilder {
@@ -92,7 +99,8 @@ impl ProblemBuilder {
     }
 
     /// Each query sees the key on its diagonal, `before` earlier keys and `after` later ones. The
-    /// diagonal starts at the top left unless [`causal`](Self::causal) names the other corner.
+    /// diagonal starts at the top left. With [`causal`](Self::causal) it starts at that corner, and no later
+    /// key is seen.
     pub fn window(mut self, before: usize, after: usize) -> Self {
         let bounded = |keys: usize| keys.min(MAX_COUNT) as u32;
         self.rules.window = Some((bounded(before), bounded(after)));
@@ -170,13 +178,14 @@ impl ProblemBuilder {
         self
     }
 
-    /// Checks the description.
+    /// Checks the description. One that contradicts itself is [`Invalid`](crate::ErrorKind::Invalid), and
+    /// one past a limit [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn build(&self) -> Result<Problem> {
         self.check_sizes()?;
         self.check_dtypes()?;
         let [batch, heads, len_q, head_dim] = self.q_shape;
         let (kv_dtype, k_scale, v_scale) = self.lowp_kv.unwrap_or((self.dtype, 1.0, 1.0));
-        let scale = self.scale.unwrap_or((head_dim.max(1) as f64).sqrt().recip() as f32);
+        let scale = self.scale.unwrap_or(usual_scale(head_dim));
         for (name, value) in [("scale", scale), ("k_scale", k_scale * scale), ("v_scale", v_scale)] {
             ensure!(value.is_finite(), Invalid, "{name} is {value}; give a finite number");
         }
@@ -273,7 +282,7 @@ impl ProblemBuilder {
             ensure!(dim <= MAX_HEAD_DIM, Unsupported, "{name} is {dim}; the most is {MAX_HEAD_DIM}");
         }
         ensure!(
-            (batch * heads).saturating_mul(len_q.div_ceil(16)) <= MAX_COUNT,
+            (batch * heads).saturating_mul(len_q.div_ceil(16).max(1)) <= MAX_COUNT,
             Unsupported,
             "batch {batch} × heads {heads} × len_q {len_q} is more than 2^29 tiles of 16 rows; split the batch"
         );
@@ -341,7 +350,8 @@ mod tests {
 
     #[test]
     fn refusals_name_the_value() {
-        let cases: [(ProblemBuilder, ErrorKind, &str); 17] = [
+        let cases: [(ProblemBuilder, ErrorKind, &str); 18] = [
+            (Problem::builder(DType::Bf16, [65536, 65536, 0, 64]).backward(), Unsupported, "split the batch"),
             (plain().heads_kv(3), Invalid, "Q has 8 heads and K has 3"),
             (plain().heads_k_and_v(2, 0), Invalid, "V has 0"),
             (plain().head_dim_v(1025), Unsupported, "head_dim_v is 1025"),

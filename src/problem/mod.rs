@@ -6,7 +6,7 @@ mod dtype;
 mod layout;
 mod rule;
 
-pub use builder::ProblemBuilder;
+pub use builder::{ProblemBuilder, usual_scale};
 pub use dropout::Dropout;
 pub use dtype::DType;
 pub use layout::Layout;

@@ -1,8 +1,8 @@
 //! Scans a mask once, for many calls.
 
-use std::fmt;
+use std::{ffi::c_void, fmt};
 
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, sys::CUstream};
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
 use super::{Element, plan::check_stream, raw::Needs, tensors::Access};
 use crate::{
@@ -80,9 +80,9 @@ impl MaskScan {
             let ((from, _read), (to, _written)) = (mask.device_ptr(stream), summary.device_ptr_mut(stream));
             // SAFETY: both slices are of this context and large enough, and cudarc keeps their memory
             // until the scan has run.
-            unsafe { self.run_raw(stream.cu_stream(), from, to) }?;
+            unsafe { self.run_raw(stream.cu_stream().cast(), from, to) }?;
         }
-        Ok(PreparedMask { layout: self.layout, mask, summary })
+        Ok(PreparedMask { layout: self.layout, mask, summary, written_bytes: self.summary_bytes() })
     }
 
     /// Like [`run`](Self::run), for memory and streams that cudarc does not own. Calls take the result
@@ -93,15 +93,15 @@ impl MaskScan {
     /// releases.
     ///
     /// # Safety
-    /// `stream` belongs to the runtime's context. `mask` is of device memory that covers its shape and
+    /// `stream` is a `CUstream` of the runtime's context. `mask` is of device memory that covers its shape and
     /// strides, and `summary` of [`summary_bytes`](Self::summary_bytes) that overlap nothing else.
     /// Both stay valid until the scan has run.
-    pub unsafe fn run_raw(&self, stream: CUstream, mask: u64, summary: u64) -> Result<()> {
+    pub unsafe fn run_raw(&self, stream: *mut c_void, mask: u64, summary: u64) -> Result<()> {
         self.needs().check_address(Role::Mask, mask)?;
         self.needs().check_address(Role::MaskSummary, summary)?;
         let addresses = Addresses::default().with(Role::Mask, mask).with(Role::Workspace, summary);
         // SAFETY: the caller's promise.
-        unsafe { self.executable.run(stream, &addresses) }
+        unsafe { self.executable.run(stream.cast(), &addresses) }
     }
 
     fn needs(&self) -> Needs<'_> {
@@ -118,6 +118,8 @@ pub struct PreparedMask<'a, T> {
     pub(super) layout: Layout,
     pub(super) mask: &'a (dyn DevicePtr<T> + Sync),
     pub(super) summary: &'a (dyn DevicePtr<u8> + Sync),
+    /// None at all, where the runtime that scanned had no kernel for it.
+    pub(super) written_bytes: usize,
 }
 
 impl<T> fmt::Debug for PreparedMask<'_, T> {

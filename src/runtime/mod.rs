@@ -33,17 +33,11 @@ use crate::{
 /// Kernels stay loaded for as long as the GPU's context lives, as a CUDA graph may still hold them.
 ///
 /// ```no_run
-/// use sdpa_tune::{Causal, DType, Problem, Runtime, Tensors, half::bf16};
+/// use sdpa_tune::{DType, Problem, Runtime};
 ///
-/// let runtime = Runtime::new(0)?;
-/// let plan = runtime.plan(&Problem::builder(DType::Bf16, [2, 8, 1024, 64]).causal(Causal::TopLeft).build()?)?;
-///
-/// let stream = runtime.context().default_stream();
-/// let tensor = || stream.alloc_zeros::<bf16>(2 * 8 * 1024 * 64);
-/// let (q, k, v, mut out) = (tensor()?, tensor()?, tensor()?, tensor()?);
-/// let mut workspace = stream.alloc_zeros::<u8>(plan.workspace_bytes().max(1))?;
-/// plan.run(&stream, Tensors::new(&q, &k, &v, &mut out).workspace(&mut workspace))?;
-/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// let plan = Runtime::new(0)?.plan(&Problem::builder(DType::Bf16, [2, 8, 1024, 64]).build()?)?;
+/// println!("{}, from {}", plan.family(), plan.origin());
+/// # Ok::<(), sdpa_tune::Error>(())
 /// ```
 pub struct Runtime {
     dispatcher: Dispatcher,
@@ -71,11 +65,16 @@ impl Runtime {
     /// A kernel that is in neither the bundle nor the cache is compiled, which takes seconds,
     /// unless [`OnMiss`] says otherwise. From then on planning is cheap enough to repeat on every step
     /// of a decode loop.
+    ///
+    /// The error is [`Unsupported`](ErrorKind::Unsupported) if no kernel serves the problem on this GPU, and
+    /// [`Unavailable`](ErrorKind::Unavailable) if one does that cannot or may not be compiled.
     pub fn plan(&self, problem: &Problem) -> Result<Plan> {
         self.plan_among(problem, None)
     }
 
-    /// Like [`plan`](Self::plan), with only the kernels of one family, such as `"hopper"`.
+    /// Like [`plan`](Self::plan), with only the kernels of one family: `"hopper"`, `"portable"` or
+    /// `"decode"`. A backward problem gets `"hopper-backward"` for the first, and `"portable-backward"` for
+    /// the others. Later releases keep these names, and may add more.
     pub fn plan_with_family(&self, problem: &Problem, family: &str) -> Result<Plan> {
         self.plan_among(problem, Some(kernels::family_for(family, problem)?))
     }

@@ -1,8 +1,8 @@
 //! A problem with its kernels loaded.
 
-use std::sync::Arc;
+use std::{ffi::c_void, sync::Arc};
 
-use cudarc::driver::{CudaStream, sys::CUstream};
+use cudarc::driver::CudaStream;
 
 use super::{RawTensors, Tensors, raw::Needs};
 use crate::{
@@ -47,6 +47,10 @@ impl Plan {
 
     /// Enqueues the call on `stream`, after checking each tensor's device, dtype, size and alignment.
     ///
+    /// A tensor that fails is [`Invalid`](crate::ErrorKind::Invalid), and nothing is enqueued. The stream and
+    /// the slices must come from one `CudaContext` value, as cudarc orders only the work of one. Like
+    /// cudarc's own launches, this believes the length and the address that a `DevicePtr` gives.
+    ///
     /// It does not allocate, compile or wait, and leaves the thread's current context as it was.
     /// It can be captured in a CUDA graph where cudarc's event tracking is off.
     pub fn run(&self, stream: &CudaStream, mut tensors: Tensors<'_>) -> Result<()> {
@@ -57,7 +61,7 @@ impl Plan {
         let (raw, _released_after_launch) = tensors.bind(&self.needs(), stream)?;
         // SAFETY: `bind` checked that each slice is of this context and large enough. cudarc keeps a
         // slice's memory until the work that was enqueued while it was bound has run.
-        unsafe { self.run_raw(stream.cu_stream(), &raw) }
+        unsafe { self.run_raw(stream.cu_stream().cast(), &raw) }
     }
 
     /// Like [`run`](Self::run), for memory and streams that cudarc does not own. Only alignment,
@@ -72,12 +76,12 @@ impl Plan {
     /// ```
     ///
     /// # Safety
-    /// `stream` belongs to the runtime's context. Every address is of device memory that covers its
+    /// `stream` is a `CUstream` of the runtime's context. Every address is of device memory that covers its
     /// tensor's shape and strides, and stays valid until the call has run. What the call writes,
     /// the workspace included, overlaps nothing else.
-    pub unsafe fn run_raw(&self, stream: CUstream, tensors: &RawTensors) -> Result<()> {
+    pub unsafe fn run_raw(&self, stream: *mut c_void, tensors: &RawTensors) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.executable.run(stream, tensors.checked(&self.needs())?) }
+        unsafe { self.executable.run(stream.cast(), tensors.checked(&self.needs())?) }
     }
 
     fn needs(&self) -> Needs<'_> {

@@ -1,6 +1,6 @@
 //! A call's buffers as cudarc slices.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
 use half::{bf16, f16};
@@ -20,8 +20,8 @@ use crate::{
 #[must_use]
 pub struct Tensors<'a> {
     slices: [Option<Slice<'a>>; ROLES.len()],
-    /// The layout that the mask was prepared with, if it was.
-    prepared: Option<Layout>,
+    /// The layout that the mask was prepared with, if it was, and how much of the summary the scan wrote.
+    prepared: Option<(Layout, usize)>,
     backward: bool,
 }
 
@@ -108,7 +108,7 @@ impl<'a> Tensors<'a> {
 
     /// In place of [`mask`](Self::mask), if the problem has a prepared one.
     pub fn prepared_mask<T: Element>(self, prepared: &PreparedMask<'a, T>) -> Self {
-        Self { prepared: Some(prepared.layout), ..self }
+        Self { prepared: Some((prepared.layout, prepared.written_bytes)), ..self }
             .with(Role::Mask, Access::Read(prepared.mask))
             .with(Role::MaskSummary, Access::Read(prepared.summary))
     }
@@ -188,7 +188,7 @@ impl<'a> Tensors<'a> {
         stream: &'s CudaStream,
     ) -> Result<(RawTensors, [Option<SyncOnDrop<'s>>; ROLES.len()])> {
         needs.check_direction(self.backward)?;
-        needs.check_prepared(self.prepared.as_ref())?;
+        needs.check_prepared(self.prepared.as_ref().map(|(layout, _)| layout))?;
         for (role, slice) in ROLES.into_iter().zip(&self.slices) {
             slice.as_ref().map_or(Ok(()), |slice| slice.check(role, needs, stream))?;
         }
@@ -199,7 +199,7 @@ impl<'a> Tensors<'a> {
             raw.addresses.set(role, address);
             match role {
                 Role::Workspace => raw.workspace_bytes = bytes,
-                Role::MaskSummary => raw.summary_bytes = bytes,
+                Role::MaskSummary => raw.summary_bytes = self.prepared.map_or(0, |(_, written)| written),
                 _ => {}
             }
             *held = Some(guard);
@@ -226,9 +226,12 @@ impl Element for bool {}
 impl Element for u8 {}
 
 pub trait Sealed: Sized + 'static {
+    #[doc(hidden)]
     const HOLDS: &[DType];
+    #[doc(hidden)]
     const NAME: &str;
 
+    #[doc(hidden)]
     fn erase(access: Access<'_, Self>) -> Slice<'_>;
 }
 
@@ -253,6 +256,12 @@ impl<T: Sealed> Access<'_, T> {
             "{role:?} is in another context (GPU {}) than the plan (GPU {}); copy it there",
             theirs.ordinal(),
             ours.ordinal()
+        );
+        ensure!(
+            Arc::ptr_eq(theirs, ours),
+            Invalid,
+            "{role:?} and the stream come from two `CudaContext` values, whose work cudarc does not order; \
+             make both from one, which `RuntimeBuilder::context` takes too"
         );
         needs.check_dtype(role, T::HOLDS, T::NAME)?;
         needs.check_size(role, self.slice().num_bytes())

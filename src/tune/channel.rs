@@ -23,6 +23,8 @@ pub struct Hello {
     pub gpu_count: usize,
     /// Or why it cannot be used.
     pub gpu: Result<GpuFacts, String>,
+    /// Whether a GPU that we may serve is there, and did not open.
+    pub is_broken: bool,
 }
 
 /// Both sides plan every call for themselves, so they must be of one build.

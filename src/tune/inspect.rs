@@ -146,7 +146,26 @@ fn program(role: Role, gathered: &Layout, target: &Target) -> (Program, usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{arch::Arch, cuda::Compiler};
+    use crate::{arch::Arch, cuda::Compiler, tune::Job, verify::HostTensor, workload::Workload};
+
+    #[test]
+    fn only_right_and_finite_outputs_pass() {
+        // With one key, the output is V.
+        let job = Job::new(Workload { len_k: 1, ..Workload::new(DType::Bf16, [1, 1, 4, 8]) });
+        let prepared = job.prepare(u64::MAX).unwrap();
+        let (expected, values) = (&prepared.expected, prepared.inputs.v.row([0, 0, 0], 8));
+        let verdict = |not_finite: u64, slip: f32| {
+            let element =
+                |[_, _, row, column]: [u32; 4]| values[column as usize] + slip * f32::from(row == 3);
+            let rows = HostTensor::from_fn(gathered(&expected.outputs()[0]), element);
+            let report = [bytemuck::bytes_of(&[not_finite, 7]), rows.period()].concat();
+            judge(expected, &[report]).map_err(|mismatch| mismatch.0)
+        };
+        assert_eq!(verdict(0, 0.0), Ok(Inspected { error: 0.0, digest: 7 }));
+        assert!(verdict(0, 0.5).unwrap_err().contains("1 of 4 rows are wrong"));
+        assert!(verdict(0, f32::NAN).unwrap_err().contains("is NaN"));
+        assert!(verdict(5, 0.0).unwrap_err().starts_with("5 elements of Out are unwritten"));
+    }
 
     #[test]
     fn the_kernel_compiles_and_its_structs_have_the_sizes_assumed_here() {

@@ -13,6 +13,7 @@ mod inspect;
 mod job;
 mod neighbours;
 mod outcome;
+mod queue;
 mod race;
 mod run;
 mod schedule;
@@ -23,6 +24,7 @@ mod worker;
 
 pub use bench::GpuRig;
 pub use build::{Builder, Built, Toolchain};
+pub use inspect::SOURCE as INSPECTOR_SOURCE;
 pub use job::Job;
 pub use outcome::{Candidate, Cause, Outcome, Rejection};
 pub use run::run;
@@ -37,9 +39,9 @@ pub use {
     serve::{Admitted, Code, Rig},
 };
 
-use crate::{error::Error, workload::Workload};
+use crate::error::Error;
 
-/// The same error, with the workload that it arose on.
-pub fn about(workload: &Workload, cause: &Error) -> Error {
-    Error::new(cause.kind(), format!("{workload}: {cause}"))
+/// The same error, with the shape that it arose on.
+pub fn about(shape: &(impl std::fmt::Display + ?Sized), cause: &Error) -> Error {
+    Error::new(cause.kind(), format!("{shape}: {cause}"))
 }

@@ -150,8 +150,11 @@ impl Outcome {
             return Err(default.verdict.clone().expect_err("a default that is right runs in the final"));
         };
         let causes = self.candidates.iter().filter_map(|it| Some(it.verdict.as_ref().err()?.cause));
+        // The clock drifts between the stages, so a loser of the heat keeps its distance from the winner there.
+        let in_heat = self.candidates.iter().find(|it| it.config == *config).and_then(|it| it.timing.heat_us);
+        let as_in_final = |heat_us: f64| time_us * (heat_us / in_heat.unwrap_or(time_us)).max(1.0);
         let candidates = Candidates::of(
-            self.candidates.iter().filter_map(|it| it.timing.final_us.or(it.timing.heat_us)),
+            self.candidates.iter().filter_map(|it| it.timing.final_us.or(it.timing.heat_us.map(as_in_final))),
             causes.filter(|&cause| cause != Cause::Untried).map(Cause::name),
         );
         let record = Record {
@@ -164,5 +167,33 @@ impl Outcome {
             measured_on: machine.clone(),
         };
         Ok((config.clone(), record))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        arch::{Arch, Target},
+        kernels,
+        problem::DType,
+    };
+
+    #[test]
+    fn a_spread_is_on_the_clock_of_the_final() {
+        let (workload, target) =
+            (Workload::new(DType::Bf16, [4, 16, 4096, 64]), Target::typical(Arch::SM_90));
+        let configs = kernels::candidates(&workload.problem().unwrap(), &target).unwrap();
+        let candidate = |(config, (heat_us, final_us))| Candidate {
+            config,
+            resources: None,
+            verdict: Ok(Inspected { error: 0.0, digest: 0 }),
+            timing: Timing { heat_us: Some(heat_us), final_us },
+        };
+        let times = [(80.0, Some(100.0)), (96.0, None)];
+        let candidates = configs.into_iter().zip(times).map(candidate).collect();
+        let outcome = Outcome { candidates, search: Search::Usual };
+        let (_, record) = outcome.winner(workload, &Machine::new("none", target, "none")).unwrap();
+        assert_eq!(record.candidates.spread_us, Some([100.0, 100.0, 120.0, 120.0, 120.0]));
     }
 }

@@ -1,7 +1,6 @@
 //! Runs jobs on the workers' GPUs, each taking the next when it is free.
 
 use std::{
-    collections::VecDeque,
     iter,
     sync::{
         Mutex,
@@ -20,6 +19,7 @@ use super::{
     job::Job,
     neighbours::Neighbours,
     outcome::Outcome,
+    queue::{Queue, Taker},
     schedule::{Limits, Schedule},
     watch::Watch,
     worker::{Setback, Worker},
@@ -59,10 +59,10 @@ pub fn run(
         schedule: limits.budget.map(|budget| Schedule::new(budget, Instant::now(), jobs.len(), gpus)),
         forge: Forge::new(toolchain),
         inspector: &inspector.bytes,
-        waiting: Mutex::new((gpus..jobs.len()).collect()),
         neighbours: Mutex::default(),
         is_over: AtomicBool::new(false),
     };
+    let queue = Queue::new(gpus..jobs.len());
     let lead = gpus + STARTERS_LEAD;
     let later =
         (0..jobs.len()).flat_map(|index| [run.others_kernels(index), run.starters_kernels(index + lead)]);
@@ -74,11 +74,12 @@ pub fn run(
             scope.spawn(|| run.compile(iter::from_fn(|| lock(&kernels).next())));
         }
         let ((sender, outcomes), run) = (mpsc::channel(), &run);
-        let drive = |(first, worker)| {
+        let takers: Vec<_> = workers.iter().map(|_| queue.taker()).collect();
+        let drive = |(first, (worker, taker))| {
             let sender = sender.clone();
-            scope.spawn(move || run.drive(worker, first, &sender))
+            scope.spawn(move || run.drive(worker, first, taker, &sender))
         };
-        let drivers: Vec<_> = workers.into_iter().enumerate().map(drive).collect();
+        let drivers: Vec<_> = workers.into_iter().zip(takers).enumerate().map(drive).collect();
         drop(sender);
 
         // All that have come in at once, as storing them may take longer than the next one does.
@@ -89,7 +90,7 @@ pub fn run(
         let ends =
             drivers.into_iter().map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         let loss = ends.filter_map(Result::err).last();
-        handed.and(loss.filter(|_| !lock(&run.waiting).is_empty()).map_or(Ok(()), Err))
+        handed.and(loss.filter(|_| !queue.is_empty()).map_or(Ok(()), Err))
     })
 }
 
@@ -100,8 +101,6 @@ struct Run<'a> {
     schedule: Option<Schedule>,
     forge: Forge<'a>,
     inspector: &'a [u8],
-    /// The jobs that no GPU has taken.
-    waiting: Mutex<VecDeque<usize>>,
     neighbours: Mutex<Neighbours>,
     is_over: AtomicBool,
 }
@@ -143,25 +142,30 @@ impl Run<'_> {
     }
 
     /// Keeps one GPU busy, starting with the job at `first`. An error means that the GPU is lost.
-    fn drive(&self, mut worker: Worker, first: usize, outcomes: &Sender<(usize, Outcome)>) -> Result<()> {
+    fn drive(
+        &self,
+        mut worker: Worker,
+        first: usize,
+        queue: Taker<'_>,
+        outcomes: &Sender<(usize, Outcome)>,
+    ) -> Result<()> {
         worker.deadline = self.schedule.map(|schedule| schedule.end);
-        let take = || lock(&self.waiting).pop_front();
         let mut present = Some(first);
         while let Some(index) = present.filter(|_| !self.is_over.load(Ordering::Relaxed)) {
-            let next = take();
+            let next = queue.take();
             let outcome = match self.contest(&mut worker, index, next) {
                 Ok(outcome) => outcome,
                 Err(Setback::Rejected(rejection)) => Outcome::forfeit(&self.jobs[index].starters, &rejection),
                 Err(Setback::OutOfTime) => break,
                 Err(Setback::GpuLost(cause)) => {
                     tracing::warn!("{cause}");
-                    next.into_iter().chain([index]).for_each(|index| lock(&self.waiting).push_front(index));
+                    queue.leave_with(next.into_iter().chain([index]));
                     return Err(cause);
                 }
             };
             // The listener goes only after all the drivers.
             let _ = outcomes.send((index, outcome));
-            present = next.or_else(take);
+            present = next.or_else(|| queue.wait());
         }
         Ok(())
     }

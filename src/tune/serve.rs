@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     arch::{Arch, Target},
-    error::{Result, ensure, error},
+    error::{ErrorKind, Result, ensure, error},
     files::as_text,
     kernels::{self, Config},
     plan::Program,
@@ -114,7 +114,9 @@ pub fn serve<R: Rig>() -> Result<()> {
 
     let started = R::start(ordinal);
     let gpu = started.as_ref().map(|(_, facts)| facts.clone()).map_err(ToString::to_string);
-    answer(json!(Hello { release: channel::release(), gpu_count: R::count().unwrap_or(0), gpu }));
+    let gpu_count = R::count().unwrap_or(0);
+    let is_broken = gpu_count > 0 && started.as_ref().is_err_and(|it| it.kind() != ErrorKind::Unsupported);
+    answer(json!(Hello { release: channel::release(), gpu_count, gpu, is_broken }));
     let Ok((rig, facts)) = started else { return Ok(()) };
     let mut server = Server { rig, facts, ahead: None, present: None };
     for (request, attachments) in requests {

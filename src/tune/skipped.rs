@@ -68,6 +68,7 @@ mod tests {
     use crate::workload::Workload;
 
     fn share(mask: &str, causal: bool) -> f64 {
+        let causal = causal.then_some(crate::Causal::TopLeft);
         let workload =
             Workload { mask: mask.parse().unwrap(), causal, ..Workload::new(DType::F16, [2, 2, 256, 8]) };
         share_of_cells_skipped(&Inputs::of_workload(&workload, 0).unwrap())

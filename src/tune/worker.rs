@@ -20,7 +20,7 @@ use super::{
     outcome::{Cause, Rejection},
     serve::GpuFacts,
 };
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 /// A driver that is not kept loaded starts all of a machine's GPUs first.
 const START_LIMIT: Duration = Duration::from_secs(120);
@@ -69,7 +69,8 @@ impl Worker {
         is_enough: impl Fn(&GpuFacts) -> bool,
     ) -> Result<Vec<Result<Self>>> {
         let adopt = |ordinal, process, hello: Hello| {
-            let facts = hello.gpu.map_err(|reason| error!(Unavailable, "{reason}"))?;
+            let kind = if hello.is_broken { ErrorKind::Driver } else { ErrorKind::Unavailable };
+            let facts = hello.gpu.map_err(|reason| Error::new(kind, reason))?;
             Ok(Self {
                 own_command: own_command.to_vec(),
                 ordinal,

@@ -97,17 +97,20 @@ impl Check {
         self.shared.case.is_huge
     }
 
+    /// Its own, and the forward one that a backward check runs first. Running it reports any that is missing.
+    pub fn programs(&self) -> impl Iterator<Item = Program> + use<> {
+        let case = &self.shared.case;
+        let forward = case.problem().and_then(|problem| forward_program(&problem, &case.target(self.arch)));
+        self.program().into_iter().chain(forward.into_iter().flatten())
+    }
+
     pub fn program(&self) -> Result<Program> {
         kernels::program(&self.shared.case.problem()?, self.config()?, &self.shared.case.target(self.arch))
     }
 
     /// Compiles all that these checks launch, side by side. A kernel that fails will fail its checks.
     pub fn compile_all<'a>(checks: impl IntoIterator<Item = &'a Self>, backend: &dyn Backend) -> usize {
-        let programs = |check: &Self| -> Result<_> {
-            let case = &check.shared.case;
-            Ok([Some(check.program()?), forward_program(&case.problem()?, &case.target(check.arch))?])
-        };
-        let programs: Vec<_> = checks.into_iter().flat_map(programs).flatten().flatten().collect();
+        let programs: Vec<_> = checks.into_iter().flat_map(Self::programs).collect();
         let mut seen = HashSet::new();
         let launches: Vec<_> =
             programs.iter().flat_map(Program::launches).filter(|it| seen.insert(&it.kernel)).collect();

@@ -4,7 +4,7 @@ use std::{fmt::Display, str::FromStr};
 
 use serde::{Deserialize, Deserializer, de::Error as _};
 
-use super::{Mask, Workload};
+use super::{Causality, Mask, Workload};
 use crate::{
     error::{Result, ensure, error},
     problem::DType,
@@ -82,11 +82,11 @@ pub struct Grid {
     #[serde(deserialize_with = "values")]
     pub mask: Vec<String>,
 
-    /// Query i sees keys 0 to i
-    #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
+    /// Query i sees keys 0 to i; with --causal=bottom-right, the last query sees them all
+    #[cfg_attr(feature = "cli", arg(long, value_name = "CORNER", value_delimiter = ','))]
     #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
     #[serde(deserialize_with = "values")]
-    causal: Vec<bool>,
+    causal: Vec<Causality>,
 
     /// Scores pass through tanh
     #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
@@ -176,7 +176,7 @@ impl Grid {
             .times(&self.head_dim_v, |it, head_dim_v| Workload { head_dim_v, ..it })?
             .times(&masks, |it, mask| Workload { mask, ..it })?
             .times(&self.softcap, |it, softcap| Workload { softcap, ..it })?
-            .times(&self.causal, |it, causal| Workload { causal, ..it })?
+            .times(&self.causal, |it, Causality(causal)| Workload { causal, ..it })?
             .times(&self.len_q, |it, len_q| Workload { len_q, len_k: len_q, ..it })?
             .times(&self.len_k, |it, len_k| Workload { len_k, ..it })?
             .times(&self.batch, |it, batch| Workload { batch, ..it })?

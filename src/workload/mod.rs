@@ -1,11 +1,13 @@
 //! A problem as files and command lines spell it: sizes and kinds, with no strides or scales.
 
+mod causality;
 mod grid;
 mod mask;
 pub mod suite;
 
 use std::fmt;
 
+pub use causality::Causality;
 pub use grid::Grid;
 pub use mask::{Fill, Mask, MaskTensor, Pattern};
 use serde::{Deserialize, Serialize};
@@ -37,8 +39,7 @@ pub struct Workload {
     pub head_dim: u32,
     pub head_dim_v: u32,
     pub mask: Mask,
-    /// From the top left, as PyTorch's `is_causal`.
-    pub causal: bool,
+    pub causal: Option<Causal>,
     pub softcap: bool,
     pub len_q: u32,
     pub len_k: u32,
@@ -59,7 +60,7 @@ impl Workload {
             head_dim,
             head_dim_v: head_dim,
             mask: Mask::default(),
-            causal: false,
+            causal: None,
             softcap: false,
             len_q: length,
             len_k: length,
@@ -104,8 +105,8 @@ impl Workload {
         if self.kv_dtype != self.dtype {
             builder = builder.allow_lowp_kv(self.kv_dtype, 1.0, 1.0);
         }
-        if self.causal {
-            builder = builder.causal(Causal::TopLeft);
+        if let Some(corner) = self.causal {
+            builder = builder.causal(corner);
         }
         if self.softcap {
             builder = builder.softcap(SOFTCAP);
@@ -147,8 +148,7 @@ impl Workload {
     /// hides keys by its contents (a tensor, key lengths) does not lower the count. Backward counts as
     /// 2.5 forwards.
     pub fn flops(&self) -> f64 {
-        let causal = self.causal.then_some(Causal::TopLeft);
-        let rules = Rules { causal, window: self.mask.window, ..Rules::default() };
+        let rules = Rules { causal: self.causal, window: self.mask.window, ..Rules::default() };
         let scores: u64 =
             (0..self.len_q).map(|row| rules.visible(row, self.len_q, self.len_k).len() as u64).sum();
         let per_score = 2.0 * (f64::from(self.head_dim) + f64::from(self.head_dim_v));
@@ -170,7 +170,7 @@ impl fmt::Display for Workload {
             format!("s{}", pair(self.len_q, 'x', self.len_k)),
             format!("d{}", pair(self.head_dim, '/', self.head_dim_v)),
         ];
-        words.extend(self.causal.then(|| "causal".to_owned()));
+        words.extend(Causality(self.causal).label().map(str::to_owned));
         words.extend(self.softcap.then(|| "softcap".to_owned()));
         words.extend((!self.mask.is_none()).then(|| self.mask.to_string()));
         words.extend(self.dropout.then(|| "dropout".to_owned()));
@@ -197,8 +197,8 @@ struct Spelled {
     dtype: Option<SpelledDType>,
     #[serde(skip_serializing_if = "Option::is_none")]
     kv_dtype: Option<SpelledDType>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    causal: bool,
+    #[serde(default, skip_serializing_if = "Causality::is_none")]
+    causal: Causality,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     softcap: bool,
     #[serde(default, skip_serializing_if = "Mask::is_none", with = "as_text")]
@@ -225,7 +225,7 @@ impl From<Spelled> for Workload {
             len_k: spelled.len_k.unwrap_or(len_q),
             heads_kv: spelled.heads_kv.unwrap_or(heads),
             mask,
-            causal,
+            causal: causal.0,
             softcap,
             dropout,
             backward,
@@ -249,7 +249,7 @@ impl From<Workload> for Spelled {
             head_dim_v: unless(workload.head_dim_v, head_dim),
             dtype: Some(SpelledDType(dtype)),
             kv_dtype: (kv_dtype != dtype).then_some(SpelledDType(kv_dtype)),
-            causal,
+            causal: Causality(causal),
             softcap,
             mask,
             dropout: workload.dropout,
@@ -291,7 +291,7 @@ mod tests {
     fn flops_count_what_the_rules_leave() {
         let per_score = 2.0 * 16.0 * 6.0;
         assert_eq!(masked("random").flops(), per_score * 35.0);
-        assert_eq!(Workload { causal: true, ..masked("none") }.flops(), per_score * 15.0);
+        assert_eq!(Workload { causal: Some(Causal::TopLeft), ..masked("none") }.flops(), per_score * 15.0);
         assert_eq!(masked("window:2").flops(), per_score * 9.0);
         assert_eq!(Workload { backward: true, ..masked("none") }.flops(), 2.5 * per_score * 35.0);
     }

@@ -127,11 +127,24 @@ mod tests {
     }
 
     #[test]
+    fn either_causal_corner_is_spelled_and_read_back() {
+        let text = format!("{SMALL}len_k = 256\ncausal = [true, 'top-left', 'Bottom_Right']");
+        let workloads = parse(text.as_bytes(), "mine").unwrap();
+        assert_eq!(workloads.len(), 4);
+        assert_eq!(workloads[2].to_string(), "bf16 b2 h8 s64x256 d32 causal=bottom-right");
+        assert_eq!(workloads[2].problem().unwrap().rules.visible(0, 64, 256), 0..193);
+        for workload in workloads {
+            assert_eq!(toml::from_str(&toml::to_string(&workload).unwrap()), Ok(workload));
+        }
+    }
+
+    #[test]
     fn mistakes_are_named_with_their_line() {
         let thousand = format!("{:?}", (1..=1000).collect::<Vec<_>>());
         for (text, words) in [
             (format!("{SMALL}casual = true"), "line 6: unknown key `casual`; did you mean `causal`?"),
             (format!("{SMALL}dtype = 'bf61'"), "line 6: cannot use \"bf61\""),
+            (format!("{SMALL}causal = 'bottom-rihgt'"), "did you mean `bottom-right`"),
             (format!("{SMALL}len_k = -1"), "line 6: cannot use -1"),
             (format!("{SMALL}len_k = []"), "line 6: the list is empty"),
             (format!("{SMALL}{SMALL}heads_kv = 3"), "line 6: Q has 8 heads and K has 3"),

@@ -69,7 +69,7 @@ fn a_suite_is_covered_whole_on_several_architectures() {
       { batch = 1, heads = 2, len_q = 16, head_dim = 16, backward = true },
     ]";
     fs::write(sandbox.path("shapes.toml"), suite).unwrap();
-    assert_eq!(sandbox.json("bundle --arch A100,sm_90 --suite shapes.toml --out all")["shapes"], 6);
+    assert_eq!(sandbox.json("bundle --arch A100,sm_90 --suite shapes.toml --out all")["shape_count"], 6);
     let without_nvrtc = |line: &str| finish(sandbox.command(line).env("SDPA_TUNE_NVRTC", "nowhere"));
     let listed = serde_json::from_str(&without_nvrtc("bundle --list all --json").succeeded().out).unwrap();
     for names in ["sm_80", "sm_90"].map(|arch| kernel_names(&listed, arch)) {
@@ -102,7 +102,7 @@ fn each_kind_of_gpu_in_a_fleet_gets_its_own_winner() {
     };
     Database::update(&sandbox.path("mine.toml"), add_another).unwrap();
     let packed = sandbox.json(&format!("bundle {PROBLEM} --db mine.toml"));
-    assert_eq!((&packed["records"], &packed["shapes"]), (&2.into(), &2.into()));
+    assert_eq!((&packed["record_count"], &packed["shape_count"]), (&2.into(), &2.into()));
 }
 
 #[test]

@@ -148,7 +148,7 @@ fn the_cache_keeps_to_the_size_that_it_is_given() {
     };
     fill("0").refused("could not be stored");
     let shown: Value = serde_json::from_str(&fill("2").succeeded().out).unwrap();
-    assert_eq!((&shown["kernels"], &shown["limit_bytes"]), (&1.into(), &(2 << 20).into()));
+    assert_eq!((&shown["kernel_count"], &shown["limit_bytes"]), (&1.into(), &(2 << 20).into()));
     assert!(fill("lots").succeeded().notes.contains("SDPA_TUNE_CACHE_MIB is `lots`"));
 }
 

@@ -11,7 +11,7 @@ use std::{
 
 use assert_cmd::Command;
 use sdpa_tune::{
-    DType,
+    Causal, DType,
     internals::{
         arch::{Arch, Target},
         bundle::Bundle,
@@ -27,7 +27,7 @@ use tempfile::TempDir;
 const PROBLEM: &str = "--gpu sm_90 --batch 2 --heads 8 --len-q 2000 --head-dim 64 --causal";
 
 fn workload() -> Workload {
-    Workload { causal: true, ..Workload::new(DType::Bf16, [2, 8, 2000, 64]) }
+    Workload { causal: Some(Causal::TopLeft), ..Workload::new(DType::Bf16, [2, 8, 2000, 64]) }
 }
 
 fn target() -> Target {
@@ -175,10 +175,44 @@ fn explain_names_the_record_that_it_used() {
 fn doctor_reports_every_check_and_fails_without_a_gpu() {
     let sandbox = Sandbox::with_record();
     let doctor = sandbox.run("doctor --db mine.toml --json");
-    let checks: Vec<Value> = serde_json::from_str(&doctor.out).unwrap();
-    let is_ok = |name: &str| checks.iter().any(|check| check["check"] == name && check["ok"] == true);
-    assert!(["NVRTC", "cache", "database", "shipped"].into_iter().all(is_ok), "{checks:?}");
+    let is_ok = |name| finding(&doctor, name)["ok"] == true;
+    assert!(["NVRTC", "cache", "database", "shipped"].into_iter().all(is_ok), "{}", doctor.out);
     doctor.refused("problem");
+}
+
+fn finding(doctor: &Finished, name: &str) -> Value {
+    let report: Value = serde_json::from_str(&doctor.out).unwrap();
+    report["checks"].as_array().unwrap().iter().find(|check| check["check"] == name).unwrap().clone()
+}
+
+#[test]
+fn doctor_misses_nvrtc_only_where_there_is_no_bundle() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("bundle {PROBLEM} --out mine")).succeeded();
+    for (bundle, is_ok) in [("", false), ("mine", true)] {
+        let variables = [("SDPA_TUNE_NVRTC", "nowhere"), ("SDPA_TUNE_BUNDLE", bundle)];
+        assert_eq!(finding(&finish(sandbox.command("doctor --json").envs(variables)), "NVRTC")["ok"], is_ok);
+    }
+}
+
+#[test]
+fn nvrtc_is_fetched_once_into_the_cache() {
+    let sandbox = Sandbox::new();
+    // A pip whose wheel is the NVRTC of these tests. Its last argument is the target.
+    let script = format!(
+        r#"mkdir bin && printf '%s\n' '#!/bin/sh' '[ "$2" = pip ] || exit; for last; do :; done' \
+           'echo "$@" >> asked; ln -s {} "$last/lib"' > bin/python3 && chmod +x bin/python3
+           unset SDPA_TUNE_NVRTC VIRTUAL_ENV CONDA_PREFIX CUDA_HOME CUDA_PATH CUDA_ROOT LD_LIBRARY_PATH XDG_CACHE_HOME
+           export HOME=$PWD SDPA_TUNE_CACHE=$PWD/cache PATH=$PWD/bin:$PATH
+           sdpa-tune doctor --json > before; sdpa-tune {PROBLEM} --fetch-nvrtc && sdpa-tune {PROBLEM} --fetch-nvrtc"#,
+        Compiler::load().unwrap().path().parent().unwrap().display()
+    );
+    finish(&mut sandbox.shell(&script)).succeeded();
+    let read = |name| fs::read_to_string(sandbox.path(name)).unwrap_or_default();
+    // A toolkit in one of the usual places cannot be hidden, and makes fetching needless.
+    let was_missing = read("before").contains("no NVRTC");
+    assert_eq!(read("asked").matches("nvidia-cuda-nvrtc").count(), usize::from(was_missing));
+    assert_eq!(sandbox.path("cache/nvrtc/lib").exists(), was_missing);
 }
 
 #[test]

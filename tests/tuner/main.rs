@@ -2,6 +2,7 @@
 //!
 //! This executable is also the command under test and its workers, so the product needs no hook for tests.
 
+mod off_suite;
 mod on_gpu;
 mod on_script;
 mod sandbox;
@@ -18,7 +19,7 @@ fn main() -> ExitCode {
         if is_scripted { serve::<scripted::Scripted>() } else { serve::<on_gpu::Planted>() }.unwrap();
         ExitCode::SUCCESS
     } else if env::var_os(sandbox::IS_COMMAND).is_some() {
-        sdpa_tune::command_line(env::args_os()).into()
+        sdpa_tune::command_line(env::current_exe().ok(), env::args_os()).into()
     } else {
         let trials = on_script::trials().into_iter().chain(on_gpu::trials());
         libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()

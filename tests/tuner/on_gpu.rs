@@ -15,7 +15,10 @@ use sdpa_tune::{
     },
 };
 
-use crate::sandbox::{Finished, Sandbox, finish};
+use crate::{
+    off_suite,
+    sandbox::{Finished, Sandbox, finish},
+};
 
 const PROBLEM: &str = "--batch 2 --heads 8 --len-q 2048 --head-dim 64";
 
@@ -111,10 +114,15 @@ pub fn trials() -> Vec<Trial> {
             the_plants_compile();
             Ok(())
         }),
+        Trial::test("most_shapes_have_a_neighbour_in_the_default_suite", || {
+            off_suite::most_shapes_have_a_neighbour_in_the_default_suite();
+            Ok(())
+        }),
         on_gpu("planted_candidates_lose", planted_candidates_lose),
-        // It needs the GPU to itself.
+        // These need the GPU to themselves.
         on_gpu("a_budget_lands_near_the_exhaustive_search", a_budget_lands_near_the_exhaustive_search)
             .with_ignored_flag(true),
+        on_gpu("lookup_lands_near_tuning", off_suite::lookup_lands_near_tuning).with_ignored_flag(true),
     ]
 }
 
@@ -146,7 +154,7 @@ fn planted_candidates_lose(target: Target) {
 
     let record = sandbox.records("user.toml").remove(0);
     assert!(run.cause(run.winner(0)).is_none() && record.time_us <= record.default_us.unwrap());
-    assert_eq!(record.candidates.timed, 2);
+    assert_eq!(record.candidates.timed as usize, run.candidates(0).len() - PLANTS.len());
     eprintln!("`{}` won in {:.1} µs, after {:.1?}", run.winner(0), record.time_us, run.took);
 }
 

@@ -42,6 +42,7 @@ pub fn trials() -> Vec<Trial> {
         a_shape_with_no_sound_candidate_fails_the_run_but_not_the_others,
         a_search_starts_from_the_winners_of_like_shapes,
         chosen_configs_race_alone_and_displace_no_faster_record,
+        a_record_that_proves_wrong_gives_way_to_a_slower_one,
         an_exhaustive_search_is_not_satisfied_by_a_usual_one,
         an_interrupted_run_keeps_its_shapes_and_the_next_goes_on,
         a_budget_is_kept_and_shared_among_all_shapes,
@@ -181,7 +182,17 @@ fn chosen_configs_race_alone_and_displace_no_faster_record() {
     assert_eq!((run.candidates(0).len(), run.winner(0), stored()), (2, &SOUND[2][..], 70.0));
     // The winner of a few is no reason to skip the search.
     tune(&sandbox, &script, "").succeeded().says("Tuned 1 shape");
-    assert_eq!((race().winner(0), stored()), (&SOUND[2][..], 60.0));
+    assert_eq!((race().winner(0), stored()), (&SOUND[1][..], 60.0));
+    tune(&sandbox, &script, "").succeeded().says("Kept 1 shape");
+    tune(&sandbox, &script, "--config hopper").succeeded().says("did not race: unsupported");
+}
+
+fn a_record_that_proves_wrong_gives_way_to_a_slower_one() {
+    let sandbox = Sandbox::new();
+    tune(&sandbox, &cast(&[(1, Part::Takes(60.0))]), "").succeeded();
+    let script = cast(&[(1, Part::Scribbles), (2, Part::Takes(70.0))]);
+    finish(command(&sandbox, &script, "").args(["--config", &SOUND[2]])).succeeded().says("is wrong");
+    assert_eq!(sandbox.records("user.toml")[0].time_us, 70.0);
 }
 
 fn an_exhaustive_search_is_not_satisfied_by_a_usual_one() {
@@ -206,6 +217,13 @@ fn an_interrupted_run_keeps_its_shapes_and_the_next_goes_on() {
     for signal in [Signal::INT, Signal::KILL] {
         let (sandbox, stuck) = (Sandbox::new(), Script { stuck_at_batch: Some(3), ..Script::default() });
         let mut command = command(&sandbox, &stuck, &batches(4));
+        // SAFETY: `signal` may be called after a fork. Tests that run in the background inherit SIGINT ignored.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                Ok(())
+            })
+        };
         let mut child = command.process_group(0).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         wait_until(|| sandbox.records("user.toml").len() == 2 && logged(&sandbox, 3).len() == 3);
         // To the whole group, as from a terminal.
@@ -242,9 +260,11 @@ fn a_budget_ends_a_wait_and_leaves_shapes_for_the_next_run() {
     let path = sandbox.path("user.toml");
     let hurried = fs::read_to_string(&path).unwrap().replace("{ timed", "{ search = 'partial', timed");
     fs::write(&path, hurried).unwrap();
-    for tuned in ["Tuned 2 shapes", "Tuned 1 shape", "Tuned 0 shapes"] {
-        tune(&sandbox, &Script::default(), "--batch 1,2,3 --budget 5m").succeeded().says(tuned);
+    // The last has no winner, ever.
+    for tuned in ["Tuned 3 shapes", "Tuned 0 shapes"] {
+        tune(&sandbox, &Script::default(), "--batch 1,2,3,1000000 --budget 5m").says(tuned);
     }
+    assert_eq!(logged(&sandbox, 3)[2..], ["batch=2", "batch=3", "batch=1"]);
 }
 
 fn every_gpu_of_the_model_takes_shapes() {
@@ -270,8 +290,10 @@ fn other_gpus_take_over_from_one_that_is_lost() {
     assert_eq!((run.status, sandbox.records("user.toml").len()), (Some(1), 3));
     tune(&sandbox, &script, &batches(4)).succeeded().says("going on without GPU 0");
 
-    let alone = Script { breaking_gpu: Some(0), ..Script::default() };
-    assert_eq!(tune(&Sandbox::new(), &alone, &batches(3)).says("error: GPU 0 is lost").status, Some(1));
+    let (sandbox, alone) = (Sandbox::new(), Script { breaking_gpu: Some(0), ..Script::default() });
+    assert_eq!(tune(&sandbox, &alone, &batches(3)).says("error: GPU 0 is lost").status, Some(1));
+    // It is not taken for an absent one, where compiling alone would be a success.
+    assert_eq!(tune(&sandbox, &alone, "--gpu sm_80").says("error: GPU 0: ").status, Some(1));
 }
 
 fn shards_merge_into_the_whole() {

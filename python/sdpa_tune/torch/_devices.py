@@ -8,7 +8,6 @@ from torch import _C
 from torch._C._dynamo import guards
 
 from sdpa_tune import _native
-from sdpa_tune._errors import OutOfMemoryError
 from sdpa_tune._problem import Description
 
 # Takes a shape, strides and a dtype.
@@ -47,10 +46,7 @@ def allocator(device: int) -> Allocator:
 
 
 def plan(device: int, description: Description, family: str | None) -> _native.Plan:
-    try:
-        return _runtime(device).plan(_native.Problem(description), family)
-    except OutOfMemoryError as cause:
-        raise torch.OutOfMemoryError(str(cause)) from cause
+    return _runtime(device).plan(_native.Problem(description), family)
 
 
 def plan_mask_scan(device: int, description: Description) -> _native.MaskScan:

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from sdpa_tune import _native
-from sdpa_tune._errors import OutOfMemoryError
 from sdpa_tune._problem import K_GRAD, LSE, MASK_GRAD, OUT, Q_GRAD, STATS, V_GRAD, WEIGHTS
 from sdpa_tune.torch import _devices, _stats
 from sdpa_tune.torch._options import BackwardInputs, Gradients, Inputs, Results
@@ -22,7 +21,7 @@ def forward(call: Call, inputs: Inputs) -> Results:
     lse = empty(*outputs[LSE]) if LSE in outputs else None
     weights = empty(*outputs[WEIGHTS]) if WEIGHTS in outputs else None
     if call.plan is None:
-        for tensor, fill in ((out, 0.0), (stats, 0.0), (lse, -torch.inf)):
+        for tensor, fill in ((out, 0.0), (stats, 0.0), (lse, -torch.inf), (weights, 0.0)):
             if tensor is not None:
                 tensor.fill_(fill)
     else:
@@ -82,7 +81,9 @@ def _run(
     plan, out, layout = call.plan, tensors[OUT], call.geometry
     assert plan is not None and out is not None  # noqa: PT018
     if key_lengths is not None:
-        key_lengths = key_lengths.to(torch.int32).expand(out.shape[:-3]).contiguous()
+        if key_lengths.dtype != torch.int32:
+            key_lengths = key_lengths.clamp(0, torch.iinfo(torch.int32).max).to(torch.int32)
+        key_lengths = key_lengths.expand(out.shape[:-3]).contiguous()
     if seed is not None:
         seed = seed.contiguous()
     addresses = _native.addresses(tensors + (key_lengths, seed))
@@ -90,17 +91,14 @@ def _run(
     workspace = None if call.workspace is None else empty(*call.workspace)
     scratch = 0 if workspace is None else workspace.data_ptr()
     stream = _devices.current_stream(call.device)
-    try:
-        if not layout.outer:
-            part = NO_SUMMARY if summary is None else _summary_part(call, summary, 0)
-            plan.run(stream, addresses, scratch, part)
-            return
-        for index, offsets in enumerate(layout.offsets()):
-            parts = zip(addresses, offsets, call.element_bytes, strict=True)
-            starts = tuple(start and start + offset * size for start, offset, size in parts)
-            plan.run(stream, starts, scratch, _summary_part(call, summary, index))
-    except OutOfMemoryError as cause:
-        raise torch.OutOfMemoryError(str(cause)) from cause
+    if not layout.outer:
+        part = NO_SUMMARY if summary is None else _summary_part(call, summary, 0)
+        plan.run(stream, addresses, scratch, part)
+        return
+    for index, offsets in enumerate(layout.offsets()):
+        parts = zip(addresses, offsets, call.element_bytes, strict=True)
+        starts = tuple(start and start + offset * size for start, offset, size in parts)
+        plan.run(stream, starts, scratch, _summary_part(call, summary, index))
 
 
 def _summary_part(call: Call, summary: Tensor | None, run: int) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from sdpa_tune._errors import InvalidInputError, OutOfMemoryError
+from sdpa_tune._errors import InvalidInputError
 from sdpa_tune._problem import MASK, Description
 from sdpa_tune.torch import _checks, _devices
 from sdpa_tune.torch._matrices import distinct_axes
@@ -14,17 +14,17 @@ from sdpa_tune.torch._tracing import is_plain
 
 
 class PreparedMask:
-    """A mask and what a scan found in it, from `prepare_mask`. Pass it as `attn_mask`."""
+    """A mask and what a scan found in it, from `prepare_mask` alone. Pass it as `attn_mask`."""
 
     __slots__ = ("_mask", "_state", "_stream", "_summary")
 
-    def __init__(self, mask: Tensor, summary: Tensor | None, stream: int | None) -> None:
+    def __init__(self, mask: Tensor, *, _summary: Tensor | None, _stream: int | None) -> None:
         self._mask = mask
         # A row of bytes for each matrix that is not broadcast.
-        self._summary = summary
+        self._summary = _summary
         # That of the scan. None where there was none to make.
-        self._stream = stream
-        self._state = None if stream is None else _state(mask)
+        self._stream = _stream
+        self._state = None if _stream is None else _state(mask)
 
     @property
     def mask(self) -> Tensor:
@@ -69,7 +69,8 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
     the current stream: another stream must wait for it, as for any tensor.
 
     The mask is not copied and must not change afterwards. A call refuses one whose version counter
-    shows that it did. Tensors made under `torch.inference_mode` have no such counter.
+    shows that it did. Tensors made under `torch.inference_mode` have no such counter, and compiled
+    code does not look at it.
 
     Nothing is scanned while PyTorch traces or transforms the call, or for a mask that we do not serve.
 
@@ -81,13 +82,10 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
     if reason is None and mask.dtype != torch.bool and mask.dtype not in _checks.FLOATS:
         raise InvalidInputError(f"mask is {mask.dtype}; make it bool, float32 or the query's dtype")
     if reason is not None or not is_plain(mask):
-        return PreparedMask(mask, None, None)
+        return PreparedMask(mask, _summary=None, _stream=None)
     stream = _devices.current_stream(mask.get_device())
     has_keys_to_skip = mask.numel() > 0 and mask.dim() > 0 and mask.shape[-1] > 1 and mask.stride(-1) != 0
-    try:
-        return PreparedMask(mask, _scan(mask, stream) if has_keys_to_skip else None, stream)
-    except OutOfMemoryError as cause:
-        raise torch.OutOfMemoryError(str(cause)) from cause
+    return PreparedMask(mask, _summary=_scan(mask, stream) if has_keys_to_skip else None, _stream=stream)
 
 
 def _state(mask: Tensor) -> object:

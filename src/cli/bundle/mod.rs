@@ -125,9 +125,9 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     if options.json {
         return output::print_json(&json!({
             "file": path.display().to_string(),
-            "shapes": bundle.shapes().len(),
-            "records": bundle.database().records().len(),
-            "kernels": bundle.listings().count(),
+            "shape_count": bundle.shapes().len(),
+            "record_count": bundle.database().records().len(),
+            "kernel_count": bundle.listings().count(),
         }));
     }
     output::print(format_args!("{} holds {}.", path.display(), contents(&bundle)))

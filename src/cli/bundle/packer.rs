@@ -10,10 +10,10 @@ use crate::{
     bundle::{Bundle, Shape, call},
     cli::output,
     db::{Choice, Database, Dispatcher, Record, Source},
-    error::{Error, Result},
+    error::Result,
     kernels::Config,
     problem::Problem,
-    tune::{Builder, Toolchain},
+    tune::{Builder, Toolchain, about},
 };
 
 /// The GPU to pick configs for, with its name if that is known.
@@ -108,7 +108,12 @@ impl<'a> Packer<'a> {
             ));
         }
         self.shapes.insert(Shape::new(name, destination.target.arch, problem, config));
-        record.into_iter().for_each(|record| self.records.insert(record.clone()));
+        // A near shape may borrow the shipped record of one that the user has tuned.
+        let displaces_own =
+            |record| self.records.rival_of(record).is_some_and(|held| self.user.contains(held));
+        if let Some(record) = record.filter(|&record| !displaces_own(record)) {
+            self.records.insert(record.clone());
+        }
         Ok(())
     }
 
@@ -147,8 +152,4 @@ impl<'a> Packer<'a> {
         }
         Ok(bundle)
     }
-}
-
-fn about(name: &str, cause: &Error) -> Error {
-    Error::new(cause.kind(), format!("{name}: {cause}"))
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::{
     error::{Result, error},
-    workload::Workload,
+    workload::{Causality, Workload},
 };
 
 /// Told apart with any kind of colour vision.
@@ -90,8 +90,8 @@ fn curve_labels(workload: &Workload) -> Vec<String> {
     let Workload { batch, heads, heads_kv, len_q, len_k, mask, .. } = *workload;
     let mut traits =
         vec![if heads == heads_kv { format!("{heads} heads") } else { format!("{heads}/{heads_kv} heads") }];
+    traits.extend(Causality(workload.causal).label().map(str::to_owned));
     let switches = [
-        (workload.causal, "causal"),
         (workload.softcap, "softcap"),
         (workload.dropout, "dropout"),
         (workload.deterministic, "deterministic"),

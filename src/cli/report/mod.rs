@@ -128,7 +128,7 @@ impl Section {
             let rate = output::teraflops(record.workload.flops(), record.time_us);
             rows.push(Row::of(record, &config, rate));
             points.push(Point { workload: record.workload, family: config.family().name(), rate });
-            gains.extend(gain(record));
+            gains.extend(record.gain());
             for (cause, &count) in &record.candidates.rejected {
                 *rejected.entry(cause).or_default() += u64::from(count);
             }
@@ -190,18 +190,14 @@ impl Row {
             config: config.to_string(),
             time: output::time(*time_us),
             rate: format!("{rate:.1}"),
-            gain: gain(record).map_or("-".to_owned(), |gain| format!("×{gain:.3}")),
-            gain_percent: gain(record).map_or(0.0, |gain| percent((gain - 1.0) / (FULL_GAIN - 1.0))),
+            gain: record.gain().map_or("-".to_owned(), |gain| format!("×{gain:.3}")),
+            gain_percent: record.gain().map_or(0.0, |gain| percent((gain - 1.0) / (FULL_GAIN - 1.0))),
             runner_up: runner_up_us
                 .map_or("-".to_owned(), |us| format!("{:+.1}%", 100.0 * (us / time_us - 1.0))),
             spread: candidates.spread_us.map(|[_, rest @ ..]| rest.map(place)),
             candidates: timed.into_iter().chain(rejected).collect::<Vec<_>>().join("; "),
         }
     }
-}
-
-fn gain(record: &Record) -> Option<f64> {
-    Some(record.default_us? / record.time_us)
 }
 
 /// A file may name causes that this release does not know.

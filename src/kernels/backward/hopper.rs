@@ -217,6 +217,10 @@ impl Family for HopperBackward {
         true
     }
 
+    fn is_fastest_at_scale(&self) -> bool {
+        true
+    }
+
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
         use Operand::{K, KGrad, OutGrad, Q, QGrad, V, VGrad};
         supports_operands(problem, target, &[Q, K, V, OutGrad, QGrad, KGrad, VGrad])?;

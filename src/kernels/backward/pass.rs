@@ -120,7 +120,11 @@ impl<'a> Call<'a> {
     ) -> Result<()> {
         let (problem, tiling) = (self.problem, deal.tiling);
         let tiles = tiling.tiles(problem);
-        ensure!(tiles < 1 << 27, Unsupported, "it has {tiles} tiles or more, which a launch cannot number");
+        ensure!(
+            tiles < 1 << 27,
+            Unsupported,
+            "it has {tiles} tiles or more, and backward takes under 2^27; split the batch"
+        );
         let splits = deal.splits(problem);
         let mut arguments = Arguments::for_scores(problem, tiling);
         arguments.schedule(

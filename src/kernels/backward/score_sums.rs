@@ -97,7 +97,7 @@ impl Sums {
         ensure!(
             blocks.max(steps) < 1 << 30,
             Unsupported,
-            "{:?} takes more tiles than a launch can number",
+            "{:?} takes more tiles than a launch can number; split the batch",
             self.role
         );
         // Delta is added to in place.

@@ -163,6 +163,14 @@ impl Family for Hopper {
         Knobs::ALL
     }
 
+    fn for_backward(&self) -> &'static dyn Family {
+        &super::backward::HopperBackward
+    }
+
+    fn is_fastest_at_scale(&self) -> bool {
+        true
+    }
+
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
         supports_operands(problem, target, &[Operand::Q, Operand::K, Operand::V, Operand::Out])
     }

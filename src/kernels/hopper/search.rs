@@ -28,6 +28,8 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     // More than two consumers have no registers to spare for a mask's values.
     let only_bits = |mask: Layout| mask.dtype == DType::Bool && scan && !problem.rules.key_lengths;
     let tallest = problem.mask.map_or(256, |mask| if only_bits(mask) { 192 } else { 128 });
+    // Nor for dropout's numbers.
+    let tallest = if problem.dropout > 0.0 { 128 } else { tallest };
     let time = |&&(block_q, _, row_time): &&TileSize| {
         let tiles = problem.batch() * problem.heads() * problem.len_q().div_ceil(block_q);
         u64::from(tiles.div_ceil(target.sm_count)) * u64::from(block_q) * row_time

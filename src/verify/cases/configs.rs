@@ -217,8 +217,12 @@ mod tests {
     #[test]
     fn a_shrunken_workload_keeps_its_kind() {
         let mask = "key-lengths+documents:12:min".parse().unwrap();
-        let workload =
-            Workload { heads_kv: 8, causal: true, mask, ..Workload::new(DType::F16, [9, 32, 8192, 72]) };
+        let workload = Workload {
+            heads_kv: 8,
+            causal: Some(Causal::TopLeft),
+            mask,
+            ..Workload::new(DType::F16, [9, 32, 8192, 72])
+        };
         let (large, small) =
             (workload.problem().unwrap(), shrunken(&workload).unwrap().inputs().unwrap().problem);
         assert!(small.rows() < 2000 && small.len_k() < 1000);

@@ -1,0 +1,114 @@
+//! Reads text and TOML, with errors that name the file and the line.
+
+use serde::de::DeserializeOwned;
+
+use crate::error::{Result, ensure, error, suggestion};
+
+/// Bytes as text. The error gives `name` and the line.
+pub fn as_utf8<'a>(bytes: &'a [u8], name: &str) -> Result<&'a str> {
+    str::from_utf8(bytes)
+        .map_err(|cause| error!(File, "{name}, line {}: not UTF-8 text", line_at(bytes, cause.valid_up_to())))
+}
+
+/// Reads TOML. An error gives `name` and the line, and suggests the near key for an unknown one.
+pub fn parse_toml<T: DeserializeOwned>(text: &str, name: &str) -> Result<T> {
+    let text = text.trim_start_matches('\u{feff}');
+    toml::from_str(text).map_err(|cause| {
+        let line = line_at(text.as_bytes(), cause.span().map_or(0, |span| span.start));
+        let hint = text.lines().nth(line - 1).and_then(pasting_hint).unwrap_or_default();
+        error!(File, "{name}, line {line}: {}{hint}", toml_complaint(&cause))
+    })
+}
+
+/// Text from a web page or a word processor has characters that only look like TOML's.
+fn pasting_hint(line: &str) -> Option<String> {
+    let is_space = |it: char| it.is_whitespace() && !it.is_ascii() || "\u{200b}\u{feff}".contains(it);
+    let odd = line.split('#').next()?.chars().find(|&it| is_space(it) || "‘’“”".contains(it))?;
+    let kind = if is_space(odd) { "space" } else { "quote" };
+    Some(format!("; the line has U+{:04X}, so type a plain {kind} there", u32::from(odd)))
+}
+
+pub fn toml_complaint(cause: &toml::de::Error) -> String {
+    let message = cause.message().trim_end();
+    // Serde quotes the unknown key, then every known one.
+    let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+    match quoted.split_first() {
+        Some((key, known)) if message.starts_with("unknown field") => {
+            format!("unknown key `{key}`; {}", suggestion(key, known))
+        }
+        _ => message
+            .replace("expected u32", "expected a whole number")
+            .replace("expected f64", "expected a number"),
+    }
+}
+
+/// Like [`parse_toml`], where a format other than `known` is the error whatever else is wrong.
+pub fn parse_versioned<T: DeserializeOwned>(
+    text: &str,
+    name: &str,
+    known: u32,
+    format_of: impl Fn(&T) -> u32,
+) -> Result<T> {
+    let document = parse_toml(text, name);
+    if !document.as_ref().is_ok_and(|document| format_of(document) == known) {
+        check_format(text, name, known)?;
+    }
+    document
+}
+
+/// Refuses a TOML document whose `format` is not `known`. A later format may have keys that this
+/// release does not know, so this reads no other.
+pub fn check_format(text: &str, name: &str, known: u32) -> Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Header {
+        format: u32,
+    }
+    let Header { format } = parse_toml(text, name)?;
+    ensure!(
+        format <= known,
+        File,
+        "{name} has format {format}, and this release reads {known}; upgrade sdpa-tune"
+    );
+    ensure!(format == known, File, "{name} has format {format}, which no release writes; expected {known}");
+    Ok(())
+}
+
+pub fn line_at(bytes: &[u8], offset: usize) -> usize {
+    1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+}
+
+/// `#[serde(with = "as_text")]` stores a value as its `Display` and `FromStr` spell it.
+pub mod as_text {
+    use std::{fmt::Display, str::FromStr};
+
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(value)
+    }
+
+    pub fn deserialize<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<T, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn characters_that_only_look_right_are_named() {
+        for (line, ending) in [
+            ("b\u{a0}= 1", "U+00A0, so type a plain space there"),
+            ("b = “1”", "U+201C, so type a plain quote there"),
+            ("b = '1' # “one”", "expected a whole number"),
+        ] {
+            let read =
+                parse_toml::<std::collections::HashMap<String, u32>>(&format!("a = 1\n{line}"), "mine");
+            let message = read.unwrap_err().to_string();
+            assert!(message.starts_with("mine, line 2") && message.ends_with(ending), "{message}");
+        }
+    }
+}

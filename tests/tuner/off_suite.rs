@@ -1,0 +1,111 @@
+//! How well the default suite's records serve shapes that it does not have.
+
+use std::{env, fs, iter};
+
+use sdpa_tune::{
+    Causal, DType,
+    internals::{
+        arch::{Arch, Target},
+        db::{Database, Dispatcher, Machine, Record, Source},
+        kernels,
+        workload::{Workload, suite},
+    },
+};
+
+use crate::sandbox::{Sandbox, finish};
+
+/// The two that most models have, and then as many others. The suite lacks some of those.
+const HEAD_DIMS: [[u32; 12]; 2] = [
+    [64, 64, 64, 64, 64, 64, 128, 128, 128, 128, 128, 128],
+    [16, 32, 40, 48, 72, 80, 96, 112, 160, 192, 224, 256],
+];
+
+/// Half are plain forward calls. The others decode, train, have a mask tensor or are in fp32.
+fn draw(random: &mut fastrand::Rng) -> Workload {
+    let between =
+        |random: &mut fastrand::Rng, low: f64, high: f64| (low * (high / low).powf(random.f64())) as u32;
+    let (kind, length) = (random.u32(..10), between(random, 200.0, 16000.0));
+    let batch = between(random, 4000.0, 32000.0).div_ceil(length);
+    let (heads, is_usual) = (4 * random.u32(2..=8), kind >= 5 || random.bool());
+    let head_dim = random.choice(HEAD_DIMS[usize::from(!is_usual)]).unwrap();
+    let dtype = if kind == 9 { DType::F32 } else { random.choice([DType::Bf16, DType::F16]).unwrap() };
+    let plain = Workload {
+        heads_kv: heads / random.choice([1, 4]).unwrap(),
+        ..Workload::new(dtype, [batch, heads, length, head_dim])
+    };
+    let causal = random.bool().then_some(Causal::TopLeft);
+    match kind {
+        5 => Workload { batch: between(random, 1.0, 64.0), len_q: 1, len_k: length.max(512), ..plain },
+        6 | 7 => Workload { backward: true, causal, ..plain },
+        8 => {
+            let mask = random.choice(["padding", "documents:5", "causal-tensor:min"]).unwrap();
+            Workload { mask: mask.parse().unwrap(), ..plain }
+        }
+        _ => Workload { causal, ..plain },
+    }
+}
+
+fn shapes(count: usize) -> Vec<Workload> {
+    let seed = env::var("SDPA_TUNE_TEST_SEED").map_or(0, |seed| seed.parse().unwrap());
+    let (mut random, suite) = (fastrand::Rng::with_seed(seed), suite::load("default").unwrap());
+    iter::repeat_with(|| draw(&mut random)).filter(|it| !suite.contains(it)).take(count).collect()
+}
+
+pub fn most_shapes_have_a_neighbour_in_the_default_suite() {
+    let target = Target::typical(Arch::SM_90);
+    // Lookup goes by shapes and configs, and reads no time.
+    let untimed = |workload: Workload| Record {
+        workload,
+        config: (&kernels::default_config(&workload.problem().unwrap(), &target).unwrap()).into(),
+        time_us: 1.0,
+        runner_up_us: None,
+        default_us: None,
+        candidates: Default::default(),
+        measured_on: Machine::new("none", target, "none"),
+    };
+    let records: Database = suite::load("default").unwrap().into_iter().map(untimed).collect();
+    let dispatcher = Dispatcher::new(target, None, [(Source::Shipped, &records)]);
+    let source = |it: &Workload| dispatcher.lookup(&it.problem().unwrap(), None).unwrap().origin.source();
+    let alone: Vec<_> =
+        shapes(500).iter().filter(|it| source(it) == Source::RuleOfThumb).map(Workload::to_string).collect();
+    assert!(alone.len() <= 100, "{} of 500 have none:\n{}", alone.len(), alone.join("\n"));
+}
+
+/// Dispatch has the shipped records, and those in `SDPA_TUNE_DB`.
+pub fn lookup_lands_near_tuning(_: Target) {
+    let sandbox = Sandbox::new();
+    let write_suite = |file: &str, shapes: &[Workload]| {
+        let tables = shapes.iter().map(|it| format!("[[problem]]\n{}", toml::to_string(it).unwrap()));
+        fs::write(sandbox.path(file), tables.collect::<String>()).unwrap();
+    };
+    let shapes = shapes(20);
+    write_suite("all.toml", &shapes);
+    let tuned = finish(&mut sandbox.command("--suite all.toml --db tuned.toml")).succeeded();
+    let machine = sandbox.records("tuned.toml").remove(0).measured_on;
+    let user = Database::of_user(None).unwrap();
+    let databases = [(Source::User, &user), (Source::Shipped, Database::shipped().unwrap())];
+    let dispatcher = Dispatcher::new(machine.target(), Some(&machine.gpu), databases);
+
+    let behind = |(index, shape): (usize, &Workload)| {
+        let choice = dispatcher.lookup(&shape.problem().unwrap(), None).unwrap();
+        let configs = [choice.config.to_string(), tuned.winner(index).to_owned()];
+        // Afresh and side by side, as a winner's own time has had luck on its side.
+        write_suite("one.toml", &[*shape]);
+        let mut command = sandbox.command("--suite one.toml");
+        let race = finish(command.args(configs.iter().flat_map(|config| ["--config", config]))).succeeded();
+        let [ours, best] = configs.each_ref().map(|it| race.candidate(0, it)["final_us"].as_f64().unwrap());
+        eprintln!(
+            "{shape}: {:.3}\n  {}, from {}\n  {} won",
+            ours / best,
+            configs[0],
+            choice.origin,
+            configs[1]
+        );
+        ours / best
+    };
+    let ratios: Vec<_> = shapes.iter().enumerate().map(behind).collect();
+    let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+    let worst = ratios.into_iter().fold(0.0, f64::max);
+    eprintln!("lookup takes {mean:.3} of the tuned time, and at worst {worst:.3}");
+    assert!(mean <= 1.04 && worst <= 1.12);
+}
