@@ -1,15 +1,17 @@
 """An attention back end for Hugging Face `transformers` 5. Grouped keys and values arrive uncopied."""
 
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from sdpa_tune._errors import UnsupportedError
 from sdpa_tune.torch import PreparedMask, attention, prepare_mask, scaled_dot_product_attention
-from sdpa_tune.torch._tracing import is_plain
+from sdpa_tune.torch._tracing import constant_while_compiling, is_plain
 
 __all__ = ["register"]
 
@@ -29,9 +31,35 @@ def register() -> str:
     return _NAME
 
 
+@constant_while_compiling
+def _is_written_for_sdpa(config: type) -> bool:
+    """Only then does a model take boolean masks, and say truly which of its layers are causal.
+
+    Any other is served as its eager attention is: its masks are added to the scores, and hold every rule.
+    """
+    return _all_models_support_sdpa(config)
+
+
+@cache
+def _all_models_support_sdpa(config: type) -> bool:
+    package = config.__module__.rpartition(".")[0]
+    # A tower's config may have no model class of its own.
+    models = [it for it in _subclasses(PreTrainedModel) if it.config_class is config] or [
+        it for it in _subclasses(PreTrainedModel) if package and it.__module__.startswith(f"{package}.")
+    ]
+    return bool(models) and all(model._supports_sdpa for model in models)
+
+
+def _subclasses(base: Any) -> Iterator[Any]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
 def _mask(*arguments: Any, **keywords: Any) -> Tensor | None:
-    """The boolean mask, scanned once for all layers. It stays a tensor, as models slice and combine it."""
-    mask: Tensor | None = sdpa_mask(*arguments, **keywords)
+    """The mask, scanned once for all layers. It stays a tensor, as models slice and combine it."""
+    make = sdpa_mask if _is_written_for_sdpa(type(keywords.get("config"))) else eager_mask
+    mask: Tensor | None = make(*arguments, **keywords)
     # An inference tensor would not show that a model had changed it.
     if mask is not None and is_plain(mask) and mask.shape[-2] > 1 and not mask.is_inference():
         vars(mask)["_sdpa_tune_prepared"] = prepare_mask(mask.detach())
@@ -55,7 +83,6 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
     softcap: float | None = None,
     position_bias: Tensor | None = None,
     s_aux: Tensor | None = None,
@@ -69,16 +96,11 @@ def _attention(
                 f"{type(module).__name__} passes `{name}`; use another attn_implementation"
             )
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    # A mask holds all the rules. With none, one query continues a cache, and several start it.
-    options: dict[str, Any] = {"scale": scaling, "enable_gqa": query.shape[1] > 1}
+    causal = causal and _is_written_for_sdpa(type(getattr(module, "config", None)))
+    # A mask holds all the rules, windows too. With none, one query continues a cache, and several start it.
+    causal = causal and attention_mask is None and query.shape[2] > 1
+    options: dict[str, Any] = {"is_causal": causal, "scale": scaling, "enable_gqa": query.shape[1] > 1}
     extras: dict[str, Any] = {} if softcap is None else {"softcap": softcap}
-    if attention_mask is None:
-        if causal and query.shape[2] > 1:
-            options["is_causal"] = True
-        if sliding_window and key.shape[2] > sliding_window:
-            extras["window"] = (sliding_window - 1, sliding_window - 1)
-            if causal and query.shape[2] == 1:
-                extras |= {"is_causal": True, "causal_corner": "bottom_right"}
     mask = _prepared(attention_mask) if position_bias is None else _biased(attention_mask, position_bias)
 
     weights = None

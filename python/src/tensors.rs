@@ -29,6 +29,11 @@ pub fn first_match<'py>(
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
     let (mut places, mut given) = (0_u32, Vec::with_capacity(tensors.len()));
     for (place, tensor) in tensors.iter().enumerate().filter(|(_, tensor)| !tensor.is_none()) {
+        // PyTorch's guard asks for its sizes, and lets the C++ exception end the process.
+        let is_nested = tensor.getattr(intern!(tensors.py(), "is_nested"));
+        if is_nested.and_then(|it| it.is_truthy()).unwrap_or(true) {
+            return Ok(None);
+        }
         places |= 1 << place;
         given.push(tensor);
     }

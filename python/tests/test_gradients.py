@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.attention.bias import causal_lower_right
 
 from sdpa_tune import InvalidInputError, UnsupportedError
 from sdpa_tune.torch import attention, kernel_family, prepare_mask, scaled_dot_product_attention
@@ -114,6 +115,24 @@ def test_empty_sizes_have_zero_gradients(empty: str) -> None:
     assert all(torch.equal(grad, torch.zeros_like(it)) for grad, it in zip(grads, tensors, strict=True))
 
 
+def test_no_heads_give_weights_of_zero() -> None:
+    torch.full((2, 9, 14), torch.nan, device=DEVICE)
+    q, k, v = (it[:, :0] for it in small())
+    _, weights = attention(q, k, v, return_weights="averaged")
+    assert torch.equal(weights, torch.zeros(2, 9, 14, device=DEVICE))
+
+
+def test_key_lengths_past_32_bits_hide_nothing() -> None:
+    tensors, lengths = small(), torch.tensor([1 << 32, (1 << 63) - 1], device=DEVICE)
+    assert_same(attention(*tensors, key_lengths=lengths), plain(FP32, *tensors))
+
+
+def test_a_square_causal_bias_keeps_its_corner_under_key_lengths() -> None:
+    tensors, lengths = small(len_k=9), torch.tensor([9, 5], device=DEVICE)
+    expected = plain(FP32, *tensors, is_causal=True, causal_corner="bottom_right", key_lengths=lengths)
+    assert_same(attention(*tensors, causal_lower_right(9, 9), key_lengths=lengths), expected)
+
+
 def test_no_keys_give_an_lse_of_minus_infinity() -> None:
     out, lse, weights = attention(*small(len_k=0), return_lse=True, return_weights="averaged")
     assert not out.any()
@@ -217,6 +236,15 @@ def test_a_mask_from_inference_mode() -> None:
             for it in (attention(*tensors, mask), plain(FP32, *tensors, mask))
         )
     )
+
+
+def test_a_mask_from_inference_mode_is_saved_unexpanded() -> None:
+    with torch.inference_mode():
+        mask = (torch.rand(2, 1, 1, 14, device=DEVICE) < 0.7).expand(2, 3, 9, 14)
+    out = attention(*small(), mask)
+    saved = out.grad_fn.saved_tensors[3]  # type: ignore[union-attr]
+    assert torch.equal(saved, mask)
+    assert saved.untyped_storage().nbytes() == 2 * 14
 
 
 def test_a_second_derivative_is_an_error() -> None:

@@ -6,7 +6,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pytest
 import torch
@@ -14,16 +13,12 @@ from torch import Tensor
 
 from sdpa_tune.torch import _calls, _devices, scaled_dot_product_attention
 from support import (
-    BF16,
     DEVICE,
-    FP16,
     assert_right,
     check,
-    embedded,
     every_regime,
     inputs,
     needs_gpu,
-    stored_as,
 )
 
 pytestmark = needs_gpu
@@ -111,30 +106,6 @@ def test_a_replay_sees_new_contents(regime: str, cold: bool, masked: bool) -> No
         out.fill_(torch.nan)
         graph.replay()
         assert_right(out, q, k, v, mask, is_causal=not masked)
-
-
-@pytest.mark.parametrize("change", ["scale", "causal", "strides", "alignment", "dtype", "mask dtype"])
-def test_calls_that_differ_in_one_thing(change: str) -> None:
-    q, k, v = inputs("long")
-    keep = torch.rand(q.shape[-2], k.shape[-2], device=DEVICE) < 0.5
-    first: list[Any] = [q, k, v, keep if change == "mask dtype" else None]
-    others: dict[str, list[Any]] = {
-        "strides": [q, stored_as(k, (0, 2, 1, 3)), v],
-        "alignment": [q, embedded(k, k.stride(), 1), v],
-        "dtype": [tensor.to(FP16) for tensor in (q, k, v)],
-        "mask dtype": [q, k, v, keep.to(BF16)],
-    }
-    before = check(*first)
-    check(*others.get(change, first), scale=0.3 if change == "scale" else None, is_causal=change == "causal")
-    assert torch.equal(check(*first), before)
-
-
-def test_a_growing_cache_keeps_few_plans(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(_calls, "MAX_CALLS", 8)
-    q, k, v = inputs("decode")
-    for length in [1, 2, 17, *range(2000, 2020)]:
-        check(q, k[:, :, :length], v[:, :, :length])
-    assert len(_calls._planned) <= 8
 
 
 def test_import_then_fork() -> None:

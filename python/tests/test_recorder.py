@@ -68,7 +68,9 @@ def test_the_tuner_reads_what_is_recorded(suite: Path) -> None:
         PLAIN | {"causal": True, "dropout": True},
         PLAIN | {"causal": True, "dropout": True, "backward": True},
         PLAIN | {"mask": "window:3:1+key-lengths", "softcap": True},
-        PLAIN | {"dtype": "bf16", "kv_dtype": "e4m3", "heads_kv": 1, "len_q": 1, "len_k": 128},
+        PLAIN
+        | {"dtype": "bf16", "kv_dtype": "e4m3", "heads_kv": 1, "len_q": 1, "len_k": 128}
+        | {"causal": "bottom-right"},
     ]
     # Every problem is read and dispatched. An absent GPU and a shard keep the rest to one compile.
     absent = "sm_86" if DEVICE == "cuda" and torch.cuda.get_device_capability() == (8, 0) else "sm_80"
@@ -102,6 +104,12 @@ MASKS: dict[str, Callable[[], Tensor]] = {
 def test_a_mask_is_recorded_as_the_pattern_most_like_it(spelling: str, suite: Path) -> None:
     attention(*small(len_q=100, len_k=100), MASKS[spelling]())
     assert [problem["mask"] for problem in problems(suite)] == [spelling]
+
+
+def test_only_a_float_mask_for_each_head_is_a_bias(suite: Path) -> None:
+    attention(*small(len_q=100, len_k=100), normal(100, 100, dtype=FP32))
+    attention(*small(len_q=100, len_k=100), ones().tril().float().log().repeat(3, 1, 1))
+    assert [problem["mask"] for problem in problems(suite)] == ["random:additive", "bias"]
 
 
 def test_a_growing_cache_is_bucketed(suite: Path) -> None:

@@ -15,7 +15,21 @@ from torch.utils.flop_counter import FlopCounterMode
 from sdpa_tune import InvalidInputError, UnsupportedError
 from sdpa_tune.torch import _calls, _checks, attention
 from sdpa_tune.torch import scaled_dot_product_attention as sdpa
-from support import BF16, DEVICE, FP32, assert_same, check_training, embedded, normal, plain, small, stored_as
+from support import (
+    BF16,
+    DEVICE,
+    FP16,
+    FP32,
+    assert_same,
+    check,
+    check_training,
+    embedded,
+    inputs,
+    normal,
+    plain,
+    small,
+    stored_as,
+)
 
 
 class Subclass(Tensor):
@@ -78,6 +92,23 @@ def test_refusals_stand() -> None:
         sdpa(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
 
 
+FORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    "nested": lambda it: torch.nested.nested_tensor(list(it)),
+    "jagged": lambda it: torch.nested.nested_tensor(list(it), layout=torch.jagged),
+    "sparse": Tensor.to_sparse,
+    "compressed": Tensor.to_sparse_csr,
+    "mkldnn": lambda it: it.cpu().to_mkldnn(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("form", FORMS)
+def test_a_tensor_with_no_sizes_or_strides_is_refused(form: str) -> None:
+    q, k, v = small()
+    with pytest.raises(UnsupportedError, match="a tensor is"):
+        sdpa(q, FORMS[form](k.detach()), v)
+
+
 def test_gradients_are_tracked_only_where_asked() -> None:
     for _ in range(2):
         with torch.no_grad():
@@ -122,3 +153,34 @@ def test_no_tensor_is_kept_alive() -> None:
         assert all(reference() is None for reference in references)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("change", ["scale", "causal", "strides", "alignment", "dtype", "mask dtype"])
+def test_calls_that_differ_in_one_thing(change: str) -> None:
+    q, k, v = inputs("long")
+    keep = torch.rand(q.shape[-2], k.shape[-2], device=DEVICE) < 0.5
+    first: list[Any] = [q, k, v, keep if change == "mask dtype" else None]
+    others: dict[str, list[Any]] = {
+        "strides": [q, stored_as(k, (0, 2, 1, 3)), v],
+        "alignment": [q, embedded(k, k.stride(), 1), v],
+        "dtype": [tensor.to(FP16) for tensor in (q, k, v)],
+        "mask dtype": [q, k, v, keep.to(BF16)],
+    }
+    before = check(*first)
+    check(*others.get(change, first), scale=0.3 if change == "scale" else None, is_causal=change == "causal")
+    assert torch.equal(check(*first), before)
+
+
+def test_a_growing_cache_keeps_few_plans(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(_calls, "MAX_CALLS", 8)
+    q, k, v = inputs("decode")
+    for length in [1, 2, 17, *range(2000, 2020)]:
+        check(q, k[:, :, :length], v[:, :, :length])
+    assert len(_calls._planned) <= 8
+
+
+def test_dropout_leaves_no_trace_in_the_calls_around_it() -> None:
+    tensors = small()
+    before, dropped, after = (sdpa(*tensors, dropout_p=rate) for rate in (0.0, 0.5, 0.0))
+    assert torch.equal(before, after)
+    assert not torch.allclose(before, dropped)

@@ -1,6 +1,7 @@
 """The back end for `transformers`, beside each model's own eager attention."""
 
 import copy
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -40,14 +41,19 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "experts_implementation": "eager",
     },
 }
+ENCODER = {key: value for key, value in DECODER.items() if key not in ("head_dim", "num_key_value_heads")}
+OTHERS: dict[str, dict[str, Any]] = {
+    "bloom": {"vocab_size": 64, "hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
+    "splinter": ENCODER,
+    "olmoe": ENCODER
+    | {"sliding_window": 5, "num_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "eager"},
+}
 
 
-def models(kind: str) -> list[Any]:
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
+def models(kind: str, maker: Any = transformers.AutoModelForCausalLM) -> list[Any]:
+    config = transformers.AutoConfig.for_model(kind, **(CONFIGS | OTHERS)[kind])
     ours, eager = (
-        transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation=name).to(
-            DEVICE
-        )
+        maker.from_config(copy.deepcopy(config), attn_implementation=name).to(DEVICE)
         for name in (register(), "eager")
     )
     ours.load_state_dict(eager.state_dict())
@@ -106,17 +112,22 @@ def test_a_compiled_model() -> None:
     assert stats().served == 2
 
 
+@pytest.mark.parametrize("padding", [0, 4])
+@pytest.mark.parametrize("kind", ["bloom", "splinter"])
+def test_a_model_that_is_not_written_for_sdpa(kind: str, padding: int) -> None:
+    """The first adds the mask to its own scores. The second does not say that it is not causal."""
+    (tokens, real), (ours, eager) = batch(padding), models(kind, transformers.AutoModel)
+    assert_same(*(it.eval()(tokens, attention_mask=real).last_hidden_state[real] for it in (ours, eager)))
+
+
+def test_a_window_in_the_config_alone_is_no_rule() -> None:
+    tokens, _ = batch(0)
+    assert_same(*(model(tokens).logits for model in models("olmoe")))
+
+
 def call(*tensors: Tensor | None, **keywords: Any) -> Any:
-    return transformers.AttentionInterface()[register()](torch.nn.Module(), *tensors, **keywords)[
-        0
-    ].transpose(1, 2)
-
-
-@pytest.mark.parametrize(("len_q", "is_causal"), [(14, True), (1, True), (14, False)])
-def test_a_window_with_no_mask(len_q: int, is_causal: bool) -> None:
-    tensors = small(len_q=len_q)
-    expected = plain(FP32, *tensors, window=(4, 4), is_causal=is_causal, causal_corner="bottom_right")
-    assert_same(call(*tensors, None, sliding_window=5, is_causal=is_causal), expected)
+    layer = SimpleNamespace(config=transformers.LlamaConfig())
+    return transformers.AttentionInterface()[register()](layer, *tensors, **keywords)[0].transpose(1, 2)
 
 
 def test_a_position_bias_joins_the_mask() -> None:

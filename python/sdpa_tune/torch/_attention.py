@@ -121,7 +121,8 @@ def attention(
     Args:
         causal_corner: where the diagonal of `is_causal` starts. From `"bottom_right"`, the last query sees
             every key, as when queries continue a cache.
-        window: how many keys before and after its diagonal a query sees, besides the one on it.
+        window: how many keys before and after its diagonal a query sees, besides the one on it. With
+            `is_causal`, it sees none after.
         key_lengths: how many keys each batch entry has: int32 or int64 on the query's device, with the
             dimensions before the heads. Keys and values past that may hold anything.
         softcap: replaces each scaled score `s` by `softcap * tanh(s / softcap)`, before the mask.
@@ -144,7 +145,7 @@ def attention(
         raise InvalidInputError(f"causal_corner is {causal_corner!r}, which needs is_causal=True")
     if return_weights not in (None, "per_head", "averaged"):
         raise InvalidInputError(f"return_weights is {return_weights!r}; give 'per_head', 'averaged' or None")
-    mask, summary, causal = _read_mask(attn_mask, is_causal, causal_corner)
+    mask, summary, causal = _read_mask(attn_mask, is_causal, causal_corner, key_lengths is not None)
     reason = _checks.obstacle(query, key, value, mask)
     if reason is None and key_lengths is not None:
         reason = _checks.form_obstacle("key_lengths", key_lengths)
@@ -173,14 +174,16 @@ def attention(
     return (out, *more) if more else out
 
 
-def _read_mask(mask: Any, is_causal: bool, corner: str) -> tuple[Tensor | None, Tensor | None, str | None]:
+def _read_mask(
+    mask: Any, is_causal: bool, corner: str, has_key_lengths: bool = False
+) -> tuple[Tensor | None, Tensor | None, str | None]:
     """The mask tensor, its summary and the causal corner."""
     causal = corner if is_causal else None
     if mask is None or type(mask) is Tensor:
         return mask, None, causal
     if type(mask) is PreparedMask:
         return (*mask._open(), causal)
-    implied = corner_of_bias(mask, is_causal)
+    implied = corner_of_bias(mask, is_causal, has_key_lengths)
     return (mask, None, causal) if implied is None else (None, None, implied)
 
 

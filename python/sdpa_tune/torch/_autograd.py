@@ -124,4 +124,7 @@ class SdpaTuneAttentionGradients(_ReverseOnly):
 
 def _savable(tensor: Tensor | None) -> Tensor | None:
     """A mask that a model cached under `inference_mode` may come back in training."""
-    return tensor.clone() if tensor is not None and tensor.is_inference() else tensor
+    if tensor is None or not tensor.is_inference():
+        return tensor
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return distinct.clone().expand(tensor.shape)

@@ -42,8 +42,8 @@ _installed = ExitStack()
 class Patch:
     """What `patch` returns. Call `undo`, or use it as a context manager."""
 
-    def __init__(self, always: bool) -> None:
-        self._always = always
+    def __init__(self, *, _always: bool) -> None:
+        self._always = _always
 
     def undo(self) -> None:
         """Gives attention back to PyTorch, unless another patch is in place. A second call does nothing."""
@@ -71,7 +71,7 @@ def patch(*, always: bool = False) -> Patch:
             `sdpa_kernel(SDPBackend.MATH)`. Of nested patches, the latest decides.
     """
     with _lock:
-        _patches.append(made := Patch(always))
+        _patches.append(made := Patch(_always=always))
         _reinstall()
     return made
 

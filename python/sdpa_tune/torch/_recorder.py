@@ -18,6 +18,7 @@ DTYPES = {
     "torch.float8_e4m3fn": "e4m3",
     "torch.float8_e5m2": "e5m2",
 }
+CORNERS = {None: False, "top_left": True, "bottom_right": "bottom-right"}
 SAMPLED_ROWS = 64
 
 
@@ -48,16 +49,12 @@ def record_to(path: Path) -> None:
 
 def _spelled(description: Description, pattern: str | None) -> Problem:
     batch, heads, len_q, head_dim = description.q_shape
-    # A suite's diagonal starts at the top left, from where a few queries would see only a few keys.
-    # On a long cache they see all of it, or all of their window.
-    len_k, causal, window = description.len_k, description.causal is not None, description.window
-    if description.causal == "bottom_right" and len_k >= 2 * len_q:
-        len_k, causal, window = min(len_k, len_q + window[0]) if window else len_k, False, None
+    window = description.window
     rules = [f"window:{window[0]}:{window[1]}" if window else None, "key-lengths" * description.key_lengths]
     optional = {
         "kv_dtype": description.lowp_kv and DTYPES[description.lowp_kv[0]],
         "mask": "+".join(part for part in (*rules, pattern) if part),
-        "causal": causal,
+        "causal": CORNERS[description.causal],
         "softcap": description.softcap is not None,
         "dropout": description.dropout > 0,
         "backward": description.backward,
@@ -69,7 +66,7 @@ def _spelled(description: Description, pattern: str | None) -> Problem:
         "heads": heads,
         "heads_kv": max(description.heads_kv),
         "len_q": len_q,
-        "len_k": len_k,
+        "len_k": description.len_k,
         "head_dim": max(head_dim, 1),
         "head_dim_v": max(description.head_dim_v, 1),
     } | {key: value for key, value in optional.items() if value}
@@ -80,6 +77,9 @@ def _pattern(description: Description, mask: Tensor) -> str:
     (batch, _, len_q, _), len_k = description.q_shape, description.len_k
     strides = description.layouts[MASK][0]
     is_boolean = mask.dtype == torch.bool
+    # Lookup takes every float mask that differs between heads for a bias, and no other.
+    if not is_boolean and strides[1] and description.q_shape[1] > 1:
+        return "bias"
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         return ("random" if strides[2] else "padding") + ("" if is_boolean else ":additive")
     step = -(-len_q // SAMPLED_ROWS)
@@ -90,7 +90,7 @@ def _pattern(description: Description, mask: Tensor) -> str:
     if not is_boolean:
         seen = values > (-65504 if mask.dtype == torch.float16 else -9.9e8)
         if values[seen].any():
-            return "bias"
+            return ("random" if strides[2] else "padding") + ":additive"
         fill = ":min" if values[~seen].isfinite().any() else ":additive"
     ahead = torch.arange(len_k, device="cpu") - rows - max(len_k - len_q, 0)
     if strides[2] == 0:
