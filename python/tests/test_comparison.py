@@ -1,4 +1,4 @@
-"""benches/compare.py. Without a GPU, all but its clocks."""
+"""The programs in benches/. Without a GPU, all but their clocks."""
 
 import json
 import subprocess
@@ -18,6 +18,7 @@ BENCHES = Path(__file__).parents[2] / "benches"
 sys.path.append(str(BENCHES))
 
 import contest  # noqa: E402
+import features  # noqa: E402
 import timing  # noqa: E402
 from results import DEFAULT, FLEX, OURS, WRONG, Line, Results  # noqa: E402
 from workloads import GROUPS, Mask, Workload  # noqa: E402
@@ -122,6 +123,16 @@ def test_bad_arguments(arguments: list[str], words: str) -> None:
     done = compare(*arguments)
     assert done.returncode == 2
     assert words in done.stderr
+
+
+@pytest.mark.parametrize("case", features.CASES)
+def test_a_feature_is_timed_beside_its_like(case: str) -> None:
+    make, _ = features.CASES[case]
+    measure, *others = (call() for call in make(DEVICE, 50).values())
+    for results in others:
+        errors = [(a - b).float().norm() / b.float().norm() for a, b in zip(results, measure, strict=True)]
+        # Only the static cache's contenders see different keys.
+        assert (max(errors) < 0.1) != case.startswith("static-cache")
 
 
 @needs_gpu
