@@ -32,22 +32,24 @@ def register() -> str:
 
 
 @constant_while_compiling
-def _is_written_for_sdpa(config: type) -> bool:
-    """Only then does a model take boolean masks, and say truly which of its layers are causal.
+def _supports_sdpa(config: type) -> bool | None:
+    """Whether the models of a config take boolean masks, and say truly which of their layers are causal.
 
-    Any other is served as its eager attention is: its masks are added to the scores, and hold every rule.
+    One that does not is served as its eager attention is: its masks are added to the scores, and hold
+    every rule. None if the models differ, or are unknown.
     """
-    return _all_models_support_sdpa(config)
+    answers = _answers_of_models(config)
+    return all(answers) if len(answers) == 1 else None
 
 
 @cache
-def _all_models_support_sdpa(config: type) -> bool:
+def _answers_of_models(config: type) -> set[bool]:
     package = config.__module__.rpartition(".")[0]
     # A tower's config may have no model class of its own.
     models = [it for it in _subclasses(PreTrainedModel) if it.config_class is config] or [
         it for it in _subclasses(PreTrainedModel) if package and it.__module__.startswith(f"{package}.")
     ]
-    return bool(models) and all(model._supports_sdpa for model in models)
+    return {bool(model._supports_sdpa) for model in models}
 
 
 def _subclasses(base: Any) -> Iterator[Any]:
@@ -58,7 +60,7 @@ def _subclasses(base: Any) -> Iterator[Any]:
 
 def _mask(*arguments: Any, **keywords: Any) -> Tensor | None:
     """The mask, scanned once for all layers. It stays a tensor, as models slice and combine it."""
-    make = sdpa_mask if _is_written_for_sdpa(type(keywords.get("config"))) else eager_mask
+    make = sdpa_mask if _supports_sdpa(type(keywords.get("config"))) else eager_mask
     mask: Tensor | None = make(*arguments, **keywords)
     # An inference tensor would not show that a model had changed it.
     if mask is not None and is_plain(mask) and mask.shape[-2] > 1 and not mask.is_inference():
@@ -96,7 +98,7 @@ def _attention(
                 f"{type(module).__name__} passes `{name}`; use another attn_implementation"
             )
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    causal = causal and _is_written_for_sdpa(type(getattr(module, "config", None)))
+    causal = causal and _supports_sdpa(type(getattr(module, "config", None))) is not False
     # A mask holds all the rules, windows too. With none, one query continues a cache, and several start it.
     causal = causal and attention_mask is None and query.shape[2] > 1
     options: dict[str, Any] = {"is_causal": causal, "scale": scaling, "enable_gqa": query.shape[1] > 1}

@@ -1,7 +1,6 @@
 """The back end for `transformers`, beside each model's own eager attention."""
 
 import copy
-from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -126,7 +125,7 @@ def test_a_window_in_the_config_alone_is_no_rule() -> None:
 
 
 def call(*tensors: Tensor | None, **keywords: Any) -> Any:
-    layer = SimpleNamespace(config=transformers.LlamaConfig())
+    layer = torch.nn.Module()
     return transformers.AttentionInterface()[register()](layer, *tensors, **keywords)[0].transpose(1, 2)
 
 

@@ -51,7 +51,7 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "configs")]
     exhaustive: bool,
 
-    /// Race only this config, as in "hopper block_q=128 block_k=128 pingpong", the default and dispatch's; may be repeated
+    /// Race only this config, as in "hopper block_q=128 pingpong", the default and dispatch's; may be repeated
     #[arg(long = "config", value_name = "CONFIG")]
     pub configs: Vec<Config>,
 
