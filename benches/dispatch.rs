@@ -25,7 +25,7 @@ type Outcome = Result<(), Box<dyn std::error::Error>>;
 /// Far fewer launches than the driver's queue holds: a full queue would time the GPU.
 const BURST: u64 = 128;
 
-/// 288 records with the rule of thumb's configs. Their times are placeholders that lookup ignores.
+/// 288 records with the rule of thumb's configs.
 fn made_up_database(target: Target) -> sdpa_tune::Result<Database> {
     let mut database = Database::default();
     for (dtype, causal) in [DType::F16, DType::Bf16]
@@ -37,17 +37,8 @@ fn made_up_database(target: Target) -> sdpa_tune::Result<Database> {
                 [1, 4, 16].into_iter().flat_map(|batch| (8..16).map(move |log| (batch, 1 << log)))
             {
                 let workload = Workload { causal, ..Workload::new(dtype, [batch, 16, length, head_dim]) };
-                let config = (&kernels::default_config(&workload.problem()?, &target)?).into();
-                let measured_on = Machine::new("none", target, "none");
-                database.insert(Record {
-                    workload,
-                    config,
-                    time_us: 1.0,
-                    runner_up_us: None,
-                    default_us: None,
-                    candidates: Default::default(),
-                    measured_on,
-                });
+                let config = kernels::default_config(&workload.problem()?, &target)?;
+                database.insert(Record::placeholder(workload, &config, Machine::new("none", target, "none")));
             }
         }
     }

@@ -36,6 +36,11 @@ impl Error {
         Self { kind, message: message.into() }
     }
 
+    /// The same error, after what it arose on.
+    pub(crate) fn about(&self, subject: impl std::fmt::Display) -> Self {
+        Self::new(self.kind, format!("{subject}: {self}"))
+    }
+
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         self.kind

@@ -53,15 +53,7 @@ fn workload() -> Workload {
 
 fn record(device: &Device, workload: Workload, config: &kernels::Config) -> Result<Record, Failed> {
     let measured_on = Machine::new(device.name(), device.target(), device.compiler()?.version());
-    Ok(Record {
-        workload,
-        config: config.into(),
-        time_us: 1.0,
-        runner_up_us: None,
-        default_us: None,
-        candidates: Default::default(),
-        measured_on,
-    })
+    Ok(Record::placeholder(workload, config, measured_on))
 }
 
 fn bundle_of(device: &Device, records: &[Record]) -> Result<Bundle, Failed> {

@@ -19,7 +19,7 @@ use crate::{
     kernels::{self, Config},
     plan::Program,
     render::render,
-    tune::{Builder, Built, Toolchain, about},
+    tune::{Builder, Built, Toolchain},
     workload::Workload,
 };
 
@@ -36,13 +36,12 @@ pub struct Pick {
 impl Pick {
     pub fn of_config(workload: Workload, config: Config, target: &Target) -> Result<Self> {
         let program = kernels::program(&workload.problem()?, &config, target);
-        let program = Arc::new(program.map_err(|cause| about(&workload, &cause))?);
+        let program = Arc::new(program.map_err(|cause| cause.about(workload))?);
         Ok(Self { workload, config, program, record: None })
     }
 
     pub fn of_dispatch(workload: Workload, dispatcher: &Dispatcher) -> Result<Self> {
-        let choice =
-            dispatcher.lookup(&workload.problem()?, None).map_err(|cause| about(&workload, &cause))?;
+        let choice = dispatcher.lookup(&workload.problem()?, None).map_err(|cause| cause.about(workload))?;
         let record = choice.origin.record.as_deref().cloned();
         Ok(Self { workload, config: choice.config.clone(), program: choice.program.clone(), record })
     }
@@ -73,7 +72,7 @@ impl<'a> Artifacts<'a> {
         let progress = output::progress(builder.kernel_count()).with_message("compiling");
         builder.compile_all(|| progress.inc(1));
         let build = |pick: &Pick| {
-            Ok((pick.clone(), builder.build(&pick.program).map_err(|cause| about(&pick.workload, &cause))?))
+            Ok((pick.clone(), builder.build(&pick.program).map_err(|cause| cause.about(pick.workload))?))
         };
         Ok(Self { built: picks.iter().map(build).collect::<Result<_>>()?, toolchain })
     }

@@ -9,7 +9,7 @@ use super::{nvrtc, options::Options, output, suite::Selection};
 use crate::{
     error::{Result, ensure, error},
     kernels,
-    tune::{Builder, INSPECTOR_SOURCE, about},
+    tune::{Builder, INSPECTOR_SOURCE},
     verify::{Check, forward_program},
 };
 
@@ -79,7 +79,7 @@ impl Fill {
         let (dispatcher, mut programs) = (options.dispatcher(&gpu)?, Vec::new());
         for workload in workloads.iter().flat_map(|workload| [workload.forward(), *workload]) {
             let choice = dispatcher.lookup(&workload.problem()?, None);
-            programs.push(choice.map_err(|cause| about(&workload, &cause))?.program.clone());
+            programs.push(choice.map_err(|cause| cause.about(workload))?.program.clone());
         }
         for workload in workloads.iter().filter(|_| self.candidates) {
             let problem = workload.problem()?;

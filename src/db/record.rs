@@ -143,6 +143,13 @@ impl From<&Config> for StoredConfig {
 }
 
 impl Record {
+    /// For tests and benchmarks of lookup, which reads no time. This one was never measured.
+    #[cfg(feature = "internals")]
+    pub fn placeholder(workload: Workload, config: &Config, measured_on: Machine) -> Self {
+        let (config, candidates) = (config.into(), Candidates::default());
+        Self { workload, config, time_us: 1.0, runner_up_us: None, default_us: None, candidates, measured_on }
+    }
+
     /// The untuned default's time over the winner's.
     pub fn gain(&self) -> Option<f64> {
         Some(self.default_us? / self.time_us)

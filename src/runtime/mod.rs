@@ -21,7 +21,7 @@ pub use tensors::{Element, Tensors};
 use crate::{
     cuda::Executable,
     db::{Choice, Dispatcher},
-    error::{Error, ErrorKind, Result},
+    error::{ErrorKind, Result},
     kernels::{self, Family},
     plan::Program,
     problem::Problem,
@@ -115,9 +115,7 @@ impl Runtime {
         let warm = |workload: &Workload| {
             let plan = |it: Workload| self.plan(&it.problem()?);
             let planned = plan(workload.forward()).and_then(|_| plan(*workload));
-            planned
-                .map(drop)
-                .map_err(|cause| Error::new(cause.kind(), format!("warming up {workload}: {cause}")))
+            planned.map(drop).map_err(|cause| cause.about(format_args!("warming up {workload}")))
         };
         // A pool of our own, so that no threads stay behind in the caller's process.
         match rayon::ThreadPoolBuilder::new().build() {

@@ -76,7 +76,7 @@ impl Rig for GpuRig {
         let stream = Stream::new(&self.device)?;
         let tensors = DeviceTensors::new(&stream, &job.inputs, 0, false)?;
         if let Some(forward) = forward {
-            let about = |cause: Error| Error::new(cause.kind(), format!("in the forward call: {cause}"));
+            let about = |cause: Error| cause.about("in the forward call");
             run_once(&stream, forward, &tensors).map_err(about)?;
         }
         let complete = || job.expected.clone().with_sampled_keys(&job.inputs, |it| tensors.read(&stream, it));

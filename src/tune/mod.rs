@@ -38,10 +38,3 @@ pub use {
     job::Prepared,
     serve::{Admitted, Code, Rig},
 };
-
-use crate::error::Error;
-
-/// The same error, with the shape that it arose on.
-pub fn about(shape: &(impl std::fmt::Display + ?Sized), cause: &Error) -> Error {
-    Error::new(cause.kind(), format!("{shape}: {cause}"))
-}

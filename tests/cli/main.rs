@@ -55,15 +55,8 @@ impl Sandbox {
 
     /// With a record of [`other_config`] in `mine.toml`.
     fn with_record() -> Self {
-        let record = Record {
-            workload: workload(),
-            config: (&other_config()).into(),
-            time_us: 1.0,
-            runner_up_us: None,
-            default_us: None,
-            candidates: Default::default(),
-            measured_on: Machine::new("a test's GPU", target(), "13.0"),
-        };
+        let measured_on = Machine::new("a test's GPU", target(), "13.0");
+        let record = Record::placeholder(workload(), &other_config(), measured_on);
         let sandbox = Self::new();
         Database::update(&sandbox.path("mine.toml"), |database| database.insert(record)).unwrap();
         sandbox

@@ -53,15 +53,9 @@ fn shapes(count: usize) -> Vec<Workload> {
 
 pub fn most_shapes_have_a_neighbour_in_the_default_suite() {
     let target = Target::typical(Arch::SM_90);
-    // Lookup goes by shapes and configs, and reads no time.
-    let untimed = |workload: Workload| Record {
-        workload,
-        config: (&kernels::default_config(&workload.problem().unwrap(), &target).unwrap()).into(),
-        time_us: 1.0,
-        runner_up_us: None,
-        default_us: None,
-        candidates: Default::default(),
-        measured_on: Machine::new("none", target, "none"),
+    let untimed = |workload: Workload| {
+        let config = kernels::default_config(&workload.problem().unwrap(), &target).unwrap();
+        Record::placeholder(workload, &config, Machine::new("none", target, "none"))
     };
     let records: Database = suite::load("default").unwrap().into_iter().map(untimed).collect();
     let dispatcher = Dispatcher::new(target, None, [(Source::Shipped, &records)]);

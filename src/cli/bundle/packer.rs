@@ -13,7 +13,7 @@ use crate::{
     error::Result,
     kernels::Config,
     problem::Problem,
-    tune::{Builder, Toolchain, about},
+    tune::{Builder, Toolchain},
 };
 
 /// The GPU to pick configs for, with its name if that is known.
@@ -80,7 +80,7 @@ impl<'a> Packer<'a> {
         let Destination { target, gpu } = destination;
         let dispatcher = self.dispatchers.entry(destination.clone());
         let dispatcher = dispatcher.or_insert_with(|| Dispatcher::new(*target, gpu.as_deref(), databases));
-        let choice = dispatcher.lookup(problem, None).map_err(|cause| about(name, &cause))?;
+        let choice = dispatcher.lookup(problem, None).map_err(|cause| cause.about(name))?;
         // A fleet may have several kinds of GPU of one architecture, each with its own winner.
         let is_own = |choice: &Choice| choice.origin.is_exact() && choice.origin.source() == Source::User;
         let others: Vec<_> = dispatcher.choices(problem, None).take_while(is_own).skip(1).collect();
@@ -133,7 +133,7 @@ impl<'a> Packer<'a> {
 
         let (mut lacking, mut kernels) = (Vec::new(), HashSet::new());
         for shape in bundle.shapes() {
-            for program in shape.programs().map_err(|cause| about(&shape.name, &cause))? {
+            for program in shape.programs().map_err(|cause| cause.about(&shape.name))? {
                 let new =
                     program.launches().filter(|it| kernels.insert(it.kernel.clone()) && !bundle.has(it));
                 if new.count() > 0 {
@@ -145,7 +145,7 @@ impl<'a> Packer<'a> {
         let progress = output::progress(builder.kernel_count()).with_message("compiling");
         builder.compile_all(|| progress.inc(1));
         for (name, program) in &lacking {
-            let built = builder.build(program).map_err(|cause| about(name, &cause))?;
+            let built = builder.build(program).map_err(|cause| cause.about(name))?;
             for launch in program.launches() {
                 bundle.add(launch, &built.cubin(launch).bytes, toolchain.compiler.version());
             }
