@@ -64,8 +64,10 @@ impl Summary {
         let distinct = [0, 1, 2].map(|axis| if mask.strides[axis] == 0 { 1 } else { mask.sizes[axis] });
         let [batch, heads, rows] = distinct;
         let keys = mask.sizes[3];
-        // Rows are adjacent in the bits, so that a warp reads one line for its 16.
-        let ([.., per_cell, per_row], bits_bytes) = dense([1, 1, keys.div_ceil(CELL), rows], 8);
+        // Rows are adjacent in the bits, so that a warp reads one line for its 16. The scan writes four at
+        // a time, which should be a whole sector.
+        let padded_rows = if rows > CELL { rows.next_multiple_of(4) } else { rows };
+        let ([.., per_cell, per_row], bits_bytes) = dense([1, 1, keys.div_ceil(CELL), padded_rows], 8);
         let anchor_bytes = if mask.dtype == DType::Bool { 0 } else { 2 };
         let (anchors, anchors_bytes) = dense([1, 1, rows, keys.div_ceil(SEGMENT)], anchor_bytes);
         let (cells, cells_bytes) = dense([1, 1, rows.div_ceil(CELL), keys.div_ceil(CELL)], 1);

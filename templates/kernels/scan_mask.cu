@@ -5,11 +5,13 @@
 // clang-format on
 // ==== Reads a mask tensor's distinct elements once, and writes their summary.
 //
-// A thread block takes the 64 rows of one segment. A thread takes one row of one cell at a time, as
-// aligned 16-byte chunks whatever the row's own alignment, and shifts the surplus out afterwards.
+// A thread block takes the 64 rows of one segment, and each warp a band of them. A band that holds one
+// element throughout is done in one sweep. In any other, a thread takes one row of one cell at a time,
+// as aligned 16-byte chunks whatever the row's own alignment, and shifts the surplus out afterwards.
 
 constexpr bool ADDITIVE = !SAME<Mask, Bool>;
 constexpr int CHUNK_ELEMENTS = 16 / sizeof(Mask), CHUNKS = CELL / CHUNK_ELEMENTS;
+constexpr int BAND_ROWS = CELL / (THREADS / 32), SEGMENT_BYTES = SEGMENT * sizeof(Mask);
 
 // fp16's lowest number, or else -1e9 as bf16 rounds it.
 constexpr float FILL = SAME<Mask, F16> ? -65504.f : -9.9e8f;
@@ -72,17 +74,6 @@ DEV Classes<u64> classify_row(const Params& p, const char* at, int count) {
   for (int i = 0; i <= CHUNKS; ++i) {
     if (i < CHUNKS || surplus) chunks[i] = load_global<Words<4>>(aligned + 16 * i);
   }
-  if constexpr (!ADDITIVE) {
-    // Most rows of most cells are all true or all false, which is much quicker to see.
-    constexpr u32 ALL_TRUE = 0x01010101;
-    u32 in_all = ~0u, in_any = 0;
-#pragma unroll
-    for (int i = 0; i < 4 * (CHUNKS + 1); ++i) {
-      const u32 word = chunks[i / 4].word[i % 4];
-      if (i < 4 * CHUNKS || surplus) in_all &= word, in_any |= word;
-    }
-    if (in_all == ALL_TRUE || in_any == 0) return {in_any ? ~0ull : 0};
-  }
 #pragma unroll
   for (int i = 0; i < CHUNKS; ++i)
     classes.add(classify(chunks[i]), [&](u64 bits) { return bits << i * CHUNK_ELEMENTS; });
@@ -91,6 +82,29 @@ DEV Classes<u64> classify_row(const Params& p, const char* at, int count) {
   shifted.add(classes, [&](u64 bits) { return bits >> surplus; });
   shifted.add(classify(chunks[CHUNKS]), [&](u64 bits) { return bits << (CELL - surplus); });
   return shifted;
+}
+
+// Whether the whole band from `at` on equals `element`, and so do the ends of the chunks that it cuts.
+// Most bands of most masks do, and a warp sees that at the speed of memory, as its lanes read side by side.
+DEV bool is_uniform(const Params& p, const char* at, Mask element) {
+  if (p.mask.column_stride != sizeof(Mask) || at - u64(at) % 16 < p.mask.data ||
+      at + (BAND_ROWS - 1) * p.mask.row_stride + SEGMENT_BYTES + 15 > p.mask_end) {
+    return false;
+  }
+  const u32 repeated = element.bits * (~0u / decltype(Mask::bits)(~0u));
+  const auto differences = [&](const char* within) {
+    const Words<4> chunk = load_global<Words<4>>(within - u64(within) % 16);
+    return chunk.word[0] ^ repeated | chunk.word[1] ^ repeated | chunk.word[2] ^ repeated |
+           chunk.word[3] ^ repeated;
+  };
+  u32 differing = differences(at + lane_index() % BAND_ROWS * p.mask.row_stride + SEGMENT_BYTES - 1);
+#pragma unroll 1
+  for (int offset = 0; offset < SEGMENT_BYTES; offset += 32 * 16) {
+#pragma unroll
+    for (int row = 0; row < BAND_ROWS; ++row)
+      differing |= differences(at + row * p.mask.row_stride + offset + 16 * lane_index());
+  }
+  return !any_lane(differing);
 }
 
 // Exchanges the bits in `low` with those `distance` above them.
@@ -130,11 +144,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, ADDITIVE ? 2 : 4)
                         is_value(corner + (rows - 1) * p.mask.row_stride));
   u32 kinds = settled ? HAS_OPEN | HAS_VALUE : 0;
 
-  for (int first = 0; first < rows; first += THREADS / SEGMENT_CELLS) {
-    const int row = first + thread_index() / SEGMENT_CELLS;
+  const int band = thread_index() / 32 * BAND_ROWS;
+  Classes<u64> common = {};
+  bool is_common = band + BAND_ROWS <= rows && p.len_k - segment * SEGMENT >= SEGMENT && !any_lane(settled);
+  if (is_common) {
+    const char* at = corner + band * p.mask.row_stride - place * CELL * p.mask.column_stride;
+    const Mask element = load_global<Mask>(at);
+    is_common = is_uniform(p, at, element);
+    common.add(classify(element), [](u64 bit) { return -bit; });
+  }
+
+  for (int first = band; first < min(band + BAND_ROWS, rows); first += 32 / SEGMENT_CELLS) {
+    const int row = first + lane_index() / SEGMENT_CELLS;
     u32 anchor = NO_ANCHOR;
     if (row < rows && count > 0 && !settled) {
-      const Classes<u64> classes = classify_row(p, corner + row * p.mask.row_stride, count);
+      const Classes<u64> classes =
+          is_common ? common : classify_row(p, corner + row * p.mask.row_stride, count);
       const u64 exists = ~0ull >> (CELL - count), open = classes.open & exists,
                 closed = ~classes.open & exists;
       kinds |= (open ? HAS_OPEN : 0) | (closed ? HAS_CLOSED : 0);

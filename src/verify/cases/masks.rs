@@ -82,11 +82,31 @@ pub fn combinations(full: Shape, cheap: Shape) -> Vec<Case> {
             key < 200 + 170 * head || key > 33_000
         }),
     ];
+    cases.extend(lone_elements(cheap));
     // Only rows of an even length are read in pairs.
     cases.extend([Bool, F32].map(|dtype| {
         case(&format!("{dtype}_even_keys"), dtype).change(|it| it.len_k(cheap.len_k as usize + 1))
     }));
     cases
+}
+
+/// The scan settles 8 rows by 512 keys at once where all are alike. Here one differs, near their edges.
+fn lone_elements(like: Shape) -> Vec<Case> {
+    const KEYS: [u32; 9] = [0, 1, 255, 256, 496, 511, 512, 1008, 1023];
+    let shape = Shape { heads: 2, len_q: 73, len_k: 1101, ..like };
+    let is_lone = |[batch, head, query, key]: [u32; 4]| {
+        let band = query / 8 + head;
+        query % 8 == (band + 3 * batch) % 8 && key == KEYS[(band + batch) as usize % KEYS.len()]
+    };
+    let telling_values = |[.., key, _]: [u32; 4], normal| if KEYS.contains(&key) { 100.0 } else { normal };
+    let both = |(dtype, fill)| {
+        let case = |name| masked(shape, &format!("{dtype}_lone_{name}_keys"), dtype);
+        [
+            marked(case("visible"), fill, is_lone),
+            marked(case("hidden"), fill, move |index| !is_lone(index)).filled(V, telling_values),
+        ]
+    };
+    [(Bool, 0.0), (Bf16, f32::NEG_INFINITY), (F32, lowest(F32))].into_iter().flat_map(both).collect()
 }
 
 /// With keys enough that every family's default config scans, and queries so few that all serve them.
