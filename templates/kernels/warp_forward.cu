@@ -122,8 +122,13 @@ class Pipeline {
 
   template <int COLUMNS>
   DEV void load_keys(int into, const Tensor& tensor, const char* head, int key, int columns) const {
+    // Counting from the block's start makes each address an addition, which a split's lone warp feels.
+    // It also takes more registers than the widest portable tiles have left.
+    const int origin = SPLIT ? key : 0;
+    const char* first = head + origin * tensor.row_stride;
     const auto row_at = [&](int row) {
-      return SourceRow{head + (key + row) * tensor.row_stride, key + row < job.keys};
+      const int index = key - origin + row;
+      return SourceRow{first + index * tensor.row_stride, index < job.keys - origin};
     };
     copy_tile<KvElement, KV_VECTOR, BLOCK_K, COLUMNS, KV_PITCH>(slot_address(into), row_at, columns,
                                                                 tensor.column_stride);
@@ -291,7 +296,8 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) warp_forward(const __grid_constant__ Params p) {
+// An SM holds few splits, so the assembler is told not to spill for the sake of more.
+extern "C" __global__ void __launch_bounds__(THREADS, SPLIT) warp_forward(const __grid_constant__ Params p) {
   const int warp = uniform(thread_index() / 32), team = TEAMS == 1 ? 0 : warp / WARPS;
   const int unit = block_index() * TEAMS + team, sliced = SPLIT ? unit / p.splits : unit;
   Job job = {tile_at(p, sliced / SLICES), sliced % SLICES * TEAM_SLICE, SPLIT ? unit % p.splits : 0};
