@@ -17,7 +17,8 @@ pub struct Regime {
     backward: bool,
     deterministic: bool,
     dropout: bool,
-    head_dims: [u32; 2],
+    /// The head dims of Q and V, rounded up to where other tiles win.
+    widths: [u32; 2],
     /// Of Q, and of K and V.
     element_bytes: [u32; 2],
     causal: bool,
@@ -37,6 +38,7 @@ pub struct Shape {
     pub regime: Regime,
     /// Batch, the heads of Q, K and V, and both lengths.
     sizes: [u32; 6],
+    head_dims: [u32; 2],
     /// Query rows and keys of one head. Where decode-like, a group's heads count as one.
     lengths: [u64; 2],
     /// log₂ of both `lengths` and of the number of such heads in the batch.
@@ -64,13 +66,13 @@ impl Shape {
         let packed = if decode_like { group } else { 1 };
         let lengths = [u64::from(len_q) * packed, len_k.into()];
         let heads = u64::from(problem.batch()) * u64::from(problem.heads()) / packed;
-        let log2 = |count: u64| (count.max(1) as f32).log2();
+        let head_dims = [problem.head_dim(), problem.head_dim_v()];
         Self {
             regime: Regime {
                 backward: backward.is_some(),
                 deterministic: backward.is_some_and(|it| it.deterministic),
                 dropout: problem.dropout > 0.0,
-                head_dims: [problem.head_dim(), problem.head_dim_v()],
+                widths: head_dims.map(|dim| dim.max(64).next_power_of_two()),
                 element_bytes: [q.dtype.bytes(), k.dtype.bytes()],
                 // From the bottom right, so few queries see nearly all keys.
                 causal: rules.causal.is_some_and(|corner| corner == Causal::TopLeft || !decode_like),
@@ -80,6 +82,7 @@ impl Shape {
                 decode_like,
             },
             sizes: [problem.batch(), problem.heads(), k.sizes[1], v.sizes[1], len_q, len_k],
+            head_dims,
             lengths,
             position: [lengths[0], lengths[1], heads].map(log2),
             fills_gpu: heads * lengths[0].div_ceil(128) >= 4 * u64::from(target.sm_count),
@@ -106,6 +109,7 @@ impl Shape {
         self.offsets(other).iter().all(|&offset| offset <= 1.001)
     }
 
+    /// From this problem to a measured one. It is infinite to a narrower head.
     pub fn distance(&self, other: &Self) -> f32 {
         let [rows, keys, heads] = self.offsets(other);
         // Once the GPU is full, more heads are more of the same.
@@ -145,8 +149,17 @@ impl Shape {
             (broadcast(3), 1.0),
         ];
         let fixed: f32 = weights.iter().filter(|(differs, _)| *differs).map(|(_, weight)| weight).sum();
-        fixed + (self.window - other.window).abs() / 2.0
+        // Tiles that fit a wider head fit this one. Those of a narrower head may spill registers here.
+        let narrowing = |axis: usize| match [self, other].map(|shape| shape.head_dims[axis]) {
+            [ours, theirs] if ours > theirs => f32::INFINITY,
+            [ours, theirs] => log2(theirs.into()) - log2(ours.into()),
+        };
+        fixed + (self.window - other.window).abs() / 2.0 + 1.5 * (narrowing(0) + narrowing(1))
     }
+}
+
+fn log2(count: u64) -> f32 {
+    (count.max(1) as f32).log2()
 }
 
 /// A config's `block_q` and `block_k`, where its family has them.

@@ -210,6 +210,7 @@ fn only_near_shapes_of_like_regime_are_borrowed() {
         Workload { dtype: DType::F16, kv_dtype: DType::F16, ..near },
         Workload { softcap: true, heads_kv: 4, ..near },
         Workload { mask: "key-lengths".parse().unwrap(), ..near },
+        Workload { head_dim: 112, head_dim_v: 96, ..near },
     ] {
         assert_eq!(found(&dispatcher, like), Some(square(1024)), "{like}");
     }
@@ -222,6 +223,16 @@ fn only_near_shapes_of_like_regime_are_borrowed() {
     ] {
         assert_eq!(found(&dispatcher, unlike), None, "{unlike}");
     }
+}
+
+#[test]
+fn a_head_dim_borrows_from_the_next_wider_one_that_has_its_tiles() {
+    let of = |dim| Workload::new(DType::Bf16, [4, 16, 1024, dim]);
+    let dispatcher = dispatcher([80, 96, 128].map(of).map(record));
+    let lenders = [64, 72, 88, 104, 136].map(|dim| found(&dispatcher, of(dim)));
+    assert_eq!(lenders, [None, Some(of(80)), Some(of(96)), Some(of(128)), None]);
+    let exact = |dim| dispatcher.lookup(&of(dim).problem().unwrap(), None).unwrap().origin.is_exact();
+    assert_eq!([88, 96].map(exact), [false, true]);
 }
 
 #[test]

@@ -25,7 +25,8 @@ impl Neighbours {
     /// The winners of the nearest shapes of the problem's regime, where they are legal for it.
     pub fn nearest(&self, problem: &Problem, target: &Target) -> Vec<Config> {
         let shape = Shape::of(problem, target);
-        let mut like: Vec<_> = self.0.iter().filter(|(other, _)| other.regime == shape.regime).collect();
+        let is_like = |other: &Shape| other.regime == shape.regime && shape.distance(other).is_finite();
+        let mut like: Vec<_> = self.0.iter().filter(|(other, _)| is_like(other)).collect();
         like.sort_by(|(one, _), (other, _)| shape.distance(one).total_cmp(&shape.distance(other)));
         let winners = like.into_iter().map(|(_, config)| config);
         winners

@@ -62,7 +62,7 @@ pub fn most_shapes_have_a_neighbour_in_the_default_suite() {
     let source = |it: &Workload| dispatcher.lookup(&it.problem().unwrap(), None).unwrap().origin.source();
     let alone: Vec<_> =
         shapes(500).iter().filter(|it| source(it) == Source::RuleOfThumb).map(Workload::to_string).collect();
-    assert!(alone.len() <= 100, "{} of 500 have none:\n{}", alone.len(), alone.join("\n"));
+    assert!(alone.len() <= 50, "{} of 500 have none:\n{}", alone.len(), alone.join("\n"));
 }
 
 /// Dispatch has the shipped records, and those in `SDPA_TUNE_DB`.
