@@ -125,12 +125,14 @@ impl Device {
         // SAFETY: the module was just loaded.
         function.handle =
             unsafe { result::module::get_function(module, entry) }.during(format_args!("finding {name}"))?;
+        // In percent of the most shared memory; -1 leaves it to the driver.
+        let carve_out = if kernel.gains_from_l1() { -1 } else { 100 };
         for (attribute, value) in [
             (
                 CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                 kernel.shared_bytes as i32,
             ),
-            (CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+            (CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carve_out),
         ] {
             // SAFETY: the function belongs to that module.
             unsafe { sys::cuFuncSetAttribute(function.handle, attribute, value) }

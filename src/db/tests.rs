@@ -154,6 +154,8 @@ fn merging_keeps_the_faster_current_record_in_any_order() {
 fn every_shipped_record_is_usable() {
     for record in Database::shipped().unwrap().records() {
         assert!(record.checked().is_ok(), "{}: {:?}", record.workload, record.checked());
+        let mut causes = record.candidates.rejected.keys();
+        assert!(causes.all(|cause| cause == "spills"), "{}: {:?}", record.workload, record.candidates);
     }
 }
 
