@@ -1120,8 +1120,8 @@ class Producer {
           block.word |= Block::LAST;
         } else {
           upcoming = walk[index + 1];
+          if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
         }
-        if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
         load_k(job, block);
         if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
         v_box = {0, loaded_key(block, job), tile.head / p.group_v, tile.batch};
@@ -1279,13 +1279,14 @@ class Consumer {
   DEV void attend(const Job& job) {
 #pragma unroll 1
     while (true) {
-      weigh_scores();
-      if (block.is_last()) return;
-      if (SCANNED && block.is_before_clear()) {
+#pragma unroll 1
+      while (true) {
+        weigh_scores();
+        if (!SCANNED || !block.is_before_clear()) break;
         step<false>(job);
-      } else {
-        step<MASKED>(job);
       }
+      if (block.is_last()) return;
+      step<MASKED>(job);
     }
   }
 

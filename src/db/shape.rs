@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// Past this distance the rule of thumb knows more than the record.
-pub const CUT_OFF: f32 = 3.5;
+pub const CUT_OFF: f32 = 4.5;
 
 /// Problems of different regimes never share a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
