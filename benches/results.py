@@ -125,7 +125,7 @@ class Results:
         axes.axvline(1, color="grey", linestyle="dashed", linewidth=1)
         axes.set_xscale("log")
         low, high = axes.get_xlim()
-        ticks = [it for it in (0.1, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10, 20, 50) if low <= it <= high]
+        ticks = [it for it in (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 10, 20, 50) if low <= it <= high]
         axes.set_xticks(ticks, [f"{it:g}×" for it in ticks])
         axes.minorticks_off()
         labels = [f"{group}  {geometric_mean(speedups):.2f}×" for group, speedups in groups.items()]
