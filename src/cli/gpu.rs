@@ -6,6 +6,7 @@ use super::nvrtc;
 use crate::{
     arch::{Arch, Target},
     cuda::{Compiler, Device},
+    db::Database,
     error::{Error, Result, error},
     tune::Toolchain,
 };
@@ -69,15 +70,29 @@ pub struct Gpu {
     pub target: Target,
     /// Or the reason why it is not here.
     pub device: Result<Device>,
+    /// Where it is not here: the product that `--gpu` names, if it names one.
+    product: Option<GpuName>,
 }
 
 impl From<Device> for Gpu {
     fn from(device: Device) -> Self {
-        Self { target: device.target(), device: Ok(device) }
+        Self { target: device.target(), device: Ok(device), product: None }
     }
 }
 
 impl Gpu {
+    pub fn absent(name: &GpuName, absence: &Error) -> Self {
+        let product = name.product.is_some().then(|| name.clone());
+        Self { target: Target::typical(name.arch), device: Err(absence.clone()), product }
+    }
+
+    /// What its driver calls it. For a product that is not here, a record of it may tell.
+    pub fn name<'a>(&'a self, user: &'a Database) -> Result<Option<&'a str>> {
+        let Some(product) = &self.product else { return Ok(self.device.as_ref().ok().map(Device::name)) };
+        let mut machines = user.records().chain(Database::shipped()?.records()).map(|it| &it.measured_on);
+        Ok(machines.find(|machine| product.describes(machine.arch, &machine.gpu)).map(|it| it.gpu.as_str()))
+    }
+
     /// Where the GPU is here, with an NVRTC whose kernels its driver runs.
     pub fn toolchain(&self) -> Result<Toolchain<'static>> {
         nvrtc::toolchain(self.device.as_ref().map_or_else(|_| Compiler::load(), Device::compiler))

@@ -52,7 +52,7 @@ impl Options {
         let unnamed =
             || error!(Unavailable, "{absence}. To do what needs no GPU, name one, as in --gpu sm_90");
         let name = self.gpu.as_ref().ok_or_else(unnamed)?;
-        Ok(Gpu { target: Target::typical(name.arch), device: Err(absence.clone()) })
+        Ok(Gpu::absent(name, absence))
     }
 
     /// For the commands that can do nothing without the GPU.
@@ -84,10 +84,10 @@ pub fn gpu_needed(absence: Error) -> Error {
 }
 
 pub fn dispatcher(gpu: &Gpu, user: &Database) -> Result<Dispatcher> {
-    dispatcher_for(gpu.target, gpu.device.as_ref().ok().map(Device::name), user)
+    dispatcher_for(gpu.target, gpu.name(user)?, user)
 }
 
-/// `name` is the GPU's, where it is here.
+/// `name` is the GPU's, where that is known.
 pub fn dispatcher_for(target: Target, name: Option<&str>, user: &Database) -> Result<Dispatcher> {
     let bundle = files::path_variable("SDPA_TUNE_BUNDLE").map(|path| Bundle::read(&path));
     let bundle = bundle.transpose()?.unwrap_or_default();

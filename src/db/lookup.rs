@@ -1,9 +1,9 @@
 //! Chooses a problem's config: measured for it, measured for a like one, or by rule of thumb.
 
 use std::{
-    cell::LazyCell,
     fmt,
     hash::BuildHasher,
+    iter,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
@@ -11,7 +11,8 @@ use foldhash::{HashMap, fast::FixedState};
 
 use super::{
     Database, Record,
-    shape::{CUT_OFF, Regime, Shape, Tiles},
+    borrow::{self, Entry},
+    shape::{Regime, Shape},
 };
 use crate::{
     arch::Target,
@@ -19,7 +20,6 @@ use crate::{
     kernels::{self, Config, Family},
     plan::{Launch, Program},
     problem::Problem,
-    workload::Pattern,
 };
 
 /// The memo holds this many choices, each problem in the one slot that its hash names.
@@ -96,26 +96,6 @@ pub struct Choice {
     pub program: Arc<Program>,
 }
 
-/// A usable record, prepared for comparing.
-struct Entry {
-    record: Arc<Record>,
-    source: Source,
-    other_gpu: bool,
-    shape: Shape,
-    config: Config,
-    tiles: Tiles,
-}
-
-impl Entry {
-    /// Added to the distance, so that the better source wins among records about as near.
-    fn handicap(&self) -> f32 {
-        // Tensors of one shape look alike at dispatch, and few real ones are without structure.
-        let unusual =
-            self.record.workload.mask.tensor.is_some_and(|tensor| tensor.pattern == Pattern::Random);
-        0.1 * f32::from(self.source as u8) + 0.5 * f32::from(self.other_gpu) + 0.05 * f32::from(unusual)
-    }
-}
-
 /// A problem that a bundle was packed for.
 struct Packed {
     problem: Problem,
@@ -147,14 +127,8 @@ impl Dispatcher {
         let mut regimes = HashMap::<_, Vec<_>>::default();
         for (source, database) in databases {
             for record in database.0.values().filter(|record| record.measured_on.arch == target.arch) {
-                match record.checked() {
-                    Ok((problem, config)) => {
-                        let (shape, tiles) = (Shape::of(&problem, &target), Tiles::of(&config));
-                        let other_gpu = gpu
-                            .map_or(record.measured_on.target() != target, |it| it != record.measured_on.gpu);
-                        let entry = Entry { record: record.clone(), source, other_gpu, shape, config, tiles };
-                        regimes.entry(shape.regime).or_default().push(entry);
-                    }
+                match Entry::new(record, source, &target, gpu) {
+                    Ok(entry) => regimes.entry(entry.shape.regime).or_default().push(entry),
                     Err(reason) => {
                         tracing::warn!("skipping the record of {} in {source}: {reason}", record.workload)
                     }
@@ -270,50 +244,21 @@ impl Dispatcher {
         family: Option<&'static dyn Family>,
     ) -> impl Iterator<Item = Choice> {
         let shape = Shape::of(problem, &self.target);
-        let is_at_scale = LazyCell::new(|| {
-            family.is_none()
-                && kernels::default_config(problem, &self.target)
-                    .is_ok_and(|it| it.family().is_fastest_at_scale())
-        });
-        let rank = |entry: &Entry| {
-            let name = entry.config.family().name();
-            if family.is_some_and(|family| family.name() != name) {
-                return None;
-            }
-            if shape.is_exactly(&entry.shape) {
-                return Some((entry.source, entry.handicap()));
-            }
-            let distance = Some(shape.distance(&entry.shape)).filter(|&distance| distance <= CUT_OFF)?;
-            let distance = distance + shape.padding_penalty(&entry.shape, entry.tiles);
-            let applies = distance <= CUT_OFF
-                && (entry.config.family().is_fastest_at_scale()
-                    || shape.is_within_double(&entry.shape)
-                    || !*is_at_scale);
-            // Borrowed records of all sources compete, after every exact one.
-            applies.then(|| (Source::RuleOfThumb, distance + entry.handicap()))
-        };
         let entries = self.regimes.get(&shape.regime).into_iter().flatten();
-        let mut ranked: Vec<_> = entries.filter_map(|entry| Some((rank(entry)?, entry))).collect();
-        ranked.sort_by_key(|&((tier, distance), _)| (tier, distance.to_bits()));
-        ranked.into_iter().filter_map(|((tier, _), entry)| {
+        let entries =
+            entries.filter(move |entry| family.is_none_or(|it| it.name() == entry.config.family().name()));
+        let exact = borrow::exact(entries.clone(), &shape).into_iter().map(|entry| (entry, true));
+        let borrowed =
+            iter::once_with(move || borrow::borrowed(entries, (problem, &shape), family, &self.target));
+        exact.chain(borrowed.flatten().map(|entry| (entry, false))).filter_map(|(entry, exact)| {
             let program = Arc::new(kernels::program(problem, &entry.config, &self.target).ok()?);
-            let origin = Origin {
-                source: entry.source,
-                exact: tier == entry.source,
-                record: Some(entry.record.clone()),
-            };
+            let origin = Origin { source: entry.source, exact, record: Some(entry.record.clone()) };
             Some(Choice { config: entry.config.clone(), origin, program })
         })
     }
 
     fn rule_of_thumb(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Choice> {
-        let config = match family {
-            Some(family) if problem.rows() > 0 => {
-                family.supports(problem, &self.target)?;
-                family.default_config(problem, &self.target)
-            }
-            _ => kernels::default_config(problem, &self.target)?,
-        };
+        let config = kernels::default_config_of(problem, family, &self.target)?;
         let program = Arc::new(kernels::program(problem, &config, &self.target)?);
         Ok(Choice {
             config,

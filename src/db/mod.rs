@@ -1,5 +1,6 @@
 //! The tuning database: its files, and the choice of a config from it.
 
+mod borrow;
 mod lookup;
 mod record;
 mod shape;

@@ -8,9 +8,6 @@ use crate::{
     problem::{Causal, DType, Problem},
 };
 
-/// Past this distance the rule of thumb knows more than the record.
-pub const CUT_OFF: f32 = 4.5;
-
 /// Problems of different regimes never share a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Regime {
@@ -144,8 +141,8 @@ impl Shape {
             (mask_bytes(self) != mask_bytes(other), 0.5),
             (broadcast(0), 0.25),
             (broadcast(1), 0.5),
-            // One row for all queries is a far smaller mask than a matrix.
-            (broadcast(2), 1.0),
+            // One row for all queries hides nothing from some of them, as a matrix does.
+            (broadcast(2), 2.0),
             (broadcast(3), 1.0),
         ];
         let fixed: f32 = weights.iter().filter(|(differs, _)| *differs).map(|(_, weight)| weight).sum();

@@ -5,9 +5,11 @@ use crate::{
     arch::Target,
     kernels::{self, Config},
     problem::{Causal, DType, Operand, Problem},
+    workload::suite,
 };
 
 const GPU: &str = "Test GPU";
+const SHIPPED_GPUS: [&str; 2] = ["NVIDIA H100 80GB HBM3", "NVIDIA H200"];
 
 fn target() -> Target {
     Target::typical(Arch::SM_90)
@@ -239,10 +241,68 @@ fn a_head_dim_borrows_from_the_next_wider_one_that_has_its_tiles() {
 
 #[test]
 fn tiles_that_would_pad_lose_to_a_farther_record() {
-    let with = |length, block_k| Record { config: (&tiled(block_k)).into(), ..record(square(length)) };
-    let dispatcher = dispatcher([with(384, 96), with(512, 128)]);
-    assert_eq!(found(&dispatcher, Workload { len_k: 192, ..square(384) }), Some(square(384)));
-    assert_eq!(found(&dispatcher, Workload { len_k: 256, ..square(384) }), Some(square(512)));
+    let hopper = |block_k| SHORT.replace("block_k=128", &format!("block_k={block_k}"));
+    let of = |len_q, len_k| Workload { len_k, ..Workload::new(DType::Bf16, [33, 16, len_q, 128]) };
+    let dispatcher = dispatcher([won_by(of(256, 288), &hopper(96)), won_by(of(256, 384), &hopper(128))]);
+    assert_eq!(found(&dispatcher, of(256, 192)), Some(of(256, 288)));
+    assert_eq!(found(&dispatcher, of(256, 256)), Some(of(256, 384)));
+}
+
+#[test]
+fn padding_counts_in_a_family_with_no_estimate_too() {
+    let of = |length| Workload::new(DType::F32, [32, 16, length, 64]);
+    let dispatcher =
+        dispatcher([won_by(of(256), "portable block_q=128"), won_by(of(448), "portable block_q=64")]);
+    assert_eq!([250, 300].map(|length| found(&dispatcher, of(length))), [Some(of(256)), Some(of(448))]);
+}
+
+fn won_by(workload: Workload, config: &str) -> Record {
+    Record { config: (&config.parse::<Config>().unwrap()).into(), ..record(workload) }
+}
+
+const TALL: &str = "hopper block_q=192 block_k=64 q_stages=2 o_shared pingpong chain";
+const SHORT: &str = "hopper block_q=128 block_k=128 q_stages=2 o_shared pingpong chain";
+
+#[test]
+fn tiles_that_would_leave_a_wave_nearly_empty_lose_to_a_farther_record() {
+    let of = |heads| Workload::new(DType::Bf16, [1, heads, 1152, 128]);
+    let dispatcher = dispatcher([won_by(of(14), SHORT), won_by(of(22), TALL)]);
+    // Nine short tiles a head, or six tall ones, on 132 SMs.
+    assert_eq!([13, 15].map(|heads| found(&dispatcher, of(heads))), [Some(of(14)), Some(of(22))]);
+}
+
+#[test]
+fn a_measurement_outweighs_the_estimate_near_its_shape() {
+    let of = |length| Workload::new(DType::Bf16, [64, 16, length, 128]);
+    let estimate =
+        |config: &str| kernels::estimate(&of(250).problem().unwrap(), &config.parse().unwrap(), &target());
+    assert!(estimate(TALL).unwrap() > 1.1 * estimate(SHORT).unwrap());
+    let dispatcher = dispatcher([won_by(of(256), TALL), won_by(of(512), SHORT)]);
+    assert_eq!(found(&dispatcher, of(250)), Some(of(256)));
+}
+
+#[test]
+fn a_decoding_step_borrows_only_from_close_by_and_only_splits_that_suit_it() {
+    let step =
+        |batch, len_k| Workload { len_k, heads_kv: 8, ..Workload::new(DType::Bf16, [batch, 32, 1, 128]) };
+    let dispatcher =
+        dispatcher([won_by(step(32, 4096), "decode block_k=32 stages=4 tiles_per_sm=2 teams=1")]);
+    assert_eq!(found(&dispatcher, step(32, 5000)), Some(step(32, 4096)));
+    assert_eq!(found(&dispatcher, step(32, 32768)), None);
+    // One split each of 136 heads, which leaves most of the bandwidth idle.
+    assert_eq!(found(&dispatcher, step(17, 4096)), None);
+}
+
+#[test]
+fn each_shipped_gpu_finds_its_own_record_of_the_whole_default_suite() {
+    for gpu in SHIPPED_GPUS {
+        let dispatcher =
+            Dispatcher::new(target(), Some(gpu), [(Source::Shipped, Database::shipped().unwrap())]);
+        for workload in suite::load("default").unwrap() {
+            let origin = dispatcher.lookup(&workload.problem().unwrap(), None).unwrap().origin.clone();
+            assert!(origin.is_exact() && origin.to_string().ends_with(gpu), "{workload} on {gpu}: {origin}");
+        }
+    }
 }
 
 #[test]
@@ -265,8 +325,10 @@ fn a_prepared_mask_changes_no_choice_and_needs_no_other_kernel() {
 
 #[test]
 fn a_growing_cache_needs_few_kernels() {
-    for (name, database) in [("shipped", Database::shipped().unwrap()), ("no", &Database::default())] {
-        let dispatcher = Dispatcher::new(target(), None, [(Source::Shipped, database)]);
+    let (shipped, empty) = (Database::shipped().unwrap(), &Database::default());
+    let cases = SHIPPED_GPUS.map(|gpu| (gpu, shipped)).into_iter().chain([(GPU, shipped), ("none", empty)]);
+    for (name, database) in cases {
+        let dispatcher = Dispatcher::new(target(), Some(name), [(Source::Shipped, database)]);
         for (batch, head_dim) in [1, 8, 32].into_iter().flat_map(|batch| [(batch, 64), (batch, 128)]) {
             let step = Workload { heads_kv: 8, ..Workload::new(DType::Bf16, [batch, 32, 1, head_dim]) };
             let (mut kernels, mut firsts) = (HashSet::new(), Vec::new());
@@ -276,7 +338,7 @@ fn a_growing_cache_needs_few_kernels() {
                     firsts.push(format!("{} of `{}` at {len_k} keys", launch.kernel.name, choice.config));
                 }
             }
-            assert!(kernels.len() <= 6, "batch {batch}, d{head_dim}, with {name} records: {firsts:#?}");
+            assert!(kernels.len() <= 6, "batch {batch}, d{head_dim}, on {name}: {firsts:#?}");
         }
     }
 }

@@ -4,6 +4,7 @@ mod arguments;
 mod backward;
 mod config;
 mod decode;
+mod estimate;
 mod hopper;
 mod mask;
 mod portable;
@@ -41,6 +42,11 @@ pub trait Family: Sync {
         false
     }
 
+    /// Whether its rule of thumb is so close to tuning that only a very near shape's record is better.
+    fn has_close_rule_of_thumb(&self) -> bool {
+        false
+    }
+
     /// An `Unsupported` error with the reason, if no config could serve the problem.
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()>;
 
@@ -50,6 +56,12 @@ pub trait Family: Sync {
     /// Whether the rule of thumb prefers this family to those after it in [`families`].
     fn suits(&self, _problem: &Problem, _target: &Target) -> bool {
         true
+    }
+
+    /// About how many microseconds a config takes, if the family can tell. Lookup asks it of configs
+    /// that were measured on other shapes, and may be illegal on this one.
+    fn estimate(&self, _problem: &Problem, _config: &Config, _target: &Target) -> Option<f32> {
+        None
     }
 
     /// The configs worth timing. Illegal ones are dropped afterwards.
@@ -129,6 +141,24 @@ pub fn default_config(problem: &Problem, target: &Target) -> Result<Config> {
             Err(error!(Unsupported, "no kernel serves this problem: {}", reasons.join("; ")))
         }
     }
+}
+
+/// [`default_config`], from `family` if one is named.
+pub fn default_config_of(problem: &Problem, family: Option<&dyn Family>, target: &Target) -> Result<Config> {
+    match family {
+        Some(family) if problem.rows() > 0 => {
+            family.supports(problem, target)?;
+            Ok(family.default_config(problem, target))
+        }
+        _ => default_config(problem, target),
+    }
+}
+
+/// [`Family::estimate`], for any problem.
+pub fn estimate(problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
+    let family = config.family();
+    let is_served = !is_empty(problem) && family.supports(problem, target).is_ok();
+    is_served.then(|| family.estimate(problem, config, target))?
 }
 
 /// Every legal config worth timing, of every family, with the default first.

@@ -93,6 +93,10 @@ impl WarpKernel {
         Tiling { pack, ..Tiling::by_queries(16 * self.row_tiles * self.warps, self.block_k) }
     }
 
+    pub fn splits(&self) -> u32 {
+        self.packing.map_or(1, |packing| packing.splits)
+    }
+
     /// Tiles times output slices: the teams that one split takes.
     pub fn teams_per_split(&self, problem: &Problem) -> u64 {
         u64::from(self.tiling().tiles(problem)) * u64::from(self.slices(problem).count)
@@ -152,7 +156,7 @@ impl WarpKernel {
     pub fn program(&self, problem: &Problem, target: &Target) -> Result<Program> {
         self.check(problem, target)?;
         let tiling = self.tiling();
-        let splits = self.packing.map_or(1, |packing| packing.splits);
+        let splits = self.splits();
         let teams = self.teams_per_split(problem) * u64::from(splits);
         ensure!(teams < (1 << 31) - 8, Unsupported, "it has {teams} tiles, more than a launch can number");
 

@@ -165,6 +165,14 @@ fn explain_names_the_record_that_it_used() {
 }
 
 #[test]
+fn a_product_that_is_not_here_gets_its_own_records() {
+    for product in ["H100", "H200"] {
+        let explained = Sandbox::new().json(&format!("explain --gpu {product} --head-dim 128 --len-q 4096"));
+        assert!(explained["origin"].as_str().unwrap().contains(product), "{explained}");
+    }
+}
+
+#[test]
 fn doctor_reports_every_check_and_fails_without_a_gpu() {
     let sandbox = Sandbox::with_record();
     let doctor = sandbox.run("doctor --db mine.toml --json");

@@ -65,7 +65,7 @@ impl Arguments {
     fn destinations(&self, options: &Options) -> Result<Vec<Destination>> {
         if self.arch.is_empty() {
             let gpu = options.find_gpu()?;
-            let name = gpu.device.ok().map(|device| device.name().to_owned());
+            let name = gpu.name(&options.database()?)?.map(str::to_owned);
             return Ok(vec![Destination { target: gpu.target, gpu: name }]);
         }
         Ok(self.arch.iter().map(|&arch| Destination { target: Target::typical(arch), gpu: None }).collect())

@@ -1,5 +1,6 @@
 //! The `hopper` family: warpgroup products fed by the copy engine, on sm_90.
 
+mod estimate;
 mod search;
 
 use super::{
@@ -119,6 +120,11 @@ impl Knobs {
     }
 }
 
+/// Whether tiles may differ in length.
+fn is_uneven(problem: &Problem) -> bool {
+    problem.rules.keys_after().is_some() || problem.rules.key_lengths || problem.mask.is_some()
+}
+
 fn can_share_bias(problem: &Problem) -> bool {
     let fits =
         |mask: Layout| mask.dtype == problem.dtype() && mask.row_alignment() == 16 && mask.strides[2] != 0;
@@ -181,6 +187,10 @@ impl Family for Hopper {
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
         search::rule_of_thumb(problem, target).into_config(&Self)
+    }
+
+    fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
+        Some(estimate::microseconds(&Knobs::of(config), problem, target))
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {

@@ -1,28 +1,22 @@
 //! Which of the family's configs to try, and which to use untried.
 
-use super::{BLOCK_KS, Knobs, can_share_bias};
+use super::{BLOCK_KS, Knobs, can_share_bias, estimate, is_uneven};
 use crate::{
     arch::Target,
     kernels::{arguments::vary, mask},
     problem::{DType, Layout, Problem},
 };
 
-/// A tile's height and width, and roughly the time of one of its rows, in percent of the best. Tall
-/// tiles read K and V less often, which at the power limit is speed.
-type TileSize = (u32, u32, u64);
-
-fn tile_sizes(problem: &Problem) -> &'static [TileSize] {
-    let widest = problem.head_dim().max(problem.head_dim_v());
-    if widest <= 64 {
-        &[(64, 128, 170), (128, 128, 117), (192, 128, 100), (256, 64, 101)]
-    } else if widest <= 128 {
-        &[(64, 128, 150), (128, 128, 104), (192, 64, 100)]
-    } else {
-        &[(64, 64, 140), (128, 64, 100)]
+/// The usual heights of a tile, each with its usual width.
+fn tile_sizes(problem: &Problem) -> &'static [(u32, u32)] {
+    match problem.head_dim().max(problem.head_dim_v()) {
+        ..=64 => &[(64, 128), (128, 128), (192, 128), (256, 64)],
+        65..=128 => &[(64, 128), (128, 128), (192, 64)],
+        _ => &[(64, 64), (128, 64)],
     }
 }
 
-/// Of the tile sizes, the one whose waves end first.
+/// Of the tile sizes, the one that should end first.
 pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     let scan = mask::scan_pays(problem);
     // More than two consumers have no registers to spare for a mask's values.
@@ -30,14 +24,13 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     let tallest = problem.mask.map_or(256, |mask| if only_bits(mask) { 192 } else { 128 });
     // Nor for dropout's numbers.
     let tallest = if problem.dropout > 0.0 { 128 } else { tallest };
-    let time = |&&(block_q, _, row_time): &&TileSize| {
-        let tiles = problem.batch() * problem.heads() * problem.len_q().div_ceil(block_q);
-        u64::from(tiles.div_ceil(target.sm_count)) * u64::from(block_q) * row_time
-    };
-    let sizes = tile_sizes(problem).iter().filter(|(block_q, ..)| *block_q <= tallest);
-    let &(block_q, block_k, _) = sizes.min_by_key(time).expect("64 rows are never too tall");
+    let sizes = tile_sizes(problem).iter().filter(|(block_q, _)| *block_q <= tallest);
+    let choices = sizes.map(|&(block_q, block_k)| usual_knobs(problem, block_q, block_k));
+    let fastest = choices.min_by_key(|knobs| estimate::microseconds(knobs, problem, target).to_bits());
+    fastest.expect("64 rows are never too tall")
+}
 
-    let uneven = problem.rules.keys_after().is_some() || problem.rules.key_lengths || problem.mask.is_some();
+fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
     let knobs = Knobs {
         block_q,
         block_k,
@@ -47,9 +40,9 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
         o_shared: true,
         pingpong: block_q > 64,
         chain: problem.mask.is_none(),
-        dynamic: uneven,
+        dynamic: is_uneven(problem),
         section_mib: 16,
-        scan,
+        scan: mask::scan_pays(problem),
         bias_shared: false,
     };
     let bias_shared = is_per_head(problem);
@@ -70,7 +63,7 @@ fn is_per_head(problem: &Problem) -> bool {
 pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
     let base = rule_of_thumb(problem, target);
     let useful = |block_q: u32| block_q == base.block_q || (128..problem.len_q() + 64).contains(&block_q);
-    let heights = tile_sizes(problem).iter().map(|&(block_q, ..)| block_q).filter(|&block_q| useful(block_q));
+    let heights = tile_sizes(problem).iter().map(|&(block_q, _)| block_q).filter(|&block_q| useful(block_q));
     let lean =
         Knobs { q_stages: 1, o_shared: false, pingpong: false, chain: false, bias_shared: false, ..base };
     let mut space: Vec<_> = heights.flat_map(|block_q| widths(problem, Knobs { block_q, ..lean })).collect();

@@ -1,5 +1,7 @@
 //! The `decode` family: few queries on many keys, and fp8 K and V.
 
+mod estimate;
+
 use super::{
     Config, Family, Knob,
     arguments::vary,
@@ -17,6 +19,8 @@ use crate::{
 pub struct Decode;
 
 const MAX_SPLITS: u32 = 256;
+const USUAL_TILES_PER_SM: &[u32] = &[2, 3, 4, 8, 16];
+const TEAMS: &[u32] = &[1, 2, 4];
 
 knobs! {
     /// Keys in a block.
@@ -26,7 +30,7 @@ knobs! {
     /// Keys are split until each SM has about this many tiles.
     tiles_per_sm: u32 = &[4, 1, 2, 3, 6, 8, 12, 16, 32],
     /// Splits that share a thread block, and merge without a second launch.
-    teams: u32 = &[1, 2, 4],
+    teams: u32 = TEAMS,
     /// Keys of each split that L2 fetches while the kernel before still runs.
     prefetch_keys: u32 = &[0, 16, 32, 64],
     /// A mask tensor is scanned first, so that hidden blocks are skipped.
@@ -45,6 +49,11 @@ fn sharing_heads(problem: &Problem) -> u32 {
 
 fn packed_rows(problem: &Problem) -> u32 {
     sharing_heads(problem) * problem.len_q()
+}
+
+fn keys_of_tile(problem: &Problem) -> u32 {
+    let window = problem.rules.keys_before().zip(problem.rules.keys_after());
+    window.map_or(problem.len_k(), |(before, after)| problem.len_k().min(before + after + problem.len_q()))
 }
 
 impl Knobs {
@@ -68,9 +77,7 @@ impl Knobs {
             kernel.warps /= 2;
         }
         let wanted = u64::from(self.tiles_per_sm * target.sm_count) / kernel.teams_per_split(problem);
-        let window = problem.rules.keys_before().zip(problem.rules.keys_after());
-        let keys = window
-            .map_or(problem.len_k(), |(before, after)| problem.len_k().min(before + after + problem.len_q()));
+        let keys = keys_of_tile(problem);
         // A second launch costs as much as a few blocks.
         let worthwhile = if keys <= 128 { 1 } else { keys.div_ceil(self.block_k).min(MAX_SPLITS) };
         let splits = ((wanted as u32).min(worthwhile) / self.teams).max(1) * self.teams;
@@ -87,6 +94,10 @@ impl Family for Decode {
         Knobs::ALL
     }
 
+    fn has_close_rule_of_thumb(&self) -> bool {
+        true
+    }
+
     fn supports(&self, problem: &Problem, _: &Target) -> Result<()> {
         let len_q = problem.len_q();
         let short = len_q <= 128 || problem.k.dtype.is_fp8();
@@ -100,18 +111,27 @@ impl Family for Decode {
         problem.k.dtype.is_fp8() || problem.len_q() <= 4 || long && (problem.len_q() <= 32 || few_tiles)
     }
 
+    /// One pipeline, with the splits that should end first.
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
-        let usual = Knobs {
-            block_k: 32,
-            stages: 3,
-            // Widening 8-bit keys takes a warp twice as long as loading them.
-            tiles_per_sm: if problem.k.dtype.is_fp8() { 8 } else { 4 },
-            teams: 1,
-            prefetch_keys: 0,
-            scan: mask::scan_pays(problem),
+        let scan = mask::scan_pays(problem);
+        let prefetch_keys = if can_prefetch(problem, scan, target) { 16 } else { 0 };
+        let usual = Knobs { block_k: 32, stages: 3, tiles_per_sm: 4, teams: 1, prefetch_keys, scan };
+        let fits = |kernel: &WarpKernel| kernel.check(problem, target).is_ok();
+        let usual = if fits(&usual.kernel(problem, target)) {
+            usual
+        } else {
+            Knobs { block_k: 16, stages: 2, ..usual }
         };
-        let fits = usual.kernel(problem, target).check(problem, target).is_ok();
-        if fits { usual } else { Knobs { block_k: 16, stages: 2, ..usual } }.into_config(&Self)
+        let mut choices = vec![usual];
+        vary(&mut choices, TEAMS, |knobs, value| knobs.teams = value);
+        choices.retain(|knobs| knobs.teams == 1 || fits(&knobs.kernel(problem, target)));
+        vary(&mut choices, USUAL_TILES_PER_SM, |knobs, value| knobs.tiles_per_sm = value);
+        let time = |knobs: &Knobs| estimate::microseconds(&knobs.kernel(problem, target), problem, target);
+        choices.into_iter().min_by_key(|knobs| time(knobs).to_bits()).unwrap_or(usual).into_config(&Self)
+    }
+
+    fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
+        Some(estimate::microseconds(&Knobs::of(config).kernel(problem, target), problem, target))
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
@@ -123,8 +143,8 @@ impl Family for Decode {
         vary(&mut space, &pipelines, |knobs, (block_k, stages)| {
             (knobs.block_k, knobs.stages) = (block_k, stages)
         });
-        vary(&mut space, &[2, 3, 4, 8, 16], |knobs, value| knobs.tiles_per_sm = value);
-        vary(&mut space, &[1, 2, 4], |knobs, value| knobs.teams = value);
+        vary(&mut space, USUAL_TILES_PER_SM, |knobs, value| knobs.tiles_per_sm = value);
+        vary(&mut space, TEAMS, |knobs, value| knobs.teams = value);
         vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
         vary(&mut space, &[0, 16, 32, 64], |knobs, value| knobs.prefetch_keys = value);
         space.retain(|knobs| knobs.prefetch_keys == 0 || can_prefetch(problem, knobs.scan, target));
@@ -133,5 +153,32 @@ impl Family for Decode {
 
     fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
         Knobs::of(config).kernel(problem, target).program(problem, target)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{arch::Arch, problem::DType, workload::Workload};
+
+    /// The rule of thumb's splits and launches for one query of each of so many heads.
+    fn plan(heads: u32, len_k: u32) -> (u32, usize) {
+        let problem = Workload { len_k, ..Workload::new(DType::Bf16, [1, heads, 1, 64]) }.problem().unwrap();
+        let target = Target::typical(Arch::SM_90);
+        let kernel = Knobs::of(&Decode.default_config(&problem, &target)).kernel(&problem, &target);
+        (kernel.splits(), kernel.program(&problem, &target).unwrap().launches().count())
+    }
+
+    #[test]
+    fn a_long_cache_keeps_several_warps_of_every_sm_loading() {
+        for heads in [4, 8, 50, 133, 200, 300] {
+            let (splits, _) = plan(heads, 32768);
+            assert!(heads * splits >= 3 * 132, "{splits} splits of {heads} heads");
+        }
+    }
+
+    #[test]
+    fn a_short_cache_of_many_heads_needs_no_second_launch() {
+        assert_eq!([57, 72, 112].map(|heads| plan(heads, 512)), [(4, 1); 3]);
     }
 }

@@ -1,0 +1,112 @@
+//! Ranks the records of one regime for a problem: its own first, then those that it may borrow.
+
+use std::sync::Arc;
+
+use super::{
+    Record, Source,
+    shape::{Shape, Tiles},
+};
+use crate::{
+    arch::Target,
+    kernels::{self, Config, Family},
+    problem::Problem,
+    workload::Pattern,
+};
+
+/// Past this distance the rule of thumb knows more than a record.
+const CUT_OFF: f32 = 4.5;
+/// The same, where the rule of thumb is close to tuning.
+const NEAR_CUT_OFF: f32 = 1.5;
+/// The distance that is as bad as an estimate of 1% more time.
+const PER_PERCENT: f32 = 0.6;
+
+/// A usable record, prepared for comparing.
+pub struct Entry {
+    pub record: Arc<Record>,
+    pub source: Source,
+    pub shape: Shape,
+    pub config: Config,
+    problem: Problem,
+    tiles: Tiles,
+    /// Added to the distance, so that the better source wins among records about as near.
+    handicap: f32,
+}
+
+impl Entry {
+    /// `gpu` is the device's name, where there is a device.
+    pub fn new(
+        record: &Arc<Record>,
+        source: Source,
+        target: &Target,
+        gpu: Option<&str>,
+    ) -> crate::Result<Self> {
+        let (problem, config) = record.checked()?;
+        let other_gpu = gpu.map_or(record.measured_on.target() != *target, |it| it != record.measured_on.gpu);
+        // Tensors of one shape look alike at dispatch, and few real ones are without structure.
+        let unusual = record.workload.mask.tensor.is_some_and(|tensor| tensor.pattern == Pattern::Random);
+        Ok(Self {
+            record: record.clone(),
+            source,
+            shape: Shape::of(&problem, target),
+            tiles: Tiles::of(&config),
+            config,
+            problem,
+            handicap: 0.1 * f32::from(source as u8) + 0.5 * f32::from(other_gpu) + 0.05 * f32::from(unusual),
+        })
+    }
+}
+
+/// The entries that were measured on this very shape, the best first.
+pub fn exact<'a>(entries: impl Iterator<Item = &'a Entry>, shape: &Shape) -> Vec<&'a Entry> {
+    let mut exact: Vec<_> = entries.filter(|entry| shape.is_exactly(&entry.shape)).collect();
+    exact.sort_by_key(|entry| (entry.source, entry.handicap.to_bits()));
+    exact
+}
+
+/// The entries of other shapes that promise more than the rule of thumb, the best first. All sources
+/// compete. `family` is the only one that the caller will take, if it names one.
+pub fn borrowed<'a>(
+    entries: impl Iterator<Item = &'a Entry>,
+    (problem, shape): (&Problem, &Shape),
+    family: Option<&'static dyn Family>,
+    target: &Target,
+) -> Vec<&'a Entry> {
+    let Ok(usual) = kernels::default_config_of(problem, family, target) else { return Vec::new() };
+    let cut_off = if usual.family().has_close_rule_of_thumb() { NEAR_CUT_OFF } else { CUT_OFF };
+    let is_near = |entry: &Entry, distance: f32| {
+        let outgrown = usual.family().is_fastest_at_scale()
+            && !entry.config.family().is_fastest_at_scale()
+            && !shape.is_within_double(&entry.shape);
+        distance <= cut_off && !outgrown && !shape.is_exactly(&entry.shape)
+    };
+    let estimate = |problem, config| kernels::estimate(problem, config, target);
+    let near: Vec<_> = entries
+        .map(|entry| (entry, shape.distance(&entry.shape)))
+        .filter(|&(entry, distance)| is_near(entry, distance))
+        .map(|(entry, distance)| (entry, distance, estimate(problem, &entry.config)))
+        .collect();
+
+    let estimates = near.iter().map(|&(entry, _, us)| (&entry.config, us));
+    let favourite = estimates
+        .chain([(&usual, estimate(problem, &usual))])
+        .filter_map(|(config, us)| Some((config, us?)))
+        .min_by_key(|(_, us)| us.to_bits());
+    let penalty = |entry: &'a Entry, distance: f32, us: Option<f32>| {
+        let Some((us, (rival, rival_us))) = us.zip(favourite) else {
+            return shape.padding_penalty(&entry.shape, entry.tiles);
+        };
+        let behind = |us: f32, rival_us: f32| 100.0 * (us / rival_us).ln().max(0.0);
+        // As far as it was behind by estimate on the shape where it won, the estimate is wrong near there.
+        let there = estimate(&entry.problem, &entry.config).zip(estimate(&entry.problem, rival));
+        let excused =
+            there.map_or(0.0, |(us, rival_us)| behind(us, rival_us)) * (-(distance / 2.0).powi(2)).exp2();
+        PER_PERCENT * (behind(us, rival_us) - excused).max(0.0)
+    };
+    let mut ranked: Vec<_> = near
+        .iter()
+        .map(|&(entry, distance, us)| (entry, distance + penalty(entry, distance, us)))
+        .filter(|&(_, distance)| distance <= cut_off)
+        .collect();
+    ranked.sort_by_key(|(entry, distance)| (distance + entry.handicap).to_bits());
+    ranked.into_iter().map(|(entry, _)| entry).collect()
+}
