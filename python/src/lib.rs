@@ -1,5 +1,6 @@
 //! `sdpa_tune._native`: the public Rust API, on addresses. `_native.pyi` has its types.
 
+mod launcher;
 mod problem;
 mod tensors;
 
@@ -130,8 +131,8 @@ fn command_line(python: Python<'_>, own_command: Vec<OsString>, arguments: Vec<O
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
-    module.add_function(wrap_pyfunction!(tensors::addresses, module)?)?;
     module.add_function(wrap_pyfunction!(tensors::first_match, module)?)?;
+    module.add_class::<launcher::Launcher>()?;
     module.add_class::<Problem>()?;
     module.add_class::<Runtime>()?;
     module.add_class::<MaskScan>()?;

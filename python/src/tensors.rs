@@ -1,20 +1,9 @@
-//! The loops over tensors that every eager call makes. They cost several times as much in Python.
+//! The loop over tensors that recognises an eager call. It costs several times as much in Python.
 
 use pyo3::{intern, prelude::*, types::PyTuple};
 
-fn data_ptr<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    tensor.call_method0(intern!(tensor.py(), "data_ptr"))
-}
-
-/// Where each tensor starts, with 0 for `None`.
-#[pyfunction]
-pub fn addresses<'py>(tensors: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
-    let absent = 0_u8.into_pyobject(tensors.py())?.into_any();
-    let mut starts = Vec::with_capacity(tensors.len());
-    for tensor in tensors {
-        starts.push(if tensor.is_none() { absent.clone() } else { data_ptr(&tensor)? });
-    }
-    PyTuple::new(tensors.py(), starts)
+pub fn data_ptr(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
+    tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()
 }
 
 /// The value of the first candidate that accepts `tensors`, unless an address has one of `low_bits` set.
@@ -43,7 +32,7 @@ pub fn first_match<'py>(
         if wanted == places && accepts.call1(&given)?.is_truthy()? {
             let mut bits = 0;
             for tensor in &given {
-                bits |= data_ptr(&tensor)?.extract::<u64>()?;
+                bits |= data_ptr(&tensor)?;
             }
             return Ok((bits & low_bits == 0).then_some(value));
         }

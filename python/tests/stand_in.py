@@ -39,10 +39,11 @@ real_obstacle = _devices.obstacle
 
 
 def install() -> None:
+    empty = guards._empty_strided_cpu  # type: ignore[attr-defined]
     replacements = {
         "obstacle": lambda device: None if device.type == "cpu" else real_obstacle(device),
         "current_stream": lambda device: 0,
-        "allocator": lambda device: guards._empty_strided_cpu,  # type: ignore[attr-defined]
+        "access": lambda device: _devices.Access(device, lambda: device, lambda device: 0, empty, empty),
         "plan": Plan,
         "plan_mask_scan": MaskScan,
     }

@@ -8,7 +8,7 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 
 from sdpa_tune._errors import InvalidInputError
-from sdpa_tune.torch import _calls, _checks, _launch, _operators
+from sdpa_tune.torch import _calls, _checks, _operators, _stats
 from sdpa_tune.torch._autograd import SdpaTuneAttention, check_differentiable, needs_gradient
 from sdpa_tune.torch._options import Inputs, Options, Results
 from sdpa_tune.torch._planning import Call, plan_forward
@@ -47,21 +47,28 @@ def attend(
             check_differentiable(query, key, options)
         call = _calls.planned(plan_forward, inputs, options, differentiable)
         _calls.note(inputs, settings, call)
-    return _run(call, inputs, options)
+    return _run(call, inputs)
 
 
-def attend_again(inputs: Inputs, options: Options) -> Results | None:
-    """For unchecked arguments. None unless `attend` has lately served their like, just as they are."""
+def attend_again(inputs: Inputs, options: tuple[Any, ...]) -> Results | None:
+    """For unchecked arguments. None unless `attend` has lately served their like, just as they are.
+
+    `options` is a plain tuple that equals an `Options`, which takes longer to make.
+    """
     if _is_any_autocast_enabled():
         return None
     call = _calls.recall(inputs, (options, is_grad_enabled()))
-    return None if call is None else _run(call, inputs, options)
+    return None if call is None else _run(call, inputs)
 
 
-def _run(call: Call, inputs: Inputs, options: Options) -> Results:
-    if not call.differentiable:
-        return _launch.forward(call, inputs)
-    results = SdpaTuneAttention.apply(inputs[0], inputs[1], inputs[2], inputs[3], (call, inputs, options))
+def _run(call: Call, inputs: Inputs) -> Results:
+    if call.differentiable:
+        results = SdpaTuneAttention.apply(
+            inputs[0], inputs[1], inputs[2], inputs[3], (call, inputs, call.options)
+        )
+    else:
+        results = call.run(inputs)
+    _stats.served += 1
     return results if type(results) is tuple else (results, None, None, None)
 
 

@@ -17,6 +17,8 @@ from sdpa_tune.torch._stats import hand_over
 Corner = Literal["top_left", "bottom_right"]
 WeightsKind = Literal["per_head", "averaged"]
 MAX_WINDOW = 1 << 31
+# Those that `scaled_dot_product_attention` has no argument for.
+_OTHER_OPTIONS = Options()[5:]
 
 
 def scaled_dot_product_attention(
@@ -48,9 +50,10 @@ def scaled_dot_product_attention(
     """
     mask, summary, causal = _read_mask(attn_mask, is_causal, "top_left")
     scale = None if scale is None else float(scale)
-    options = Options(causal, scale, float(dropout_p), bool(enable_gqa), _family.forced)
-    if results := attend_again((query, key, value, mask, summary, None, None), options):
+    given = (causal, scale, float(dropout_p), bool(enable_gqa), _family.forced)
+    if results := attend_again((query, key, value, mask, summary, None, None), given + _OTHER_OPTIONS):
         return results[0]
+    options = Options(*given)
     reason = _checks.obstacle(query, key, value, mask)
     if reason is None:
         return attend(query, key, value, mask, options, summary)[0]

@@ -13,7 +13,7 @@ from torch._C import _get_deterministic_algorithms
 from torch.autograd.function import _SingleLevelFunction
 
 from sdpa_tune._errors import UnsupportedError
-from sdpa_tune.torch import _calls, _launch
+from sdpa_tune.torch import _calls
 from sdpa_tune.torch._options import Inputs, Options, Results
 from sdpa_tune.torch._planning import Call, plan_backward
 from sdpa_tune.torch._tracing import is_plain
@@ -56,18 +56,20 @@ class SdpaTuneAttention(_ReverseOnly):
     ) -> Tensor | Results:
         """`work` has a plain call, or an operator's dispatch. The first returns a lone output as it is."""
         compute, inputs, options = work
+        results: Results
         if isinstance(compute, Call):
-            plain, results = True, _launch.forward(compute, inputs)
+            plain_call, results = compute, compute.run(inputs)
         else:
-            plain, results = False, compute()
+            plain_call, results = None, compute()
         out, stats, lse, weights = results
         _, _, _, _, summary, key_lengths, seed = inputs
-        saved: tuple[Tensor | None, ...] = (query, key, value, _savable(mask), out, stats)
+        saved_mask = _savable(mask) if mask is not None and mask.is_inference() else mask
+        saved: tuple[Tensor | None, ...] = (query, key, value, saved_mask, out, stats)
         if summary is not None or key_lengths is not None or seed is not None:
             saved += (_savable(summary), _savable(key_lengths), seed)
         ctx.to_save = saved
-        ctx.notes = (options, plain, None if summary is None or mask is None else mask.stride())
-        if plain and lse is None and weights is None:
+        ctx.notes = (options, plain_call, None if summary is None or mask is None else mask.stride())
+        if plain_call and lse is None and weights is None:
             return out
         ctx.set_materialize_grads(False)
         # An operator returns empty tensors for what was not asked for.
@@ -83,7 +85,7 @@ class SdpaTuneAttention(_ReverseOnly):
         lse_grad: Tensor | None = None,
         weights_grad: Tensor | None = None,
     ) -> tuple[Tensor | None, ...]:
-        options, plain, mask_strides = ctx.notes
+        options, plain_call, mask_strides = ctx.notes
         query, key, value, mask, out, stats, *more = ctx.saved_tensors
         summary, key_lengths, seed = more or (None, None, None)
         # A hook on saved tensors may give back the mask in another layout than its summary is of.
@@ -94,14 +96,16 @@ class SdpaTuneAttention(_ReverseOnly):
         upstream = (out, stats, out_grad, lse_grad, weights_grad)
         inputs = (query, key, value, mask, summary, key_lengths, seed) + upstream
         with_mask_grad = mask is not None and ctx.needs_input_grad[3]
-        if plain and not is_grad_enabled():
-            settings = (options, with_mask_grad, _get_deterministic_algorithms())
+        if plain_call and not is_grad_enabled():
+            # The forward call stands for its options, and is quicker to hash.
+            settings = (plain_call, with_mask_grad, _get_deterministic_algorithms())
             call = _calls.recall(inputs, settings)
             if call is None and is_plain(out_grad, lse_grad, weights_grad):
-                call = _calls.planned(plan_backward, inputs, *settings)
+                call = _calls.planned(plan_backward, inputs, options, *settings[1:])
                 _calls.note(inputs, settings, call)
             if call is not None:
-                return _launch.backward(call, inputs) + (None,)
+                grads: tuple[Tensor | None, ...] = call.run(inputs)
+                return grads + (None,)
         found = torch.ops.sdpa_tune.attention_backward(*inputs, with_mask_grad, *options)
         return found[0], found[1], found[2], found[3] if with_mask_grad else None, None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import _C
@@ -13,7 +14,17 @@ from sdpa_tune._problem import Description
 # Takes a shape, strides and a dtype.
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
-_empty_on_current_device: Allocator = guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+class Access(NamedTuple):
+    """What a launcher asks of PyTorch in each call."""
+
+    device: int
+    current_device: Callable[[], int]
+    current_stream: Callable[[int], int]
+    # That of compiled code: PyTorch's allocator without the dispatcher. It does not fill memory under
+    # deterministic algorithms, which no kernel needs.
+    empty_if_current: Allocator
+    empty: Allocator
 
 
 @cache
@@ -33,16 +44,12 @@ def current_stream(device: int) -> int:
     return _C._cuda_getCurrentRawStream(device)
 
 
-def allocator(device: int) -> Allocator:
-    """Where it can, that of compiled code: PyTorch's allocator without the dispatcher.
+def access(device: int) -> Access:
+    def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
 
-    That one does not fill memory under deterministic algorithms, which no kernel needs.
-    """
-    if _C._cuda_getDevice() == device:
-        return _empty_on_current_device
-    return lambda shape, strides, dtype: torch.empty_strided(
-        shape, strides, dtype=dtype, device=torch.device("cuda", device)
-    )
+    empty_if_current = guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return Access(device, _C._cuda_getDevice, _C._cuda_getCurrentRawStream, empty_if_current, empty)
 
 
 def plan(device: int, description: Description, family: str | None) -> _native.Plan:

@@ -1,61 +1,135 @@
-"""Allocates the results of a planned call and runs its kernels. All here is paid by every eager call."""
+"""Makes the function that runs a planned call.
+
+Every eager call pays about a microsecond for each Python function on its way. So the usual call is the
+extension's launcher alone, and only one that needs more is wrapped.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdpa_tune import _native
-from sdpa_tune._problem import K_GRAD, LSE, MASK_GRAD, OUT, Q_GRAD, STATS, V_GRAD, WEIGHTS
-from sdpa_tune.torch import _devices, _stats
-from sdpa_tune.torch._options import BackwardInputs, Gradients, Inputs, Results
-from sdpa_tune.torch._planning import Call
+from sdpa_tune._problem import (
+    K_GRAD,
+    KEY_LENGTHS,
+    LSE,
+    MASK,
+    MASK_GRAD,
+    OPERANDS,
+    OUT,
+    OUT_GRAD,
+    Q_GRAD,
+    SEED,
+    STATS,
+    V_GRAD,
+    WEIGHTS,
+    K,
+    Q,
+    V,
+)
+from sdpa_tune.torch import _devices
+from sdpa_tune.torch._geometry import Geometry
 from sdpa_tune.torch._shapes import View, padded
 
-NO_SUMMARY = (0, 0)
+Tensors = tuple[Tensor | None, ...]
+# From `Inputs` to `Results`, or from `BackwardInputs` to `Gradients`.
+Run = Callable[[Tensors], Any]
+
+# The operands in those four. A mask's summary is no operand.
+SUMMARY = -1
+INPUTS = (Q, K, V, MASK, SUMMARY, KEY_LENGTHS, SEED)
+BACKWARD_INPUTS = (*INPUTS, OUT, STATS, OUT_GRAD, LSE, WEIGHTS)
+RESULTS = (OUT, STATS, LSE, WEIGHTS)
+GRADIENTS = (Q_GRAD, K_GRAD, V_GRAD, MASK_GRAD)
 
 
-def forward(call: Call, inputs: Inputs) -> Results:
-    query, key, value, mask, summary, key_lengths, seed = inputs
-    outputs, empty = call.outputs, _devices.allocator(call.device)
-    out = empty(*outputs[OUT])
-    stats = empty(*outputs[STATS]) if STATS in outputs else None
-    lse = empty(*outputs[LSE]) if LSE in outputs else None
-    weights = empty(*outputs[WEIGHTS]) if WEIGHTS in outputs else None
-    if call.plan is None:
-        for tensor, fill in ((out, 0.0), (stats, 0.0), (lse, -torch.inf), (weights, 0.0)):
-            if tensor is not None:
-                tensor.fill_(fill)
+def runner(
+    plan: _native.Plan | None,
+    given: Mapping[int, Tensor],
+    outputs: Mapping[int, View],
+    dtypes: Mapping[int, torch.dtype],
+    layout: Geometry,
+    summary: tuple[Tensor, Sequence[int]] | None = None,
+) -> Run:
+    """`plan` is None if there is nothing to compute. `summary` comes with the first matrix of each run."""
+    is_backward = Q_GRAD in outputs
+    order = GRADIENTS + BACKWARD_INPUTS if is_backward else RESULTS + INPUTS
+    results = [(*outputs[it], dtypes[it]) if it in outputs else None for it in order[:4]]
+    launcher = partial(_native.Launcher, _devices.access(given[Q].get_device()), results)
+    run: Run
+    if plan is None:
+        run = partial(_filled, launcher(), [-torch.inf if it == LSE else 0.0 for it in order[:4]])
     else:
-        tensors = (query, key, value, out, mask, weights, None, None, None, None, None, stats, lse)
-        _run(call, empty, tensors, summary, key_lengths, seed)
-    _stats.served += 1
-    return out, stats, lse, weights
-
-
-def backward(call: Call, inputs: BackwardInputs) -> Gradients:
-    query, key, value, mask, summary, key_lengths, seed, out, stats, out_grad, lse_grad, weights_grad = inputs
-    outputs, empty = call.outputs, _devices.allocator(call.device)
-    q_grad = empty(*outputs[Q_GRAD])
-    k_grad = empty(*outputs[K_GRAD])
-    v_grad = empty(*outputs[V_GRAD])
-    mask_grad = empty(*outputs[MASK_GRAD]) if MASK_GRAD in outputs else None
-    grads = (q_grad, k_grad, v_grad, mask_grad)
-    if call.plan is None:
-        for grad in grads:
-            if grad is not None:
-                grad.zero_()
-    else:
-        rows = (stats.contiguous(), None if lse_grad is None else lse_grad.contiguous())
-        tensors = (query, key, value, out, mask, weights_grad, out_grad) + grads + rows
-        _run(call, empty, tensors, summary, key_lengths, seed)
-    if not call.broadcasts:
-        return grads
-    if mask is not None and mask_grad is not None:
-        mask_grad = _summed_to(mask, mask_grad)
-    return _summed_to(query, q_grad), _summed_to(key, k_grad), _summed_to(value, v_grad), mask_grad
+        starts = None if summary is None else [first * summary[0].stride(0) for first in summary[1]]
+        element_bytes = [dtypes[it].itemsize for it in OPERANDS]
+        run = launcher(
+            run=partial(_run_each, plan, layout, element_bytes, starts) if layout.outer else plan.run,
+            places=[order.index(it) if it in order else None for it in OPERANDS],
+            workspace=((plan.workspace_bytes,), (1,), torch.uint8) if plan.workspace_bytes else None,
+            summary=None if summary is None else (order.index(SUMMARY), summary[0].numel()),
+        )
+        batch_shape = tuple((given[OUT] if is_backward else outputs[OUT]).shape[:-3])
+        if not _is_tidy(given, batch_shape):
+            run = partial(_on_tidied, run, batch_shape)
+    pairs = zip(GRADIENTS, INPUTS, strict=False)
+    broadcasts = any(outputs[grad].shape != given[it].shape for grad, it in pairs if grad in outputs)
+    return partial(_summed, run) if broadcasts else run
 
 
 def empty_gradient(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(*View.of(tensor).dense(tensor.shape))
+
+
+def _filled(allocate: Run, fills: Sequence[float], inputs: Tensors) -> Tensors:
+    pairs = zip(allocate(inputs), fills, strict=True)
+    return tuple(None if result is None else result.fill_(fill) for result, fill in pairs)
+
+
+def _run_each(
+    plan: _native.Plan,
+    layout: Geometry,
+    element_bytes: Sequence[int],
+    summary_starts: Sequence[int] | None,
+    stream: int,
+    addresses: tuple[int, ...],
+    workspace: int,
+    summary: tuple[int, int],
+) -> None:
+    """One run for each index of the axes that fold into neither batch nor heads."""
+    for index, offsets in enumerate(layout.offsets()):
+        parts = zip(addresses, offsets, element_bytes, strict=True)
+        starts = tuple(start and start + offset * size for start, offset, size in parts)
+        skipped = summary_starts[index] if summary_starts else 0
+        plan.run(stream, starts, workspace, (summary[0] + skipped, summary[1] - skipped))
+
+
+def _is_tidy(given: Mapping[int, Tensor], batch_shape: tuple[int, ...]) -> bool:
+    """Kernels take the operands from STATS on contiguous, and a 32-bit key length for each batch entry."""
+    lengths = given.get(KEY_LENGTHS)
+    if lengths is not None and (lengths.dtype, lengths.shape) != (torch.int32, batch_shape):
+        return False
+    return all(tensor.is_contiguous() for operand, tensor in given.items() if operand >= STATS)
+
+
+def _on_tidied(run: Run, batch_shape: tuple[int, ...], inputs: Tensors) -> Any:
+    def tidied(tensor: Tensor | None, operand: int) -> Tensor | None:
+        if tensor is None or operand < STATS:
+            return tensor
+        if operand == KEY_LENGTHS:
+            if tensor.dtype != torch.int32:
+                tensor = tensor.clamp(0, torch.iinfo(torch.int32).max).to(torch.int32)
+            tensor = tensor.expand(batch_shape)
+        return tensor.contiguous()
+
+    return run(tuple(map(tidied, inputs, BACKWARD_INPUTS)))
+
+
+def _summed(run: Run, inputs: Tensors) -> Tensors:
+    pairs = zip(inputs, run(inputs), strict=False)
+    return tuple(None if it is None or grad is None else _summed_to(it, grad) for it, grad in pairs)
 
 
 def _summed_to(tensor: Tensor, grad: Tensor) -> Tensor:
@@ -67,43 +141,3 @@ def _summed_to(tensor: Tensor, grad: Tensor) -> Tensor:
         torch.sum(grad, axes, keepdim=True, out=summed.view(shape))
         return summed
     return grad.as_strided(summed.shape, summed.stride())
-
-
-def _run(
-    call: Call,
-    empty: _devices.Allocator,
-    tensors: tuple[Tensor | None, ...],
-    summary: Tensor | None,
-    key_lengths: Tensor | None,
-    seed: Tensor | None,
-) -> None:
-    """`tensors` are the operands before the key lengths."""
-    plan, out, layout = call.plan, tensors[OUT], call.geometry
-    assert plan is not None and out is not None  # noqa: PT018
-    if key_lengths is not None:
-        if key_lengths.dtype != torch.int32:
-            key_lengths = key_lengths.clamp(0, torch.iinfo(torch.int32).max).to(torch.int32)
-        key_lengths = key_lengths.expand(out.shape[:-3]).contiguous()
-    if seed is not None:
-        seed = seed.contiguous()
-    addresses = _native.addresses(tensors + (key_lengths, seed))
-    # PyTorch's allocator hands this out again only to later work on the same stream.
-    workspace = None if call.workspace is None else empty(*call.workspace)
-    scratch = 0 if workspace is None else workspace.data_ptr()
-    stream = _devices.current_stream(call.device)
-    if not layout.outer:
-        part = NO_SUMMARY if summary is None else _summary_part(call, summary, 0)
-        plan.run(stream, addresses, scratch, part)
-        return
-    for index, offsets in enumerate(layout.offsets()):
-        parts = zip(addresses, offsets, call.element_bytes, strict=True)
-        starts = tuple(start and start + offset * size for start, offset, size in parts)
-        plan.run(stream, starts, scratch, _summary_part(call, summary, index))
-
-
-def _summary_part(call: Call, summary: Tensor | None, run: int) -> tuple[int, int]:
-    """The address at which a run's part of the summary starts, and the bytes from there on."""
-    if summary is None or call.first_matrices is None:
-        return NO_SUMMARY
-    offset = call.first_matrices[run] * summary.stride(0)
-    return summary.data_ptr() + offset, summary.numel() - offset

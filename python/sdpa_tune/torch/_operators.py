@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
 from sdpa_tune._problem import LSE, OUT, STATS, WEIGHTS
-from sdpa_tune.torch import _batching, _calls, _family, _launch
+from sdpa_tune.torch import _batching, _calls, _family, _launch, _stats
 from sdpa_tune.torch._autograd import (
     SdpaTuneAttention,
     SdpaTuneAttentionGradients,
@@ -49,13 +49,15 @@ def _filled(results: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     call = _calls.planned(plan_forward, arguments[:7], _options(arguments[7:]), True)
-    return _filled(_launch.forward(call, arguments[:7]), arguments[0])
+    results = call.run(arguments[:7])
+    _stats.served += 1
+    return _filled(results, arguments[0])
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     settings = (_options(arguments[13:]), arguments[12], torch.are_deterministic_algorithms_enabled())
     call = _calls.planned(plan_backward, arguments[:12], *settings)
-    return _filled(_launch.backward(call, arguments[:12]), arguments[0])
+    return _filled(call.run(arguments[:12]), arguments[0])
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:

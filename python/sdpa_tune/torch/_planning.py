@@ -1,7 +1,7 @@
 """Works out all that a call's shapes and options decide: its outputs, its plan and its runs."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ from sdpa_tune._problem import (
     Q,
     V,
 )
-from sdpa_tune.torch import _checks, _devices
+from sdpa_tune.torch import _checks, _devices, _launch
 from sdpa_tune.torch._geometry import Geometry, geometry
 from sdpa_tune.torch._matrices import first_matrices
 from sdpa_tune.torch._options import BackwardInputs, Inputs, Options
@@ -36,26 +36,13 @@ from sdpa_tune.torch._shapes import View, padded, weights_shape
 # Each is told of every problem that is planned, and of its mask.
 observers: list[Callable[[Description, Tensor | None], None]] = []
 
-# The arguments of an allocator.
-Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Call:
-    # By operand.
-    outputs: dict[int, Allocation]
-    # None where there is nothing to compute.
-    plan: _native.Plan | None
-    device: int
-    workspace: Allocation | None
-    geometry: Geometry
-    element_bytes: list[int]
-    # Where each run starts in a prepared mask's summary. None where it reads none.
-    first_matrices: list[int] | None
+    run: _launch.Run
+    options: Options
     # Whether a forward call is one that backward can follow.
     differentiable: bool = False
-    # Whether a backward call leaves a gradient in another shape than its input's.
-    broadcasts: bool = False
 
 
 def forward_outputs(inputs: Inputs, options: Options, with_stats: bool) -> dict[int, View]:
@@ -74,8 +61,8 @@ def forward_outputs(inputs: Inputs, options: Options, with_stats: bool) -> dict[
 def plan_forward(inputs: Inputs, options: Options, differentiable: bool) -> Call:
     outputs = forward_outputs(inputs, options, with_stats=differentiable)
     given = _given(inputs)
-    call = _plan(inputs, given, outputs, _geometry(given, outputs, options), options, deterministic=False)
-    return replace(call, differentiable=differentiable)
+    run = _plan(inputs, given, outputs, _geometry(given, outputs, options), options, deterministic=False)
+    return Call(run, options, differentiable)
 
 
 def plan_backward(tensors: BackwardInputs, options: Options, mask_grad: bool, repeatable: bool) -> Call:
@@ -107,9 +94,7 @@ def plan_backward(tensors: BackwardInputs, options: Options, mask_grad: bool, re
         # Two runs must not write the same part of the mask's gradient.
         if not mask_grad or all(axis.strides[MASK_GRAD] for axis in layout.outer):
             break
-    call = _plan(inputs, given, outputs, layout, options, deterministic=repeatable)
-    pairs = zip(outputs.values(), (Q, K, V, MASK), strict=False)
-    return replace(call, broadcasts=any(view.shape != given[operand].shape for view, operand in pairs))
+    return Call(_plan(inputs, given, outputs, layout, options, deterministic=repeatable), options)
 
 
 def _given(inputs: Inputs) -> dict[int, Tensor]:
@@ -143,7 +128,7 @@ def _plan(
     layout: Geometry,
     options: Options,
     deterministic: bool,
-) -> Call:
+) -> _launch.Run:
     query, key, value, mask, summary, _, _ = inputs
     if reason := _checks.place_obstacle(query):
         raise UnsupportedError(f"query is {reason}, which sdpa-tune does not serve")
@@ -151,8 +136,6 @@ def _plan(
     dtypes = dict.fromkeys(OPERANDS, query.dtype) | {operand: it.dtype for operand, it in given.items()}
     dtypes |= {STATS: torch.float32, LSE: torch.float32, KEY_LENGTHS: torch.int32, MASK_GRAD: dtypes[MASK]}
     element_bytes = [dtypes[operand].itemsize for operand in OPERANDS]
-    allocations = {operand: (view.shape, view.strides, dtypes[operand]) for operand, view in outputs.items()}
-    call = Call(allocations, None, query.get_device(), None, layout, element_bytes, firsts)
 
     # The allocator aligns the outputs. Only an address's low bits count, and each run may change them.
     starts = [given[operand].data_ptr() if operand in given else 0 for operand in range(STATS)]
@@ -161,7 +144,7 @@ def _plan(
     q_shape = (layout.batch.size, layout.heads.size, query.shape[-2], query.shape[-1])
     has_scores = all((*(axis.size for axis in layout.outer), *q_shape[:3], key.shape[-2]))
     if not has_scores or not (value.shape[-1] or options.lse or options.weights):
-        return call
+        return _launch.runner(None, given, outputs, dtypes, layout)
     before, after = options.keys_before, options.keys_after
     description = Description(
         dtype=str(query.dtype),
@@ -186,11 +169,11 @@ def _plan(
     if MASK_GRAD in outputs:
         axes = zip((*q_shape[:3], key.shape[-2]), layout.strides(MASK_GRAD), strict=True)
         description = description._replace(mask_grad=[size if stride else 1 for size, stride in axes])
-    plan = _load(call.device, description, options.family)
+    plan = _load(query.get_device(), description, options.family)
     for observer in observers:
         observer(description, mask)
-    workspace = ((plan.workspace_bytes,), (1,), torch.uint8) if plan.workspace_bytes else None
-    return replace(call, plan=plan, workspace=workspace)
+    prepared = None if summary is None or firsts is None else (summary, firsts)
+    return _launch.runner(plan, given, outputs, dtypes, layout, prepared)
 
 
 def _load(device: int, description: Description, family: str | None) -> _native.Plan:
