@@ -21,6 +21,9 @@ fn common_workloads() -> Vec<Workload> {
             prefill(DType::Bf16, head_dim),
             Workload { causal: Some(Causal::TopLeft), ..prefill(DType::F16, head_dim) },
             Workload { len_q: 1, heads_kv: 4, ..prefill(DType::Bf16, head_dim) },
+            // Short caches, whose splits share a thread block.
+            Workload { len_q: 1, len_k: 128, ..prefill(DType::Bf16, head_dim) },
+            Workload { len_q: 1, len_k: 512, batch: 12, ..prefill(DType::Bf16, head_dim) },
         ]
     });
     let forward = in_half_precision.chain([64, 128].map(|head_dim| prefill(DType::F32, head_dim)));

@@ -1,11 +1,16 @@
 //! `sdpa-tune cache`: the compiled kernels on disk.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
 
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::{nvrtc, options::Options, output, suite::Selection};
+use super::{
+    nvrtc,
+    options::{self, Options},
+    output,
+    suite::Selection,
+};
 use crate::{
     error::{Result, ensure, error},
     kernels,
@@ -76,10 +81,16 @@ impl Fill {
             Invalid,
             "there is nothing to compile; give --suite, a problem or --verify"
         );
-        let (dispatcher, mut programs) = (options.dispatcher(&gpu)?, Vec::new());
-        for workload in workloads.iter().flat_map(|workload| [workload.forward(), *workload]) {
-            let choice = dispatcher.lookup(&workload.problem()?, None);
-            programs.push(choice.map_err(|cause| cause.about(workload))?.program.clone());
+        let (user, mut programs) = (options.database()?, Vec::new());
+        // Each GPU of an architecture may pick other kernels.
+        let names: BTreeSet<_> =
+            gpu.possible_names(&user)?.into_iter().map(Some).chain([gpu.name(&user)?]).collect();
+        for name in names {
+            let dispatcher = options::dispatcher_for(gpu.target, name, &user)?;
+            for workload in workloads.iter().flat_map(|workload| [workload.forward(), *workload]) {
+                let choice = dispatcher.lookup(&workload.problem()?, None);
+                programs.push(choice.map_err(|cause| cause.about(workload))?.program.clone());
+            }
         }
         for workload in workloads.iter().filter(|_| self.candidates) {
             let problem = workload.problem()?;

@@ -1,6 +1,6 @@
 //! The GPU that `--gpu` names, whether or not it is here.
 
-use std::str::FromStr;
+use std::{collections::BTreeSet, str::FromStr};
 
 use super::nvrtc;
 use crate::{
@@ -70,27 +70,32 @@ pub struct Gpu {
     pub target: Target,
     /// Or the reason why it is not here.
     pub device: Result<Device>,
-    /// Where it is not here: the product that `--gpu` names, if it names one.
-    product: Option<GpuName>,
+    /// What `--gpu` says of one that is not here.
+    absent: Option<GpuName>,
 }
 
 impl From<Device> for Gpu {
     fn from(device: Device) -> Self {
-        Self { target: device.target(), device: Ok(device), product: None }
+        Self { target: device.target(), device: Ok(device), absent: None }
     }
 }
 
 impl Gpu {
     pub fn absent(name: &GpuName, absence: &Error) -> Self {
-        let product = name.product.is_some().then(|| name.clone());
-        Self { target: Target::typical(name.arch), device: Err(absence.clone()), product }
+        Self { target: Target::typical(name.arch), device: Err(absence.clone()), absent: Some(name.clone()) }
     }
 
-    /// What its driver calls it. For a product that is not here, a record of it may tell.
+    /// What its driver may call it. If it is not here, those are the recorded GPUs that `--gpu` fits.
+    pub fn possible_names<'a>(&'a self, user: &'a Database) -> Result<BTreeSet<&'a str>> {
+        let Some(absent) = &self.absent else { return Ok(self.device.iter().map(Device::name).collect()) };
+        let machines = user.records().chain(Database::shipped()?.records()).map(|it| &it.measured_on);
+        Ok(machines.filter(|it| absent.describes(it.arch, &it.gpu)).map(|it| it.gpu.as_str()).collect())
+    }
+
+    /// The first of those, unless all that is known is an architecture.
     pub fn name<'a>(&'a self, user: &'a Database) -> Result<Option<&'a str>> {
-        let Some(product) = &self.product else { return Ok(self.device.as_ref().ok().map(Device::name)) };
-        let mut machines = user.records().chain(Database::shipped()?.records()).map(|it| &it.measured_on);
-        Ok(machines.find(|machine| product.describes(machine.arch, &machine.gpu)).map(|it| it.gpu.as_str()))
+        let is_vague = self.absent.as_ref().is_some_and(|absent| absent.product.is_none());
+        Ok(if is_vague { None } else { self.possible_names(user)?.pop_first() })
     }
 
     /// Where the GPU is here, with an NVRTC whose kernels its driver runs.

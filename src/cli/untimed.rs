@@ -34,7 +34,11 @@ pub fn run(
     shard: Shard,
 ) -> Result<()> {
     let arch = gpu.target.arch;
-    let shipped = Database::shipped()?.records().filter(|record| record.measured_on.arch == arch);
+    // Of one GPU: the named one if it has any, or else the first of its architecture.
+    let (shipped, none) = (Database::shipped()?, Database::default());
+    let of_arch = || shipped.records().filter(|record| record.measured_on.arch == arch);
+    let name = gpu.name(&none)?.or_else(|| of_arch().map(|record| record.measured_on.gpu.as_str()).min());
+    let shipped = of_arch().filter(|record| Some(record.measured_on.gpu.as_str()) == name);
     let (what, picks) = match (chosen, Pick::of_records(shipped)) {
         (None, winners) if arguments.configs.is_empty() && !winners.is_empty() => {
             let all = winners.len();

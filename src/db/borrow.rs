@@ -81,16 +81,18 @@ pub fn borrowed<'a>(
     };
     let estimate = |problem, config| kernels::estimate(problem, config, target);
     let near: Vec<_> = entries
+        .filter(|entry| entry.source != Source::Shipped || entry.config.family().lends(&entry.config))
         .map(|entry| (entry, shape.distance(&entry.shape)))
         .filter(|&(entry, distance)| is_near(entry, distance))
         .map(|(entry, distance)| (entry, distance, estimate(problem, &entry.config)))
         .collect();
 
     let estimates = near.iter().map(|&(entry, _, us)| (&entry.config, us));
-    let favourite = estimates
-        .chain([(&usual, estimate(problem, &usual))])
-        .filter_map(|(config, us)| Some((config, us?)))
-        .min_by_key(|(_, us)| us.to_bits());
+    let estimates = estimates.chain([(&usual, estimate(problem, &usual))]);
+    let mut rivals: Vec<_> = estimates.filter_map(|(config, us)| Some((config, us?))).collect();
+    rivals.sort_by_key(|(_, us)| us.to_bits());
+    let is_legal = |config: &Config| *config == usual || kernels::program(problem, config, target).is_ok();
+    let favourite = rivals.into_iter().find(|(config, _)| is_legal(config));
     let penalty = |entry: &'a Entry, distance: f32, us: Option<f32>| {
         let Some((us, (rival, rival_us))) = us.zip(favourite) else {
             return shape.padding_penalty(&entry.shape, entry.tiles);

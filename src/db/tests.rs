@@ -294,6 +294,15 @@ fn a_decoding_step_borrows_only_from_close_by_and_only_splits_that_suit_it() {
 }
 
 #[test]
+fn a_record_that_is_illegal_for_the_problem_displaces_no_other() {
+    let step =
+        |len_q, len_k| Workload { len_k, heads_kv: 1, ..Workload::new(DType::Bf16, [16, 32, len_q, 64]) };
+    let legal = won_by(step(2, 1024), "decode block_k=32 stages=3 tiles_per_sm=2 teams=2");
+    let too_many_warps = won_by(step(1, 512), "decode block_k=32 stages=3 tiles_per_sm=4 teams=4");
+    assert_eq!(found(&dispatcher([legal, too_many_warps]), step(2, 512)), Some(step(2, 1024)));
+}
+
+#[test]
 fn each_shipped_gpu_finds_its_own_record_of_the_whole_default_suite() {
     for gpu in SHIPPED_GPUS {
         let dispatcher =
@@ -329,7 +338,9 @@ fn a_growing_cache_needs_few_kernels() {
     let cases = SHIPPED_GPUS.map(|gpu| (gpu, shipped)).into_iter().chain([(GPU, shipped), ("none", empty)]);
     for (name, database) in cases {
         let dispatcher = Dispatcher::new(target(), Some(name), [(Source::Shipped, database)]);
-        for (batch, head_dim) in [1, 8, 32].into_iter().flat_map(|batch| [(batch, 64), (batch, 128)]) {
+        for (batch, head_dim) in
+            [1, 2, 3, 4, 8, 20, 32, 64].into_iter().flat_map(|batch| [(batch, 64), (batch, 128)])
+        {
             let step = Workload { heads_kv: 8, ..Workload::new(DType::Bf16, [batch, 32, 1, head_dim]) };
             let (mut kernels, mut firsts) = (HashSet::new(), Vec::new());
             for len_k in 1..=8192 {

@@ -47,6 +47,11 @@ pub trait Family: Sync {
         false
     }
 
+    /// Whether a shipped record of this config serves other shapes too, though that may take a compile.
+    fn lends(&self, _config: &Config) -> bool {
+        true
+    }
+
     /// An `Unsupported` error with the reason, if no config could serve the problem.
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()>;
 

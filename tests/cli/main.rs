@@ -173,6 +173,19 @@ fn a_product_that_is_not_here_gets_its_own_records() {
 }
 
 #[test]
+fn filling_for_an_architecture_serves_each_of_its_gpus() {
+    let (sandbox, shapes) =
+        (Sandbox::new(), "--tokens 16384 --hidden 2048 --head-dim 64 --len-q 224,288,448,1024");
+    let kernels = |gpu: &str| {
+        let mut command = sandbox.command(&format!("cache fill --json --gpu {gpu} {shapes}"));
+        let filled = finish(command.env("SDPA_TUNE_CACHE", sandbox.path("cache"))).succeeded();
+        serde_json::from_str::<Value>(&filled.out).unwrap()["kernel_count"].as_u64().unwrap()
+    };
+    let [one, all, other] = ["H100", "sm_90", "H200"].map(kernels);
+    assert!(one < all && all == other, "{one}, {all} and {other} kernels");
+}
+
+#[test]
 fn doctor_reports_every_check_and_fails_without_a_gpu() {
     let sandbox = Sandbox::with_record();
     let doctor = sandbox.run("doctor --db mine.toml --json");

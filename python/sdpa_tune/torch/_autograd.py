@@ -63,6 +63,7 @@ class SdpaTuneAttention(_ReverseOnly):
             plain_call, results = None, compute()
         out, stats, lse, weights = results
         _, _, _, _, summary, key_lengths, seed = inputs
+        # Asked here too, which spares most calls a function.
         saved_mask = _savable(mask) if mask is not None and mask.is_inference() else mask
         saved: tuple[Tensor | None, ...] = (query, key, value, saved_mask, out, stats)
         if summary is not None or key_lengths is not None or seed is not None:

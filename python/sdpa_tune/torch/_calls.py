@@ -1,9 +1,10 @@
 """Keeps planned calls, and finds them again.
 
 `planned` reads every tensor's traits, in Python, and knows every call. `recall` knows only the latest few
-plain calls, at a fraction of the cost: it has the compiler's guards compare the tensors with those of an
-earlier call. A guard covers the class, dtype, device, sizes, strides, `requires_grad` and dispatch keys,
-the thread's included. So a call that it lets through would pass all checks that the earlier one did.
+plain calls under each of the settings, at a fraction of the cost: it has the compiler's guards compare the
+tensors with those of an earlier call. A guard covers the class, dtype, device, sizes, strides,
+`requires_grad` and dispatch keys, the thread's included. So a call that it lets through would pass all
+checks that the earlier one did.
 """
 
 from collections.abc import Callable, Hashable

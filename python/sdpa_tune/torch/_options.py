@@ -7,7 +7,10 @@ from typing_extensions import Unpack
 
 
 class Options(NamedTuple):
-    """All of a call but its tensors. The operators take these as their last arguments."""
+    """All of a call but its tensors. The operators take these as their last arguments.
+
+    The first five are those of `scaled_dot_product_attention`, which gives them by position.
+    """
 
     causal: str | None = None
     scale: float | None = None

@@ -62,10 +62,10 @@ impl Arguments {
         workloads.map(|workload| Ok((workload.to_string(), workload.problem()?))).chain(calls).collect()
     }
 
-    fn destinations(&self, options: &Options) -> Result<Vec<Destination>> {
+    fn destinations(&self, options: &Options, user: &Database) -> Result<Vec<Destination>> {
         if self.arch.is_empty() {
             let gpu = options.find_gpu()?;
-            let name = gpu.name(&options.database()?)?.map(str::to_owned);
+            let name = gpu.name(user)?.map(str::to_owned);
             return Ok(vec![Destination { target: gpu.target, gpu: name }]);
         }
         Ok(self.arch.iter().map(|&arch| Destination { target: Target::typical(arch), gpu: None }).collect())
@@ -99,14 +99,18 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
         return inspect::list(options, path);
     }
     let problems = arguments.problems()?;
-    let destinations = if problems.is_empty() { Vec::new() } else { arguments.destinations(options)? };
+    let destinations = |user: &Database| {
+        if problems.is_empty() { Ok(Vec::new()) } else { arguments.destinations(options, user) }
+    };
     if let Some(path) = &arguments.verify {
+        let destinations = destinations(&Database::default())?;
         return inspect::verify(options, path, &arguments.archs(options), &problems, &destinations);
     }
 
     let path =
         arguments.out.as_deref().or(arguments.upgrade.as_deref()).unwrap_or("out/kernels.bundle".as_ref());
     let (start, user) = (arguments.upgrade.as_deref().map(Bundle::read).transpose()?, options.database()?);
+    let destinations = destinations(&user)?;
     // Better found before the work than after it.
     Bundle::check_replaceable(path)?;
     if let Some(start) = start.as_ref().filter(|_| problems.is_empty()) {

@@ -20,6 +20,8 @@ pub struct Decode;
 
 const MAX_SPLITS: u32 = 256;
 const USUAL_TILES_PER_SM: &[u32] = &[2, 3, 4, 8, 16];
+/// Keys in a block, and stages.
+const USUAL_PIPELINE: (u32, u32) = (32, 3);
 const TEAMS: &[u32] = &[1, 2, 4];
 
 knobs! {
@@ -98,6 +100,12 @@ impl Family for Decode {
         true
     }
 
+    /// A growing cache passes many records. It compiles few kernels if all have the rule of thumb's pipeline.
+    fn lends(&self, config: &Config) -> bool {
+        let Knobs { block_k, stages, .. } = Knobs::of(config);
+        (block_k, stages) == USUAL_PIPELINE
+    }
+
     fn supports(&self, problem: &Problem, _: &Target) -> Result<()> {
         let len_q = problem.len_q();
         let short = len_q <= 128 || problem.k.dtype.is_fp8();
@@ -115,7 +123,8 @@ impl Family for Decode {
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
         let scan = mask::scan_pays(problem);
         let prefetch_keys = if can_prefetch(problem, scan, target) { 16 } else { 0 };
-        let usual = Knobs { block_k: 32, stages: 3, tiles_per_sm: 4, teams: 1, prefetch_keys, scan };
+        let (block_k, stages) = USUAL_PIPELINE;
+        let usual = Knobs { block_k, stages, tiles_per_sm: 4, teams: 1, prefetch_keys, scan };
         let fits = |kernel: &WarpKernel| kernel.check(problem, target).is_ok();
         let usual = if fits(&usual.kernel(problem, target)) {
             usual

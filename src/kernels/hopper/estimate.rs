@@ -42,7 +42,8 @@ pub fn microseconds(knobs: &Knobs, problem: &Problem, target: &Target) -> f32 {
     let key_us = knobs.groups() as f32 * (COLUMN_US * columns + SOFTMAX_US);
     let tile_us = |blocks: f32| key_us * (tile_keys + pace * blocks * (knobs.block_k as f32 + BLOCK_KEYS));
 
-    let (heads, last) = (problem.batch() * problem.heads(), problem.len_q().div_ceil(knobs.block_q) - 1);
+    let (heads, last) =
+        (problem.batch() * problem.heads(), problem.len_q().saturating_sub(1) / knobs.block_q);
     let (samples, last_blocks) = (last.min(SAMPLES), blocks(knobs, problem, last));
     let middle_of = |sample: u32| ((2 * sample + 1) * last) / (2 * samples);
     let sampled: f32 = (0..samples).map(|sample| blocks(knobs, problem, middle_of(sample))).sum();
@@ -65,7 +66,7 @@ fn blocks(knobs: &Knobs, problem: &Problem, tile: u32) -> f32 {
     let (len_q, len_k, first_row) = (problem.len_q(), problem.len_k(), tile * knobs.block_q);
     let start = problem.rules.visible(first_row, len_q, len_k).start / knobs.block_k;
     let up_to = |end_row: u32| {
-        let end = problem.rules.visible(end_row.min(len_q) - 1, len_q, len_k).end;
+        let end = problem.rules.visible(end_row.min(len_q).saturating_sub(1), len_q, len_k).end;
         end.div_ceil(knobs.block_k).saturating_sub(start).max(1) as f32
     };
     let all = up_to(first_row + knobs.block_q);

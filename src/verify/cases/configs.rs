@@ -151,7 +151,8 @@ pub fn winners(arch: Arch) -> Result<Vec<(Case, Config)>> {
     let (mut winners, mut seen) = (Vec::new(), HashSet::new());
     for record in Database::shipped()?.records().filter(|record| record.measured_on.arch == arch) {
         let (_, config) = record.checked()?;
-        let case = shrunken(&record.workload)?;
+        let mut case = shrunken(&record.workload)?;
+        case.name += &format!("_on_{}", record.measured_on.gpu.replace(' ', "_"));
         // A config that is legal only at full size is checked by the tuner, each time that it wins.
         let Ok(program) = kernels::program(&case.problem()?, &config, &case.target(arch)) else { continue };
         if seen.insert(program.launches().map(|launch| launch.kernel.clone()).collect::<Vec<_>>()) {
