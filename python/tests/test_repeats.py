@@ -118,6 +118,20 @@ def test_gradients_are_tracked_only_where_asked() -> None:
         assert sdpa(q, k, v.requires_grad_()).requires_grad
 
 
+@pytest.mark.parametrize("kind", ["trained", "inference"])
+def test_a_mask_that_autograd_must_treat_otherwise(kind: str) -> None:
+    q, k, v = small()
+    mask = normal(q.shape[-2], k.shape[-2], dtype=FP32)
+    sdpa(q, k, v, mask).sum().backward()
+    with torch.inference_mode(kind == "inference"):
+        other = mask.clone().requires_grad_(kind == "trained")
+    asked = [q, other] if kind == "trained" else [q]
+    expected = torch.autograd.grad(plain(FP32, q, k, v, other if kind == "trained" else mask).sum(), asked)
+    for _ in range(2):
+        for got, want in zip(torch.autograd.grad(sdpa(q, k, v, other).sum(), asked), expected, strict=True):
+            assert_same(got, want)
+
+
 def test_autocast_follows_its_dtype() -> None:
     for dtype in (BF16, torch.float16):
         with torch.autocast(DEVICE, dtype):

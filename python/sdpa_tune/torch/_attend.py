@@ -9,7 +9,13 @@ from torch._C import _is_any_autocast_enabled
 
 from sdpa_tune._errors import InvalidInputError
 from sdpa_tune.torch import _calls, _checks, _operators, _stats
-from sdpa_tune.torch._autograd import SdpaTuneAttention, check_differentiable, needs_gradient
+from sdpa_tune.torch._autograd import (
+    SdpaTuneAttention,
+    SdpaTuneBasicAttention,
+    check_differentiable,
+    is_basic,
+    needs_gradient,
+)
 from sdpa_tune.torch._options import Inputs, Options, Results
 from sdpa_tune.torch._planning import Call, plan_forward
 from sdpa_tune.torch._shapes import seed_shape
@@ -45,7 +51,8 @@ def attend(
         differentiable = needs_gradient(query, key, value, mask)
         if differentiable:
             check_differentiable(query, key, options)
-        call = _calls.planned(plan_forward, inputs, options, differentiable)
+        basic = differentiable and is_basic(inputs, options)
+        call = _calls.planned(plan_forward, inputs, options, differentiable, basic)
         _calls.note(inputs, settings, call)
     return _run(call, inputs)
 
@@ -62,7 +69,9 @@ def attend_again(inputs: Inputs, options: tuple[Any, ...]) -> Results | None:
 
 
 def _run(call: Call, inputs: Inputs) -> Results:
-    if call.differentiable:
+    if call.basic:
+        results = SdpaTuneBasicAttention.apply(inputs[0], inputs[1], inputs[2], inputs[3], call)
+    elif call.differentiable:
         results = SdpaTuneAttention.apply(
             inputs[0], inputs[1], inputs[2], inputs[3], (call, inputs, call.options)
         )

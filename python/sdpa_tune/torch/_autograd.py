@@ -14,7 +14,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from sdpa_tune._errors import UnsupportedError
 from sdpa_tune.torch import _calls
-from sdpa_tune.torch._options import Inputs, Options, Results
+from sdpa_tune.torch._options import BackwardInputs, Inputs, Options, Results
 from sdpa_tune.torch._planning import Call, plan_backward
 from sdpa_tune.torch._tracing import is_plain
 
@@ -24,6 +24,14 @@ USE_MATH = "use PyTorch's attention under sdpa_kernel(SDPBackend.MATH) for it"
 def needs_gradient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     asks = query.requires_grad or key.requires_grad or value.requires_grad
     return (asks or (mask is not None and mask.requires_grad)) and is_grad_enabled()
+
+
+def is_basic(inputs: Inputs, options: Options) -> bool:
+    """Whether a call has only Q, K, V, an output, and perhaps a mask that is simply saved."""
+    mask, *others = inputs[3:]
+    if mask is not None and (mask.requires_grad or mask.is_inference()):
+        return False
+    return all(it is None for it in others) and not options.lse and not options.weights
 
 
 def check_differentiable(query: Tensor, key: Tensor, options: Options) -> None:
@@ -43,7 +51,7 @@ class _ReverseOnly(_SingleLevelFunction):
 
 
 class SdpaTuneAttention(_ReverseOnly):
-    """Autograd charges for each argument, result and saved tensor, so it is shown no more than it needs."""
+    """For the operator, and for any plain call."""
 
     @staticmethod
     def forward(
@@ -63,9 +71,7 @@ class SdpaTuneAttention(_ReverseOnly):
             plain_call, results = None, compute()
         out, stats, lse, weights = results
         _, _, _, _, summary, key_lengths, seed = inputs
-        # Asked here too, which spares most calls a function.
-        saved_mask = _savable(mask) if mask is not None and mask.is_inference() else mask
-        saved: tuple[Tensor | None, ...] = (query, key, value, saved_mask, out, stats)
+        saved: tuple[Tensor | None, ...] = (query, key, value, _savable(mask), out, stats)
         if summary is not None or key_lengths is not None or seed is not None:
             saved += (_savable(summary), _savable(key_lengths), seed)
         ctx.to_save = saved
@@ -96,23 +102,50 @@ class SdpaTuneAttention(_ReverseOnly):
             out_grad = torch.zeros_like(out)
         upstream = (out, stats, out_grad, lse_grad, weights_grad)
         inputs = (query, key, value, mask, summary, key_lengths, seed) + upstream
-        with_mask_grad = mask is not None and ctx.needs_input_grad[3]
-        if plain_call and not is_grad_enabled():
-            # The forward call stands for its options, and is quicker to hash.
-            settings = (plain_call, with_mask_grad, _get_deterministic_algorithms())
-            call = _calls.recall(inputs, settings)
-            if call is None and is_plain(out_grad, lse_grad, weights_grad):
-                call = _calls.planned(plan_backward, inputs, options, *settings[1:])
-                _calls.note(inputs, settings, call)
-            if call is not None:
-                grads: tuple[Tensor | None, ...] = call.run(inputs)
-                return grads + (None,)
-        found = torch.ops.sdpa_tune.attention_backward(*inputs, with_mask_grad, *options)
-        return found[0], found[1], found[2], found[3] if with_mask_grad else None, None
+        return _gradients(inputs, options, plain_call, mask is not None and ctx.needs_input_grad[3])
 
 
-# The node's own `apply` only chooses between `backward` and `vjp`, anew in each call.
-SdpaTuneAttention._backward_cls.apply = SdpaTuneAttention.backward  # type: ignore[attr-defined]
+class SdpaTuneBasicAttention(_ReverseOnly):
+    """For a plain call that `is_basic`. It is a few microseconds quicker, which a short step feels."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call: Call
+    ) -> Tensor:
+        results: Results = call.run((query, key, value, mask, None, None, None))
+        out, stats, _, _ = results
+        ctx.to_save = (query, key, value, mask, out, stats)
+        ctx.call = call
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, mask, out, stats = ctx.saved_tensors
+        inputs = (query, key, value, mask, None, None, None, out, stats, out_grad, None, None)
+        return _gradients(inputs, ctx.call.options, ctx.call, False)
+
+
+# A node's own `apply` only chooses between `backward` and `vjp`, anew in each call.
+for _function in (SdpaTuneAttention, SdpaTuneBasicAttention):
+    _function._backward_cls.apply = _function.backward  # type: ignore[attr-defined]
+
+
+def _gradients(
+    inputs: BackwardInputs, options: Options, plain_call: Call | None, with_mask_grad: bool
+) -> tuple[Tensor | None, ...]:
+    """One for each argument of either `forward`."""
+    if plain_call and not is_grad_enabled():
+        # The forward call stands for its options, and is quicker to hash.
+        settings = (plain_call, with_mask_grad, _get_deterministic_algorithms())
+        call = _calls.recall(inputs, settings)
+        if call is None and is_plain(*inputs[-3:]):
+            call = _calls.planned(plan_backward, inputs, options, *settings[1:])
+            _calls.note(inputs, settings, call)
+        if call is not None:
+            grads: tuple[Tensor | None, ...] = call.run(inputs)
+            return grads + (None,)
+    found = torch.ops.sdpa_tune.attention_backward(*inputs, with_mask_grad, *options)
+    return found[0], found[1], found[2], found[3] if with_mask_grad else None, None
 
 
 class SdpaTuneAttentionGradients(_ReverseOnly):

@@ -43,6 +43,8 @@ class Call:
     options: Options
     # Whether a forward call is one that backward can follow.
     differentiable: bool = False
+    # Whether that is with the least that autograd can be shown.
+    basic: bool = False
 
 
 def forward_outputs(inputs: Inputs, options: Options, with_stats: bool) -> dict[int, View]:
@@ -58,11 +60,11 @@ def forward_outputs(inputs: Inputs, options: Options, with_stats: bool) -> dict[
     return outputs
 
 
-def plan_forward(inputs: Inputs, options: Options, differentiable: bool) -> Call:
+def plan_forward(inputs: Inputs, options: Options, differentiable: bool, basic: bool = False) -> Call:
     outputs = forward_outputs(inputs, options, with_stats=differentiable)
     given = _given(inputs)
     run = _plan(inputs, given, outputs, _geometry(given, outputs, options), options, deterministic=False)
-    return Call(run, options, differentiable)
+    return Call(run, options, differentiable, basic)
 
 
 def plan_backward(tensors: BackwardInputs, options: Options, mask_grad: bool, repeatable: bool) -> Call:
