@@ -335,9 +335,10 @@ fn a_prepared_mask_changes_no_choice_and_needs_no_other_kernel() {
 #[test]
 fn a_growing_cache_needs_few_kernels() {
     let (shipped, empty) = (Database::shipped().unwrap(), &Database::default());
-    let cases = SHIPPED_GPUS.map(|gpu| (gpu, shipped)).into_iter().chain([(GPU, shipped), ("none", empty)]);
-    for (name, database) in cases {
-        let dispatcher = Dispatcher::new(target(), Some(name), [(Source::Shipped, database)]);
+    let gpus = SHIPPED_GPUS.into_iter().chain([GPU]).map(Some).chain([None]);
+    for (gpu, database) in gpus.map(|gpu| (gpu, shipped)).chain([(None, empty)]) {
+        let name = format!("{gpu:?} with {} records", database.records().len());
+        let dispatcher = Dispatcher::new(target(), gpu, [(Source::Shipped, database)]);
         for (batch, head_dim) in
             [1, 2, 3, 4, 8, 20, 32, 64].into_iter().flat_map(|batch| [(batch, 64), (batch, 128)])
         {

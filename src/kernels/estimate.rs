@@ -1,8 +1,9 @@
 //! What the families' estimates of time share.
 //!
 //! An estimate tells how well a config's tiles fit a shape and fill the GPU, which changes with every
-//! length and batch size. Its constants are least-squares fits to the tuner's times of all candidates on
-//! an H100 and an H200. It only ranks configs, and is never shown or stored.
+//! length and batch size. Most constants are rounded fits to the tuner's times of all candidates on an
+//! H100 and an H200; those for fp32, fp8, masks and a lone consumer are set by judgement. It only ranks
+//! configs, and is never shown or stored.
 
 use crate::problem::Problem;
 

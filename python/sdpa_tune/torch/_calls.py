@@ -9,21 +9,19 @@ checks that the earlier one did.
 
 from collections.abc import Callable, Hashable
 
-from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from sdpa_tune._native import first_match
+from sdpa_tune.torch._options import Tensors
 from sdpa_tune.torch._planning import Call
 
 MAX_CALLS = 4096
 MAX_RECENT = 8
 # A plan depends on these bits of an address.
 LOW_BITS = 15
-
-Tensors = tuple[Tensor | None, ...]
 
 _planned: dict[Hashable, Call] = {}
 # By settings, latest first: a bit for each tensor that is not None, the guard of those, and the call.

@@ -32,9 +32,9 @@ from sdpa_tune._problem import (
 )
 from sdpa_tune.torch import _devices
 from sdpa_tune.torch._geometry import Geometry
+from sdpa_tune.torch._options import Tensors
 from sdpa_tune.torch._shapes import View, padded
 
-Tensors = tuple[Tensor | None, ...]
 # From `Inputs` to `Results`, or from `BackwardInputs` to `Gradients`.
 Run = Callable[[Tensors], Any]
 

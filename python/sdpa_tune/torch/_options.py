@@ -32,6 +32,7 @@ OPTIONS_SCHEMA = (
     "float k_scale, float v_scale, int? keys_before, int? keys_after, float? softcap, bool lse, str? weights"
 )
 
+Tensors = tuple[Tensor | None, ...]
 # Q, K, V, the mask, its summary, the key lengths and dropout's seeds.
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 INPUTS_SCHEMA = (

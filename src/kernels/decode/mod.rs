@@ -148,7 +148,7 @@ impl Family for Decode {
         if !self.suits(problem, target) && problem.len_k() <= 128 {
             return Vec::new();
         }
-        let pipelines = [(16, 4), (32, 3), (32, 4), (64, 3)];
+        let pipelines = [(16, 4), USUAL_PIPELINE, (32, 4), (64, 3)];
         vary(&mut space, &pipelines, |knobs, (block_k, stages)| {
             (knobs.block_k, knobs.stages) = (block_k, stages)
         });
