@@ -1,6 +1,6 @@
 //! The limits of each GPU architecture.
 
-use std::{fmt, str::FromStr};
+use std::{cmp::Ordering, fmt, str::FromStr};
 
 use crate::error::{Error, Result, error};
 
@@ -15,21 +15,38 @@ struct Limits {
     /// The SM count of the first of `products`, assumed where there is no device to ask.
     sm_count: u32,
     products: &'static [&'static str],
+    /// The major and minor version of the first NVRTC that we can use for it.
+    oldest_nvrtc: (u32, u32),
+    /// Whether discrete GPUs of a later minor version run its cubins. Those of an integrated GPU, and
+    /// those with `wgmma`, run on no other.
+    runs_on_later: bool,
 }
 
-const KNOWN: [Limits; 6] = [
-    Limits { arch: Arch(80), shared_kib: 163, sm_count: 108, products: &["a100", "a800", "a30"] },
-    Limits { arch: Arch(86), shared_kib: 99, sm_count: 72, products: &["a10", "a40", "a6000", "rtx3090"] },
-    Limits { arch: Arch(89), shared_kib: 99, sm_count: 142, products: &["l40s", "l40", "l4", "rtx4090"] },
-    Limits {
-        arch: Arch(90),
-        shared_kib: 227,
-        sm_count: 132,
-        products: &["h100", "h200", "h800", "h20", "gh200"],
-    },
-    Limits { arch: Arch(100), shared_kib: 227, sm_count: 148, products: &["b200", "b100", "gb200"] },
-    Limits { arch: Arch(120), shared_kib: 99, sm_count: 170, products: &["rtx5090", "rtx5080"] },
+const fn limits(number: u32, shared_kib: u32, sm_count: u32, products: &'static [&'static str]) -> Limits {
+    Limits { arch: Arch(number), shared_kib, sm_count, products, oldest_nvrtc: (12, 0), runs_on_later: true }
+}
+
+const KNOWN: [Limits; 8] = [
+    limits(80, 163, 108, &["a100", "a800", "a30"]),
+    limits(86, 99, 72, &["a10", "a40", "a6000", "rtx3090"]),
+    Limits { runs_on_later: false, ..limits(87, 163, 16, &["orin"]) },
+    limits(89, 99, 142, &["l40s", "l40", "l4", "rtx4090"]),
+    Limits { runs_on_later: false, ..limits(90, 227, 132, &["h100", "h200", "h800", "h20", "gh200"]) },
+    Limits { oldest_nvrtc: (12, 8), ..limits(100, 227, 148, &["b200", "b100", "gb200"]) },
+    Limits { oldest_nvrtc: (13, 0), runs_on_later: false, ..limits(110, 227, 20, &["thor"]) },
+    Limits { oldest_nvrtc: (12, 8), ..limits(120, 99, 170, &["rtx5090", "rtx5080"]) },
 ];
+
+/// What decides which cubins a GPU runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Capability {
+    pub major: u32,
+    pub minor: u32,
+    /// Whether it shares the host's memory, as a Jetson's does.
+    pub is_integrated: bool,
+    /// The most dynamic shared memory that one block may have.
+    pub shared_bytes: u32,
+}
 
 impl Arch {
     pub const SM_90: Self = Self(90);
@@ -38,14 +55,22 @@ impl Arch {
         KNOWN.iter().map(|limits| limits.arch)
     }
 
-    /// The newest architecture whose cubins a device of this compute capability runs.
-    pub fn of_device(major: u32, minor: u32) -> Result<Self> {
-        Self::all().filter(|arch| arch.0 / 10 == major && arch.0 % 10 <= minor).last().ok_or_else(|| {
-            error!(
-                Unsupported,
-                "this GPU has compute capability {major}.{minor}; use one of {}",
-                Self::list()
-            )
+    /// The newest architecture whose kernels the GPU runs.
+    pub fn of_device(Capability { major, minor, is_integrated, shared_bytes }: Capability) -> Result<Self> {
+        // GB10 is the one integrated GPU that runs the cubins of discrete ones.
+        let runs_earlier = !is_integrated || (major, minor) == (12, 1);
+        let runs = |it: &&Limits| {
+            let is_compatible = match minor.cmp(&(it.arch.0 % 10)) {
+                Ordering::Less => false,
+                Ordering::Equal => true,
+                Ordering::Greater => {
+                    it.runs_on_later && runs_earlier && it.arch.shared_bytes() <= shared_bytes
+                }
+            };
+            it.arch.0 / 10 == major && is_compatible
+        };
+        KNOWN.iter().rfind(runs).map(|limits| limits.arch).ok_or_else(|| {
+            error!(Unsupported, "there are no kernels for sm_{major}{minor}; use one of {}", Self::list())
         })
     }
 
@@ -64,9 +89,9 @@ impl Arch {
         self >= Self::SM_90
     }
 
-    /// The oldest release of CUDA 12 whose NVRTC knows it.
-    pub fn first_cuda_12_minor(self) -> u32 {
-        if self > Self::SM_90 { 8 } else { 0 }
+    /// The major and minor version of the first NVRTC that we can use for it.
+    pub fn oldest_nvrtc(self) -> (u32, u32) {
+        self.limits().oldest_nvrtc
     }
 
     /// 90 for sm_90.
@@ -132,9 +157,24 @@ mod tests {
     }
 
     #[test]
-    fn a_later_minor_version_runs_the_cubins_of_an_earlier_one() {
-        assert_eq!(Arch::of_device(8, 7).unwrap(), Arch(86));
-        assert_eq!(Arch::of_device(12, 1).unwrap(), Arch(120));
-        assert!(Arch::of_device(7, 5).is_err());
+    fn a_gpu_gets_only_kernels_that_it_runs() {
+        for (number, is_integrated, shared_kib, expected) in [
+            (75, false, 64, None),
+            (86, false, 99, Some(86)),
+            (87, true, 163, Some(87)),
+            (88, true, 99, None),
+            (88, false, 99, Some(86)),
+            (91, false, 227, None),
+            (101, true, 227, None),
+            (103, false, 227, Some(100)),
+            (105, false, 99, None),
+            (110, true, 227, Some(110)),
+            (121, true, 99, Some(120)),
+            (130, false, 227, None),
+        ] {
+            let (major, minor, shared_bytes) = (number / 10, number % 10, shared_kib << 10);
+            let found = Arch::of_device(Capability { major, minor, is_integrated, shared_bytes });
+            assert_eq!(found.ok().map(Arch::number), expected, "sm_{number}");
+        }
     }
 }

@@ -59,6 +59,9 @@ pub use cli::command_line;
 pub use db::{Origin, Source};
 pub use error::{Error, ErrorKind, Result};
 pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder, Weights};
+/// For our own Python package. It may change in any release.
+#[doc(hidden)]
+pub use runtime::device_obstacle;
 pub use runtime::{
     Element, MaskScan, OnMiss, Plan, PreparedMask, RawTensors, Runtime, RuntimeBuilder, Tensors,
 };

@@ -9,6 +9,7 @@ _Value = TypeVar("_Value")
 __version__: str
 
 def command_line(own_command: list[str], arguments: list[str]) -> int: ...
+def device_obstacle(ordinal: int) -> str | None: ...
 def first_match(
     candidates: tuple[tuple[int, Callable[..., bool], _Value], ...],
     tensors: tuple[object, ...],

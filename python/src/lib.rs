@@ -127,10 +127,17 @@ fn command_line(python: Python<'_>, own_command: Vec<OsString>, arguments: Vec<O
     python.detach(|| sdpa_tune::command_line(own_command, arguments))
 }
 
+/// Why no kernel of ours can run on that GPU, as a phrase that completes "a tensor is".
+#[pyfunction]
+fn device_obstacle(python: Python<'_>, ordinal: usize) -> Option<String> {
+    python.detach(|| sdpa_tune::device_obstacle(ordinal))
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
+    module.add_function(wrap_pyfunction!(device_obstacle, module)?)?;
     module.add_function(wrap_pyfunction!(tensors::first_match, module)?)?;
     module.add_class::<launcher::Launcher>()?;
     module.add_class::<Problem>()?;

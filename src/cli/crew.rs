@@ -2,7 +2,7 @@
 
 use super::{nvrtc, options::Options};
 use crate::{
-    cuda::{Compiler, driver_version},
+    cuda::{Compiler, check_driver},
     db::Machine,
     error::{ErrorKind, Result, ensure},
     tune::{GpuFacts, Toolchain, Worker},
@@ -38,6 +38,7 @@ impl Crew {
             let is_broken =
                 |it: &Result<Worker>| it.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::Driver);
             ensure!(!found.iter().any(is_broken), Driver, "{}; check nvidia-smi", descriptions.join("; "));
+            check_driver()?;
             return Ok(Err(match (found.swap_remove(0), &options.gpu) {
                 (Err(cause), name) if descriptions.len() == 1 || name.is_none() => cause,
                 (_, name) => name.as_ref().expect("any GPU would have done").absence(&descriptions),
@@ -56,8 +57,7 @@ impl Crew {
                 Err(_) => tracing::warn!("going on without {description}"),
             }
         }
-        let toolchain =
-            nvrtc::toolchain(driver_version().map_or_else(|_| Compiler::load(), Compiler::for_driver))?;
+        let toolchain = nvrtc::toolchain(Compiler::for_gpu(first.arch))?;
         let machine = Machine::new(&first.name, first.target(), toolchain.compiler.version());
         Ok(Ok(Self { workers, toolchain, machine }))
     }

@@ -100,7 +100,9 @@ impl Gpu {
 
     /// Where the GPU is here, with an NVRTC whose kernels its driver runs.
     pub fn toolchain(&self) -> Result<Toolchain<'static>> {
-        nvrtc::toolchain(self.device.as_ref().map_or_else(|_| Compiler::load(), Device::compiler))
+        nvrtc::toolchain(
+            self.device.as_ref().map_or_else(|_| Compiler::for_archs([self.target.arch]), Device::compiler),
+        )
     }
 }
 

@@ -114,7 +114,7 @@ fn run(CommandLine { command, options, tune }: CommandLine) -> Result<()> {
         "flags before a command are for tuning alone; put them after the command"
     );
     if options.fetch_nvrtc {
-        nvrtc::fetch()?;
+        nvrtc::fetch(options.wanted_archs())?;
     }
     match command {
         None => tune::run(&options, &tune),

@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::gpu::{Gpu, GpuName};
 use crate::{
-    arch::Target,
+    arch::{Arch, Target},
     bundle::Bundle,
     cuda::Device,
     db::{Database, Dispatcher, Source},
@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(long, global = true, value_name = "FILE")]
     db: Option<PathBuf>,
 
-    /// Install NVIDIA's NVRTC wheel in our cache with pip, unless a usable NVRTC is here already
+    /// Install NVIDIA's NVRTC wheel in our cache with pip, unless one of 12.8 or later here suits the GPU
     #[arg(long, global = true)]
     pub fetch_nvrtc: bool,
 
@@ -41,6 +41,12 @@ pub struct Options {
 impl Options {
     pub fn device(&self) -> Result<Device> {
         self.gpu.as_ref().map_or_else(|| Device::open(0), GpuName::find)
+    }
+
+    /// The architecture that `--gpu` names, or else those of the GPUs that are here.
+    pub fn wanted_archs(&self) -> Vec<Arch> {
+        let present = || (0..Device::count().unwrap_or(0)).flat_map(Device::arch_of).collect();
+        self.gpu.as_ref().map_or_else(present, |gpu| vec![gpu.arch])
     }
 
     pub fn find_gpu(&self) -> Result<Gpu> {

@@ -1,26 +1,22 @@
 //! Compiling CUDA source to a cubin with NVRTC.
 
 use std::{
-    ffi::{CStr, CString},
+    ffi::CString,
     fs,
-    path::{Path, PathBuf},
-    sync::{Mutex, OnceLock, PoisonError},
+    path::Path,
+    sync::{Mutex, PoisonError},
 };
 
-use cudarc::nvrtc::{result as nvrtc, sys};
-use libloading::Library;
-
-use super::{Version, Wheel, discovery, driver_version};
+use super::{Demand, Version, driver_version, nvrtc::Nvrtc};
 use crate::{
     arch::Arch,
     error::{Result, ensure, error},
 };
 
-/// The process's NVRTC. Threads compile side by side.
+/// An NVRTC that stays loaded. Threads compile side by side.
 #[derive(Debug)]
 pub struct Compiler {
-    version: Version,
-    path: PathBuf,
+    nvrtc: Nvrtc,
     library_bytes: u64,
 }
 
@@ -56,102 +52,63 @@ impl Cubin {
 impl Compiler {
     /// Finds and loads NVRTC. After a failure the next call looks again.
     pub fn load() -> Result<&'static Self> {
-        static LOADED: OnceLock<Compiler> = OnceLock::new();
-        static LOADING: Mutex<()> = Mutex::new(());
-        let _alone = LOADING.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(compiler) = LOADED.get() {
-            return Ok(compiler);
-        }
-        let compiler = Self::open(&discovery::find(driver_version().ok())?)?;
-        Ok(LOADED.get_or_init(|| compiler))
+        Self::for_archs([])
     }
 
-    /// An NVRTC whose cubins a driver of this version runs.
-    pub fn for_driver(driver: Version) -> Result<&'static Self> {
-        let compiler = Self::load()?;
-        ensure!(
-            compiler.version().major <= driver.major,
-            Unavailable,
-            "{} is NVRTC {}, whose kernels a CUDA {driver} driver cannot run; upgrade the driver, or \
-             run sdpa-tune with --fetch-nvrtc, or `pip install {}` and point SDPA_TUNE_NVRTC at it",
-            compiler.path().display(),
-            compiler.version(),
-            Wheel::for_driver(Some(driver)).requirement
-        );
+    /// Like [`load`](Self::load), for one that knows all of `archs`.
+    pub fn for_archs(archs: impl IntoIterator<Item = Arch>) -> Result<&'static Self> {
+        static LOADED: Mutex<Vec<(Demand, &'static Compiler)>> = Mutex::new(Vec::new());
+        let demand = Demand::of(archs);
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let compiler = match loaded.iter().find(|(met, _)| *met == demand) {
+            Some(&(_, compiler)) => compiler,
+            None => {
+                let nvrtc = demand.find()?;
+                let library_bytes = fs::metadata(&nvrtc.path).map_or(0, |file| file.len());
+                let compiler = &*Box::leak(Box::new(Self { nvrtc, library_bytes }));
+                loaded.push((demand, compiler));
+                compiler
+            }
+        };
+        compiler.check_knows(demand)?;
         Ok(compiler)
     }
 
-    /// cudarc opens NVRTC by its bare name, which finds a library that is loaded already.
-    fn open(asked: &Path) -> Result<Self> {
-        let unusable = |cause: &dyn std::fmt::Display| {
-            let asked = asked.display();
-            error!(
+    /// An NVRTC that knows `arch`, and whose cubins this machine's driver runs, if it has one.
+    pub fn for_gpu(arch: Arch) -> Result<&'static Self> {
+        let compiler = Self::for_archs([arch])?;
+        if let Ok(driver) = driver_version() {
+            ensure!(
+                compiler.version().major <= driver.major,
                 Unavailable,
-                "cannot use {asked} as NVRTC: {cause}; set SDPA_TUNE_NVRTC to libnvrtc.so.13 or .12"
-            )
-        };
-        let failed =
-            |cause: libloading::Error| unusable(std::error::Error::source(&cause).map_or(&cause, |it| it));
-        let entry = |library: &Library| {
-            // SAFETY: the symbol is taken as an address, and not called.
-            unsafe { library.get::<*const ()>("nvrtcGetCUBIN") }
-                .map(|symbol| *symbol as usize)
-                .map_err(failed)
-        };
-        let resolved = fs::canonicalize(asked).map_err(|cause| unusable(&cause))?;
-        // SAFETY: NVRTC's initialisers have no preconditions.
-        let library = unsafe { Library::new(&resolved) }.map_err(failed)?;
-        let asked_entry = entry(&library)?;
-        // SAFETY: as above. This check comes first because cudarc panics without the library.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(unusable(&"it is of another major version"));
+                "{} is NVRTC {}, whose kernels a CUDA {driver} driver cannot run; upgrade the driver, or {}",
+                compiler.path().display(),
+                compiler.version(),
+                Demand::of([arch]).remedy()
+            );
         }
-        // SAFETY: the library is there.
-        let used_entry = entry(unsafe { sys::culib() })?;
-        let path = discovery::file_mapped_at(used_entry).unwrap_or(resolved);
-        if used_entry != asked_entry {
-            let notice = format!("using {}, which the loader prefers to {}", path.display(), asked.display());
-            match discovery::named_by_user() {
-                Some(_) => {
-                    tracing::warn!("{notice}; take the first off the loader's path to use SDPA_TUNE_NVRTC")
-                }
-                None => tracing::info!("{notice}"),
-            }
-        }
+        Ok(compiler)
+    }
 
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: the pointers are to locals.
-        unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result().map_err(|cause| unusable(&cause))?;
-        let (version, oldest) = (Version::new(major as u32, minor as u32), Version::OLDEST);
-        ensure!(
-            version >= oldest,
-            Unavailable,
-            "{} is NVRTC {version}; install {oldest} or later",
-            path.display()
-        );
-
-        // NVRTC opens its builtins by bare name too. If they are not beside it, the loader knows them.
-        // SAFETY: that library is only data.
-        let builtins =
-            unsafe { Library::new(path.with_file_name(format!("libnvrtc-builtins.so.{version}"))) };
-        std::mem::forget((library, builtins));
-        let library_bytes = fs::metadata(&path).map_or(0, |file| file.len());
-        Ok(Self { version, path, library_bytes })
+    fn check_knows(&self, demand: Demand) -> Result<()> {
+        let Some((arch, oldest)) = demand.beyond(self.version()) else { return Ok(()) };
+        let (path, version, remedy) = (self.path().display(), self.version(), demand.remedy());
+        Err(error!(Unavailable, "{path} is NVRTC {version}, and {arch} needs {oldest} or later; {remedy}"))
     }
 
     pub fn version(&self) -> Version {
-        self.version
+        self.nvrtc.version
     }
 
     /// The library in use.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.nvrtc.path
     }
 
     /// All that decides a cubin besides its source. NVRTC reports no patch level, so the size of
     /// its library stands in for that.
     pub fn fingerprint(&self, arch: Arch) -> String {
-        format!("{} {} {}", self.version, self.library_bytes, self.flags(arch).join(" "))
+        format!("{} {} {}", self.version(), self.library_bytes, self.flags(arch).join(" "))
     }
 
     fn flags(&self, arch: Arch) -> Vec<String> {
@@ -164,48 +121,19 @@ impl Compiler {
             "--ptxas-options=-v",
         ];
         // A hit in NVRTC's own cache has no log from the assembler.
-        let no_cache = (self.version >= Version::new(12, 9)).then_some("--no-cache");
+        let no_cache = (self.version() >= Version::new(12, 9)).then_some("--no-cache");
         let rest = fixed.into_iter().chain(no_cache).map(str::to_owned);
         [format!("-arch={}", arch.compiler_target())].into_iter().chain(rest).collect()
     }
 
     pub fn compile(&self, source: &str, arch: Arch) -> Result<Cubin> {
-        let (version, oldest) = (self.version, Version::new(12, arch.first_cuda_12_minor()));
-        ensure!(
-            version >= oldest,
-            Unavailable,
-            "{} is NVRTC {version}, and {arch} needs {oldest} or later; `pip install {}` and point \
-             SDPA_TUNE_NVRTC at it",
-            self.path.display(),
-            Wheel::for_driver(driver_version().ok()).requirement
-        );
+        self.check_knows(Demand::of([arch]))?;
         let source =
             CString::new(source).map_err(|_| error!(Compile, "the kernel's source has a zero byte"))?;
-        let failed =
-            |cause: nvrtc::NvrtcError| error!(Compile, "NVRTC {version} failed for {arch}: {:?}", cause.0);
-        let unit = Unit(nvrtc::create_program(&source, Some(c"kernel.cu")).map_err(failed)?);
-        // SAFETY: `unit` is a live program here and below, and each buffer has the size that NVRTC gave.
-        unsafe {
-            let outcome = nvrtc::compile_program(unit.0, &self.flags(arch));
-            let log = nvrtc::get_program_log(unit.0).map_err(failed)?;
-            let log =
-                CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default().to_string_lossy();
-            outcome.map_err(|cause| error!(Compile, "{}\n{}", failed(cause), log.trim_end()))?;
-            let mut size = 0;
-            sys::nvrtcGetCUBINSize(unit.0, &mut size).result().map_err(failed)?;
-            let mut bytes = vec![0_u8; size];
-            sys::nvrtcGetCUBIN(unit.0, bytes.as_mut_ptr().cast()).result().map_err(failed)?;
-            Ok(Cubin::new(bytes, log.into_owned()))
-        }
-    }
-}
-
-struct Unit(sys::nvrtcProgram);
-
-impl Drop for Unit {
-    fn drop(&mut self) {
-        // SAFETY: the program is ours, and not used again.
-        let _ = unsafe { nvrtc::destroy_program(self.0) };
+        let flags: Vec<_> = self.flags(arch).into_iter().flat_map(CString::new).collect();
+        let failed = |cause| error!(Compile, "NVRTC {} failed for {arch}: {cause}", self.version());
+        let (bytes, log) = self.nvrtc.compile(&source, &flags).map_err(failed)?;
+        Ok(Cubin::new(bytes, log))
     }
 }
 
@@ -220,16 +148,6 @@ mod tests {
                    ptxas info    : Used 168 registers, used 16 barriers";
         let cubin = Cubin::new(Vec::new(), log.to_owned());
         assert_eq!((cubin.registers, cubin.spilled_bytes, cubin.serialized), (168, 12, true));
-    }
-
-    #[test]
-    fn a_file_that_is_no_library_is_named() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let message = Compiler::open(file.path()).unwrap_err().to_string();
-        assert!(
-            message.contains(file.path().to_str().unwrap()) && message.contains("SDPA_TUNE_NVRTC"),
-            "{message}"
-        );
     }
 
     #[test]

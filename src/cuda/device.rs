@@ -1,21 +1,26 @@
 //! A GPU, and kernels loaded on it.
 
-use std::{ffi::CString, mem::ManuallyDrop, sync::Arc};
+use std::{ffi::CString, mem::ManuallyDrop, ptr, sync::Arc};
 
 use cudarc::driver::{
     CudaContext, result,
-    sys::{self, CUdevice_attribute, CUfunction_attribute},
+    sys::{self, CUdevice_attribute, CUdevice_attribute_enum::*, CUfunction_attribute},
 };
 
 use super::{
-    Compiler, Version,
+    Compiler, RawStream, Version,
     driver::{self, During, RelaxedCapture, RestoreContext},
 };
 use crate::{
-    arch::{Arch, Target},
+    arch::{Arch, Capability, Target},
     error::{Result, ensure, error},
     plan::Kernel,
 };
+
+const ASKING: &str = "asking for the GPU's properties";
+/// Null, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`.
+const DEFAULT_STREAMS: [usize; 3] = [0, 1, 2];
+const FIRST_WITH_GREEN_CONTEXTS: Version = Version::new(12, 4);
 
 /// A context on a GPU, cheap to clone. No call here changes the thread's current context.
 #[derive(Clone, Debug)]
@@ -44,14 +49,20 @@ impl Device {
         Ok(result::device::get_count().during("counting the GPUs")? as usize)
     }
 
-    /// The primary context of a GPU, which the CUDA runtime and PyTorch use too.
-    pub fn open(ordinal: usize) -> Result<Self> {
+    /// The architecture whose kernels a GPU runs. This makes no context.
+    pub fn arch_of(ordinal: usize) -> Result<Arch> {
         let count = Self::count()?;
         ensure!(
             ordinal < count,
             Unavailable,
             "there is no GPU {ordinal}, as {count} are visible; see CUDA_VISIBLE_DEVICES"
         );
+        arch(result::device::get(ordinal as i32).during(ASKING)?)
+    }
+
+    /// The primary context of a GPU, which the CUDA runtime and PyTorch use too.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        Self::arch_of(ordinal)?;
         let _restore = RestoreContext::save()?;
         let _relaxed = RelaxedCapture::enter()?;
         Self::of_context(CudaContext::new(ordinal).during(format_args!("opening GPU {ordinal}"))?)
@@ -59,12 +70,9 @@ impl Device {
 
     pub fn of_context(context: Arc<CudaContext>) -> Result<Self> {
         let driver = driver::start()?;
-        let asking = "asking for the GPU's properties";
-        let (major, minor) = context.compute_capability().during(asking)?;
-        let sm_count =
-            context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).during(asking)?;
-        let target = Target { arch: Arch::of_device(major as u32, minor as u32)?, sm_count: sm_count as u32 };
-        let name = context.name().during(asking)?;
+        let sm_count = attribute(context.cu_device(), CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let target = Target { arch: arch(context.cu_device())?, sm_count };
+        let name = context.name().during(ASKING)?;
         Ok(Self(Arc::new(Opened { context: ManuallyDrop::new(context), name, target, driver })))
     }
 
@@ -91,15 +99,38 @@ impl Device {
         Ok((free as u64, total as u64))
     }
 
-    /// An NVRTC whose cubins this device's driver runs.
+    /// An NVRTC that knows this device, and whose cubins its driver runs.
     pub fn compiler(&self) -> Result<&'static Compiler> {
-        Compiler::for_driver(self.driver_version())
+        Compiler::for_gpu(self.target().arch)
     }
 
     /// Makes this the thread's context until the result is dropped.
     pub fn enter(&self) -> Result<RestoreContext> {
         // SAFETY: `self` keeps the context alive.
-        unsafe { RestoreContext::switch_to(self.context().cu_ctx()) }
+        unsafe { RestoreContext::switch_to(self.context().cu_ctx(), || false) }
+    }
+
+    /// Like [`enter`](Self::enter), for work on `stream`. A default stream is that of the thread's context, so
+    /// a green context stays current: it has the primary one's memory and kernels, and only some of its SMs.
+    pub(super) fn enter_for(&self, stream: RawStream) -> Result<RestoreContext> {
+        let serves = || DEFAULT_STREAMS.contains(&stream.addr()) && self.is_green_context_current();
+        // SAFETY: `self` keeps the context alive.
+        unsafe { RestoreContext::switch_to(self.context().cu_ctx(), serves) }
+    }
+
+    /// Whether the thread's context is a part of this one.
+    fn is_green_context_current(&self) -> bool {
+        if !self.context().is_primary() || self.driver_version() < FIRST_WITH_GREEN_CONTEXTS {
+            return false;
+        }
+        let (mut green, mut device) = (ptr::null_mut(), 0);
+        // SAFETY: the driver has both calls, and the pointers are to locals.
+        unsafe {
+            sys::cuStreamGetGreenCtx(ptr::null_mut(), &mut green).result().is_ok()
+                && !green.is_null()
+                && sys::cuCtxGetDevice(&mut device).result().is_ok()
+                && device == self.context().cu_device()
+        }
     }
 
     /// Loads the cubin of `kernel`, also while a graph is being captured.
@@ -120,8 +151,7 @@ impl Device {
         // SAFETY: the bytes are a whole cubin, from NVRTC or checked against its checksum.
         let module = unsafe { result::module::load_data(cubin.as_ptr().cast()) }
             .during(format_args!("loading {name} for {arch} under a CUDA {driver} driver"))?;
-        let mut function =
-            Function { device: self.clone(), module: Some(module), handle: std::ptr::null_mut() };
+        let mut function = Function { device: self.clone(), module: Some(module), handle: ptr::null_mut() };
         // SAFETY: the module was just loaded.
         function.handle =
             unsafe { result::module::get_function(module, entry) }.during(format_args!("finding {name}"))?;
@@ -140,6 +170,20 @@ impl Device {
         }
         Ok(function)
     }
+}
+
+fn attribute(device: sys::CUdevice, attribute: CUdevice_attribute) -> Result<u32> {
+    // SAFETY: the handle is the driver's.
+    Ok(unsafe { result::device::get_attribute(device, attribute) }.during(ASKING)? as u32)
+}
+
+fn arch(device: sys::CUdevice) -> Result<Arch> {
+    Arch::of_device(Capability {
+        major: attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+        minor: attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        is_integrated: attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+        shared_bytes: attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+    })
 }
 
 /// A kernel on a device. Dropping it unloads it, so it must outlive every graph that launches it.

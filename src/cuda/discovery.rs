@@ -6,8 +6,9 @@ use std::{
     process::{Command, Stdio},
 };
 
-use super::Version;
+use super::{Version, driver_version, nvrtc::Nvrtc};
 use crate::{
+    arch::Arch,
     error::{Result, error},
     files::{cache_dir, default_cache_dir, path_variable},
 };
@@ -23,8 +24,10 @@ const LIBRARY_FOLDERS: [&str; 7] = [
     "nvidia/cuda_nvrtc/lib",
 ];
 
-/// The major versions that cudarc loads, the best first.
-const MAJORS: [u32; 2] = [13, 12];
+/// The libraries that are looked for, the best first.
+const NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
+/// Earlier ones spill registers in some tuned kernels.
+const FIRST_GOOD: Version = Version::new(12, 8);
 
 /// One of NVIDIA's pinned wheels of NVRTC.
 #[derive(Clone, Copy, Debug)]
@@ -38,80 +41,132 @@ pub struct Wheel {
 impl Wheel {
     const CUDA_13: Self = Self { requirement: "nvidia-cuda-nvrtc==13.0.88", folder: "nvrtc" };
     const CUDA_12: Self = Self { requirement: "nvidia-cuda-nvrtc-cu12==12.9.86", folder: "nvrtc-12" };
+}
 
-    /// The newest whose cubins `driver` runs.
-    pub fn for_driver(driver: Option<Version>) -> Self {
-        if driver.is_some_and(|driver| driver.major < 13) { Self::CUDA_12 } else { Self::CUDA_13 }
+/// What an NVRTC has to do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Demand {
+    /// Of those to compile for, the one that needs the latest NVRTC, unless any will do.
+    arch: Option<Arch>,
+    /// This machine's.
+    driver: Option<Version>,
+}
+
+/// How well an NVRTC meets a [`Demand`], the worst first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fit {
+    TooOld,
+    /// Its kernels are of use only on other machines.
+    AheadOfDriver,
+    Spills,
+    Good,
+}
+
+fn oldest_for(arch: Arch) -> Version {
+    let (major, minor) = arch.oldest_nvrtc();
+    Version::new(major, minor)
+}
+
+impl Demand {
+    pub fn of(archs: impl IntoIterator<Item = Arch>) -> Self {
+        let demanding = archs.into_iter().filter(|&arch| oldest_for(arch) > Version::OLDEST);
+        Self { arch: demanding.max_by_key(|&arch| oldest_for(arch)), driver: driver_version().ok() }
     }
 
-    /// The one to install, unless the search would end without it. This loads nothing, as a process
-    /// keeps the first NVRTC that it loads.
-    pub fn needed(driver: Option<Version>) -> Option<Self> {
-        let is_served =
-            named_by_user().is_some() || find(driver).is_ok_and(|library| suits(&library, driver));
-        (!is_served).then(|| Self::for_driver(driver))
+    /// An architecture that `version` does not know, and the first version that does.
+    pub(super) fn beyond(self, version: Version) -> Option<(Arch, Version)> {
+        self.arch.map(|arch| (arch, oldest_for(arch))).filter(|&(_, oldest)| version < oldest)
     }
-}
 
-/// Whether `driver` runs the cubins of a library that [`search`] found, and so named by its major version.
-fn suits(library: &Path, driver: Option<Version>) -> bool {
-    let major = library.extension().and_then(|major| major.to_str()?.parse::<u32>().ok());
-    major.zip(driver).is_none_or(|(major, driver)| major <= driver.major)
-}
+    /// The driver's, unless the kernels are for a GPU that is newer than that.
+    fn newest_major(self) -> u32 {
+        let needed = self.arch.map_or(Version::OLDEST, oldest_for).major;
+        self.driver.map_or(u32::MAX, |driver| driver.major.max(needed))
+    }
 
-/// The library, or a place of it, that ends the search.
-pub(super) fn named_by_user() -> Option<PathBuf> {
-    path_variable("SDPA_TUNE_NVRTC")
-}
-
-/// The library to load: the first whose cubins `driver` runs, or else the first of all.
-pub(super) fn find(driver: Option<Version>) -> Result<PathBuf> {
-    let newest = driver.map_or(u32::MAX, |driver| driver.major);
-    if let Some(asked) = named_by_user() {
-        if asked.is_file() {
-            return Ok(asked);
+    pub fn fit(self, version: Version) -> Fit {
+        if self.beyond(version).is_some() {
+            Fit::TooOld
+        } else if version.major > self.newest_major() {
+            Fit::AheadOfDriver
+        } else if version < FIRST_GOOD {
+            Fit::Spills
+        } else {
+            Fit::Good
         }
-        return search([asked.clone()].into_iter().chain(site_packages(&asked)), newest).map_err(|_| {
-            let asked = asked.display();
-            error!(
-                Unavailable,
-                "no NVRTC at {asked}; set SDPA_TUNE_NVRTC to libnvrtc.so.13 or its folder, or unset it"
-            )
-        });
     }
-    // In this order, and no further than needed: asking Python starts a process.
-    let places: [fn() -> Vec<PathBuf>; 6] = [this_process, toolkits, environments, pythons, caches, system];
-    search(places.into_iter().flat_map(|list| list()), newest).map_err(|looked| {
-        let looked: Vec<_> = looked.iter().map(|place| place.display().to_string()).collect();
-        let wheel = Wheel::for_driver(driver).requirement;
-        let driver = driver.map_or("there is no driver".to_owned(), |it| format!("the driver runs CUDA {it}"));
-        error!(
-            Unavailable,
-            "no NVRTC (libnvrtc.so.13 or .12; {driver}). Run sdpa-tune with --fetch-nvrtc, `pip install {wheel}`, \
-             or set SDPA_TUNE_NVRTC to the library. Looked in: {}",
-            looked.join(", ")
+
+    /// How well this machine meets it, if it has an NVRTC. Nothing stays loaded.
+    pub fn best_fit(self) -> Option<Fit> {
+        self.find().ok().map(|nvrtc| self.fit(nvrtc.version))
+    }
+
+    /// One that is a good fit.
+    pub fn wheel(self) -> Wheel {
+        if self.newest_major() < 13 { Wheel::CUDA_12 } else { Wheel::CUDA_13 }
+    }
+
+    /// The library, or a place of it, that ends the search.
+    pub fn named_by_user() -> Option<PathBuf> {
+        path_variable("SDPA_TUNE_NVRTC")
+    }
+
+    pub fn remedy(self) -> String {
+        let unset = if Self::named_by_user().is_some() { "unset SDPA_TUNE_NVRTC and " } else { "" };
+        let wheel = self.wheel().requirement;
+        format!(
+            "{unset}run sdpa-tune with --fetch-nvrtc, or `pip install {wheel}` and point SDPA_TUNE_NVRTC at it"
         )
-    })
-}
-
-/// A library, or all the places that had none.
-fn search(places: impl Iterator<Item = PathBuf>, newest_major: u32) -> Result<PathBuf, Vec<PathBuf>> {
-    let (mut looked, mut too_new) = (Vec::new(), None);
-    for place in places {
-        if looked.contains(&place) {
-            continue;
-        }
-        for major in MAJORS {
-            let mut paths =
-                LIBRARY_FOLDERS.iter().map(|it| place.join(it).join(format!("libnvrtc.so.{major}")));
-            match paths.find(|path| path.is_file()) {
-                Some(path) if major <= newest_major => return Ok(path),
-                found => too_new = too_new.or(found),
-            }
-        }
-        looked.push(place);
     }
-    too_new.ok_or(looked)
+
+    /// The first library that is a good fit, or else the first of the best.
+    pub(super) fn find(self) -> Result<Nvrtc> {
+        if let Some(asked) = Self::named_by_user() {
+            if asked.is_file() {
+                return Nvrtc::open(&asked);
+            }
+            return self.search([asked.clone()].into_iter().chain(site_packages(&asked))).map_err(|_| {
+                let asked = asked.display();
+                error!(
+                    Unavailable,
+                    "no NVRTC at {asked}; set SDPA_TUNE_NVRTC to libnvrtc.so.13 or its folder, or unset it"
+                )
+            })?;
+        }
+        // In this order, and no further than needed: asking Python starts a process.
+        let places: [fn() -> Vec<PathBuf>; 6] =
+            [this_process, toolkits, environments, pythons, caches, system];
+        self.search(places.into_iter().flat_map(|list| list())).map_err(|looked| {
+            let looked: Vec<_> = looked.iter().map(|place| place.display().to_string()).collect();
+            let driver = self
+                .driver
+                .map_or("there is no driver".to_owned(), |it| format!("the driver runs CUDA {it}"));
+            let (remedy, looked) = (self.remedy(), looked.join(", "));
+            error!(Unavailable, "no NVRTC (libnvrtc.so.13 or .12; {driver}); {remedy}. Looked in: {looked}")
+        })?
+    }
+
+    /// The best library, which may be one that does not load, or else all the places that had none.
+    fn search(self, places: impl Iterator<Item = PathBuf>) -> Result<Result<Nvrtc>, Vec<PathBuf>> {
+        let fit = |opened: &Result<Nvrtc>| opened.as_ref().ok().map(|nvrtc| self.fit(nvrtc.version));
+        let (mut looked, mut best) = (Vec::new(), None);
+        for place in places {
+            if looked.contains(&place) {
+                continue;
+            }
+            let paths = NAMES.iter().flat_map(|name| LIBRARY_FOLDERS.map(|it| place.join(it).join(name)));
+            for opened in paths.filter(|path| path.is_file()).map(|path| Nvrtc::open(&path)) {
+                if fit(&opened) == Some(Fit::Good) {
+                    return Ok(opened);
+                }
+                if best.as_ref().is_none_or(|best| fit(&opened) > fit(best)) {
+                    best = Some(opened);
+                }
+            }
+            looked.push(place);
+        }
+        best.ok_or(looked)
+    }
 }
 
 /// A copy that is loaded already, as by PyTorch, and the packages beside our Python extension.
@@ -194,32 +249,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_library_that_the_driver_can_follow_wins() {
-        let root = tempfile::tempdir().unwrap();
-        let places = ["empty", "toolkit", "packages"].map(|name| root.path().join(name));
-        let (new, old) =
-            (places[1].join("lib64/libnvrtc.so.13"), places[2].join("nvidia/cuda_nvrtc/lib/libnvrtc.so.12"));
-        for library in [&new, &old] {
-            crate::files::write_atomically(library, b"").unwrap();
+    fn the_wheel_is_a_good_fit_for_every_driver_and_architecture() {
+        for driver in [None, Some(Version::new(12, 2)), Some(Version::new(13, 0))] {
+            for demand in Arch::all().map(|arch| Demand { driver, ..Demand::of([arch]) }) {
+                let (_, release) = demand.wheel().requirement.split_once("==").unwrap();
+                let numbers: Vec<_> = release.split('.').map(|number| number.parse().unwrap()).collect();
+                assert_eq!(demand.fit(Version::new(numbers[0], numbers[1])), Fit::Good, "{demand:?}");
+            }
         }
-        let found = |count, driver| search(places.iter().take(count).cloned(), driver);
-        assert_eq!(found(3, 13), Ok(new.clone()));
-        assert_eq!(found(3, 12), Ok(old));
-        assert_eq!(found(2, 12), Ok(new));
-        assert_eq!(found(1, 13), Err(vec![places[0].clone()]));
-    }
-
-    #[test]
-    fn a_cuda_12_driver_gets_nvrtc_12() {
-        let [old, new] = [12, 13].map(|major| Some(Version::new(major, 4)));
-        let library = Path::new("lib/libnvrtc.so.13");
-        assert!(!suits(library, old) && suits(library, new) && suits(library, None));
-        let is_12 = |driver| Wheel::for_driver(driver).requirement.contains("==12.");
-        assert!(is_12(old) && !is_12(new) && !is_12(None));
     }
 
     #[test]
     fn an_address_names_its_file() {
-        assert_eq!(file_mapped_at(find as *const () as usize), env::current_exe().ok());
+        assert_eq!(file_mapped_at(system as *const () as usize), env::current_exe().ok());
     }
 }

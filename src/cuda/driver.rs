@@ -1,13 +1,15 @@
 //! Starting the driver, its errors, and the calling thread's context.
 
-use std::{fmt, ptr, sync::LazyLock};
+use std::{ffi::c_int, fmt, ptr, sync::LazyLock};
 
 use cudarc::driver::{
     DriverError,
     sys::{self, CUresult},
 };
+use libloading::Library;
 
-use crate::error::{Error, ErrorKind, Result, ensure, error};
+use super::discovery;
+use crate::error::{Error, ErrorKind, Result, error};
 
 /// A CUDA release, of the driver or of NVRTC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -18,7 +20,7 @@ pub struct Version {
 
 impl Version {
     /// The first with tensor maps and `sm_90a`.
-    pub(super) const OLDEST: Self = Self::new(12, 0);
+    pub const OLDEST: Self = Self::new(12, 0);
 
     pub const fn new(major: u32, minor: u32) -> Self {
         Self { major, minor }
@@ -31,40 +33,106 @@ impl fmt::Display for Version {
     }
 }
 
+/// Why there is no driver to call.
+#[derive(Clone)]
+enum Failure {
+    /// This machine has no driver, or shows us no GPU.
+    Absent(Error),
+    Broken(Error),
+}
+
+impl From<Failure> for Error {
+    fn from((Failure::Absent(cause) | Failure::Broken(cause)): Failure) -> Self {
+        cause
+    }
+}
+
+static VERSION: LazyLock<Result<Version, Failure>> = LazyLock::new(ask_version);
+
 /// The newest CUDA that the installed driver runs. This starts no GPU.
 pub fn driver_version() -> Result<Version> {
-    static VERSION: LazyLock<Result<Version>> = LazyLock::new(|| {
-        // SAFETY: this only opens the library. cudarc panics in any other call if it is missing.
-        let present = unsafe { sys::is_culib_present() };
-        ensure!(
-            present,
+    Ok(VERSION.clone()?)
+}
+
+/// Asks the library that cudarc will load. cudarc itself would panic without one, and never unload a stub,
+/// which the loader would then give to PyTorch as `libcuda.so.1`.
+fn ask_version() -> Result<Version, Failure> {
+    // SAFETY: the driver's initialisers have no preconditions.
+    let library = unsafe { Library::new("libcuda.so").or_else(|_| Library::new("libcuda.so.1")) };
+    let library = library.map_err(|_| {
+        Failure::Absent(error!(
             Unavailable,
             "no NVIDIA driver: libcuda.so.1 is neither in LD_LIBRARY_PATH nor among the system's libraries; \
              install the driver, or give the container access to a GPU"
-        );
-        let mut number = 0;
-        // SAFETY: the library is there, and the pointer is to a local.
-        unsafe { sys::cuDriverGetVersion(&mut number) }.during("asking the driver for its version")?;
-        Ok(Version::new(number as u32 / 1000, number as u32 % 1000 / 10))
-    });
-    VERSION.clone()
+        ))
+    })?;
+    // SAFETY: that is the function's type.
+    let ask = unsafe { library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuDriverGetVersion") };
+    let ask = *ask.map_err(|cause| {
+        let cause = loader_complaint(&cause);
+        Failure::Broken(error!(
+            Unavailable,
+            "cannot use the driver: {cause}; remove that file, or reinstall it"
+        ))
+    })?;
+    let mut number = 0;
+    // SAFETY: the pointer is to a local. Only a stub fails.
+    if unsafe { ask(&mut number) } != 0 {
+        return Err(stub(ask as usize));
+    }
+    std::mem::forget(library);
+    Ok(Version::new(number as u32 / 1000, number as u32 % 1000 / 10))
+}
+
+/// `address` is one in the library.
+fn stub(address: usize) -> Failure {
+    let path = discovery::file_mapped_at(address).unwrap_or("libcuda.so".into());
+    Failure::Broken(error!(
+        Unavailable,
+        "{} is a toolkit's stub, not a driver; take its folder out of LD_LIBRARY_PATH or ld.so.conf",
+        path.display()
+    ))
+}
+
+pub(super) fn loader_complaint(cause: &libloading::Error) -> String {
+    std::error::Error::source(cause).unwrap_or(cause).to_string()
 }
 
 /// Makes every other driver call safe to make.
 pub(super) fn start() -> Result<Version> {
-    let (version, oldest) = (driver_version()?, Version::OLDEST);
-    ensure!(
-        version >= oldest,
-        Unavailable,
-        "the driver runs CUDA {version}; install one for {oldest} or later"
-    );
+    Ok(try_start()?)
+}
+
+/// Refuses a driver that is installed and cannot be used. To have none, or no GPU, is no fault.
+pub fn check_driver() -> Result<()> {
+    match try_start() {
+        Err(Failure::Broken(cause)) => Err(cause),
+        _ => Ok(()),
+    }
+}
+
+fn try_start() -> Result<Version, Failure> {
+    let (version, oldest) = (VERSION.clone()?, Version::OLDEST);
     cudarc::driver::result::init().map_err(|cause| {
         let reason = describe(cause);
-        error!(
+        let refusal = error!(
             Unavailable,
             "the CUDA {version} driver does not start: {reason}; check nvidia-smi and CUDA_VISIBLE_DEVICES"
-        )
+        );
+        match cause.0 {
+            CUresult::CUDA_ERROR_NO_DEVICE => Failure::Absent(refusal),
+            // SAFETY: cudarc has loaded the library, and the symbol is taken as an address.
+            CUresult::CUDA_ERROR_STUB_LIBRARY => {
+                stub(unsafe { sys::culib().get("cuInit") }.map_or(0, |it| *it))
+            }
+            _ => Failure::Broken(refusal),
+        }
     })?;
+    if version < oldest {
+        let refusal =
+            error!(Unavailable, "the driver runs CUDA {version}; install one for {oldest} or later");
+        return Err(Failure::Broken(refusal));
+    }
     Ok(version)
 }
 
@@ -104,13 +172,13 @@ impl RestoreContext {
         Ok(Self(Some(current_context()?)))
     }
 
-    /// Makes `context` current for now.
+    /// Makes `context` current for now, unless the thread has another that `serves` as well.
     ///
     /// # Safety
     /// `context` is alive.
-    pub(super) unsafe fn switch_to(context: sys::CUcontext) -> Result<Self> {
+    pub(super) unsafe fn switch_to(context: sys::CUcontext, serves: impl FnOnce() -> bool) -> Result<Self> {
         let previous = current_context()?;
-        if previous == context {
+        if previous == context || !previous.is_null() && serves() {
             return Ok(Self(None));
         }
         // SAFETY: the caller's promise.

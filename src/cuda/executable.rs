@@ -127,10 +127,10 @@ impl Executable {
     /// Enqueues every step, without allocating, locking or waiting.
     ///
     /// # Safety
-    /// `stream` belongs to the device's context. Each role that the program uses has memory of the
-    /// size and alignment that its problem states, which stays valid until the steps have run.
+    /// `stream` belongs to the device's context, or to a green context within it. Each role that the program
+    /// uses has memory of the size and alignment that its problem states, valid until the steps have run.
     pub unsafe fn run(&self, stream: RawStream, addresses: &Addresses) -> Result<()> {
-        let _current = self.device.enter()?;
+        let _current = self.device.enter_for(stream)?;
         let mut launched = 0;
         for step in &self.program.steps {
             match step {

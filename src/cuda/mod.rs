@@ -5,11 +5,12 @@ mod device;
 mod discovery;
 mod driver;
 mod executable;
+mod nvrtc;
 mod stream;
 
 pub use compiler::{Compiler, Cubin};
 pub use device::{Device, Function};
-pub use discovery::Wheel;
-pub use driver::{Version, driver_version};
+pub use discovery::{Demand, Fit, Wheel};
+pub use driver::{Version, check_driver, driver_version};
 pub use executable::{Addresses, Executable, RawStream};
 pub use stream::{Buffer, Event, Graph, Stream};

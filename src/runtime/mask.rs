@@ -93,8 +93,8 @@ impl MaskScan {
     /// releases.
     ///
     /// # Safety
-    /// `stream` is a `CUstream` of the runtime's context. `mask` is of device memory that covers its shape and
-    /// strides, and `summary` of [`summary_bytes`](Self::summary_bytes) that overlap nothing else.
+    /// `stream` is as for [`Plan::run_raw`](super::Plan::run_raw). `mask` is of device memory that covers its
+    /// shape and strides, and `summary` of [`summary_bytes`](Self::summary_bytes) that overlap nothing else.
     /// Both stay valid until the scan has run.
     pub unsafe fn run_raw(&self, stream: *mut c_void, mask: u64, summary: u64) -> Result<()> {
         self.needs().check_address(Role::Mask, mask)?;

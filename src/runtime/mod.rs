@@ -3,6 +3,7 @@
 mod builder;
 mod loader;
 mod mask;
+mod obstacle;
 mod plan;
 mod raw;
 mod tensors;
@@ -13,6 +14,7 @@ pub use builder::{OnMiss, RuntimeBuilder};
 use cudarc::driver::CudaContext;
 use loader::Loader;
 pub use mask::{MaskScan, PreparedMask};
+pub use obstacle::device_obstacle;
 pub use plan::Plan;
 pub use raw::RawTensors;
 use rayon::prelude::*;

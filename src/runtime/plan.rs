@@ -75,10 +75,13 @@ impl Plan {
     /// # }
     /// ```
     ///
+    /// The call keeps to the SMs of a green context if `stream` is one of its streams, or is a default stream
+    /// while that context is current.
+    ///
     /// # Safety
-    /// `stream` is a `CUstream` of the runtime's context. Every address is of device memory that covers its
-    /// tensor's shape and strides, and stays valid until the call has run. What the call writes,
-    /// the workspace included, overlaps nothing else.
+    /// `stream` is a `CUstream` of the runtime's context or, if that is the primary one, of a green context on
+    /// its GPU. Every address is of device memory that covers its tensor's shape and strides, and stays valid
+    /// until the call has run. What the call writes, the workspace included, overlaps nothing else.
     pub unsafe fn run_raw(&self, stream: *mut c_void, tensors: &RawTensors) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.executable.run(stream.cast(), tensors.checked(&self.needs())?) }

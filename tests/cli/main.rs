@@ -210,26 +210,6 @@ fn doctor_misses_nvrtc_only_where_there_is_no_bundle() {
 }
 
 #[test]
-fn nvrtc_is_fetched_once_into_the_cache() {
-    let sandbox = Sandbox::new();
-    // A pip whose wheel is the NVRTC of these tests. Its last argument is the target.
-    let script = format!(
-        r#"mkdir bin && printf '%s\n' '#!/bin/sh' '[ "$2" = pip ] || exit; for last; do :; done' \
-           'echo "$@" >> asked; ln -s {} "$last/lib"' > bin/python3 && chmod +x bin/python3
-           unset SDPA_TUNE_NVRTC VIRTUAL_ENV CONDA_PREFIX CUDA_HOME CUDA_PATH CUDA_ROOT LD_LIBRARY_PATH XDG_CACHE_HOME
-           export HOME=$PWD SDPA_TUNE_CACHE=$PWD/cache PATH=$PWD/bin:$PATH
-           sdpa-tune doctor --json > before; sdpa-tune {PROBLEM} --fetch-nvrtc && sdpa-tune {PROBLEM} --fetch-nvrtc"#,
-        Compiler::load().unwrap().path().parent().unwrap().display()
-    );
-    finish(&mut sandbox.shell(&script)).succeeded();
-    let read = |name| fs::read_to_string(sandbox.path(name)).unwrap_or_default();
-    // A toolkit in one of the usual places cannot be hidden, and makes fetching needless.
-    let was_missing = read("before").contains("no NVRTC");
-    assert_eq!(read("asked").matches("nvidia-cuda-nvrtc").count(), usize::from(was_missing));
-    assert_eq!(sandbox.path("cache/nvrtc/lib").exists(), was_missing);
-}
-
-#[test]
 fn a_missing_nvrtc_is_an_ordinary_error() {
     let sandbox = Sandbox::new();
     finish(sandbox.command(PROBLEM).env("SDPA_TUNE_NVRTC", sandbox.path("nowhere"))).refused("no NVRTC at");

@@ -123,7 +123,11 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     if problems.is_empty() && arguments.upgrade.is_none() {
         arguments.add_every_record(options, &user, &mut packer)?;
     }
-    let bundle = packer.finish(nvrtc::toolchain(Compiler::load())?)?;
+    if options.fetch_nvrtc {
+        nvrtc::fetch(packer.archs())?;
+    }
+    let compiler = Compiler::for_archs(packer.archs());
+    let bundle = packer.finish(nvrtc::toolchain(compiler)?)?;
     bundle.write(path)?;
 
     if options.json {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    arch::Target,
+    arch::{Arch, Target},
     bundle::{Bundle, Shape, call},
     cli::output,
     db::{Choice, Database, Dispatcher, Record, Source},
@@ -115,6 +115,10 @@ impl<'a> Packer<'a> {
             self.records.insert(record.clone());
         }
         Ok(())
+    }
+
+    pub fn archs(&self) -> BTreeSet<Arch> {
+        self.shapes.iter().chain(self.bundle.shapes()).map(|shape| shape.arch).collect()
     }
 
     /// The bundle, with every kernel of every shape.
