@@ -1,12 +1,15 @@
 """`prepare_mask`."""
 
 import copy
+import pickle
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pytest
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 
 from sdpa_tune import InvalidInputError
 from sdpa_tune.torch import PreparedMask, prepare_mask, scaled_dot_product_attention
@@ -39,7 +42,11 @@ def banded(*shape: int, kind: torch.dtype = torch.bool) -> Tensor:
     return keep if kind == torch.bool else torch.zeros_like(keep, dtype=kind).masked_fill(~keep, -torch.inf)
 
 
-def check_prepared(q: Tensor, k: Tensor, v: Tensor, prepared: PreparedMask, **options: Any) -> None:
+def check_prepared(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, prepared: PreparedMask | None = None, **options: Any
+) -> None:
+    prepared = prepared or prepare_mask(mask)
+    assert torch.equal(prepared.mask, mask)
     expected = check(q, k, v, prepared.mask, **options)
     assert torch.equal(scaled_dot_product_attention(q, k, v, prepared, **options), expected)
 
@@ -50,7 +57,7 @@ def check_prepared(q: Tensor, k: Tensor, v: Tensor, prepared: PreparedMask, **op
 def test_the_same_bits_as_the_tensor(regime: str, kind: torch.dtype, broadcast: str) -> None:
     shape = [1 if axis in broadcast else size for axis, size in zip("bhqk", REGIMES[regime], strict=True)]
     q, k, v = inputs(regime)
-    check_prepared(q, k, v, prepare_mask(banded(*shape, kind=kind)))
+    check_prepared(q, k, v, banded(*shape, kind=kind))
 
 
 VIEWS: dict[str, Callable[[], Tensor]] = {
@@ -67,7 +74,7 @@ VIEWS: dict[str, Callable[[], Tensor]] = {
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_view(view: str) -> None:
     q, k, v = inputs("long")
-    check_prepared(q, k, v, prepare_mask(VIEWS[view]()))
+    check_prepared(q, k, v, VIEWS[view]())
 
 
 @pytest.mark.parametrize(("len_q", "len_k"), [(0, 5), (5, 0)])
@@ -85,16 +92,16 @@ def test_outer_axes(batches: tuple[int, int], broadcast: str) -> None:
     shape = [1 if axis in broadcast else size for axis, size in zip("abh", (a, b, 2), strict=True)]
     cropped = banded(*(size + 1 for size in shape), 3, LENGTH)[1:, 1:, 1:]
     for mask in (cropped, cropped.contiguous()):
-        check_prepared(q, k, v, prepare_mask(mask))
+        check_prepared(q, k, v, mask)
 
 
 def test_one_mask_serves_unlike_calls() -> None:
-    prepared = prepare_mask(banded(2, 1, 1, LENGTH))
+    prepared = prepare_mask(mask := banded(2, 1, 1, LENGTH))
     q, k, v = inputs("long")
-    check_prepared(q, k, v, prepared, is_causal=True)
-    check_prepared(q[:, :, :1], k[:, :2], v[:, :2], prepared, enable_gqa=True)
+    check_prepared(q, k, v, mask, prepared, is_causal=True)
+    check_prepared(q[:, :, :1], k[:, :2], v[:, :2], mask, prepared, enable_gqa=True)
     q, k, v = inputs("long", FP16, dim=128)
-    check_prepared(q, k, v, prepared)
+    check_prepared(q, k, v, mask, prepared)
     with pytest.raises(InvalidInputError, match="does not broadcast"):
         scaled_dot_product_attention(q, k[:, :, 1:], v[:, :, 1:], prepared)
 
@@ -104,14 +111,20 @@ def test_a_call_does_not_scan_again() -> None:
     # So many keys that dispatch picks a config that scans.
     q, k, v, mask = normal(8, 256, 64), normal(8, 1 << 16, 64), normal(8, 1 << 16, 64), banded(256, 1 << 16)
     expected, prepared = scaled_dot_product_attention(q, k, v, mask), prepare_mask(mask)
-    # Behind the version counter's back.
-    mask.data.logical_not_()
+    prepared._mask.logical_not_()
     assert torch.equal(scaled_dot_product_attention(q, k, v, prepared), expected)
 
 
-def test_a_copy_is_prepared_anew() -> None:
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_copy_serves_too(copier: Callable[[Any], PreparedMask], trained: bool) -> None:
     q, k, v = inputs("long")
-    check_prepared(q, k, v, copy.deepcopy(prepare_mask(banded(LENGTH, LENGTH))))
+    mask = banded(LENGTH, LENGTH, kind=BF16).requires_grad_(trained)
+    with torch.no_grad():
+        expected = check(q, k, v, mask)
+    copied = copier(prepare_mask(mask))
+    with torch.no_grad():
+        assert torch.equal(scaled_dot_product_attention(q, k, v, copied), expected)
 
 
 @needs_gpu
@@ -131,7 +144,7 @@ def test_a_replay_prepares_the_new_mask() -> None:
 def test_a_side_stream_outlives_the_prepared_mask() -> None:
     q, k, v = inputs("long")
     mask = banded(LENGTH, LENGTH)
-    prepared, side = prepare_mask(mask.clone()), torch.cuda.Stream()
+    prepared, side = prepare_mask(mask), torch.cuda.Stream()
     assert prepared._summary is not None
     sizes = [prepared._summary.numel(), mask.numel()]
     side.wait_stream(torch.cuda.current_stream())
@@ -150,41 +163,103 @@ def test_a_side_stream_outlives_the_prepared_mask() -> None:
 
 CHANGES: dict[str, Callable[[Tensor], object]] = {
     "itself": lambda mask: mask.logical_not_(),
+    "its data": lambda mask: mask.data.logical_not_(),
     "a view": lambda mask: mask[0].fill_(False),
     "its strides": lambda mask: mask.t_(),
-    "its memory": lambda mask: setattr(mask, "data", mask.clone()),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_mask_is_refused(change: str) -> None:
-    q, prepared = small(len_q=5)[0], prepare_mask(torch.ones(5, 5, dtype=torch.bool, device=DEVICE))
-    scaled_dot_product_attention(q, q, q, prepared)
-    CHANGES[change](prepared.mask)
-    with pytest.raises(InvalidInputError, match="changed in place after prepare_mask"):
-        scaled_dot_product_attention(q, q, q, prepared)
-
-
-def test_an_inference_tensor() -> None:
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_later_change_is_not_seen(change: str, mode: Callable[[], Any]) -> None:
     q, k, v = inputs("long")
+    with mode():
+        mask = banded(LENGTH, LENGTH)
+        before, prepared = mask.clone(), prepare_mask(mask)
+        for tensor in (mask, prepared.mask):
+            CHANGES[change](tensor)
+            check_prepared(q, k, v, before, prepared)
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("inside", [False, True])
+def test_compiled_code_sees_no_later_change(inside: bool) -> None:
+    tensors, mask = [it.detach() for it in small()], banded(9, 14)
+    expected, outside = plain(FP32, *tensors, mask), prepare_mask(mask)
+
+    @torch.compile(fullgraph=True)
+    def call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        prepared = prepare_mask(mask) if inside else outside
+        mask.logical_not_()
+        return scaled_dot_product_attention(q, k, v, prepared)
+
+    assert_same(call(*tensors, mask), expected)
+
+
+@needs_gpu
+def test_a_replay_sees_no_later_change() -> None:
+    q, k, v = inputs("short")
+    mask = banded(q.shape[-2], k.shape[-2])
+    prepared, expected = prepare_mask(mask), check(q, k, v, mask)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = scaled_dot_product_attention(q, k, v, prepared)
+    mask.logical_not_()
+    graph.replay()
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_broadcast_axes_take_no_memory(trained: bool) -> None:
+    mask = normal(2, 1, 1, 14, dtype=FP32).expand(2, 3, 9, 14).requires_grad_(trained)
+    prepared = prepare_mask(mask)
+    assert [it.untyped_storage().nbytes() for it in (prepared._mask, prepared.mask)] == [2 * 14 * 4] * 2
+
+
+def test_cropped_rows_stay_aligned() -> None:
+    assert prepare_mask(normal(9, 64)[:, :13]).mask.stride() == (16, 1)
+
+
+def test_a_mask_from_inference_mode_serves_in_training() -> None:
     with torch.inference_mode():
-        prepared = prepare_mask(banded(LENGTH, LENGTH))
-        check_prepared(q, k, v, prepared)
-    check_prepared(q, k, v, prepared)
+        prepared = prepare_mask(mask := banded(9, 14))
+    check_training(*small(), mask, call=lambda q, k, v, _: scaled_dot_product_attention(q, k, v, prepared))
 
 
-def test_gradients_reach_a_prepared_bias() -> None:
-    def prepared(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-        return scaled_dot_product_attention(q, k, v, prepare_mask(mask))
+def with_prepared(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    return scaled_dot_product_attention(q, k, v, prepare_mask(mask))
 
-    check_training(*small(), normal(3, 9, 14, dtype=FP32).requires_grad_(), call=prepared)
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("rows", [9, 1])
+def test_gradients_reach_a_prepared_bias(rows: int, compiled: bool) -> None:
+    call = torch.compile(with_prepared, backend="aot_eager", fullgraph=True) if compiled else with_prepared
+    check_training(*small(), normal(3, rows, 14, dtype=FP32).expand(3, 9, 14).requires_grad_(), call=call)
+
+
+def test_preparing_under_torch_func() -> None:
+    def gradients(call: Callable[..., Tensor]) -> Any:
+        gradient = torch.func.grad(lambda mask: call(*tensors, mask).square().sum())
+        return torch.vmap(gradient, in_dims=1)(masks)
+
+    tensors, masks = small(), normal(9, 4, 14, dtype=FP32)
+    assert_same(gradients(with_prepared), gradients(partial(plain, FP32)))
+
+
+def test_a_causal_bias_stays_a_rule() -> None:
+    q, k, v = small()
+    expected = plain(FP32, q, k, v, is_causal=True, causal_corner="bottom_right")
+    assert_same(with_prepared(q, k, v, causal_lower_right(9, 14)), expected)
 
 
 @pytest.mark.usefixtures("lenient")
 def test_a_mask_that_we_do_not_serve_is_handed_over_with_its_call() -> None:
     q, k, v = (it.double() for it in small())
     mask = normal(9, 14, dtype=torch.float64)
-    assert_same(scaled_dot_product_attention(q, k, v, prepare_mask(mask)), plain(q.dtype, q, k, v, mask))
+    prepared, expected = prepare_mask(mask), plain(q.dtype, q, k, v, mask)
+    mask.neg_()
+    assert_same(scaled_dot_product_attention(q, k, v, prepared), expected)
 
 
 def test_refusals() -> None:

@@ -184,10 +184,11 @@ def _read_mask(
     causal = corner if is_causal else None
     if mask is None or type(mask) is Tensor:
         return mask, None, causal
+    summary = None
     if type(mask) is PreparedMask:
-        return (*mask._open(), causal)
+        mask, summary = mask._open()
     implied = corner_of_bias(mask, is_causal, has_key_lengths)
-    return (mask, None, causal) if implied is None else (None, None, implied)
+    return (mask, summary, causal) if implied is None else (None, None, implied)
 
 
 def _read_window(window: Any) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """The operators that PyTorch's tracers, transforms and dispatch modes see. Plain calls go round them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -21,8 +21,9 @@ from sdpa_tune.torch._autograd import (
 )
 from sdpa_tune.torch._options import INPUTS_SCHEMA, OPTIONS_SCHEMA, UPSTREAM_SCHEMA, Options
 from sdpa_tune.torch._planning import forward_outputs, plan_backward, plan_forward
+from sdpa_tune.torch._tracing import below_autograd
 
-_library = torch.library.Library("sdpa_tune", "DEF")
+_library = torch.library.Library("sdpa_tune", "FRAGMENT")
 # The strides of the results follow those of the inputs.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 _FOUR = "(Tensor, Tensor, Tensor, Tensor)"
@@ -74,23 +75,8 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     return _filled([None if it is None else _launch.empty_gradient(it) for it in inputs], arguments[0])
 
 
-def _below_autograd(operator: Any, keys: DispatchKeySet, arguments: Sequence[Any]) -> Callable[..., Any]:
-    """The rest of the dispatch. A function's `forward` turns off the modes that outer transforms need."""
-    reverse, forward = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
-
-    def compute() -> Any:
-        with (
-            torch.set_grad_enabled(reverse),
-            forward_ad._set_fwd_grad_enabled(forward),
-            torch._C._AutoDispatchBelowAutograd(),
-        ):
-            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-
-    return compute
-
-
 def _differentiable_forward(keys: DispatchKeySet, *arguments: Any) -> Any:
-    compute = _below_autograd(attention, keys, arguments)
+    compute = below_autograd(attention, keys, arguments)
     if not needs_gradient(*arguments[:4]) and forward_ad._current_level < 0:
         return compute()
     options = Options(*arguments[7:])
@@ -100,7 +86,7 @@ def _differentiable_forward(keys: DispatchKeySet, *arguments: Any) -> Any:
 
 
 def _differentiable_backward(keys: DispatchKeySet, *arguments: Any) -> Any:
-    compute = _below_autograd(attention_backward, keys, arguments)
+    compute = below_autograd(attention_backward, keys, arguments)
     with enable_single_level_autograd_function():
         return SdpaTuneAttentionGradients.apply(compute, *arguments[:12])
 

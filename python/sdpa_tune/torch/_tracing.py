@@ -1,7 +1,7 @@
 """Tells a plain eager call from one that PyTorch is tracing, transforming or watching."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -36,3 +36,18 @@ def constant_while_compiling(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, less the seconds that it takes to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def below_autograd(operator: Any, keys: DispatchKeySet, arguments: Sequence[Any]) -> Callable[..., Any]:
+    """The rest of the dispatch. A function's `forward` turns off the modes that outer transforms need."""
+    reverse, forward = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
+
+    def compute() -> Any:
+        with (
+            torch.set_grad_enabled(reverse),
+            forward_ad._set_fwd_grad_enabled(forward),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    return compute
