@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
 
 from sdpa_tune._errors import InvalidInputError
 from sdpa_tune.torch import _calls, _checks, _operators, _stats
@@ -16,6 +15,7 @@ from sdpa_tune.torch._autograd import (
     is_basic,
     needs_gradient,
 )
+from sdpa_tune.torch._internals import is_any_autocast_enabled
 from sdpa_tune.torch._options import Inputs, Options, Results
 from sdpa_tune.torch._planning import Call, plan_forward
 from sdpa_tune.torch._shapes import seed_shape
@@ -32,7 +32,7 @@ def attend(
     key_lengths: Tensor | None = None,
 ) -> Results:
     """For tensors in which `_checks.obstacle` found none."""
-    if _is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         original = mask
         query, key, value, mask = autocast(query, key, value, mask)
         summary = summary if mask is original else None
@@ -62,7 +62,7 @@ def attend_again(inputs: Inputs, options: tuple[Any, ...]) -> Results | None:
 
     `options` is a plain tuple that equals an `Options`, which takes longer to make.
     """
-    if _is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         return None
     call = _calls.recall(inputs, (options, is_grad_enabled()))
     return None if call is None else _run(call, inputs)

@@ -1,19 +1,14 @@
-"""Derivatives, for plain calls and for the operators alike.
-
-These functions act on one level of autograd, as those of PyTorch's own operators do. That lets them run
-inside the dispatcher under `torch.func`, where `torch.autograd.Function` cannot.
-"""
+"""Derivatives, for plain calls and for the operators alike."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _get_deterministic_algorithms
-from torch.autograd.function import _SingleLevelFunction
 
 from sdpa_tune._errors import UnsupportedError
 from sdpa_tune.torch import _calls
+from sdpa_tune.torch._internals import SingleLevelFunction, is_deterministic, with_direct_backward
 from sdpa_tune.torch._options import BackwardInputs, Inputs, Options, Results
 from sdpa_tune.torch._planning import Call, plan_backward
 from sdpa_tune.torch._tracing import is_plain
@@ -41,15 +36,13 @@ def check_differentiable(query: Tensor, key: Tensor, options: Options) -> None:
         )
 
 
-class _ReverseOnly(_SingleLevelFunction):
-    apply: Callable[..., Any]
-    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
-
+class _ReverseOnly(SingleLevelFunction):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         raise UnsupportedError(f"an input has a tangent, and sdpa-tune has no forward mode; {USE_MATH}")
 
 
+@with_direct_backward
 class SdpaTuneAttention(_ReverseOnly):
     """For the operator, and for any plain call."""
 
@@ -105,6 +98,7 @@ class SdpaTuneAttention(_ReverseOnly):
         return _gradients(inputs, options, plain_call, mask is not None and ctx.needs_input_grad[3])
 
 
+@with_direct_backward
 class SdpaTuneBasicAttention(_ReverseOnly):
     """For a plain call that `is_basic`. It is a few microseconds quicker, which a short step feels."""
 
@@ -125,18 +119,13 @@ class SdpaTuneBasicAttention(_ReverseOnly):
         return _gradients(inputs, ctx.call.options, ctx.call, False)
 
 
-# A node's own `apply` only chooses between `backward` and `vjp`, anew in each call.
-for _function in (SdpaTuneAttention, SdpaTuneBasicAttention):
-    _function._backward_cls.apply = _function.backward  # type: ignore[attr-defined]
-
-
 def _gradients(
     inputs: BackwardInputs, options: Options, plain_call: Call | None, with_mask_grad: bool
 ) -> tuple[Tensor | None, ...]:
     """One for each argument of either `forward`."""
     if plain_call and not is_grad_enabled():
         # The forward call stands for its options, and is quicker to hash.
-        settings = (plain_call, with_mask_grad, _get_deterministic_algorithms())
+        settings = (plain_call, with_mask_grad, is_deterministic())
         call = _calls.recall(inputs, settings)
         if call is None and is_plain(*inputs[-3:]):
             call = _calls.planned(plan_backward, inputs, options, *settings[1:])

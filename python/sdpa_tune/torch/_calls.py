@@ -9,12 +9,8 @@ checks that the earlier one did.
 
 from collections.abc import Callable, Hashable
 
-from torch._C import _len_torch_dispatch_stack
-from torch._C._dynamo.guards import TensorGuards
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
-
 from sdpa_tune._native import first_match
+from sdpa_tune.torch._internals import is_guard_blind, tensor_guard
 from sdpa_tune.torch._options import Tensors
 from sdpa_tune.torch._planning import Call
 
@@ -46,8 +42,7 @@ def planned(plan: Callable[..., Call], tensors: Tensors, *settings: Hashable) ->
 
 def recall(tensors: Tensors, settings: Hashable) -> Call | None:
     """The call that was noted for such tensors, if there is one. They may be anything that a user passed."""
-    # A guard sees neither tangents nor the dispatch modes that PyTorch traces with.
-    if is_dynamo_compiling() or forward_ad._current_level >= 0 or _len_torch_dispatch_stack():
+    if is_guard_blind():
         return None
     return first_match(_recent.get(settings, ()), tensors, LOW_BITS)
 
@@ -58,9 +53,8 @@ def note(tensors: Tensors, settings: Hashable, call: Call) -> None:
     # A guard refuses a tensor that comes twice, and `recall` one that is not aligned.
     if len(set(map(id, given))) < len(given) or any(it.data_ptr() & LOW_BITS for it in given):
         return
-    guards = TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     places = sum(1 << place for place, it in enumerate(tensors) if it is not None)
-    _recent[settings] = ((places, guards.check, call), *_recent.get(settings, ())[: MAX_RECENT - 1])
+    _recent[settings] = ((places, tensor_guard(given), call), *_recent.get(settings, ())[: MAX_RECENT - 1])
 
 
 def forget() -> None:

@@ -4,20 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from sdpa_tune._errors import InvalidInputError
 from sdpa_tune.torch import _devices
+from sdpa_tune.torch._internals import TRACING_TYPES, constant_while_compiling
 from sdpa_tune.torch._options import Inputs, Options
 from sdpa_tune.torch._shapes import check_broadcasts, output_shape, seed_shape
-from sdpa_tune.torch._tracing import constant_while_compiling
+from sdpa_tune.torch._tracing import PLAIN_TYPES
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 MAX_HEAD_DIM = 1024
-# PyTorch traces with the last two, in place of the first two.
-SERVED_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+SERVED_TYPES = PLAIN_TYPES + TRACING_TYPES
 
 
 def obstacle(query: Any, key: Any, value: Any, mask: Any) -> str | None:

@@ -5,14 +5,15 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-from torch import _C
-from torch._C._dynamo import guards
 
 from sdpa_tune import _native
 from sdpa_tune._problem import Description
+from sdpa_tune.torch import _internals
 
 # Takes a shape, strides and a dtype.
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+
+current_stream = _internals.current_stream
 
 
 class Access(NamedTuple):
@@ -35,21 +36,14 @@ def obstacle(device: torch.device) -> str | None:
     if torch.version.hip:
         return "on an AMD GPU"
     # Tracing may name a GPU that this machine lacks.
-    if torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0):
-        return "on a GPU older than sm_80"
-    return None
-
-
-def current_stream(device: int) -> int:
-    return _C._cuda_getCurrentRawStream(device)
+    return _native.device_obstacle(device.index) if torch.cuda.is_available() else None
 
 
 def access(device: int) -> Access:
     def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
 
-    empty_if_current = guards._empty_strided_cuda  # type: ignore[attr-defined]
-    return Access(device, _C._cuda_getDevice, _C._cuda_getCurrentRawStream, empty_if_current, empty)
+    return Access(device, *_internals.cuda_functions(), empty)
 
 
 def plan(device: int, description: Description, family: str | None) -> _native.Plan:

@@ -6,9 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
 from sdpa_tune._problem import LSE, OUT, STATS, WEIGHTS
@@ -19,9 +16,9 @@ from sdpa_tune.torch._autograd import (
     check_differentiable,
     needs_gradient,
 )
+from sdpa_tune.torch._internals import apply_in_operator, below_autograd, is_forward_mode
 from sdpa_tune.torch._options import INPUTS_SCHEMA, OPTIONS_SCHEMA, UPSTREAM_SCHEMA, Options
 from sdpa_tune.torch._planning import forward_outputs, plan_backward, plan_forward
-from sdpa_tune.torch._tracing import below_autograd
 
 _library = torch.library.Library("sdpa_tune", "FRAGMENT")
 # The strides of the results follow those of the inputs.
@@ -75,20 +72,18 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     return _filled([None if it is None else _launch.empty_gradient(it) for it in inputs], arguments[0])
 
 
-def _differentiable_forward(keys: DispatchKeySet, *arguments: Any) -> Any:
+def _differentiable_forward(keys: Any, *arguments: Any) -> Any:
     compute = below_autograd(attention, keys, arguments)
-    if not needs_gradient(*arguments[:4]) and forward_ad._current_level < 0:
+    if not needs_gradient(*arguments[:4]) and not is_forward_mode():
         return compute()
     options = Options(*arguments[7:])
     check_differentiable(arguments[0], arguments[1], options)
-    with enable_single_level_autograd_function():
-        return SdpaTuneAttention.apply(*arguments[:4], (compute, arguments[:7], options))
+    return apply_in_operator(SdpaTuneAttention, *arguments[:4], (compute, arguments[:7], options))
 
 
-def _differentiable_backward(keys: DispatchKeySet, *arguments: Any) -> Any:
+def _differentiable_backward(keys: Any, *arguments: Any) -> Any:
     compute = below_autograd(attention_backward, keys, arguments)
-    with enable_single_level_autograd_function():
-        return SdpaTuneAttentionGradients.apply(compute, *arguments[:12])
+    return apply_in_operator(SdpaTuneAttentionGradients, compute, *arguments[:12])
 
 
 for _name, _real, _fake, _differentiable, _batched in (

@@ -5,7 +5,6 @@ imported earlier would miss that, and `causal_upper_left`, TorchScript and `torc
 """
 
 import threading
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -14,18 +13,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._C import DispatchKey
 
 from sdpa_tune._native import __version__
-from sdpa_tune.torch import _checks, _family
+from sdpa_tune.torch import _checks, _family, _internals
 from sdpa_tune.torch._attend import attend, corner_of_bias
+from sdpa_tune.torch._internals import constant_while_compiling
 from sdpa_tune.torch._multi_head import multi_head_attention_forward, pytorch_multi_head
 from sdpa_tune.torch._options import Options
 from sdpa_tune.torch._stats import hand_over, is_handing_over
-from sdpa_tune.torch._tracing import PLAIN_TYPES, constant_while_compiling
+from sdpa_tune.torch._tracing import PLAIN_TYPES
 
-OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
-COMPOSITE = DispatchKey.CompositeImplicitAutograd
 # `vmap` would take PyTorch's attention apart before autograd saw it. The CPU's and nested tensors' calls
 # come through here to be counted.
 KEYS = ("CUDA", "AutogradCUDA", "FuncTorchVmapMode", "CPU", "AutogradCPU")
@@ -80,24 +77,24 @@ def _reinstall() -> None:
     _installed.close()
     if not _patches:
         return
-    from torch.nested._internal import ops as jagged
-    from torch.nn.attention.bias import CausalBias
-
     always = _patches[-1]._always
-    _replace_operator(_routed(always, _operator, _pytorch_operator))
+    kernel = _routed(always, _with_fallback(_internals.attention_kernel), _internals.attention_kernel)
+    _installed.enter_context(_internals.attention_replaced(kernel, KEYS + KEYS_OF_NESTED))
     # These three go round the operator: a causal bias from the lower right, returned weights, and eval mode.
-    dispatch = CausalBias._dispatch
-    _replace(CausalBias, "_dispatch", staticmethod(_routed(always, _with_fallback(dispatch), dispatch)))
+    dispatch = getattr(*_internals.causal_bias_attention())
+    _replace(
+        *_internals.causal_bias_attention(), staticmethod(_routed(always, _with_fallback(dispatch), dispatch))
+    )
     _replace(
         F, "multi_head_attention_forward", _routed(always, multi_head_attention_forward, pytorch_multi_head)
     )
     _installed.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
-    _installed.callback(delattr, nn.MultiheadAttention, "_call_impl")
-    nn.MultiheadAttention._call_impl = _call_module  # type: ignore[assignment, method-assign]
+    _installed.callback(delattr, *_internals.multi_head_call())
+    setattr(*_internals.multi_head_call(), _call_module)
     # So do jagged tensors, which are only counted.
-    name = "jagged_scaled_dot_product_attention"
-    _replace(jagged, name, partial(hand_over, "a tensor is of the class NestedTensor", vars(jagged)[name]))
+    jagged = _internals.jagged_attention()
+    _replace(*jagged, partial(hand_over, "a tensor is of the class NestedTensor", getattr(*jagged)))
     # The compiler's disk cache knows nothing of replaced kernels.
     tag = f"{torch.compiler.config.cache_key_tag}+sdpa-tune-{__version__}{'-always' * always}"
     _installed.callback(setattr, torch.compiler.config, "cache_key_tag", torch.compiler.config.cache_key_tag)
@@ -113,31 +110,16 @@ def _call_module(self: nn.MultiheadAttention, *arguments: Any, **keywords: Any) 
     """The module takes nested tensors on its fast path alone, so that is on for the length of their call."""
     query = arguments[0] if arguments else keywords.get("query")
     if not (isinstance(query, Tensor) and query.is_nested):
-        return nn.Module._call_impl(self, *arguments, **keywords)
+        return _internals.call_module(self, *arguments, **keywords)
     with _lock:
         before = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(True)
         try:
             return hand_over(
-                "a tensor is nested or sparse", nn.Module._call_impl, self, *arguments, **keywords
+                "a tensor is nested or sparse", _internals.call_module, self, *arguments, **keywords
             )
         finally:
             torch.backends.mha.set_fastpath_enabled(before)
-
-
-def _replace_operator(kernel: Callable[..., Any]) -> None:
-    library = torch.library.Library("aten", "IMPL")
-    _installed.callback(OPERATOR._dispatch_cache.clear)
-    _installed.callback(library._destroy)
-    with warnings.catch_warnings():
-        # PyTorch's own kernel for `vmap` comes back with the library's end.
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for key in KEYS + KEYS_OF_NESTED:
-            library.impl(OPERATOR, kernel, key, allow_override=True)
-    # Under inference_mode, the compiler and dispatch modes decompose the operator before any key is reached.
-    if COMPOSITE not in OPERATOR.py_kernels:
-        OPERATOR.py_impl(COMPOSITE)(kernel)
-        _installed.callback(OPERATOR.py_kernels.pop, COMPOSITE)
 
 
 def _routed(always: bool, ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
@@ -156,13 +138,12 @@ def _routed(always: bool, ours: Callable[..., Any], theirs: Callable[..., Any]) 
 @constant_while_compiling
 def _is_pytorchs_own() -> bool:
     """An exported program must run where we are not installed."""
-    return is_handing_over() or torch.compiler.is_exporting() or torch._C._is_tracing()
+    return is_handing_over() or torch.compiler.is_exporting() or _internals.is_jit_tracing()
 
 
 @constant_while_compiling
 def _is_narrowed() -> bool:
-    fused = torch._C._get_flash_sdp_enabled() + torch._C._get_mem_efficient_sdp_enabled()
-    return fused + torch._C._get_cudnn_sdp_enabled() + torch._C._get_math_sdp_enabled() == 1
+    return _internals.count_attention_back_ends() == 1
 
 
 def _with_fallback(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -187,7 +168,3 @@ def _with_fallback(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return attend(query, key, value, mask, options)[0]
 
     return ours
-
-
-_pytorch_operator = partial(OPERATOR._op_dk, COMPOSITE)
-_operator = _with_fallback(_pytorch_operator)

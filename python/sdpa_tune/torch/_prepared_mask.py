@@ -18,7 +18,7 @@ from sdpa_tune.torch._tracing import is_plain
 class PreparedMask:
     """A snapshot of a mask and what a scan found in it, from `prepare_mask` alone. Pass it as `attn_mask`."""
 
-    __slots__ = ("_mask", "_state", "_stream", "_summary")
+    __slots__ = ("_mask", "_stream", "_summary")
 
     def __init__(self, mask: Tensor, *, _summary: Tensor | None, _stream: int | None) -> None:
         # No caller has this tensor, so it cannot come to differ from its summary.
@@ -27,7 +27,6 @@ class PreparedMask:
         self._summary = _summary
         # That of the copy and the scan. None where they were traced, or are not on a GPU that we serve.
         self._stream = _stream
-        self._state: object = None
 
     @property
     def mask(self) -> Tensor:
@@ -46,8 +45,7 @@ class PreparedMask:
         return prepare_mask, (self._mask.detach() if self._mask.requires_grad else self._mask,)
 
     def _is_of(self, mask: Tensor) -> bool:
-        """Whether `mask` is what was prepared, unchanged as far as PyTorch knows."""
-        return _state(mask) == self._state
+        return torch.equal(mask, self._mask)
 
     def _open(self) -> tuple[Tensor, Tensor | None]:
         """The mask and its summary, for use on the current stream."""
@@ -87,9 +85,7 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
         copy = snapshot(mask)
         has_keys_to_skip = copy.numel() > 0 and copy.dim() > 0 and copy.shape[-1] > 1 and copy.stride(-1) != 0
         summary = _scan(copy, stream) if has_keys_to_skip else None
-    prepared = PreparedMask(copy, _summary=summary, _stream=stream)
-    prepared._state = _state(mask)
-    return prepared
+    return PreparedMask(copy, _summary=summary, _stream=stream)
 
 
 def _snapshot_of_any(mask: Tensor) -> Tensor:
@@ -97,11 +93,6 @@ def _snapshot_of_any(mask: Tensor) -> Tensor:
         return snapshot(mask)
     # A causal bias stands for a rule, and has no values.
     return mask if corner_of_bias(mask, is_causal=False) else mask.clone()
-
-
-def _state(mask: Tensor) -> object:
-    version = None if mask.is_inference() else mask._version
-    return version, mask.data_ptr(), mask.shape, mask.stride(), mask.dtype
 
 
 def _scan(mask: Tensor, stream: int) -> Tensor | None:

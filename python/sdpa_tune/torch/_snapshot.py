@@ -8,12 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
-from sdpa_tune.torch._tracing import below_autograd, is_plain
+from sdpa_tune.torch._internals import SingleLevelFunction, apply_in_operator, below_autograd
+from sdpa_tune.torch._tracing import has_tangent, is_plain
 
 ROW_ALIGNMENT = 16
 
@@ -45,7 +42,7 @@ def copied(tensor: Tensor) -> Tensor:
     return copy.expand(tensor.shape)
 
 
-class SdpaTuneSnapshot(_SingleLevelFunction):
+class SdpaTuneSnapshot(SingleLevelFunction):
     """The derivative of `copied` would put the gradient of a whole broadcast axis in its first place."""
 
     @staticmethod
@@ -62,11 +59,10 @@ def _kernel(tensor: Tensor) -> Tensor:
     return copied(tensor).data
 
 
-def _differentiable(keys: DispatchKeySet, tensor: Tensor) -> Any:
-    if forward_ad.unpack_dual(tensor).tangent is not None:
+def _differentiable(keys: Any, tensor: Tensor) -> Any:
+    if has_tangent(tensor):
         return tensor.clone()
-    with enable_single_level_autograd_function():
-        return SdpaTuneSnapshot.apply(tensor, below_autograd(_operator, keys, (tensor,)))  # type: ignore[attr-defined]
+    return apply_in_operator(SdpaTuneSnapshot, tensor, below_autograd(_operator, keys, (tensor,)))
 
 
 def _batched(info: Any, dims: tuple[int], tensor: Tensor) -> tuple[Tensor, int]:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from sdpa_tune._errors import UnsupportedError
-from sdpa_tune.torch._tracing import constant_while_compiling
+from sdpa_tune.torch._internals import constant_while_compiling
 
 Result = TypeVar("Result")
 

@@ -1,0 +1,194 @@
+"""Every private name of PyTorch that the package uses. Any release of PyTorch may move one.
+
+What an eager call needs is bound here without a wrapper where it can be, as each costs that call time.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import _C, Tensor, nn
+from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo import guards
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.compiler import is_dynamo_compiling
+
+Function = TypeVar("Function", bound=Callable[..., object])
+Node = TypeVar("Node", bound="type[SingleLevelFunction]")
+
+# ---- Tracing and transforms
+
+# PyTorch traces with these, in place of plain tensors and parameters.
+TRACING_TYPES = (FakeTensor, FunctionalTensor)
+# Dispatch modes, torch.func, functionalization and the JIT's tracer each add a key of their own to these.
+_USUAL_KEYS = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
+
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+is_deterministic = _C._get_deterministic_algorithms
+is_jit_tracing = _C._is_tracing
+_count_dispatch_modes = _C._len_torch_dispatch_stack
+
+
+def constant_while_compiling(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, less the seconds that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def has_unusual_dispatch() -> bool:
+    return bool(_C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS)
+
+
+def holds_its_values(tensor: Tensor) -> bool:
+    """Whether its memory does. One that was made under `torch.func`, and outlived it, has none."""
+    return not (tensor.is_neg() or tensor._is_zerotensor()) and _C._has_storage(tensor)
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """The compiler's test of whether other tensors are like these."""
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_guard_blind() -> bool:
+    """A guard sees neither tangents nor the dispatch modes that PyTorch traces with."""
+    return is_dynamo_compiling() or forward_ad._current_level >= 0 or _count_dispatch_modes() > 0
+
+
+def without_guards(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
+    """In it, symbolic sizes compare as the example's do, and the compiled graph still serves all others."""
+    for tensor in tensors:
+        for size in tensor.shape:
+            if isinstance(size, torch.SymInt):
+                return size.node.shape_env.suppress_guards()  # type: ignore[no-any-return]
+    return nullcontext()
+
+
+# ---- Autograd
+
+
+class SingleLevelFunction(_SingleLevelFunction):
+    """Acts on one level of autograd, as the derivatives of PyTorch's own operators do.
+
+    That lets it run inside the dispatcher under `torch.func`, where `torch.autograd.Function` cannot.
+    """
+
+    apply: Callable[..., Any]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+def with_direct_backward(function: Node) -> Node:
+    """A node's own `apply` only chooses between `backward` and `vjp`, anew in each call."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
+    return function
+
+
+def apply_in_operator(function: type[SingleLevelFunction], *arguments: Any) -> Any:
+    with enable_single_level_autograd_function():
+        return function.apply(*arguments)
+
+
+def below_autograd(operator: Any, keys: Any, arguments: Sequence[Any]) -> Callable[[], Any]:
+    """The rest of the dispatch. A function's `forward` turns off the modes that outer transforms need."""
+    reverse, forward = torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()
+
+    def compute() -> Any:
+        with (
+            torch.set_grad_enabled(reverse),
+            forward_ad._set_fwd_grad_enabled(forward),
+            _C._AutoDispatchBelowAutograd(),
+        ):
+            return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
+
+    return compute
+
+
+# ---- CUDA. A build of PyTorch without it lacks these, so each is looked up when it is first needed.
+
+
+def current_stream(device: int) -> int:
+    return _C._cuda_getCurrentRawStream(device)
+
+
+def cuda_functions() -> tuple[Callable[[], int], Callable[[int], int], Callable[..., Tensor]]:
+    """The current device, a device's current stream, and the allocator of compiled code."""
+    return _C._cuda_getDevice, _C._cuda_getCurrentRawStream, guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+# ---- PyTorch's own attention
+
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+
+# What `torch.nn.functional` has under that name, unless a program has replaced it.
+attention_function = _C._nn.scaled_dot_product_attention
+# The operator's kernel, whether or not we have replaced it.
+attention_kernel = partial(_ATTENTION._op_dk, _COMPOSITE)
+call_module = nn.Module._call_impl
+
+
+def count_attention_back_ends() -> int:
+    fused = _C._get_flash_sdp_enabled() + _C._get_mem_efficient_sdp_enabled() + _C._get_cudnn_sdp_enabled()
+    return fused + _C._get_math_sdp_enabled()
+
+
+@constant_while_compiling
+def attention_preferences() -> tuple[Any, ...]:
+    """All settings that PyTorch's choice of a back end follows. The first four say which are enabled."""
+    return (
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+        _C._get_deterministic_algorithms(),
+        *_C._get_sdp_priority_order(),
+    )
+
+
+@contextmanager
+def attention_replaced(kernel: Callable[..., Any], keys: Sequence[str]) -> Iterator[None]:
+    """Makes `kernel` that of `aten::scaled_dot_product_attention` for these dispatch keys."""
+    with ExitStack() as undo:
+        library = torch.library.Library("aten", "IMPL")
+        undo.callback(_ATTENTION._dispatch_cache.clear)
+        undo.callback(library._destroy)
+        with warnings.catch_warnings():
+            # PyTorch's own kernel for `vmap` comes back with the library's end.
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for key in keys:
+                library.impl(_ATTENTION, kernel, key, allow_override=True)
+        # Under inference_mode, the compiler and dispatch modes decompose the operator before any key.
+        if _COMPOSITE not in _ATTENTION.py_kernels:
+            _ATTENTION.py_impl(_COMPOSITE)(kernel)
+            undo.callback(_ATTENTION.py_kernels.pop, _COMPOSITE)
+        yield
+
+
+# Each is an object and the name of one of its attributes. Their modules take seconds to import.
+
+
+def causal_bias_attention() -> tuple[object, str]:
+    from torch.nn.attention.bias import CausalBias
+
+    return CausalBias, "_dispatch"
+
+
+def jagged_attention() -> tuple[object, str]:
+    from torch.nested._internal import ops
+
+    return ops, "jagged_scaled_dot_product_attention"
+
+
+def multi_head_call() -> tuple[object, str]:
+    """The class inherits it."""
+    return nn.MultiheadAttention, "_call_impl"
