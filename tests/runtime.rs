@@ -1,11 +1,19 @@
 //! The public API on a GPU. Without one, these tests show as ignored.
 
-use std::{env, process::Command, sync::Arc, thread};
+use std::{
+    env, mem,
+    process::Command,
+    ptr,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use sdpa_tune::{
-    Causal, DType, ErrorKind, Operand, Plan, Problem, ProblemBuilder, Runtime, Source, Tensors, Weights,
-    cudarc::driver::{CudaSlice, CudaStream, result::ctx, sys},
+    Causal, DType, ErrorKind, Operand, Plan, Problem, ProblemBuilder, RawTensors, Runtime, Source, Tensors,
+    Weights,
+    cudarc::driver::{CudaSlice, CudaStream, DevicePtr, result::ctx, sys},
     half::{bf16, f16},
     internals::{
         bundle::Bundle,
@@ -241,6 +249,62 @@ fn a_fresh_thread_is_left_without_a_context() -> Outcome {
     buffers.check_causal()
 }
 
+/// The fewest SMs that a green context may have.
+const GREEN_SMS: u32 = 8;
+
+/// A green context on GPU 0, as a context. It lives as long as the process.
+fn green_context(runtime: &Runtime) -> Result<sys::CUcontext, Failed> {
+    let (device, sms) = (runtime.context().cu_device(), sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM);
+    let (mut description, mut green, mut context) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+    let flags = sys::CUgreenCtxCreate_flags::CU_GREEN_CTX_DEFAULT_STREAM as u32;
+    // SAFETY: the pointers are to locals, and zeros are a resource of no type.
+    unsafe {
+        let (mut whole, mut part) = (mem::zeroed(), mem::zeroed());
+        sys::cuDeviceGetDevResource(device, &mut whole, sms).result()?;
+        sys::cuDevSmResourceSplitByCount(&mut part, &mut 1, &whole, ptr::null_mut(), 0, GREEN_SMS)
+            .result()?;
+        sys::cuDevResourceGenerateDesc(&mut description, &mut part, 1).result()?;
+        sys::cuGreenCtxCreate(&mut green, description, device, flags).result()?;
+        sys::cuCtxFromGreenCtx(&mut context, green).result()?;
+    }
+    Ok(context)
+}
+
+fn a_call_keeps_to_the_sms_of_a_green_context() -> Outcome {
+    let (runtime, shape) = (Runtime::new(0)?, [4, 16, 4096, 64]);
+    let plan = runtime.plan(&Problem::builder(DType::Bf16, shape).build()?)?;
+    let (stream, elements) = (runtime.context().default_stream(), shape.iter().product());
+    let (ones, mut out) =
+        (stream.clone_htod(&vec![bf16::ONE; elements])?, stream.alloc_zeros::<bf16>(elements)?);
+    let workspace = stream.alloc_zeros::<u8>(plan.workspace_bytes().max(1))?;
+    let [from, to] = [&ones, &out].map(|slice| slice.device_ptr(&stream).0);
+    let tensors =
+        RawTensors::new(from, from, from, to).workspace(workspace.device_ptr(&stream).0, workspace.len());
+
+    let mut least_time = |context| -> Result<Duration, Failed> {
+        stream.memset_zeros(&mut out)?;
+        stream.synchronize()?;
+        // SAFETY: the context is alive.
+        unsafe { ctx::set_current(context) }?;
+        let mut least = Duration::MAX;
+        for _ in 0..10 {
+            let start = Instant::now();
+            // SAFETY: the slices are those of the problem, and outlive the wait.
+            unsafe { plan.run_raw(ptr::null_mut(), &tensors) }?;
+            assert_eq!(ctx::get_current()?, Some(context));
+            ctx::synchronize()?;
+            least = least.min(start.elapsed());
+        }
+        runtime.context().bind_to_thread()?;
+        assert_near(&stream, &out, |_| 1.0)?;
+        Ok(least)
+    };
+    let (on_all, on_few) = (least_time(runtime.context().cu_ctx())?, least_time(green_context(&runtime)?)?);
+    let fewer = Device::open(0)?.target().sm_count / GREEN_SMS;
+    assert!(on_few > on_all * fewer / 4, "{on_few:?} on {GREEN_SMS} SMs, and {on_all:?} on all");
+    Ok(())
+}
+
 fn a_cold_call_can_be_captured() -> Outcome {
     let runtime = Runtime::new(0)?;
     // SAFETY: one stream does all the work.
@@ -359,6 +423,7 @@ fn main() {
         gradients_flow_from_the_weights_and_lse_to_the_mask,
         bad_slices_are_refused_and_the_next_call_works,
         a_fresh_thread_is_left_without_a_context,
+        a_call_keeps_to_the_sms_of_a_green_context,
         a_cold_call_can_be_captured,
         a_prepared_mask_serves_every_problem_that_has_it,
         a_replay_prepares_the_new_mask,

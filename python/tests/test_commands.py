@@ -98,6 +98,19 @@ def test_the_command_is_the_rust_one() -> None:
     assert "sdpa-tune run --help" in run(*PACKAGE, "--help").stdout
 
 
+def test_a_stub_driver_fails_tuning_and_is_an_obstacle(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    (tmp_path / "stub.c").write_text("int cuDriverGetVersion(int* version) { return 34; }")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "libcuda.so", "stub.c"], cwd=tmp_path, check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    complaint = f"{tmp_path / 'libcuda.so'} is a toolkit's stub"
+    tuned = run(*PACKAGE, "--gpu", "sm_90", "--len-q", "16", "--head-dim", "16", cwd=tmp_path)
+    assert (tuned.returncode, complaint in tuned.stderr) == (1, True), tuned.stderr
+    asked = run(sys.executable, "-c", "from sdpa_tune import _native; print(_native.device_obstacle(0))")
+    assert complaint in asked.stdout, asked.stderr
+
+
 def test_the_wheel_installs_the_command() -> None:
     command = shutil.which("sdpa-tune", path=Path(sys.executable).parent)
     if "site-packages" not in sdpa_tune.__file__:
