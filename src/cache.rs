@@ -17,7 +17,7 @@ use foldhash::HashMap;
 use crate::{
     arch::Arch,
     cuda::{Compiler, Cubin},
-    error::Result,
+    error::{Result, error},
     files,
     plan::Launch,
     render::render,
@@ -177,14 +177,22 @@ fn make_private(folder: &Path) -> io::Result<()> {
 }
 
 fn limit_bytes() -> u64 {
-    let asked = env::var("SDPA_TUNE_CACHE_MIB").ok().filter(|asked| !asked.is_empty());
-    let mebibytes = asked.map_or(DEFAULT_LIMIT_MIB, |asked| {
-        asked.trim().parse().unwrap_or_else(|_| {
-            tracing::warn!("SDPA_TUNE_CACHE_MIB is `{asked}`, not a whole number; using {DEFAULT_LIMIT_MIB}");
-            DEFAULT_LIMIT_MIB
-        })
+    let mebibytes = limit_mib().unwrap_or_else(|cause| {
+        tracing::warn!("{cause}; using {DEFAULT_LIMIT_MIB}");
+        DEFAULT_LIMIT_MIB
     });
     mebibytes.saturating_mul(1 << 20)
+}
+
+pub fn limit_mib() -> Result<u64> {
+    let asked = env::var_os("SDPA_TUNE_CACHE_MIB").filter(|asked| !asked.is_empty());
+    asked.map_or(Ok(DEFAULT_LIMIT_MIB), |asked| {
+        let asked = asked.to_string_lossy();
+        asked
+            .trim()
+            .parse()
+            .map_err(|_| error!(Invalid, "SDPA_TUNE_CACHE_MIB is `{asked}`, not a whole number"))
+    })
 }
 
 /// The entry's cubin if it is sound, which then counts as just used.

@@ -46,7 +46,8 @@ def problems(path: Path) -> Any:
 
 def command(suite: Path, *arguments: str) -> Any:
     """What `sdpa-tune` prints, with a database beside the suite."""
-    environment = os.environ | {"SDPA_TUNE_DB": str(suite.with_name("records.toml"))}
+    (database := suite.with_name("records.toml")).touch()
+    environment = os.environ | {"SDPA_TUNE_DB": str(database)}
     line = [sys.executable, "-m", "sdpa_tune", *arguments, "--json"]
     return json.loads(subprocess.check_output(line, env=environment))
 

@@ -39,15 +39,13 @@ pub const MAX_ENTRY_BYTES: u64 = db::MAX_BYTES;
 const MANIFEST: &str = "manifest.toml";
 const RECORDS: &str = "records.toml";
 
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct Manifest {
     format: u32,
     written_by: String,
     records_checksum: String,
-    #[serde(default)]
     shape: Vec<Shape>,
-    #[serde(default)]
     kernel: Vec<Listing>,
 }
 
@@ -83,9 +81,10 @@ impl Bundle {
 
     /// One identity can have several interfaces, as the threads of a block are no constant.
     fn list(&mut self, listing: Listing) {
-        let alike = self.listings.entry(listing.identity.clone()).or_default();
-        alike.push(listing);
-        alike.sort_by(|a, b| (&a.interface, &a.checksum).cmp(&(&b.interface, &b.checksum)));
+        let alike = self.listings.entry(listing.identity.clone()).or_insert_with(|| Vec::with_capacity(1));
+        let is_before =
+            |it: &Listing| (&it.interface, &it.checksum) <= (&listing.interface, &listing.checksum);
+        alike.insert(alike.partition_point(is_before), listing);
     }
 
     pub fn database(&self) -> &Database {
@@ -189,18 +188,18 @@ impl Bundle {
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
-        Self::check_replaceable(path)?;
         files::write_atomically(path, &self.to_bytes()?)
     }
 
-    /// Only a sound bundle is, so that a slip of the hand costs no database or other archive.
-    pub fn check_replaceable(path: &Path) -> Result<()> {
+    /// What a write to `path` would replace. Any file but a sound bundle is refused, so that a slip of the
+    /// hand costs no database, other archive or shape.
+    pub fn read_replaceable(path: &Path) -> Result<Self> {
         files::check_replaceable(path, &MAGIC, "bundle")?;
-        if path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0) {
-            Self::read(path)
-                .map_err(|cause| error!(File, "{cause}. It is left as it is: remove it first"))?;
+        if !path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0) {
+            return Ok(Self::default());
         }
-        Ok(())
+        Self::read(path)
+            .map_err(|cause| error!(File, "{cause}. It is left as it is: remove it, or give --out"))
     }
 
     /// Checks the whole file against its checksum, and unpacks no cubin. `name` is for errors.
@@ -209,29 +208,37 @@ impl Bundle {
         ensure!(bytes.starts_with(&MAGIC), File, "{name} is no bundle; `sdpa-tune bundle` makes one");
         let (mut entries, frames) = archive::open(bytes).map_err(|cause| damaged(name, cause))?;
         let manifest = entries.remove(MANIFEST).ok_or_else(|| damaged(name, "it has no manifest"))?;
-        let manifest_name = format!("{name}: {MANIFEST}");
-        let manifest = files::as_utf8(&manifest, &manifest_name)?;
-        let manifest = files::parse_versioned(manifest, &manifest_name, FORMAT, |it: &Manifest| it.format)?;
-
-        let records = checked(entries.remove(RECORDS), RECORDS, &manifest.records_checksum, name)?;
-        let mut bundle = Self {
-            name: name.to_owned(),
-            database: Database::parse(records, &format!("{name}: {RECORDS}"))?,
-            shapes: manifest.shape.into_iter().collect(),
-            ..Self::default()
-        };
-        let sums: BTreeSet<_> = manifest.kernel.iter().map(|listing| &listing.checksum).collect();
+        let mut bundle = Self { name: name.to_owned(), ..Self::default() };
+        let records_checksum = bundle.read_manifest(manifest)?;
+        let records = checked(entries.remove(RECORDS), RECORDS, &records_checksum, name)?;
+        bundle.database = Database::parse(records, &format!("{name}: {RECORDS}"))?;
+        let sums: BTreeSet<_> = bundle.listings().map(|listing| listing.checksum.clone()).collect();
         let mut frames = frames.into_iter();
         for sum in sums {
-            let path = cubin_path(sum);
+            let path = cubin_path(&sum);
             let stored = match frames.next() {
                 Some(frame) => frame,
-                None => Stored::Plain(checked(entries.remove(&path), &path, sum, name)?),
+                None => Stored::Plain(checked(entries.remove(&path), &path, &sum, name)?),
             };
-            bundle.cubins.insert(sum.clone(), stored);
+            bundle.cubins.insert(sum, stored);
         }
-        manifest.kernel.into_iter().for_each(|listing| bundle.list(listing));
         Ok(bundle)
+    }
+
+    /// Takes in its shapes and listings, and returns the checksum of the records.
+    fn read_manifest(&mut self, bytes: Vec<u8>) -> Result<String> {
+        let name = format!("{}: {MANIFEST}", self.name);
+        let (text, mut records_checksum) = (files::as_utf8(&bytes, &name)?, String::new());
+        if !files::check_format(text, &name, FORMAT)? {
+            return Err(damaged(&self.name, "its manifest has no format"));
+        }
+        for part in files::parse_parts::<Manifest>(text, &name) {
+            let (part, _) = part?;
+            records_checksum += &part.records_checksum;
+            self.shapes.extend(part.shape);
+            part.kernel.into_iter().for_each(|listing| self.list(listing));
+        }
+        Ok(records_checksum)
     }
 
     pub fn to_bytes(&self) -> Result<Vec<u8>> {

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
@@ -77,10 +77,14 @@ impl<'a> Artifacts<'a> {
         Ok(Self { built: picks.iter().map(build).collect::<Result<_>>()?, toolchain })
     }
 
-    /// Writes `<arch>.bundle`, and each kernel's source in `<arch>/`. Returns a sentence that says so.
+    /// The bundle that [`write`](Self::write) will add to. One that it could not is better found before the work.
+    pub fn earlier_bundle(folder: &Path, target: &Target) -> Result<Bundle> {
+        Bundle::read_replaceable(&bundle_path(folder, target))
+    }
+
+    /// Adds to `<arch>.bundle`, and writes each kernel's source in `<arch>/`. Returns a sentence that says so.
     pub fn write(&self, folder: &Path, target: &Target) -> Result<String> {
-        let (sources, packed) =
-            (folder.join(target.arch.to_string()), folder.join(format!("{}.bundle", target.arch)));
+        let (sources, packed) = (folder.join(target.arch.to_string()), bundle_path(folder, target));
         let (mut kernels, mut uses) = (HashSet::new(), HashMap::new());
         for (pick, _) in &self.built {
             for launch in pick.program.launches().filter(|launch| kernels.insert(&launch.kernel)) {
@@ -94,8 +98,7 @@ impl<'a> Artifacts<'a> {
                 files::write_atomically(&sources.join(name), render(launch)?.as_bytes())?;
             }
         }
-        let bundle = self.bundle(target)?;
-        bundle.write(&packed)?;
+        let bundle = self.write_bundle(&packed, target)?;
         Ok(format!(
             "Wrote {} as source to {}/, and a bundle of {} to {}.",
             output::count(kernels.len(), "kernel"),
@@ -105,7 +108,7 @@ impl<'a> Artifacts<'a> {
         ))
     }
 
-    fn bundle(&self, target: &Target) -> Result<Bundle> {
+    fn write_bundle(&self, path: &Path, target: &Target) -> Result<Bundle> {
         let records: Database = self.built.iter().filter_map(|(pick, _)| pick.record.clone()).collect();
         let mut packer = Packer::new(Bundle::default(), &records)?;
         let destination = Destination { target: *target, gpu: None };
@@ -118,6 +121,10 @@ impl<'a> Artifacts<'a> {
                 &destination,
             )?;
         }
-        packer.finish(self.toolchain)
+        packer.write(path, |_| Ok(self.toolchain))
     }
+}
+
+fn bundle_path(folder: &Path, target: &Target) -> PathBuf {
+    folder.join(format!("{}.bundle", target.arch))
 }

@@ -2,13 +2,15 @@
 
 use serde_json::json;
 
-use super::{bundle::unserved_contents, cache, options::Options, output};
+use super::{bundle::unserved_contents, cache, log_level, options::Options, output, suite};
 use crate::{
     bundle::Bundle,
+    cache::limit_mib,
     cuda::{Compiler, Device, driver_version},
     db::Database,
     error::{Result, ensure, error},
-    files,
+    files, kernels,
+    runtime::OnMiss,
 };
 
 pub fn run(options: &Options) -> Result<()> {
@@ -21,7 +23,8 @@ pub fn run(options: &Options) -> Result<()> {
         );
         checks.extend(device.clone().err().map(|cause| ("GPU", Err(cause))));
     }
-    let compiler = device.as_ref().map_or_else(|_| Compiler::load(), Device::compiler);
+    let compiler =
+        device.as_ref().map_or_else(|_| Compiler::for_archs(options.wanted_archs()), Device::compiler);
     checks.push(("NVRTC", compiler.map(|it| format!("{} at {}", it.version(), it.path().display()))));
 
     checks.push(("cache", cache::folder().map(|folder| folder.display().to_string())));
@@ -43,6 +46,7 @@ pub fn run(options: &Options) -> Result<()> {
         };
         checks.push(("bundle", Bundle::read(&path).and_then(contents)));
     }
+    checks.extend(variables(device.as_ref().ok()).into_iter().map(|found| ("variables", found)));
     checks.push(("shipped", Database::shipped().and_then(|shipped| survey(shipped, "the shipped database"))));
 
     // A machine that serves from a bundle need not compile.
@@ -65,6 +69,44 @@ pub fn run(options: &Options) -> Result<()> {
     let problems = checks.iter().filter(|check| is_problem(check)).count();
     ensure!(problems == 0, Unavailable, "found {}", output::count(problems, "problem"));
     Ok(())
+}
+
+/// Each fault in the variables that no other check reads, or else what they make a program do.
+fn variables(device: Option<&Device>) -> Vec<Result<String>> {
+    let is_set = |name| files::path_variable(name).is_some();
+    let on_miss = OnMiss::of_environment().and_then(|policy| {
+        ensure!(
+            policy == OnMiss::Compile || is_set("SDPA_TUNE_BUNDLE") || is_set("SDPA_TUNE_WARM_UP"),
+            Invalid,
+            "SDPA_TUNE_ON_MISS is fail, and every call would miss; set SDPA_TUNE_BUNDLE or SDPA_TUNE_WARM_UP"
+        );
+        Ok(if policy == OnMiss::Compile { "compiles" } else { "fails" })
+    });
+    let warm_up = files::path_variable("SDPA_TUNE_WARM_UP").map_or(Ok(0), |suite| {
+        count_served(&suite.to_string_lossy(), device).map_err(|cause| cause.about("SDPA_TUNE_WARM_UP"))
+    });
+    match (on_miss, warm_up, limit_mib(), log_level()) {
+        (Ok(on_miss), Ok(shapes), Ok(_), Ok(_)) => {
+            vec![Ok(format!(
+                "a program warms up {}, and {on_miss} on a miss",
+                output::count(shapes, "shape")
+            ))]
+        }
+        (on_miss, warm_up, limit, level) => {
+            [on_miss.err(), warm_up.err(), limit.err(), level.err()].into_iter().flatten().map(Err).collect()
+        }
+    }
+}
+
+/// The shapes of a suite, or the first that the GPU has no kernel for.
+fn count_served(suite: &str, device: Option<&Device>) -> Result<usize> {
+    let workloads = suite::load(suite)?;
+    if let Some(target) = device.map(Device::target) {
+        for workload in &workloads {
+            kernels::default_config(&workload.problem()?, &target).map_err(|cause| cause.about(workload))?;
+        }
+    }
+    Ok(workloads.len())
 }
 
 fn describe(ordinal: usize, device: &Device) -> Result<String> {

@@ -29,7 +29,7 @@ use options::Options;
 use tracing::level_filters::LevelFilter;
 
 use crate::{
-    error::{Result, ensure},
+    error::{Result, ensure, error},
     tune::{GpuRig, is_worker, serve},
     workload::Grid,
 };
@@ -135,12 +135,18 @@ fn run(CommandLine { command, options, tune }: CommandLine) -> Result<()> {
     }
 }
 
-/// `SDPA_TUNE_LOG` is the least severe level that reaches standard error.
-fn start_logging() {
+/// The least severe level that reaches standard error.
+fn log_level() -> Result<LevelFilter> {
     let asked = env::var("SDPA_TUNE_LOG").unwrap_or_default();
     let level = if asked.is_empty() { Ok(LevelFilter::WARN) } else { asked.trim().parse() };
-    let level = level.unwrap_or_else(|_| {
-        output::note(format_args!("SDPA_TUNE_LOG is `{asked}`; use off, error, warn, info, debug or trace"));
+    level.map_err(|_| {
+        error!(Invalid, "SDPA_TUNE_LOG is `{asked}`; use off, error, warn, info, debug or trace")
+    })
+}
+
+fn start_logging() {
+    let level = log_level().unwrap_or_else(|cause| {
+        output::note(cause);
         LevelFilter::WARN
     });
     let log = tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).with_target(false);

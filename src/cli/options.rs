@@ -9,7 +9,7 @@ use crate::{
     arch::{Arch, Target},
     bundle::Bundle,
     cuda::Device,
-    db::{Database, Dispatcher, Source},
+    db::{self, Database, Dispatcher, Source},
     error::{Error, Result, error},
     files,
 };
@@ -67,7 +67,8 @@ impl Options {
     }
 
     pub fn database_path(&self) -> Result<PathBuf> {
-        let path = self.db.clone().or_else(files::user_database);
+        let path =
+            self.db.clone().or_else(|| files::path_variable(db::VARIABLE)).or_else(files::default_database);
         path.ok_or_else(|| error!(File, "there is no home folder for the database; give --db FILE"))
     }
 

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::{
     artifacts::{Artifacts, Pick},
+    bundle::Packer,
     crew::{Crew, Size},
     options::{self, Options},
     output,
@@ -21,6 +22,7 @@ use super::{
 };
 use crate::{
     arch::Target,
+    bundle::Bundle,
     db::{Database, Dispatcher, Machine, Record, Search},
     error::{Result, ensure},
     kernels::{self, Config},
@@ -59,7 +61,7 @@ pub struct Arguments {
     #[arg(long, value_name = "TIME", value_parser = duration)]
     time_limit: Option<Duration>,
 
-    /// The folder for the winners' sources and their bundle [default: out]
+    /// The folder for the winners' sources and their bundle, which keeps its other shapes [default: out]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 
@@ -132,7 +134,8 @@ fn measure(
 ) -> Result<()> {
     let (Crew { workers, toolchain, machine }, path) = (crew, options.database_path()?);
     let (target, mut database) = (machine.target(), Database::default());
-    // A database that cannot be read or written is better found before the work than after it.
+    // A file that cannot be read or written is better found before the work than after it.
+    let earlier_bundle = Artifacts::earlier_bundle(arguments.out(), &target)?;
     Database::update(&path, |held| database = held.clone())?;
     let dispatcher = options::dispatcher_for(target, Some(&machine.gpu), &database)?;
 
@@ -154,7 +157,11 @@ fn measure(
     if limits.budget.is_some() {
         // The bundle needs them, and after the search no time is left.
         Artifacts::compile(toolchain, &Pick::of_records(lines.values().filter_map(Tuned::record)))?;
+        let mut packer = Packer::new(Bundle::default(), &database)?;
+        packer.keep(&earlier_bundle)?;
+        packer.finish(toolchain)?;
     }
+    drop((database, dispatcher, earlier_bundle));
     let gpus = match workers.len().min(jobs.len()) {
         0 | 1 => machine.gpu.clone(),
         count => format!("{count} × {}", machine.gpu),

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     db::Database,
     error::{Error, Result},
+    files,
     plan::{Constant, Kernel},
     tune::Built,
     workload::Workload,
@@ -60,6 +61,7 @@ pub fn run(
             (what, covering_sample(picks, MOST_KERNELS))
         }
     };
+    Artifacts::earlier_bundle(arguments.out(), &gpu.target)?;
     let artifacts = Artifacts::compile(gpu.toolchain()?, &shard.select(picks))?;
     let written = artifacts.write(arguments.out(), &gpu.target)?;
 
@@ -91,8 +93,13 @@ pub fn run(
 
 fn dispatched(options: &Options, gpu: &Gpu, workloads: Vec<Workload>) -> Result<Vec<Pick>> {
     // With the GPU this command would have created the database, so it need not exist.
-    let user =
-        options.database_path().map_or(Ok(Database::default()), |path| Database::read_or_empty(&path))?;
+    let user = match (options.database(), options.database_path()) {
+        (Err(cause), Ok(path)) if files::is_absent(&path) => {
+            tracing::warn!("going on without your tuning: {cause}");
+            Database::default()
+        }
+        (user, _) => user?,
+    };
     let dispatcher = options::dispatcher(gpu, &user)?;
     workloads.into_iter().map(|workload| Pick::of_dispatch(workload, &dispatcher)).collect()
 }

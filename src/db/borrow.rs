@@ -26,7 +26,6 @@ pub struct Entry {
     pub source: Source,
     pub shape: Shape,
     pub config: Config,
-    problem: Problem,
     tiles: Tiles,
     /// Added to the distance, so that the better source wins among records about as near.
     handicap: f32,
@@ -50,7 +49,6 @@ impl Entry {
             shape: Shape::of(&problem, target),
             tiles: Tiles::of(&config),
             config,
-            problem,
             handicap: 0.1 * f32::from(source as u8) + 0.5 * f32::from(other_gpu) + 0.05 * f32::from(unusual),
         })
     }
@@ -79,7 +77,7 @@ pub fn borrowed<'a>(
             && !shape.is_within_double(&entry.shape);
         distance <= cut_off && !outgrown && !shape.is_exactly(&entry.shape)
     };
-    let estimate = |problem, config| kernels::estimate(problem, config, target);
+    let estimate = |problem: &Problem, config| kernels::estimate(problem, config, target);
     let near: Vec<_> = entries
         .filter(|entry| entry.source != Source::Shipped || entry.config.family().lends(&entry.config))
         .map(|entry| (entry, shape.distance(&entry.shape)))
@@ -99,7 +97,8 @@ pub fn borrowed<'a>(
         };
         let behind = |us: f32, rival_us: f32| 100.0 * (us / rival_us).ln().max(0.0);
         // As far as it was behind by estimate on the shape where it won, the estimate is wrong near there.
-        let there = estimate(&entry.problem, &entry.config).zip(estimate(&entry.problem, rival));
+        let theirs = entry.record.workload.problem().ok();
+        let there = theirs.and_then(|it| estimate(&it, &entry.config).zip(estimate(&it, rival)));
         let excused =
             there.map_or(0.0, |(us, rival_us)| behind(us, rival_us)) * (-(distance / 2.0).powi(2)).exp2();
         PER_PERCENT * (behind(us, rival_us) - excused).max(0.0)

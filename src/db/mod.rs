@@ -1,6 +1,8 @@
 //! The tuning database: its files, and the choice of a config from it.
 
 mod borrow;
+mod comments;
+mod file;
 mod lookup;
 mod record;
 mod shape;
@@ -14,25 +16,29 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
+pub use file::DatabaseFile;
 use include_dir::{Dir, include_dir};
 pub use lookup::{Choice, Dispatcher, Origin, Source};
 pub use record::{Candidates, Machine, Record, Search};
-use serde::Deserialize;
 pub use shape::Shape;
 
 use crate::{
     arch::Arch,
-    error::{Result, ensure},
+    error::{Result, error},
     files,
     workload::Workload,
 };
 
 pub const FORMAT: u32 = 1;
 pub const MAX_BYTES: u64 = 256 << 20;
+/// Names the user's database.
+pub const VARIABLE: &str = "SDPA_TUNE_DB";
 
 /// At most one record for each architecture, GPU name and workload, in that order.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Database(BTreeMap<(Arch, String, Workload), Arc<Record>>);
+pub struct Database(BTreeMap<Key, Arc<Record>>);
+
+type Key = (Arch, String, Workload);
 
 impl Database {
     /// Every `tuning/sm_*.toml`, as embedded at build time.
@@ -53,22 +59,11 @@ impl Database {
 
     /// `name` is for errors. Records are kept as written: [`Record::checked`] judges them.
     pub fn parse(bytes: impl AsRef<[u8]>, name: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Document {
-            format: u32,
-            #[serde(default)]
-            record: Vec<Record>,
-        }
-        let text = files::as_utf8(bytes.as_ref(), name)?;
-        // As `touch` and `mktemp` leave it.
-        if text.trim().is_empty() {
-            return Ok(Self::default());
-        }
-        Ok(files::parse_versioned(text, name, FORMAT, |it: &Document| it.format)?
-            .record
-            .into_iter()
-            .collect())
+        let mut database = Self::default();
+        file::parse(bytes.as_ref(), name, |record, _| {
+            record.into_iter().for_each(|record| database.keep_better(Arc::new(record)))
+        })?;
+        Ok(database)
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -77,31 +72,32 @@ impl Database {
 
     /// Like [`read`](Self::read), where a file that is not there yet is an empty database.
     pub fn read_or_empty(path: &Path) -> Result<Self> {
-        if matches!(path.try_exists(), Ok(false)) { Ok(Self::default()) } else { Self::read(path) }
+        if files::is_absent(path) { Ok(Self::default()) } else { Self::read(path) }
     }
 
-    /// The `named` file, or else the usual one. The tuner creates that, so it need not be there yet.
+    /// The `named` file, or else that of `SDPA_TUNE_DB`, or else the usual one, which need not be there.
     pub fn of_user(named: Option<&Path>) -> Result<Self> {
+        if named.is_none() {
+            Self::check_variable()?;
+        }
+        let named = named.map(Path::to_owned).or_else(|| files::path_variable(VARIABLE));
         // A home that cannot be entered, as in many containers, has none.
-        let usual = || files::user_database().filter(|usual| usual.exists());
-        named.map(Path::to_owned).or_else(usual).map_or(Ok(Self::default()), |path| Self::read(&path))
+        let usual = || files::default_database().filter(|usual| usual.exists());
+        named.or_else(usual).map_or(Ok(Self::default()), |path| Self::read(&path))
     }
 
-    /// Reads the file, changes it and replaces it, while other processes wait to do the same. A
-    /// file that does not parse is left as it is.
+    /// Refuses an `SDPA_TUNE_DB` that names no file.
+    pub fn check_variable() -> Result<()> {
+        let Some(path) = files::path_variable(VARIABLE) else { return Ok(()) };
+        path.metadata().map(drop).map_err(|cause| {
+            let path = path.display();
+            error!(File, "{VARIABLE} is {path}: {cause}; correct or unset it, or tune to create the file")
+        })
+    }
+
+    /// [`DatabaseFile::update`], for a change to the records.
     pub fn update(path: &Path, change: impl FnOnce(&mut Self)) -> Result<()> {
-        let _turn = files::lock(path)?;
-        let mut database = Self::read_or_empty(path)?;
-        change(&mut database);
-        let text = database.to_string();
-        ensure!(
-            text.len() as u64 <= MAX_BYTES,
-            File,
-            "{} would be over {} MiB, and is left as it was; name another with --db",
-            path.display(),
-            MAX_BYTES >> 20
-        );
-        files::write_atomically(path, text.as_bytes())
+        DatabaseFile::update(path, |file| change(&mut file.database))
     }
 
     /// Adds a new measurement, in place of any earlier one.
@@ -149,7 +145,7 @@ impl Database {
     }
 }
 
-fn key(record: &Record) -> (Arch, String, Workload) {
+fn key(record: &Record) -> Key {
     (record.measured_on.arch, record.measured_on.gpu.clone(), record.workload)
 }
 
@@ -164,7 +160,7 @@ impl FromIterator<Record> for Database {
 /// The text of its file.
 impl fmt::Display for Database {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(formatter, "# Measured and written by sdpa-tune.\nformat = {FORMAT}")?;
+        writeln!(formatter, "{}\nformat = {FORMAT}", file::BANNER)?;
         self.records().try_for_each(|record| write!(formatter, "\n{record}"))
     }
 }

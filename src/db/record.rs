@@ -1,6 +1,6 @@
 //! One measurement: a workload, its fastest config, and what it was measured on.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, iter};
 
 use serde::{Deserialize, Serialize};
 use toml::Value;
@@ -124,21 +124,66 @@ impl Machine {
 
 /// A config as its file spells it, unchecked, so that rewriting the file loses nothing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "SpelledConfig", into = "SpelledConfig")]
 pub struct StoredConfig {
     pub family: String,
+    /// Each name and its value as TOML, all ended by a zero. A map would take ten times the memory.
+    knobs: Box<str>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SpelledConfig {
+    family: String,
     #[serde(flatten)]
     knobs: BTreeMap<String, Value>,
+}
+
+impl StoredConfig {
+    fn new<'a>(family: &str, knobs: impl Iterator<Item = (&'a str, Value)>) -> Self {
+        let mut text = String::new();
+        for (name, value) in knobs {
+            // `Value` is slow to spell itself, and a database has many.
+            let value = match value {
+                Value::Boolean(on) => on.to_string(),
+                Value::Integer(number) => number.to_string(),
+                other => other.to_string(),
+            };
+            text.extend([name, "\0", &value, "\0"]);
+        }
+        Self { family: family.to_owned(), knobs: text.as_str().into() }
+    }
+
+    fn knobs(&self) -> impl Iterator<Item = (&str, &str)> {
+        let mut words = self.knobs.split_terminator('\0');
+        iter::from_fn(move || words.next().zip(words.next()))
+    }
+}
+
+impl TryFrom<SpelledConfig> for StoredConfig {
+    type Error = &'static str;
+
+    fn try_from(SpelledConfig { family, knobs }: SpelledConfig) -> Result<Self, Self::Error> {
+        if knobs.keys().any(|name| name.contains('\0')) {
+            return Err("a knob has U+0000 in its name");
+        }
+        Ok(Self::new(&family, knobs.iter().map(|(name, value)| (name.as_str(), value.clone()))))
+    }
+}
+
+impl From<StoredConfig> for SpelledConfig {
+    fn from(config: StoredConfig) -> Self {
+        let value = |text: &str| text.parse().unwrap_or_else(|_| Value::from(text));
+        let knobs = config.knobs().map(|(name, text)| (name.to_owned(), value(text))).collect();
+        Self { family: config.family, knobs }
+    }
 }
 
 impl From<&Config> for StoredConfig {
     fn from(config: &Config) -> Self {
         let knobs = config.knobs().map(|(knob, value)| {
-            (
-                knob.name.to_owned(),
-                if knob.is_switch() { Value::from(value != 0) } else { Value::from(value) },
-            )
+            (knob.name, if knob.is_switch() { Value::from(value != 0) } else { Value::from(value) })
         });
-        Self { family: config.family().name().to_owned(), knobs: knobs.collect() }
+        Self::new(config.family().name(), knobs.collect::<BTreeMap<_, _>>().into_iter())
     }
 }
 
@@ -168,21 +213,21 @@ impl Record {
     }
 
     fn parse_config(&self) -> Result<Config> {
-        let StoredConfig { family, knobs } = &self.config;
+        let (family, knobs) = (&self.config.family, || self.config.knobs());
         let known = kernels::family(family)?.knobs();
         // Other templates may have had knobs that these lack. A misspelt knob is told apart by
         // the one that it displaced.
         let is_retired = |name: &str| {
             let displaced =
-                |knob: &str| !knobs.contains_key(knob) && strsim::damerau_levenshtein(knob, name) <= 2;
+                |knob: &str| knobs().all(|it| it.0 != knob) && strsim::damerau_levenshtein(knob, name) <= 2;
             !self.measured_on.has_current_templates()
                 && !known.iter().any(|it| it.name == name || displaced(it.name))
         };
-        let values = knobs.iter().filter(|(name, _)| !is_retired(name)).map(|(name, value)| {
-            let number = value.as_bool().map(u32::from).or_else(|| value.as_integer()?.try_into().ok());
+        let values = knobs().filter(|(name, _)| !is_retired(name)).map(|(name, value)| {
+            let number = value.parse().ok().or_else(|| value.parse::<bool>().ok().map(u32::from));
             let number = number
                 .ok_or_else(|| error!(Invalid, "{name} is {value}; give a whole number, true or false"))?;
-            Ok((name.as_str(), number))
+            Ok((name, number))
         });
         Config::from_names(family, values.collect::<Result<Vec<_>>>()?)
     }

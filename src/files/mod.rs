@@ -1,5 +1,6 @@
 //! Where files live, and how they are read and replaced.
 
+mod parts;
 mod text;
 
 use std::{
@@ -10,6 +11,7 @@ use std::{
 };
 
 use etcetera::{BaseStrategy, choose_base_strategy};
+pub use parts::{check_format, parse_parts};
 pub use text::*;
 
 use crate::error::{Result, ensure, error};
@@ -28,10 +30,14 @@ pub fn default_cache_dir() -> Option<PathBuf> {
     Some(choose_base_strategy().ok()?.cache_dir().join("sdpa-tune"))
 }
 
-/// `SDPA_TUNE_DB`, or else the file in the user's data folder. None without a home.
-pub fn user_database() -> Option<PathBuf> {
-    let default = || Some(choose_base_strategy().ok()?.data_dir().join("sdpa-tune/tuning.toml"));
-    path_variable("SDPA_TUNE_DB").or_else(default)
+/// The file in the user's data folder. None without a home.
+pub fn default_database() -> Option<PathBuf> {
+    Some(choose_base_strategy().ok()?.data_dir().join("sdpa-tune/tuning.toml"))
+}
+
+/// Whether nothing is there. A file that cannot be looked at may be.
+pub fn is_absent(path: &Path) -> bool {
+    matches!(path.try_exists(), Ok(false))
 }
 
 /// The contents of a file of at most `limit` bytes.

@@ -2,7 +2,7 @@
 
 use serde::de::DeserializeOwned;
 
-use crate::error::{Result, ensure, error, suggestion};
+use crate::error::{Result, error, suggestion};
 
 /// Bytes as text. The error gives `name` and the line.
 pub fn as_utf8<'a>(bytes: &'a [u8], name: &str) -> Result<&'a str> {
@@ -10,13 +10,17 @@ pub fn as_utf8<'a>(bytes: &'a [u8], name: &str) -> Result<&'a str> {
         .map_err(|cause| error!(File, "{name}, line {}: not UTF-8 text", line_at(bytes, cause.valid_up_to())))
 }
 
-/// Reads TOML. An error gives `name` and the line, and suggests the near key for an unknown one.
-pub fn parse_toml<T: DeserializeOwned>(text: &str, name: &str) -> Result<T> {
-    let text = text.trim_start_matches('\u{feff}');
+/// Reads TOML that starts at `first_line` of the file `name`. An error gives the line, and suggests the near
+/// key for an unknown one.
+pub fn parse_toml<T: DeserializeOwned>(
+    text: &str,
+    name: &str,
+    first_line: impl FnOnce() -> usize,
+) -> Result<T> {
     toml::from_str(text).map_err(|cause| {
-        let line = line_at(text.as_bytes(), cause.span().map_or(0, |span| span.start));
-        let hint = text.lines().nth(line - 1).and_then(pasting_hint).unwrap_or_default();
-        error!(File, "{name}, line {line}: {}{hint}", toml_complaint(&cause))
+        let below = line_at(text.as_bytes(), cause.span().map_or(0, |span| span.start)) - 1;
+        let hint = text.lines().nth(below).and_then(pasting_hint).unwrap_or_default();
+        error!(File, "{name}, line {}: {}{hint}", first_line() + below, toml_complaint(&cause))
     })
 }
 
@@ -40,37 +44,6 @@ pub fn toml_complaint(cause: &toml::de::Error) -> String {
             .replace("expected u32", "expected a whole number")
             .replace("expected f64", "expected a number"),
     }
-}
-
-/// Like [`parse_toml`], where a format other than `known` is the error whatever else is wrong.
-pub fn parse_versioned<T: DeserializeOwned>(
-    text: &str,
-    name: &str,
-    known: u32,
-    format_of: impl Fn(&T) -> u32,
-) -> Result<T> {
-    let document = parse_toml(text, name);
-    if !document.as_ref().is_ok_and(|document| format_of(document) == known) {
-        check_format(text, name, known)?;
-    }
-    document
-}
-
-/// Refuses a TOML document whose `format` is not `known`. A later format may have keys that this
-/// release does not know, so this reads no other.
-pub fn check_format(text: &str, name: &str, known: u32) -> Result<()> {
-    #[derive(serde::Deserialize)]
-    struct Header {
-        format: u32,
-    }
-    let Header { format } = parse_toml(text, name)?;
-    ensure!(
-        format <= known,
-        File,
-        "{name} has format {format}, and this release reads {known}; upgrade sdpa-tune"
-    );
-    ensure!(format == known, File, "{name} has format {format}, which no release writes; expected {known}");
-    Ok(())
 }
 
 pub fn line_at(bytes: &[u8], offset: usize) -> usize {
@@ -106,7 +79,7 @@ mod tests {
             ("b = '1' # “one”", "expected a whole number"),
         ] {
             let read =
-                parse_toml::<std::collections::HashMap<String, u32>>(&format!("a = 1\n{line}"), "mine");
+                parse_toml::<std::collections::HashMap<String, u32>>(&format!("a = 1\n{line}"), "mine", || 1);
             let message = read.unwrap_err().to_string();
             assert!(message.starts_with("mine, line 2") && message.ends_with(ending), "{message}");
         }

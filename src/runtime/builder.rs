@@ -1,6 +1,11 @@
 //! Where a runtime gets its GPU, its records and its kernels.
 
-use std::{borrow::Cow, env, fmt, path::PathBuf, sync::Arc};
+use std::{
+    borrow::Cow,
+    env, fmt,
+    path::{Path, PathBuf},
+    sync::{Arc, Once},
+};
 
 use cudarc::driver::CudaContext;
 
@@ -26,6 +31,8 @@ use crate::{
 /// | [`on_miss`](Self::on_miss) | `SDPA_TUNE_ON_MISS`: `compile` or `fail` | compile |
 /// | | `SDPA_TUNE_CACHE_MIB` | the cache holds up to 1024 MiB |
 /// | | `SDPA_TUNE_NVRTC` | NVRTC from a toolkit, a Python environment or the cache |
+///
+/// A file that is named and missing is an error, but for that of `SDPA_TUNE_DB`, which is one warning.
 ///
 /// ```no_run
 /// let runtime = sdpa_tune::Runtime::builder().device(1).bundle("kernels.bundle").build()?;
@@ -55,7 +62,7 @@ pub enum OnMiss {
 }
 
 impl OnMiss {
-    fn of_environment() -> Result<Self> {
+    pub(crate) fn of_environment() -> Result<Self> {
         let asked = env::var_os("SDPA_TUNE_ON_MISS").unwrap_or_default();
         match asked.to_string_lossy().trim().to_lowercase().as_str() {
             "" | "compile" => Ok(Self::Compile),
@@ -134,7 +141,7 @@ impl RuntimeBuilder {
         let on_miss = self.on_miss.map_or_else(OnMiss::of_environment, Ok)?;
         let suite = self.warm_up.or_else(|| files::path_variable("SDPA_TUNE_WARM_UP"));
         let suite = suite.map(|suite| suite::load(&suite.to_string_lossy())).transpose()?;
-        let user = Database::of_user(self.database.as_deref())?;
+        let user = user_database(self.database.as_deref())?;
         let bundle =
             match self.bundle.or_else(|| files::path_variable("SDPA_TUNE_BUNDLE").map(BundleInput::File)) {
                 Some(BundleInput::File(path)) => Bundle::read(&path)?,
@@ -156,5 +163,17 @@ impl RuntimeBuilder {
             runtime.loader.stop_compiling();
         }
         Ok(runtime)
+    }
+}
+
+/// A program may start before its tuning has run, so a variable that names no file does not stop it.
+fn user_database(named: Option<&Path>) -> Result<Database> {
+    static WARNED: Once = Once::new();
+    match Database::check_variable() {
+        Err(cause) if named.is_none() => {
+            WARNED.call_once(|| tracing::warn!("going on without your tuning: {cause}"));
+            Ok(Database::default())
+        }
+        _ => Database::of_user(named),
     }
 }

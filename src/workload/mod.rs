@@ -313,7 +313,7 @@ mod tests {
     fn a_file_may_leave_defaults_out() {
         let text =
             "batch = 2\nheads = 3\nlen_q = 5\nlen_k = 7\nhead_dim = 8\ndtype = 'BFloat16'\nmask = 'bias'";
-        let workload: Workload = parse_toml(text, "suite").unwrap();
+        let workload: Workload = parse_toml(text, "suite", || 1).unwrap();
         assert_eq!(workload, masked("bias"));
         assert_eq!(workload.to_string(), "bf16 b2 h3 s5x7 d8 bias");
         assert_eq!(toml::from_str::<Workload>(&toml::to_string(&workload).unwrap()).unwrap(), workload);

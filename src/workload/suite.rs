@@ -3,8 +3,7 @@
 use std::{collections::HashSet, path::Path};
 
 use include_dir::{Dir, include_dir};
-use serde::Deserialize;
-use toml::Spanned;
+use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Grid, Workload, grid::MAX_WORKLOADS};
 use crate::{
@@ -42,33 +41,31 @@ fn built_in(name: &str) -> Result<Vec<Workload>> {
 
 pub fn parse(bytes: &[u8], name: &str) -> Result<Vec<Workload>> {
     #[derive(Deserialize)]
-    struct Header {
-        format: Option<u32>,
-    }
-    #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
-    struct Document {
+    struct Part {
         #[serde(rename = "format")]
-        _format: Option<u32>,
+        _format: Option<IgnoredAny>,
         #[serde(default)]
-        include: Vec<Spanned<String>>,
+        include: Vec<String>,
         #[serde(default)]
-        problem: Vec<Spanned<Grid>>,
+        problem: Vec<Grid>,
     }
-    let text = files::as_utf8(bytes, name)?.trim_start_matches('\u{feff}');
-    if files::parse_toml::<Header>(text, name)?.format.is_some() {
-        files::check_format(text, name, FORMAT)?;
+    let text = files::as_utf8(bytes, name)?;
+    files::check_format(text, name, FORMAT)?;
+    let (mut workloads, mut own) = (Vec::new(), Vec::new());
+    for part in files::parse_parts(text, name) {
+        let (Part { include, problem, .. }, part) = part?;
+        let located = |cause| error!(File, "{name}, line {}: {cause}", part.line());
+        for suite in include {
+            workloads.extend(built_in(&suite).map_err(located)?);
+        }
+        for grid in problem {
+            own.extend(grid.workloads().map_err(located)?);
+        }
+        let count = workloads.len() + own.len();
+        ensure!(count <= MAX_WORKLOADS, File, "{name} has over {MAX_WORKLOADS} problems; split it");
     }
-    let document: Document = files::parse_toml(text, name)?;
-
-    let included = document.include.iter().map(|suite| (suite.span(), built_in(suite.get_ref())));
-    let own = document.problem.iter().map(|grid| (grid.span(), grid.get_ref().workloads()));
-    let mut workloads = Vec::new();
-    for (span, part) in included.chain(own) {
-        let line = || files::line_at(text.as_bytes(), span.start);
-        workloads.extend(part.map_err(|cause| error!(File, "{name}, line {}: {cause}", line()))?);
-        ensure!(workloads.len() <= MAX_WORKLOADS, File, "{name} has over {MAX_WORKLOADS} problems; split it");
-    }
+    workloads.extend(own);
     ensure!(!workloads.is_empty(), File, "{name} has no problems; add a [[problem]] table");
     Ok(distinct(workloads))
 }

@@ -4,9 +4,6 @@ use sdpa_tune::{Causal, Operand, Problem, internals::db::Dispatcher};
 
 use super::*;
 
-/// Quick to compile.
-const TINY: &str = "--batch 1 --heads 2 --len-q 16 --head-dim 16";
-
 fn kernel_names(listed: &Value, arch: &str) -> Vec<String> {
     let identities = listed["kernels"].as_array().unwrap().iter().map(|kernel| &kernel["identity"]);
     identities.filter(|it| it["arch"] == arch).map(|it| it["name"].as_str().unwrap().to_owned()).collect()

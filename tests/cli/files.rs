@@ -129,7 +129,7 @@ fn a_home_that_cannot_be_written_is_no_obstacle() {
     // Not even root makes a folder in a file.
     let homeless = |line: &str| {
         let mut command = sandbox.command(line);
-        for name in ["SDPA_TUNE_DB", "SDPA_TUNE_CACHE", "XDG_CACHE_HOME", "XDG_DATA_HOME"] {
+        for name in ["SDPA_TUNE_CACHE", "XDG_CACHE_HOME", "XDG_DATA_HOME"] {
             command.env_remove(name);
         }
         finish(command.env("HOME", sandbox.path("mine.toml")))

@@ -1,7 +1,11 @@
 //! The command line as a user without a GPU meets it. Any real GPU is hidden.
 
 mod bundle;
+mod fakes;
 mod files;
+mod keeping;
+mod libraries;
+mod memory;
 mod report;
 
 use std::{
@@ -14,7 +18,7 @@ use sdpa_tune::{
     Causal, DType,
     internals::{
         arch::{Arch, Target},
-        bundle::Bundle,
+        bundle::{Bundle, Shape},
         cuda::Compiler,
         db::{Database, Machine, Record},
         kernels::{self, Config},
@@ -25,6 +29,8 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 const PROBLEM: &str = "--gpu sm_90 --batch 2 --heads 8 --len-q 2000 --head-dim 64 --causal";
+/// Quick to compile.
+const TINY: &str = "--batch 1 --heads 2 --len-q 16 --head-dim 16";
 
 fn workload() -> Workload {
     Workload { causal: Some(Causal::TopLeft), ..Workload::new(DType::Bf16, [2, 8, 2000, 64]) }
@@ -84,7 +90,7 @@ impl Sandbox {
         let mut command = Command::new(program);
         command.current_dir(&self.0);
         command.env("CUDA_VISIBLE_DEVICES", "").env_remove("SDPA_TUNE_BUNDLE").env_remove("SDPA_TUNE_LOG");
-        command.env("SDPA_TUNE_DB", self.path("user.toml"));
+        command.env_remove("SDPA_TUNE_DB").env("XDG_DATA_HOME", self.path("data"));
         command.env("SDPA_TUNE_CACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/cli-cache"));
         command.env("SDPA_TUNE_NVRTC", Compiler::load().unwrap().path());
         command
@@ -125,7 +131,7 @@ fn without_a_gpu_tuning_compiles_and_says_that_it_measured_nothing() {
     let Finished { out, notes, .. } = sandbox.run("--gpu sm_90 --fetch-nvrtc").succeeded();
     assert!(notes.contains("Measured nothing"), "{notes}");
     assert!(out.contains("registers") && out.contains("KiB") && !out.contains("TFLOP"), "{out}");
-    assert!(!sandbox.path("user.toml").exists());
+    assert!(!sandbox.path("data").exists());
 
     let kernels = Bundle::read(&sandbox.path("out/sm_90.bundle")).unwrap().listings().count();
     let sources = fs::read_dir(sandbox.path("out/sm_90")).unwrap().count();

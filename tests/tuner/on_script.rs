@@ -342,5 +342,5 @@ fn probe_takes_its_own_mask_to_the_worker() {
     );
     let lines = run.json["lines"].as_array().unwrap();
     assert_eq!(lines.iter().filter(|line| line["measured"]["time_us"].is_f64()).count(), 4, "{lines:?}");
-    assert!(!sandbox.path("user.toml").exists());
+    assert!(sandbox.records("user.toml").is_empty());
 }

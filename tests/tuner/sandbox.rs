@@ -29,7 +29,9 @@ pub struct Finished {
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self(TempDir::new().unwrap())
+        let sandbox = Self(TempDir::new().unwrap());
+        std::fs::write(sandbox.path("user.toml"), "").unwrap();
+        sandbox
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -26,7 +26,7 @@ use crate::{
 #[derive(Args, Debug)]
 #[group(skip)]
 pub struct Arguments {
-    /// The file to write [default: out/kernels.bundle, or the one to upgrade]
+    /// The file to write, which keeps the shapes that it has [default: out/kernels.bundle, or the one to upgrade]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
 
@@ -112,7 +112,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     let (start, user) = (arguments.upgrade.as_deref().map(Bundle::read).transpose()?, options.database()?);
     let destinations = destinations(&user)?;
     // Better found before the work than after it.
-    Bundle::check_replaceable(path)?;
+    Bundle::read_replaceable(path)?;
     if let Some(start) = start.as_ref().filter(|_| problems.is_empty()) {
         inspect::check_archs(start, &arguments.archs(options))?;
     }
@@ -123,12 +123,12 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     if problems.is_empty() && arguments.upgrade.is_none() {
         arguments.add_every_record(options, &user, &mut packer)?;
     }
-    if options.fetch_nvrtc {
-        nvrtc::fetch(packer.archs())?;
-    }
-    let compiler = Compiler::for_archs(packer.archs());
-    let bundle = packer.finish(nvrtc::toolchain(compiler)?)?;
-    bundle.write(path)?;
+    let bundle = packer.write(path, |archs| {
+        if options.fetch_nvrtc {
+            nvrtc::fetch(archs.clone())?;
+        }
+        nvrtc::toolchain(Compiler::for_archs(archs))
+    })?;
 
     if options.json {
         return output::print_json(&json!({

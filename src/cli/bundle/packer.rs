@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
+    path::Path,
     sync::Arc,
 };
 
@@ -10,7 +11,8 @@ use crate::{
     bundle::{Bundle, Shape, call},
     cli::output,
     db::{Choice, Database, Dispatcher, Record, Source},
-    error::Result,
+    error::{Result, error},
+    files,
     kernels::Config,
     problem::Problem,
     tune::{Builder, Toolchain},
@@ -27,7 +29,7 @@ pub struct Packer<'a> {
     bundle: Bundle,
     user: &'a Database,
     dispatchers: HashMap<Destination, Dispatcher>,
-    /// These replace what the bundle had for their problems.
+    /// These replace the bundle's of the same [`key`].
     shapes: BTreeSet<Shape>,
     records: Database,
     /// The forward calls that the backward ones among `shapes` need.
@@ -49,15 +51,22 @@ impl<'a> Packer<'a> {
         if shapes.is_empty() {
             records.records().for_each(|record| packer.add_record(record));
         }
-        for shape in &shapes {
-            if let Err(cause) = shape.programs() {
-                tracing::warn!("picking another config for {}: {cause}", shape.name);
-                packer.bundle.shapes_mut().remove(shape);
-                let destination = Destination { target: Target::typical(shape.arch), gpu: None };
-                packer.add_problem(&shape.name, &shape.problem()?, &destination)?;
-            }
+        for shape in shapes.iter().filter(|shape| shape.programs().is_err()) {
+            packer.bundle.shapes_mut().remove(shape);
+            packer.add_shape(shape)?;
         }
         Ok(packer)
+    }
+
+    /// With another config, if its own is no longer legal.
+    fn add_shape(&mut self, shape: &Shape) -> Result<()> {
+        let Err(cause) = shape.programs() else {
+            self.shapes.insert(shape.clone());
+            return Ok(());
+        };
+        tracing::warn!("picking another config for {}: {cause}", shape.name);
+        let destination = Destination { target: Target::typical(shape.arch), gpu: None };
+        self.add_problem(&shape.name, &shape.problem()?, &destination)
     }
 
     /// A record that cannot be used is skipped with a warning.
@@ -117,19 +126,86 @@ impl<'a> Packer<'a> {
         Ok(())
     }
 
-    pub fn archs(&self) -> BTreeSet<Arch> {
-        self.shapes.iter().chain(self.bundle.shapes()).map(|shape| shape.arch).collect()
-    }
-
-    /// The bundle, with every kernel of every shape.
-    pub fn finish(mut self, toolchain: Toolchain<'_>) -> Result<Bundle> {
-        let key = |shape: &Shape| (shape.arch, shape.call.clone());
-        let mut added: HashSet<_> = self.shapes.iter().map(key).collect();
+    fn add_forwards(&mut self) -> Result<()> {
+        let mut added: HashSet<_> =
+            self.shapes.iter().map(|shape| (shape.arch, shape.call.clone())).collect();
         for (name, problem, destination) in std::mem::take(&mut self.forwards) {
             if added.insert((destination.target.arch, call::spell(&problem))) {
                 self.add_problem(&name, &problem, &destination)?;
             }
         }
+        Ok(())
+    }
+
+    fn all_shapes(&self) -> impl Iterator<Item = &Shape> {
+        self.shapes.iter().chain(self.bundle.shapes())
+    }
+
+    /// Adds the shapes and records of `earlier` that nothing here replaces, and counts those shapes. Their
+    /// kernels are compiled anew, so that none is of another release or NVRTC than the rest.
+    pub fn keep(&mut self, earlier: &Bundle) -> Result<usize> {
+        let replaced: HashSet<_> = self.all_shapes().map(key).collect();
+        let kept: Vec<_> = earlier.shapes().iter().filter(|shape| !replaced.contains(&key(shape))).collect();
+        kept.iter().try_for_each(|shape| self.add_shape(shape))?;
+
+        let mut configs = HashMap::<_, Vec<_>>::new();
+        for shape in self.all_shapes() {
+            configs.entry((shape.arch, shape.call.clone())).or_default().extend(shape.config());
+        }
+        // Dispatch puts the record of a shape first, as on another kind of GPU than the one just tuned.
+        let lacks_kernels = |record: &Record| {
+            record.checked().is_ok_and(|(problem, config)| {
+                let packed = configs.get(&(record.measured_on.arch, call::spell(&problem)));
+                packed.map_or(earlier.shapes().is_empty(), |packed| !packed.contains(&config))
+            })
+        };
+        let shipped = Database::shipped()?;
+        for record in earlier.database().records() {
+            // A shipped record gives way to what the user measured with these kernels.
+            let gives_way = |new: &Record| {
+                new != record && shipped.contains(new) && record.measured_on.has_current_templates()
+            };
+            if self.records.rival_of(record).or(self.bundle.database().rival_of(record)).is_none_or(gives_way)
+            {
+                self.records.insert(record.clone());
+                if lacks_kernels(record) {
+                    self.add_record(record);
+                }
+            }
+        }
+        Ok(kept.len())
+    }
+
+    /// Writes the bundle, with all that the one at `path` serves. `toolchain` gives one for these architectures.
+    pub fn write<'t>(
+        mut self,
+        path: &Path,
+        toolchain: impl FnOnce(BTreeSet<Arch>) -> Result<Toolchain<'t>>,
+    ) -> Result<Bundle> {
+        self.add_forwards()?;
+        let (_turn, file) = (files::lock(path)?, path.display());
+        let earlier = Bundle::read_replaceable(path)?;
+        let kept = self.keep(&earlier).map_err(|cause| {
+            error!(
+                File,
+                "cannot keep what {file} has: {cause}. It is left as it is: remove it, or give --out"
+            )
+        })?;
+        drop(earlier);
+        if kept > 0 {
+            let shapes = output::count(kept, "other shape");
+            output::note(format_args!("Keeping {shapes} of {file}; remove that file to start anew."));
+        }
+        let toolchain = toolchain(self.all_shapes().map(|shape| shape.arch).collect())?;
+        let bundle = self.finish(toolchain)?;
+        bundle.write(path)?;
+        Ok(bundle)
+    }
+
+    /// The bundle, with every kernel of every shape.
+    pub fn finish(mut self, toolchain: Toolchain<'_>) -> Result<Bundle> {
+        self.add_forwards()?;
+        let added: HashSet<_> = self.shapes.iter().map(key).collect();
         let mut bundle = self.bundle;
         bundle.shapes_mut().retain(|shape| !added.contains(&key(shape)));
         bundle.shapes_mut().extend(self.shapes);
@@ -156,4 +232,9 @@ impl<'a> Packer<'a> {
         }
         Ok(bundle)
     }
+}
+
+/// With the name, as shapes that differ in what their mask holds have one call.
+fn key(shape: &Shape) -> (Arch, String, String) {
+    (shape.arch, shape.call.clone(), shape.name.clone())
 }

@@ -20,6 +20,8 @@ use crate::{
 /// Tera escapes every value that a template of this name is given.
 const PAGE: (&str, &str) = ("page.html", include_str!("page.html"));
 const PAGE_START: &str = "<!doctype html>\n<!-- Written by sdpa-tune. -->";
+/// More than the tuner fits in a database. Their page takes 2 GiB to make.
+const MAX_RECORDS: usize = 500_000;
 /// The gain that fills its bar.
 const FULL_GAIN: f64 = 1.5;
 /// The multiple of the winner's time at the far end of a spread's scale.
@@ -88,6 +90,11 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
         !records.is_empty(),
         Invalid,
         "{name} has no records{of_arch}; tune first, or name another with --db"
+    );
+    ensure!(
+        records.len() <= MAX_RECORDS,
+        Invalid,
+        "{name} has over {MAX_RECORDS} records{of_arch}, more than a page shows; split it"
     );
 
     files::check_replaceable(&arguments.out, PAGE_START.as_bytes(), "report")?;
