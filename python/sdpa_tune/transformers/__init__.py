@@ -1,0 +1,23 @@
+"""An attention back end for Hugging Face `transformers` 5. Grouped keys and values arrive uncopied."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from sdpa_tune.transformers._layer import attend
+from sdpa_tune.transformers._loading import NAME, watch_loading
+from sdpa_tune.transformers._masks import make_mask
+
+__all__ = ["register"]
+
+
+def register() -> str:
+    """Registers the back end, and returns its name.
+
+    >>> model = AutoModelForCausalLM.from_pretrained(name, attn_implementation=register())
+
+    Building a model with that name raises `UnsupportedError` if the model cannot take a back end, and
+    warns if none of its layers would call one.
+    """
+    AttentionInterface.register(NAME, attend)
+    AttentionMaskInterface.register(NAME, make_mask)
+    watch_loading()
+    return NAME

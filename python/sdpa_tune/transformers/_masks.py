@@ -1,0 +1,91 @@
+"""Makes a model's mask, and folds into it what a layer passes beside it. Nothing here waits for the GPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import eager_mask, sdpa_mask
+
+from sdpa_tune._errors import UnsupportedError
+from sdpa_tune.transformers._conventions import goes_by_is_causal, has_plain_layers, takes_boolean_masks
+from sdpa_tune.transformers._loading import remedy
+
+
+def make_mask(batch_size: int, q_length: int, kv_length: int, **keywords: Any) -> Tensor | None:
+    """A plain tensor, which models and hooks may edit. None where it would only repeat `is_causal`."""
+    config = keywords.get("config")
+    make = sdpa_mask if takes_boolean_masks(type(config)) else eager_mask
+    # Without a mask the queries must be the last keys, which those that start a static cache are not.
+    if q_length != 1 and (q_length != kv_length or not _can_go_without(config)):
+        keywords["allow_is_causal_skip"] = False
+    mask: Tensor | None = make(batch_size=batch_size, q_length=q_length, kv_length=kv_length, **keywords)
+    return mask
+
+
+def _can_go_without(config: Any) -> bool:
+    # The text model of a multimodal one may be given the masks of the whole.
+    return has_plain_layers(type(config)) and goes_by_is_causal(
+        getattr(config, "text_config", None) or config
+    )
+
+
+def restricted(mask: Tensor | None, seen: Tensor) -> Tensor:
+    """`mask`, less what is not `seen`."""
+    if mask is None:
+        return seen
+    return mask & seen if mask.dtype == torch.bool else torch.where(seen, mask, -torch.inf)
+
+
+def biased(mask: Tensor | None, bias: Tensor) -> Tensor:
+    if mask is None:
+        return bias
+    return restricted(bias, mask) if mask.dtype == torch.bool else bias + mask
+
+
+def earlier_keys(query: Tensor, key: Tensor) -> Tensor:
+    """The causal mask of queries that are the last of the keys."""
+    len_q, len_k = query.shape[2], key.shape[2]
+    return torch.ones(len_q, len_k, dtype=torch.bool, device=query.device).tril(len_k - len_q)
+
+
+def same_document(
+    query: Tensor, key: Tensor, offsets_q: Tensor, offsets_k: Tensor, is_causal: bool
+) -> Tensor:
+    """For a packed batch. The offsets count tokens through all of its rows, as FlashAttention's do."""
+    batch, len_q, len_k = query.shape[0], query.shape[2], key.shape[2]
+    offsets_q, offsets_k = (it.to(query.device).flatten() for it in (offsets_q, offsets_k))
+    queries, keys = (torch.arange(batch * length, device=query.device) for length in (len_q, len_k))
+    if is_causal:
+        # Layers that share another's keys may keep only the last queries.
+        queries = queries + (offsets_q[-1] - batch * len_q).clamp(min=0)
+    of_query = torch.bucketize(queries, offsets_q, right=True).view(batch, 1, len_q, 1)
+    of_key = torch.bucketize(keys, offsets_k, right=True).view(batch, 1, 1, len_k)
+    if is_causal or len_q == len_k:
+        return of_query == of_key
+    # Cross-attention is also handed the text's offsets, which say nothing of an image's keys.
+    return (of_query == of_key) | (offsets_k[-1] != batch * len_k)
+
+
+def selected_keys(indices: Tensor, query: Tensor, key: Tensor, block: int = 1) -> Tensor:
+    """`indices` is (batch, [groups of heads,] queries, choices), in blocks of keys. Negative ones pad it."""
+    len_k = key.shape[2]
+    blocks = (len_k + block - 1) // block
+    indices = (indices.unsqueeze(1) if indices.dim() == 3 else indices).long()
+    # What selects nothing lands in a spare column.
+    columns = indices.where((indices >= 0) & (indices < blocks), blocks)
+    chosen = indices.new_zeros((*indices.shape[:-1], blocks + 1), dtype=torch.bool).scatter_(
+        -1, columns, True
+    )
+    seen = (chosen if block == 1 else chosen.repeat_interleave(block, -1))[..., :len_k]
+    return seen if seen.shape[1] == 1 else seen.repeat_interleave(query.shape[1] // seen.shape[1], 1)
+
+
+def block_size(layer: torch.nn.Module, has_dropped_mask: bool) -> int:
+    """How many keys each of a layer's `block_indices` stands for."""
+    size: int | None = getattr(getattr(layer, "indexer", None), "block_size", None)
+    if size is None or has_dropped_mask:
+        raise UnsupportedError(
+            f"{type(layer).__name__} passes `block_indices` without their size or a mask; name the back end "
+            f"when loading the model, not in set_attn_implementation, or {remedy(supports_sdpa=True)}"
+        )
+    return size

@@ -1,0 +1,108 @@
+"""Calls that `scaled_dot_product_attention` cannot express: softcaps, sinks and returned weights."""
+
+import sys
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers.utils.output_capturing import _active_collector
+
+from sdpa_tune.torch import _checks, attention
+from sdpa_tune.torch._stats import hand_over
+from sdpa_tune.transformers._conventions import takes_output_attentions
+from sdpa_tune.transformers._masks import biased, restricted
+
+# Query, key, value, mask, dropout rate and `is_causal`.
+Arguments = tuple[Tensor, Tensor, Tensor, Tensor | None, float, bool]
+
+# The layers whose weights were collected in their last pass with gradients.
+_collected: WeakSet[Module] = WeakSet()
+
+
+def is_collected(layer: Module) -> bool:
+    """Whether the model's hooks wait for weights. Some models keep `output_attentions` from their layers."""
+    if torch.compiler.is_compiling():
+        return _has_weights(_active_collector.global_var or {})
+    outputs = _active_collector.get()
+    if outputs is None:
+        # A checkpointed layer runs again after its model has returned, and must save the same tensors.
+        return layer in _collected
+    collected = _has_weights(outputs)
+    if (collected or _collected) and torch.is_grad_enabled():
+        (_collected.add if collected else _collected.discard)(layer)
+    return collected
+
+
+def caller_wants_weights(layer: Module) -> bool:
+    """For the back end to call. Some layers are told `output_attentions`, and do not pass it on."""
+    if torch.compiler.is_compiling() or not takes_output_attentions(type(layer).forward):
+        return False
+    return bool(sys._getframe(2).f_locals.get("output_attentions"))
+
+
+def _has_weights(outputs: dict[str, Any]) -> bool:
+    return bool(outputs) and any(name.endswith("attentions") for name in outputs)
+
+
+def attend_with_extras(
+    arguments: Arguments,
+    *,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    with_weights: bool,
+    weights_ignore_sinks: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The output and the weights. `sinks` broadcasts to (batch, heads, queries, 1)."""
+    query, key, value, mask, _, _ = arguments
+    reason = _checks.obstacle(query, key, value, mask)
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "enable_gqa": query.shape[1] > 1}
+    if reason is not None:
+        out, lse, *more = hand_over(f"a tensor is {reason}", _unfused, *arguments, scale, softcap)
+    elif sinks is None and not with_weights:
+        return attention(*arguments, **options), None
+    else:
+        options |= {"return_lse": True, "return_weights": "per_head" if with_weights else None}
+        out, lse, *more = attention(*arguments, **options)
+    weights = more[0] if with_weights else None
+    # A sink is one more score in its row's softmax, with no value.
+    share = None if sinks is None else torch.sigmoid(lse.unsqueeze(-1) - sinks)
+    if weights is not None:
+        if share is not None and not weights_ignore_sinks:
+            out, weights, share = (out * share).to(out.dtype), (weights * share).to(out.dtype), None
+        if weights.requires_grad:
+            # As under eager attention, the loss depends on the very tensor that is returned.
+            out = weights @ _for_each_head(value, query).to(weights.dtype)
+    return out if share is None else (out * share).to(out.dtype), weights
+
+
+def _for_each_head(grouped: Tensor, query: Tensor) -> Tensor:
+    group = query.shape[1] // grouped.shape[1]
+    return grouped if group <= 1 else grouped.repeat_interleave(group, 1)
+
+
+def _unfused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, log-sum-exp and weights, for tensors that the kernels do not serve."""
+    scores = query @ _for_each_head(key, query).mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = biased(mask, scores)
+    if is_causal:
+        scores = restricted(scores, torch.ones_like(scores, dtype=torch.bool).tril())
+    empty = scores.isneginf().all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)
+    weights = torch.dropout(scores.softmax(-1).masked_fill(empty, 0), dropout, True).to(value.dtype)
+    lse = scores.logsumexp(-1).masked_fill(empty.squeeze(-1), -torch.inf)
+    return weights @ _for_each_head(value, query), lse, weights
