@@ -7,8 +7,9 @@ It holds the package to the kernels' terms: what is missing, misaligned or overl
 import ctypes
 import hashlib
 from collections.abc import Sequence
-from math import prod
+from math import ceil, prod
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._C._dynamo import guards
@@ -35,6 +36,8 @@ from sdpa_tune._problem import (
 from sdpa_tune.torch import _devices
 
 DIGEST_BYTES = 16
+# Key 8 j + 2 lane + e of a cell is bit 16 lane + 2 j + e of its row's word.
+KEY_OF_BIT = [8 * j + 2 * lane + e for lane in range(4) for j in range(8) for e in range(2)]
 real_obstacle = _devices.obstacle
 
 
@@ -64,27 +67,57 @@ def dtype_named(name: str | None) -> torch.dtype:
     return dtype
 
 
-def summary_of(problem: Description, address: int) -> bytes:
-    """A digest of the layout and values of each matrix of the mask that is not broadcast."""
-    strides = problem.layouts[MASK][0]
+def distinct_shape(problem: Description) -> list[int]:
     sizes = (*problem.q_shape[:3], problem.len_k)
-    shape = [size if stride else 1 for size, stride in zip(sizes, strides, strict=True)]
-    matrices = at(address, dtype_named(problem.mask_dtype), shape, strides).flatten(0, 1)
-    return b"".join(hashlib.md5(repr(matrix.tolist()).encode()).digest() for matrix in matrices)
+    return [size if stride else 1 for size, stride in zip(sizes, problem.layouts[MASK][0], strict=True)]
+
+
+def summary_of(problem: Description, address: int) -> bytes:
+    """Of each matrix that is not broadcast: a boolean one's bits as the scan has them, or else a digest."""
+    mask = at(address, dtype_named(problem.mask_dtype), distinct_shape(problem), problem.layouts[MASK][0])
+    if mask.dtype == torch.bool:
+        return b"".join(bits_of(matrix) for matrix in mask.flatten(0, 1))
+    return b"".join(hashlib.md5(repr(matrix.tolist()).encode()).digest() for matrix in mask.flatten(0, 1))
+
+
+def boolean_layout(rows: int, keys: int) -> tuple[int, int, int]:
+    """A matrix's cells along a row, the rows that each has room for, and its bytes."""
+    cells, room = ceil(keys / 64), rows if rows <= 64 else 4 * ceil(rows / 4)
+    return cells, room, 16 * ceil((8 * cells * room + cells * ceil(rows / 64)) / 16)
+
+
+def bits_of(matrix: Tensor) -> bytes:
+    cells, room, size = boolean_layout(*matrix.shape)
+    whole = np.zeros((room, cells * 64), bool)
+    whole[: matrix.shape[0], : matrix.shape[1]] = matrix.tolist()
+    words = whole.reshape(room, cells, 64).swapaxes(0, 1)[..., KEY_OF_BIT]
+    return np.packbits(words, bitorder="little").tobytes().ljust(size, b"\xff")
+
+
+def mask_in_summary(problem: Description, address: int) -> Tensor:
+    batch, heads, rows, keys = distinct_shape(problem)
+    cells, room, size = boolean_layout(rows, keys)
+    matrices = np.frombuffer(ctypes.string_at(address, batch * heads * size), np.uint8).reshape(-1, size)
+    words = np.unpackbits(matrices[:, : 8 * cells * room], bitorder="little").reshape(-1, cells, room, 64)
+    whole = words[..., np.argsort(KEY_OF_BIT)].swapaxes(1, 2).reshape(batch, heads, room, cells * 64)
+    return torch.tensor(whole[:, :, :rows, :keys], dtype=torch.bool)
 
 
 class MaskScan:
     def __init__(self, device: int, problem: Description) -> None:
         _native.Problem(problem)
         self.problem = problem
-        self.summary_bytes = DIGEST_BYTES * prod(problem.q_shape[:2])
+        batch, heads, rows, keys = distinct_shape(problem)
+        is_boolean = problem.mask_dtype == "torch.bool"
+        self.summary_bytes = batch * heads * (boolean_layout(rows, keys)[2] if is_boolean else DIGEST_BYTES)
 
     def run(self, stream: int, mask: int, summary: int) -> None:
         ctypes.memmove(summary, summary_of(self.problem, mask), self.summary_bytes)
 
 
 class Plan:
-    workspace_bytes = 32
+    # Under a config for more keys than this, the mask is scanned.
+    most_keys_unscanned = 1024
 
     def __init__(self, device: int, problem: Description, family: str | None) -> None:
         _native.Problem(problem)
@@ -94,6 +127,10 @@ class Plan:
         if family == "hopper" and (problem.dtype == "torch.float32" or has_gaps):
             raise UnsupportedError("hopper needs contiguous rows of fp16 or bf16")
         self.problem = problem
+        scans = problem.mask_dtype is not None and problem.len_k > self.most_keys_unscanned
+        self.workspace_bytes = 32 + 16 * (scans and not problem.mask_prepared)
+        is_boolean = problem.mask_prepared and problem.mask_dtype == "torch.bool"
+        self.reads_only_bits = scans and is_boolean and problem.backward and not problem.weights
 
     def run(self, stream: int, addresses: tuple[int, ...], workspace: int, summary: tuple[int, int]) -> None:
         ctypes.memset(workspace, 0xFF, self.workspace_bytes)
@@ -102,11 +139,13 @@ class Plan:
         keys = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
         autocast = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
         with torch._C._ForceDispatchKeyGuard(keys, autocast), torch.no_grad():
-            if self.problem.mask_prepared:
+            tensors = self.tensors(addresses)
+            if self.reads_only_bits:
+                tensors[MASK] = mask_in_summary(self.problem, summary[0])
+            elif self.problem.mask_prepared:
                 expected = summary_of(self.problem, addresses[MASK])
                 assert ctypes.string_at(*summary).startswith(expected), "the summary is of another mask"
-            compute = self.backward if self.problem.backward else self.forward
-            compute(self.tensors(addresses))
+            (self.backward if self.problem.backward else self.forward)(tensors)
 
     def tensors(self, addresses: tuple[int, ...]) -> dict[int, Tensor]:
         problem = self.problem

@@ -98,7 +98,9 @@ def test_the_command_is_the_rust_one() -> None:
     assert "sdpa-tune run --help" in run(*PACKAGE, "--help").stdout
 
 
-def test_a_stub_driver_fails_tuning_and_is_an_obstacle(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_a_stub_driver_fails_tuning_and_is_an_obstacle(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
     (tmp_path / "stub.c").write_text("int cuDriverGetVersion(int* version) { return 34; }")

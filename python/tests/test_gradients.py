@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right
 
 from sdpa_tune import InvalidInputError, UnsupportedError
@@ -185,8 +184,10 @@ def test_a_windowed_model_trains_with_no_copy_and_no_warning(dropout_p: float, l
     grads = [it.grad for it in leaves if it.grad is not None]
     assert all(it.isfinite().all() and it.any() for it in grads)
     # The kernels read and wrote these very tensors.
-    tensors = [q, k, v, out, band, None, *arrived, *grads]
-    assert list(launched[1][: len(tensors)]) == [0 if it is None else it.data_ptr() for it in tensors]
+    addresses = [it.data_ptr() for it in (q, k, v, out, *arrived, *grads)]
+    assert [*launched[1][:4], *launched[1][6:10]] == addresses
+    # But for a mask that PyTorch would not save, as under dropout on the CPU.
+    assert (launched[1][4] == band.data_ptr()) == (DEVICE == "cuda" or not dropout_p)
 
     with torch.random.fork_rng():
         kept = attention(q, k, v, band, dropout_p, return_weights="per_head")[1] != 0 if dropout_p else 1
@@ -245,28 +246,6 @@ def test_a_mask_from_inference_mode_is_saved_unexpanded() -> None:
     saved = out.grad_fn.saved_tensors[3]  # type: ignore[union-attr]
     assert torch.equal(saved, mask)
     assert saved.untyped_storage().nbytes() == 2 * 14
-
-
-def test_a_second_derivative_is_an_error() -> None:
-    q, k, v = small()
-    (grad,) = torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
-    assert_same(grad, torch.autograd.grad(plain(FP32, q, k, v).sum(), q)[0])
-    with pytest.raises(UnsupportedError, match="no second derivative"):
-        (grad.square().sum() + q.sum()).backward()
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_forward_mode_is_an_error() -> None:
-    q, k, v = (it.detach() for it in small())
-    with forward_ad.dual_level():
-        assert_same(attention(q, k, v), plain(FP32, q, k, v))
-        with pytest.raises(UnsupportedError, match="no forward mode"):
-            attention(q, forward_ad.make_dual(k, k), v)
-        out = attention(q.requires_grad_(), k, v)
-        with pytest.raises(UnsupportedError, match="no forward mode"):
-            torch.autograd.grad(out, q, forward_ad.make_dual(out.detach(), out.detach()))
-    with pytest.raises(UnsupportedError, match="no forward mode"):
-        torch.func.jvp(attention, (q, k, v), (q, k, v))
 
 
 def test_a_forced_family_holds_for_backward_too(planned: list[Any]) -> None:

@@ -15,8 +15,9 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as imported_early
 from torch.utils.flop_counter import FlopCounterMode
 
-from sdpa_tune import UnsupportedError
-from sdpa_tune.torch import Stats, attention, patch, scaled_dot_product_attention, stats
+from sdpa_tune import UnsupportedError, _native
+from sdpa_tune.torch import Stats, _calls, _devices, attention, patch, scaled_dot_product_attention, stats
+from stand_in import real_obstacle
 from support import BF16, DEVICE, FP32, assert_same, check_training, inputs, normal, plain, small
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*nested tensors")
@@ -94,9 +95,6 @@ def test_func(transform: str) -> None:
     with patch():
         assert_same(transformed(imported_early), transformed(reference))
         assert served() == 1
-        with pytest.raises(UnsupportedError, match="no forward mode"):
-            torch.func.jvp(imported_early, tensors, tensors)
-    served()
     with sdpa_kernel(SDPBackend.MATH):
         assert_same(transformed(imported_early), transformed(reference))
     assert served() == 0
@@ -152,6 +150,8 @@ class Model(nn.Module):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("tool", ["script", "trace", "fx", "export"])
 def test_captured_programs_keep_pytorchs_operator(tool: str) -> None:
+    if tool in ("script", "trace") and not hasattr(torch.jit, tool):
+        pytest.skip("this PyTorch has no TorchScript")
     model, x = Model(), normal(9, 2, 16, dtype=FP32)
     tools: dict[str, Callable[[], Any]] = {
         "script": lambda: torch.jit.script(model),
@@ -280,3 +280,74 @@ def test_strictness_makes_a_hand_over_an_error() -> None:
     with patch(), pytest.raises(UnsupportedError, match="float64.*SDPA_TUNE_STRICT"):
         imported_early(q, k, v)
     assert stats() == Stats(0, {})
+
+
+@pytest.mark.parametrize("reason", [None, "on a GPU that sdpa-tune cannot use (the driver is a stub)"])
+def test_the_extension_says_which_gpus_are_served(
+    reason: str | None, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    with monkeypatch.context() as pretended:
+        pretended.setattr(torch.cuda, "is_available", lambda: True)
+        pretended.setattr(_native, "device_obstacle", {3: reason}.__getitem__)
+        assert real_obstacle.__wrapped__(torch.device("cuda", 3)) == reason
+
+
+@pytest.mark.usefixtures("lenient")
+def test_a_gpu_that_we_do_not_serve_is_handed_over(monkeypatch: pytest.MonkeyPatch) -> None:
+    model, x = Model(), normal(9, 2, 16, dtype=FP32)
+    expected = model(x)
+    monkeypatch.setattr(_devices, "obstacle", lambda device: "on a strange GPU")
+    _calls.forget()
+    with patch(always=True):
+        assert_same(model(x), expected)
+    assert stats() == Stats(0, {"a tensor is on a strange GPU": 2})
+
+
+def with_heads(**keywords: Any) -> Any:
+    x = normal(9, 2, 16)
+    return nn.MultiheadAttention(16, 1, device=DEVICE, dtype=BF16)(x, x, x, need_weights=False, **keywords)
+
+
+def under_autocast() -> Tensor:
+    with torch.autocast(DEVICE, BF16):
+        return imported_early(*small())
+
+
+def hides(*shape: int) -> Tensor:
+    return torch.ones(shape, dtype=torch.bool, device=DEVICE).triu(1)
+
+
+# Each call, and whether it stays ours where PyTorch has newer tensor cores.
+ON_NEWER_TENSOR_CORES: dict[str, tuple[Callable[[], object], bool]] = {
+    "bf16": (lambda: imported_early(*small(BF16)), False),
+    "autocast": (under_autocast, False),
+    "upper left": (lambda: imported_early(*small(BF16), causal_upper_left(9, 14)), False),
+    "lower right": (lambda: imported_early(*small(BF16), causal_lower_right(9, 14)), False),
+    "module": (with_heads, False),
+    "module with a hint": (lambda: with_heads(attn_mask=hides(9, 9), is_causal=True), False),
+    "module with a mask": (lambda: with_heads(attn_mask=hides(9, 9)), True),
+    "fp32": (lambda: imported_early(*small()), True),
+    "mask": (lambda: imported_early(*small(BF16), normal(9, 14)), True),
+    "our function": (lambda: scaled_dot_product_attention(*small(BF16)), True),
+}
+
+
+@pytest.mark.usefixtures("lenient")
+@pytest.mark.parametrize("case", ON_NEWER_TENSOR_CORES)
+def test_newer_tensor_cores_are_left_to_pytorch(case: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    call, stays = ON_NEWER_TENSOR_CORES[case]
+    _calls.forget()
+    for capability, always in [((10, 0), False), ((10, 0), True), ((10, 3), False), ((12, 0), False)]:
+        monkeypatch.setattr(_devices, "capability", lambda device, found=capability: found)
+        with patch(always=always):
+            call()
+        counts, is_ours = stats(reset=True), stays or always or capability == (12, 0)
+        assert (counts.served, list(counts.handed_over.values())) == ((1, []) if is_ours else (0, [1]))
+        assert all("tensor cores" in reason for reason in counts.handed_over)
+
+
+@pytest.mark.usefixtures("lenient")
+def test_our_function_in_the_place_of_pytorchs_can_hand_over(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(F, "scaled_dot_product_attention", scaled_dot_product_attention)
+    q, k, v = (it.double() for it in small())
+    assert_same(F.scaled_dot_product_attention(q, k, v), reference(q, k, v))

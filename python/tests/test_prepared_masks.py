@@ -184,8 +184,8 @@ def test_a_later_change_is_not_seen(change: str, mode: Callable[[], Any]) -> Non
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize("inside", [False, True])
 def test_compiled_code_sees_no_later_change(inside: bool) -> None:
-    tensors, mask = [it.detach() for it in small()], banded(9, 14)
-    expected, outside = plain(FP32, *tensors, mask), prepare_mask(mask)
+    (q, k, v), mask = (it.detach() for it in small()), banded(9, 14)
+    expected, outside = plain(FP32, q, k, v, mask), prepare_mask(mask)
 
     @torch.compile(fullgraph=True)
     def call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
@@ -193,7 +193,7 @@ def test_compiled_code_sees_no_later_change(inside: bool) -> None:
         mask.logical_not_()
         return scaled_dot_product_attention(q, k, v, prepared)
 
-    assert_same(call(*tensors, mask), expected)
+    assert_same(call(q, k, v, mask), expected)
 
 
 @needs_gpu

@@ -88,8 +88,16 @@ def test_refusals_stand() -> None:
         sdpa(q, listed, v)
     with pytest.raises(UnsupportedError, match="Subclass"):
         sdpa(q, k.as_subclass(Subclass), v)
-    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="tangent"):
-        sdpa(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_tangent_is_seen() -> None:
+    q, k, v = small()
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(q, torch.ones_like(q))
+        assert_same(
+            *(forward_ad.unpack_dual(it).tangent for it in (sdpa(dual, k, v), plain(FP32, dual, k, v)))
+        )
 
 
 FORMS: dict[str, Callable[[Tensor], Tensor]] = {

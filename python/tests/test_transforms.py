@@ -16,7 +16,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from sdpa_tune import InvalidInputError, UnsupportedError
+from sdpa_tune import InvalidInputError
 from sdpa_tune.torch import attention, kernel_family, prepare_mask, scaled_dot_product_attention, stats
 from sdpa_tune.torch._options import Options
 from support import (
@@ -96,8 +96,6 @@ def loss_of(call: Callable[..., Any]) -> Callable[..., Any]:
 def test_func_grad() -> None:
     tensors = (*small(), normal(9, 14, dtype=FP32))
     assert_same(*(grad(loss_of(it), (0, 1, 2, 3))(*tensors) for it in (attention, reference)))
-    with pytest.raises(UnsupportedError, match="no second derivative"):
-        grad(lambda q: grad(loss_of(attention))(q, *tensors[1:]).sum())(tensors[0])
 
 
 def test_a_mask_that_was_cached_under_func_grad() -> None:
@@ -265,3 +263,11 @@ def test_opcheck(everything: bool) -> None:
     torch.library.opcheck(
         torch.ops.sdpa_tune.attention_backward.default, (*given, *upstream, everything, *options)
     )
+
+
+def test_opcheck_of_what_saves_a_mask() -> None:
+    bias = normal(2, 1, 1, 70, dtype=FP32).requires_grad_().expand(2, 3, 9, 70)
+    torch.library.opcheck(torch.ops.sdpa_tune.snapshot.default, (bias,))
+    # The scan leaves the padding of a summary unwritten, so two results cannot be compared.
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    torch.library.opcheck(torch.ops.sdpa_tune.scan_boolean_mask.default, (bias > 0,), test_utils=checks)

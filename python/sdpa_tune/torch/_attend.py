@@ -1,13 +1,14 @@
 """The way from every public function to the kernels."""
 
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
 from sdpa_tune._errors import InvalidInputError
-from sdpa_tune.torch import _calls, _checks, _operators, _stats
+from sdpa_tune.torch import _back_ends, _calls, _checks, _operators, _stats
 from sdpa_tune.torch._autograd import (
     SdpaTuneAttention,
     SdpaTuneBasicAttention,
@@ -15,8 +16,9 @@ from sdpa_tune.torch._autograd import (
     is_basic,
     needs_gradient,
 )
+from sdpa_tune.torch._claims import claim_of
 from sdpa_tune.torch._internals import is_any_autocast_enabled
-from sdpa_tune.torch._options import Inputs, Options, Results
+from sdpa_tune.torch._options import AS_PYTORCH, Inputs, Options, Results, with_layout
 from sdpa_tune.torch._planning import Call, plan_forward
 from sdpa_tune.torch._shapes import seed_shape
 from sdpa_tune.torch._tracing import is_plain
@@ -30,8 +32,12 @@ def attend(
     options: Options,
     summary: Tensor | None = None,
     key_lengths: Tensor | None = None,
+    circumstances: Hashable = None,
 ) -> Results:
-    """For tensors in which `_checks.obstacle` found none."""
+    """For tensors in which `_checks.obstacle` found none.
+
+    `circumstances` is all else that the call's layout, or its coming here, depends on.
+    """
     if is_any_autocast_enabled():
         original = mask
         query, key, value, mask = autocast(query, key, value, mask)
@@ -42,30 +48,38 @@ def attend(
         # Drawn on the device, it follows the generator's state and is new in each replay of a graph.
         seed = torch.randint(1 << 62, seed_shape(query, key, value), device=query.device)
     inputs = (query, key, value, mask, summary, key_lengths, seed)
-    settings = (options, is_grad_enabled())
+    settings = (options, is_grad_enabled(), circumstances)
     call = _calls.recall(inputs, settings)
-    if call is None:
-        if not is_plain(query, key, value, mask, key_lengths):
-            results: Results = _operators.attention(*inputs, *options)
-            return results
-        differentiable = needs_gradient(query, key, value, mask)
-        if differentiable:
-            check_differentiable(query, key, options)
-        basic = differentiable and is_basic(inputs, options)
-        call = _calls.planned(plan_forward, inputs, options, differentiable, basic)
-        _calls.note(inputs, settings, call)
-    return _run(call, inputs)
+    if call is not None:
+        return _run(call, inputs if call.claim is None else call.claim.take(inputs))
+    if options.layout == AS_PYTORCH:
+        _checks.check_call(inputs, options)
+        options = with_layout(options, _back_ends.output_layout(query, key, value, mask, options))
+    if not is_plain(query, key, value, mask, key_lengths):
+        results: Results = _operators.attention(*inputs, *options)
+        return results
+    claim, differentiable = None, needs_gradient(query, key, value, mask)
+    if differentiable:
+        check_differentiable(query, key, options)
+        claim = claim_of(inputs, options, is_plain=True)
+    taken = inputs if claim is None else claim.take(inputs)
+    basic = differentiable and is_basic(taken, options)
+    call = _calls.planned(plan_forward, taken, options, differentiable, basic, claim)
+    _calls.note(inputs, settings, call)
+    return _run(call, taken)
 
 
-def attend_again(inputs: Inputs, options: tuple[Any, ...]) -> Results | None:
+def attend_again(inputs: Inputs, options: tuple[Any, ...], circumstances: Hashable = None) -> Results | None:
     """For unchecked arguments. None unless `attend` has lately served their like, just as they are.
 
     `options` is a plain tuple that equals an `Options`, which takes longer to make.
     """
     if is_any_autocast_enabled():
         return None
-    call = _calls.recall(inputs, (options, is_grad_enabled()))
-    return None if call is None else _run(call, inputs)
+    call = _calls.recall(inputs, (options, is_grad_enabled(), circumstances))
+    if call is None:
+        return None
+    return _run(call, inputs if call.claim is None else call.claim.take(inputs))
 
 
 def _run(call: Call, inputs: Inputs) -> Results:
@@ -73,7 +87,7 @@ def _run(call: Call, inputs: Inputs) -> Results:
         results = SdpaTuneBasicAttention.apply(inputs[0], inputs[1], inputs[2], inputs[3], call)
     elif call.differentiable:
         results = SdpaTuneAttention.apply(
-            inputs[0], inputs[1], inputs[2], inputs[3], (call, inputs, call.options)
+            inputs[0], inputs[1], inputs[2], inputs[3], (call, inputs, call.options, call.claim)
         )
     else:
         results = call.run(inputs)

@@ -10,9 +10,10 @@ from typing_extensions import Unpack
 from sdpa_tune._errors import InvalidInputError, UnsupportedError
 from sdpa_tune.torch import _checks, _family
 from sdpa_tune.torch._attend import attend, attend_again, autocast, check_dropout, corner_of_bias
+from sdpa_tune.torch._internals import attention_function, is_context_parallel
 from sdpa_tune.torch._options import Options
 from sdpa_tune.torch._prepared_mask import PreparedMask
-from sdpa_tune.torch._stats import hand_over
+from sdpa_tune.torch._stats import CONTEXT_PARALLEL, hand_over, is_handing_over
 
 Corner = Literal["top_left", "bottom_right"]
 WeightsKind = Literal["per_head", "averaged"]
@@ -34,23 +35,25 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`softmax(scale * query @ key.mT + attn_mask) @ value`, as in `torch.nn.functional`.
 
-    It runs on the current stream and copies no input, whatever its strides. The output's axes lie
+    It runs on the current stream and copies no Q, K or V, whatever the strides. The output's axes lie
     in memory in the order of the query's. A row that sees no key is zeros, and `is_causal` and
     `attn_mask` may be given together. The first call of a kind compiles a kernel, in seconds.
 
     What we do not serve, such as CPU tensors, float64 and tensor subclasses, goes to PyTorch: see
-    `stats`.
+    `stats`. So does a call inside `context_parallel`, which PyTorch's ring then spreads over the ranks.
 
     Raises:
         InvalidInputError: for arguments that contradict each other. It is a `ValueError` and a
             `RuntimeError`.
-        UnsupportedError: for second and forward-mode derivatives, and for a call that would go to
-            PyTorch under `SDPA_TUNE_STRICT=1`.
+        UnsupportedError: for a call that would go to PyTorch under `SDPA_TUNE_STRICT=1`, and inside
+            `context_parallel` for a causal rule that is not `is_causal` alone.
         torch.OutOfMemoryError: if the output or the workspace does not fit.
     """
     mask, summary, causal = _read_mask(attn_mask, is_causal, "top_left")
     scale = None if scale is None else float(scale)
     given = (causal, scale, float(dropout_p), bool(enable_gqa), _family.forced)
+    if F.scaled_dot_product_attention is not attention_function and is_context_parallel():
+        return _by_ring(query, key, value, mask, Options(*given))
     if results := attend_again((query, key, value, mask, summary, None, None), given + _OTHER_OPTIONS):
         return results[0]
     options = Options(*given)
@@ -142,6 +145,12 @@ def attention(
     Raises:
         UnsupportedError: also for what `scaled_dot_product_attention` hands over to PyTorch.
     """
+    if F.scaled_dot_product_attention is not attention_function and is_context_parallel():
+        raise UnsupportedError(
+            f"{CONTEXT_PARALLEL}, where attention() would see only this rank's keys; call "
+            "scaled_dot_product_attention, which takes PyTorch's ring. That has no window, key lengths, "
+            "softcap, log-sum-exp or weights"
+        )
     if causal_corner not in ("top_left", "bottom_right"):
         raise InvalidInputError(f"causal_corner is {causal_corner!r}; give 'top_left' or 'bottom_right'")
     if causal_corner != "top_left" and not is_causal:
@@ -218,6 +227,30 @@ def _by_pytorch(
             if mask is None
             else torch.where(seen, mask, False if mask.dtype == torch.bool else -torch.inf)
         )
+    return _hand_over(f"a tensor is {reason}", query, key, value, mask, is_causal, options)
+
+
+def _by_ring(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+    """These are one rank's shards, so a mask that we made from their shapes would be wrong."""
+    if options.causal == "bottom_right" or (options.causal and mask is not None):
+        raise UnsupportedError(
+            f"{CONTEXT_PARALLEL}, whose ring takes neither causal_lower_right nor is_causal with a mask; "
+            "give is_causal alone"
+        )
+    return _hand_over(CONTEXT_PARALLEL, query, key, value, mask, options.causal is not None, options)
+
+
+def _hand_over(
+    reason: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    options: Options,
+) -> Tensor:
+    # A program may have put our function in the place of PyTorch's, and the call has then come back.
+    is_back = not torch.compiler.is_dynamo_compiling() and is_handing_over()
+    function = attention_function if is_back else F.scaled_dot_product_attention
     arguments = (query, key, value, mask, options.dropout, is_causal)
-    keywords = {"scale": options.scale, "enable_gqa": options.enable_gqa}
-    return hand_over(f"a tensor is {reason}", F.scaled_dot_product_attention, *arguments, **keywords)
+    return hand_over(reason, function, *arguments, scale=options.scale, enable_gqa=options.enable_gqa)

@@ -1,19 +1,18 @@
 """Derivatives, for plain calls and for the operators alike."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
 from sdpa_tune._errors import UnsupportedError
-from sdpa_tune.torch import _calls
+from sdpa_tune.torch import _calls, _unfused
+from sdpa_tune.torch._claims import Claim
 from sdpa_tune.torch._internals import SingleLevelFunction, is_deterministic, with_direct_backward
 from sdpa_tune.torch._options import BackwardInputs, Inputs, Options, Results
 from sdpa_tune.torch._planning import Call, plan_backward
 from sdpa_tune.torch._tracing import is_plain
-
-USE_MATH = "use PyTorch's attention under sdpa_kernel(SDPBackend.MATH) for it"
 
 
 def needs_gradient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -24,7 +23,7 @@ def needs_gradient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
 def is_basic(inputs: Inputs, options: Options) -> bool:
     """Whether a call has only Q, K, V, an output, and perhaps a mask that is simply saved."""
     mask, *others = inputs[3:]
-    if mask is not None and (mask.requires_grad or mask.is_inference()):
+    if mask is not None and mask.requires_grad:
         return False
     return all(it is None for it in others) and not options.lse and not options.weights
 
@@ -36,14 +35,8 @@ def check_differentiable(query: Tensor, key: Tensor, options: Options) -> None:
         )
 
 
-class _ReverseOnly(SingleLevelFunction):
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise UnsupportedError(f"an input has a tangent, and sdpa-tune has no forward mode; {USE_MATH}")
-
-
 @with_direct_backward
-class SdpaTuneAttention(_ReverseOnly):
+class SdpaTuneAttention(SingleLevelFunction):
     """For the operator, and for any plain call."""
 
     @staticmethod
@@ -53,10 +46,13 @@ class SdpaTuneAttention(_ReverseOnly):
         key: Tensor,
         value: Tensor,
         mask: Tensor | None,
-        work: tuple[Call | Callable[[], Results], Inputs, Options],
+        work: tuple[Call | Callable[[], Results], Inputs, Options, Claim | None],
     ) -> Tensor | Results:
-        """`work` has a plain call, or an operator's dispatch. The first returns a lone output as it is."""
-        compute, inputs, options = work
+        """`work` has a plain call, or an operator's dispatch, and the inputs that the claim took.
+
+        A plain call returns a lone output as it is.
+        """
+        compute, inputs, options, claim = work
         results: Results
         if isinstance(compute, Call):
             plain_call, results = compute, compute.run(inputs)
@@ -64,9 +60,11 @@ class SdpaTuneAttention(_ReverseOnly):
             plain_call, results = None, compute()
         out, stats, lse, weights = results
         _, _, _, _, summary, key_lengths, seed = inputs
-        saved: tuple[Tensor | None, ...] = (query, key, value, _savable(mask), out, stats)
+        if claim is not None and not claim.saves_mask:
+            mask = None
+        saved: tuple[Tensor | None, ...] = (query, key, value, mask, out, stats)
         if summary is not None or key_lengths is not None or seed is not None:
-            saved += (_savable(summary), _savable(key_lengths), seed)
+            saved += (summary, key_lengths, seed)
         ctx.to_save = saved
         ctx.notes = (options, plain_call, None if summary is None or mask is None else mask.stride())
         if plain_call and lse is None and weights is None:
@@ -88,9 +86,9 @@ class SdpaTuneAttention(_ReverseOnly):
         options, plain_call, mask_strides = ctx.notes
         query, key, value, mask, out, stats, *more = ctx.saved_tensors
         summary, key_lengths, seed = more or (None, None, None)
-        # A hook on saved tensors may give back the mask in another layout than its summary is of.
-        if summary is not None and mask.stride() != mask_strides:
-            summary = None
+        # A hook on saved tensors may give back either in another layout.
+        if summary is not None:
+            summary = summary.contiguous() if mask is None or mask.stride() == mask_strides else None
         if out_grad is None:
             out_grad = torch.zeros_like(out)
         upstream = (out, stats, out_grad, lse_grad, weights_grad)
@@ -99,7 +97,7 @@ class SdpaTuneAttention(_ReverseOnly):
 
 
 @with_direct_backward
-class SdpaTuneBasicAttention(_ReverseOnly):
+class SdpaTuneBasicAttention(SingleLevelFunction):
     """For a plain call that `is_basic`. It is a few microseconds quicker, which a short step feels."""
 
     @staticmethod
@@ -137,21 +135,23 @@ def _gradients(
     return found[0], found[1], found[2], found[3] if with_mask_grad else None, None
 
 
-class SdpaTuneAttentionGradients(_ReverseOnly):
-    """Keeps gradients in the graph, so that their own derivative is an error and not a missing term."""
+class SdpaTuneAttentionGradients(SingleLevelFunction):
+    """Keeps the kernels' gradients in the graph. Nothing quadratic is made until they are differentiated."""
 
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Any], *tensors: Any) -> Any:
-        return compute()
+    def forward(
+        ctx: Any, compute: Callable[[], Any], settings: tuple[Options, bool], *tensors: Tensor | None
+    ) -> Any:
+        """`tensors` are `Inputs` and the three upstream gradients. The output is a function of the first."""
+        results = compute()
+        ctx.save_for_backward(*tensors)
+        ctx.options, ctx.with_mask_grad = settings
+        if not ctx.with_mask_grad:
+            ctx.mark_non_differentiable(results[3])
+        return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> NoReturn:
-        raise UnsupportedError(f"sdpa-tune has no second derivative of attention; {USE_MATH}")
-
-
-def _savable(tensor: Tensor | None) -> Tensor | None:
-    """A mask that a model cached under `inference_mode` may come back in training."""
-    if tensor is None or not tensor.is_inference():
-        return tensor
-    distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
-    return distinct.clone().expand(tensor.shape)
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved, direction = ctx.saved_tensors, (*grads[:3], grads[3] if ctx.with_mask_grad else None)
+        found = _unfused.double_backward(saved[:7], saved[7:], direction, ctx.options)
+        return None, None, *found[:4], None, None, None, *found[4:]

@@ -46,6 +46,8 @@ def _inputs(arguments: Sequence[Any], dims: Sequence[int | None], rank: int) -> 
     """A seed that is not mapped drops the same weights in every sample, as `randomness="same"` asks."""
     matrices = [_leading(arguments[index], dims[index], rank) for index in range(4)]
     summary = arguments[4] if dims[3] is None and dims[4] is None else None
+    if arguments[3] is None and (alone := _leading(arguments[4], dims[4], rank - 1)) is not None:
+        summary = alone.contiguous()
     return [*matrices, summary, *(_leading(arguments[index], dims[index], rank - 3) for index in (5, 6))]
 
 

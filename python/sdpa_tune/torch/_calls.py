@@ -7,31 +7,38 @@ tensors with those of an earlier call. A guard covers the class, dtype, device, 
 checks that the earlier one did.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sdpa_tune._native import first_match
 from sdpa_tune.torch._internals import is_guard_blind, tensor_guard
 from sdpa_tune.torch._options import Tensors
-from sdpa_tune.torch._planning import Call
+
+if TYPE_CHECKING:
+    from sdpa_tune.torch._planning import Call
+
+Planned = TypeVar("Planned")
 
 MAX_CALLS = 4096
 MAX_RECENT = 8
 # A plan depends on these bits of an address.
 LOW_BITS = 15
 
-_planned: dict[Hashable, Call] = {}
+_planned: dict[Hashable, Any] = {}
 # By settings, latest first: a bit for each tensor that is not None, the guard of those, and the call.
 _recent: dict[Hashable, tuple[tuple[int, Callable[..., bool], Call], ...]] = {}
 
 
-def planned(plan: Callable[..., Call], tensors: Tensors, *settings: Hashable) -> Call:
+def planned(plan: Callable[..., Planned], tensors: Tensors, *settings: Hashable) -> Planned:
     """`plan(tensors, *settings)`, worked out once for tensors that are alike."""
     traits = [
         None if it is None else (it.shape, it.stride(), it.dtype, it.device, it.data_ptr() & LOW_BITS)
         for it in tensors
     ]
     signature = (plan, settings, *traits)
-    call = _planned.get(signature)
+    call: Planned | None = _planned.get(signature)
     if call is None:
         call = plan(tensors, *settings)
         if len(_planned) >= MAX_CALLS:

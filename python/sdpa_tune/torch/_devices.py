@@ -39,6 +39,12 @@ def obstacle(device: torch.device) -> str | None:
     return _native.device_obstacle(device.index) if torch.cuda.is_available() else None
 
 
+@cache
+def capability(device: torch.device) -> tuple[int, int] | None:
+    is_there = device.type == "cuda" and torch.cuda.is_available()
+    return torch.cuda.get_device_capability(device) if is_there else None
+
+
 def access(device: int) -> Access:
     def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))

@@ -19,6 +19,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
+from torch.nn.attention import SDPBackend
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Node = TypeVar("Node", bound="type[SingleLevelFunction]")
@@ -70,7 +71,7 @@ def without_guards(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
     for tensor in tensors:
         for size in tensor.shape:
             if isinstance(size, torch.SymInt):
-                return size.node.shape_env.suppress_guards()  # type: ignore[no-any-return]
+                return size.node.shape_env.suppress_guards()
     return nullcontext()
 
 
@@ -128,13 +129,14 @@ def cuda_functions() -> tuple[Callable[[], int], Callable[[int], int], Callable[
 # ---- PyTorch's own attention
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+_CHOICE = torch.ops.aten._fused_sdp_choice.default
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 # What `torch.nn.functional` has under that name, unless a program has replaced it.
 attention_function = _C._nn.scaled_dot_product_attention
 # The operator's kernel, whether or not we have replaced it.
-attention_kernel = partial(_ATTENTION._op_dk, _COMPOSITE)
-call_module = nn.Module._call_impl
+attention_kernel: Callable[..., Tensor] = partial(_ATTENTION._op_dk, _COMPOSITE)
+call_module: Callable[..., Any] = nn.Module._call_impl
 
 
 def count_attention_back_ends() -> int:
@@ -144,7 +146,7 @@ def count_attention_back_ends() -> int:
 
 @constant_while_compiling
 def attention_preferences() -> tuple[Any, ...]:
-    """All settings that PyTorch's choice of a back end follows. The first four say which are enabled."""
+    """All settings that PyTorch's choice of a back end follows."""
     return (
         _C._get_flash_sdp_enabled(),
         _C._get_mem_efficient_sdp_enabled(),
@@ -152,6 +154,31 @@ def attention_preferences() -> tuple[Any, ...]:
         _C._get_math_sdp_enabled(),
         _C._get_deterministic_algorithms(),
         *_C._get_sdp_priority_order(),
+    )
+
+
+def choose_back_end(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    grouped: bool,
+) -> SDPBackend:
+    """As the operator does, it goes straight to the device's kernel. So it takes traced tensors too."""
+    kernel = DispatchKey.CUDA if query.is_cuda else DispatchKey.CPU
+    with _C.DisableTorchFunction():
+        return SDPBackend(
+            _CHOICE._op_dk(kernel, query, key, value, mask, dropout, causal, enable_gqa=grouped)
+        )
+
+
+def is_context_parallel() -> bool:
+    """`context_parallel` replaces the function by one that goes round the ranks, and sets nothing else."""
+    function = nn.functional.scaled_dot_product_attention
+    return function is not attention_function and getattr(function, "__module__", "").startswith(
+        "torch.distributed."
     )
 
 

@@ -63,7 +63,7 @@ def runner(
     if plan is None:
         run = partial(_filled, launcher(), [-torch.inf if it == LSE else 0.0 for it in order[:4]])
     else:
-        starts = None if summary is None else [first * summary[0].stride(0) for first in summary[1]]
+        starts = None if summary is None else [first * summary[0].shape[-1] for first in summary[1]]
         element_bytes = [dtypes[it].itemsize for it in OPERANDS]
         run = launcher(
             run=partial(_run_each, plan, layout, element_bytes, starts) if layout.outer else plan.run,
@@ -77,6 +77,16 @@ def runner(
     pairs = zip(GRADIENTS, INPUTS, strict=False)
     broadcasts = any(outputs[grad].shape != given[it].shape for grad, it in pairs if grad in outputs)
     return partial(_summed, run) if broadcasts else run
+
+
+def with_mask_from_summary(run: Run, mask_of: Callable[[Tensor], Tensor] | None) -> Run:
+    """For inputs with a summary and no mask. A plan that reads no mask still wants an address for it."""
+
+    def completed(inputs: Any) -> Any:
+        summary = inputs[4]
+        return run((*inputs[:3], summary if mask_of is None else mask_of(summary), *inputs[4:]))
+
+    return completed
 
 
 def empty_gradient(tensor: Tensor) -> Tensor:

@@ -10,8 +10,10 @@ from torch import Tensor
 from sdpa_tune._errors import InvalidInputError
 from sdpa_tune.torch import _checks, _family
 from sdpa_tune.torch._attend import attend, check_dropout
+from sdpa_tune.torch._internals import is_context_parallel
 from sdpa_tune.torch._options import Options
-from sdpa_tune.torch._stats import hand_over
+from sdpa_tune.torch._snapshot import snapshot
+from sdpa_tune.torch._stats import CONTEXT_PARALLEL, hand_over
 
 # `patch` replaces the name.
 pytorch_multi_head = F.multi_head_attention_forward
@@ -54,9 +56,10 @@ def multi_head_attention_forward(
     """
     separate = (q_proj_weight, k_proj_weight, v_proj_weight)
     others = (in_proj_weight, in_proj_bias, bias_k, bias_v, *separate, static_k, static_v)
-    if reason := _obstacle(query, key, value, num_heads, key_padding_mask, attn_mask, others):
+    obstacle = _obstacle(query, key, value, num_heads, key_padding_mask, attn_mask, others)
+    if obstacle or is_context_parallel():
         return hand_over(
-            f"a tensor is {reason}",
+            f"a tensor is {obstacle}" if obstacle else CONTEXT_PARALLEL,
             pytorch_multi_head,
             *(query, key, value, embed_dim_to_check, num_heads, in_proj_weight, in_proj_bias, bias_k, bias_v),
             *(add_zero_attn, dropout_p, out_proj_weight, out_proj_bias, training, key_padding_mask),
@@ -203,6 +206,9 @@ def _merged_masks(
     if padding is not None:
         _check_mask("key_padding_mask", padding, (batch, len_k) if batched else (len_k,))
         padding = padding.view(batch, 1, 1, len_k)
+        # PyTorch's backward has a copy of this too.
+        if mask is None and padding.is_floating_point() and torch.is_grad_enabled():
+            return snapshot(padding)
     if mask is None or padding is None:
         only = padding if mask is None else mask
         return ~only if only is not None and only.dtype == torch.bool else only

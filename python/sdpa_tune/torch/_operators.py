@@ -9,26 +9,26 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from sdpa_tune._problem import LSE, OUT, STATS, WEIGHTS
-from sdpa_tune.torch import _batching, _calls, _family, _launch, _stats
+from sdpa_tune.torch import _batching, _calls, _family, _launch, _stats, _unfused
 from sdpa_tune.torch._autograd import (
     SdpaTuneAttention,
     SdpaTuneAttentionGradients,
     check_differentiable,
     needs_gradient,
 )
-from sdpa_tune.torch._internals import apply_in_operator, below_autograd, is_forward_mode
-from sdpa_tune.torch._options import INPUTS_SCHEMA, OPTIONS_SCHEMA, UPSTREAM_SCHEMA, Options
+from sdpa_tune.torch._claims import claim_of
+from sdpa_tune.torch._internals import apply_in_operator, below_autograd
+from sdpa_tune.torch._options import INPUTS_SCHEMA, OPERATOR_TAGS, OPTIONS_SCHEMA, UPSTREAM_SCHEMA, Options
 from sdpa_tune.torch._planning import forward_outputs, plan_backward, plan_forward
+from sdpa_tune.torch._tracing import has_tangent
 
 _library = torch.library.Library("sdpa_tune", "FRAGMENT")
-# The strides of the results follow those of the inputs.
-_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 _FOUR = "(Tensor, Tensor, Tensor, Tensor)"
-_library.define(f"attention({INPUTS_SCHEMA}, {OPTIONS_SCHEMA}) -> {_FOUR}", tags=_TAGS)
+_library.define(f"attention({INPUTS_SCHEMA}, {OPTIONS_SCHEMA}) -> {_FOUR}", tags=OPERATOR_TAGS)
 _library.define(
     f"attention_backward({INPUTS_SCHEMA}, {UPSTREAM_SCHEMA}, bool with_mask_grad, {OPTIONS_SCHEMA})"
     f" -> {_FOUR}",
-    tags=_TAGS,
+    tags=OPERATOR_TAGS,
 )
 attention = torch.ops.sdpa_tune.attention.default
 attention_backward = torch.ops.sdpa_tune.attention_backward.default
@@ -73,17 +73,29 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _differentiable_forward(keys: Any, *arguments: Any) -> Any:
-    compute = below_autograd(attention, keys, arguments)
-    if not needs_gradient(*arguments[:4]) and not is_forward_mode():
-        return compute()
-    options = Options(*arguments[7:])
-    check_differentiable(arguments[0], arguments[1], options)
-    return apply_in_operator(SdpaTuneAttention, *arguments[:4], (compute, arguments[:7], options))
+    inputs, options = arguments[:7], Options(*arguments[7:])
+    is_dual = has_tangent(*inputs[:4])
+    if not is_dual and not needs_gradient(*inputs[:4]):
+        return below_autograd(attention, keys, arguments)()
+    check_differentiable(inputs[0], inputs[1], options)
+    if is_dual:
+        return _filled(_unfused.forward(inputs, options), inputs[0])
+    if claim := claim_of(inputs, options, is_plain=False):
+        inputs = claim.take(inputs)
+    compute = below_autograd(attention, keys, (*inputs, *options))
+    return apply_in_operator(SdpaTuneAttention, *inputs[:4], (compute, inputs, options, claim))
 
 
 def _differentiable_backward(keys: Any, *arguments: Any) -> Any:
+    inputs, upstream, with_mask_grad = arguments[:7], arguments[9:12], arguments[12]
+    options = Options(*arguments[13:])
+    if has_tangent(*inputs[:4], *upstream):
+        *grads, mask_grad = _unfused.backward(inputs, upstream, options)
+        return _filled([*grads, mask_grad if with_mask_grad else None], inputs[0])
     compute = below_autograd(attention_backward, keys, arguments)
-    return apply_in_operator(SdpaTuneAttentionGradients, compute, *arguments[:12])
+    return apply_in_operator(
+        SdpaTuneAttentionGradients, compute, (options, with_mask_grad), *inputs, *upstream
+    )
 
 
 for _name, _real, _fake, _differentiable, _batched in (

@@ -4,6 +4,7 @@ The kernel of `aten::scaled_dot_product_attention` is replaced, and not the Pyth
 imported earlier would miss that, and `causal_upper_left`, TorchScript and `torch.fx` go by its identity.
 """
 
+import inspect
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,11 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sdpa_tune._native import __version__
-from sdpa_tune.torch import _checks, _family, _internals
-from sdpa_tune.torch._attend import attend, corner_of_bias
+from sdpa_tune.torch import _checks, _devices, _family, _internals
+from sdpa_tune.torch._attend import attend, attend_again, corner_of_bias
 from sdpa_tune.torch._internals import constant_while_compiling
 from sdpa_tune.torch._multi_head import multi_head_attention_forward, pytorch_multi_head
-from sdpa_tune.torch._options import Options
+from sdpa_tune.torch._options import AS_PYTORCH, Options
 from sdpa_tune.torch._stats import hand_over, is_handing_over
 from sdpa_tune.torch._tracing import PLAIN_TYPES
 
@@ -30,6 +31,14 @@ KEYS_OF_NESTED = ("NestedTensorCUDA", "NestedTensorCPU", "AutogradNestedTensor")
 NARROWED = (
     "the program narrowed PyTorch to one back end (to overrule that, patch with always=True or --always)"
 )
+OUTRUN = (
+    "PyTorch's 16-bit kernels use this GPU's newest tensor cores, and ours cannot "
+    "(to overrule that, patch with always=True or --always)"
+)
+# Where that is so. A call with a mask tensor stays ours, as we skip what that hides.
+OUTRUN_ON = ((10, 0), (10, 3))
+# Those that PyTorch's function has no argument for.
+_OTHER_OPTIONS = Options(layout=AS_PYTORCH)[5:]
 
 _lock = threading.RLock()
 _patches: list["Patch"] = []
@@ -65,7 +74,8 @@ def patch(*, always: bool = False) -> Patch:
 
     Args:
         always: also takes the calls of a program that has narrowed PyTorch to one back end, as with
-            `sdpa_kernel(SDPBackend.MATH)`. Of nested patches, the latest decides.
+            `sdpa_kernel(SDPBackend.MATH)`, and on sm_100 and sm_103 the 16-bit calls with no mask tensor,
+            where PyTorch can use tensor cores that we cannot. Of nested patches, the latest decides.
     """
     with _lock:
         _patches.append(made := Patch(_always=always))
@@ -78,16 +88,15 @@ def _reinstall() -> None:
     if not _patches:
         return
     always = _patches[-1]._always
-    kernel = _routed(always, _with_fallback(_internals.attention_kernel), _internals.attention_kernel)
+    kernel = _routed(always, _operator(always), _internals.attention_kernel)
     _installed.enter_context(_internals.attention_replaced(kernel, KEYS + KEYS_OF_NESTED))
     # These three go round the operator: a causal bias from the lower right, returned weights, and eval mode.
     dispatch = getattr(*_internals.causal_bias_attention())
     _replace(
-        *_internals.causal_bias_attention(), staticmethod(_routed(always, _with_fallback(dispatch), dispatch))
+        *_internals.causal_bias_attention(),
+        staticmethod(_routed(always, _causal_bias(always, dispatch), dispatch)),
     )
-    _replace(
-        F, "multi_head_attention_forward", _routed(always, multi_head_attention_forward, pytorch_multi_head)
-    )
+    _replace(F, "multi_head_attention_forward", _routed(always, _multi_head(always), pytorch_multi_head))
     _installed.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
     _installed.callback(delattr, *_internals.multi_head_call())
@@ -146,7 +155,32 @@ def _is_narrowed() -> bool:
     return _internals.count_attention_back_ends() == 1
 
 
-def _with_fallback(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+@constant_while_compiling
+def _is_outrun_on(device: torch.device) -> bool:
+    return _devices.capability(device) in OUTRUN_ON
+
+
+def _is_outrun(query: Tensor) -> bool:
+    """For a call with no mask tensor."""
+    return _is_outrun_on(query.device) and (
+        query.dtype in (torch.float16, torch.bfloat16) or torch.is_autocast_enabled(query.device.type)
+    )
+
+
+def _reason_to_leave(
+    always: bool, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> str | None:
+    if obstacle := _checks.obstacle(query, key, value, mask):
+        return f"a tensor is {obstacle}"
+    return OUTRUN if not always and mask is None and _is_outrun(query) else None
+
+
+def _family_for(query: Tensor) -> str | None:
+    """The compiler's cache would keep a family that it was not told of. Its graphs look it up as they run."""
+    return _family.forced if type(query) in PLAIN_TYPES else None
+
+
+def _operator(always: bool) -> Callable[..., Tensor]:
     def ours(
         query: Tensor,
         key: Tensor,
@@ -157,14 +191,58 @@ def _with_fallback(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        corner = None if attn_mask is None else corner_of_bias(attn_mask, is_causal)
-        mask = attn_mask if corner is None else None
-        if reason := _checks.obstacle(query, key, value, mask):
+        causal = "top_left" if is_causal else None
+        given = (causal, scale, float(dropout_p), enable_gqa, _family_for(query)) + _OTHER_OPTIONS
+        circumstances = (always, _internals.attention_preferences())
+        if results := attend_again((query, key, value, attn_mask, None, None, None), given, circumstances):
+            return results[0]
+        if reason := _reason_to_leave(always, query, key, value, attn_mask):
             arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-            return hand_over(f"a tensor is {reason}", theirs, *arguments, scale=scale, enable_gqa=enable_gqa)
-        # The compiler's cache would keep a family that it was not told of. Its graphs look it up as they run.
-        family = _family.forced if type(query) in PLAIN_TYPES else None
-        options = Options("top_left" if is_causal else corner, scale, float(dropout_p), enable_gqa, family)
-        return attend(query, key, value, mask, options)[0]
+            return hand_over(
+                reason, _internals.attention_kernel, *arguments, scale=scale, enable_gqa=enable_gqa
+            )
+        return attend(query, key, value, attn_mask, Options(*given), circumstances=circumstances)[0]
+
+    return ours
+
+
+def _causal_bias(always: bool, theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def ours(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        arguments = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        # PyTorch makes this an `is_causal` call of the operator, which comes to us.
+        if corner_of_bias(attn_mask, is_causal) == "top_left":
+            return theirs(*arguments)
+        if reason := _reason_to_leave(always, query, key, value, None):
+            return hand_over(reason, theirs, *arguments)
+        options = Options(
+            "bottom_right", scale, float(dropout_p), enable_gqa, _family_for(query), layout=AS_PYTORCH
+        )
+        return attend(query, key, value, None, options, circumstances=_internals.attention_preferences())[0]
+
+    return ours
+
+
+def _multi_head(always: bool) -> Callable[..., Any]:
+    if always:
+        return multi_head_attention_forward
+    names = list(inspect.signature(multi_head_attention_forward).parameters)
+
+    def ours(*arguments: Any, **keywords: Any) -> Any:
+        query = arguments[0] if arguments else keywords.get("query")
+        if isinstance(query, Tensor) and _is_outrun(query):
+            given = {**dict(zip(names, arguments, strict=False)), **keywords}
+            is_hint_trusted = given.get("is_causal", False) and not given.get("need_weights", True)
+            if given.get("key_padding_mask") is None and (given.get("attn_mask") is None or is_hint_trusted):
+                return hand_over(OUTRUN, pytorch_multi_head, *arguments, **keywords)
+        return multi_head_attention_forward(*arguments, **keywords)
 
     return ours

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,10 +28,11 @@ from sdpa_tune._problem import (
     Q,
     V,
 )
-from sdpa_tune.torch import _checks, _devices, _launch
+from sdpa_tune.torch import _checks, _devices, _launch, _summary
+from sdpa_tune.torch._claims import Claim
 from sdpa_tune.torch._geometry import Geometry, geometry
 from sdpa_tune.torch._matrices import first_matrices
-from sdpa_tune.torch._options import BackwardInputs, Inputs, Options
+from sdpa_tune.torch._options import CONTIGUOUS, HEADS_INSIDE_ROWS, BackwardInputs, Inputs, Options
 from sdpa_tune.torch._shapes import View, padded, weights_shape
 
 # Each is told of every problem that is planned, and of its mask.
@@ -45,12 +47,19 @@ class Call:
     differentiable: bool = False
     # Whether that is with the least that autograd can be shown.
     basic: bool = False
+    # What makes the inputs of `run` from the caller's.
+    claim: Claim | None = None
 
 
 def forward_outputs(inputs: Inputs, options: Options, with_stats: bool) -> dict[int, View]:
     query, key = inputs[:2]
     shape = _checks.check_call(inputs, options)
-    outputs = {OUT: View.of(query).dense(shape)}
+    layouts = {
+        None: View.of(query).dense,
+        CONTIGUOUS: View.contiguous,
+        HEADS_INSIDE_ROWS: View.with_heads_inside_rows,
+    }
+    outputs = {OUT: layouts[options.layout](shape)}
     if with_stats or options.weights:
         outputs[STATS] = View.contiguous((*shape[:-1], 2))
     if options.lse:
@@ -60,15 +69,25 @@ def forward_outputs(inputs: Inputs, options: Options, with_stats: bool) -> dict[
     return outputs
 
 
-def plan_forward(inputs: Inputs, options: Options, differentiable: bool, basic: bool = False) -> Call:
+def plan_forward(
+    inputs: Inputs, options: Options, differentiable: bool, basic: bool = False, claim: Claim | None = None
+) -> Call:
     outputs = forward_outputs(inputs, options, with_stats=differentiable)
     given = _given(inputs)
     run = _plan(inputs, given, outputs, _geometry(given, outputs, options), options, deterministic=False)
-    return Call(run, options, differentiable, basic)
+    return Call(run, options, differentiable, basic, claim)
 
 
 def plan_backward(tensors: BackwardInputs, options: Options, mask_grad: bool, repeatable: bool) -> Call:
     inputs, upstream = tensors[:7], tensors[7:]
+    query, key, value, mask, summary, key_lengths, seed = inputs
+    mask_of = None
+    if mask is None and summary is not None:
+        len_q, len_k = query.shape[-2], key.shape[-2]
+        mask_of = partial(_summary.boolean_mask, len_q=len_q, len_k=len_k)
+        # Only an observer reads its values.
+        blank = summary.new_empty(_summary.boolean_mask_shape(summary, len_q, len_k), dtype=torch.bool)
+        inputs = (query, key, value, mask_of(summary) if observers else blank, summary, key_lengths, seed)
     expected = forward_outputs(inputs, options, with_stats=True)
     shape = expected[OUT].shape
     expected[OUT_GRAD] = expected[OUT]
@@ -96,7 +115,7 @@ def plan_backward(tensors: BackwardInputs, options: Options, mask_grad: bool, re
         # Two runs must not write the same part of the mask's gradient.
         if not mask_grad or all(axis.strides[MASK_GRAD] for axis in layout.outer):
             break
-    return Call(_plan(inputs, given, outputs, layout, options, deterministic=repeatable), options)
+    return Call(_plan(inputs, given, outputs, layout, options, repeatable, mask_of), options)
 
 
 def _given(inputs: Inputs) -> dict[int, Tensor]:
@@ -130,7 +149,9 @@ def _plan(
     layout: Geometry,
     options: Options,
     deterministic: bool,
+    mask_of: Callable[[Tensor], Tensor] | None = None,
 ) -> _launch.Run:
+    """With `mask_of`, each run is given a summary and no mask."""
     query, key, value, mask, summary, _, _ = inputs
     if reason := _checks.place_obstacle(query):
         raise UnsupportedError(f"query is {reason}, which sdpa-tune does not serve")
@@ -175,7 +196,21 @@ def _plan(
     for observer in observers:
         observer(description, mask)
     prepared = None if summary is None or firsts is None else (summary, firsts)
-    return _launch.runner(plan, given, outputs, dtypes, layout, prepared)
+    run = _launch.runner(plan, given, outputs, dtypes, layout, prepared)
+    if mask_of is None:
+        return run
+    reads_mask = _reads_boolean_mask(plan, query.get_device(), description, options.family)
+    return _launch.with_mask_from_summary(run, mask_of if reads_mask else None)
+
+
+def _reads_boolean_mask(plan: _native.Plan, device: int, backward: Description, family: str | None) -> bool:
+    """Under a config that scans, only the kernel for the weights' gradient reads the tensor."""
+    if backward.weights or not backward.mask_prepared:
+        return True
+    # Both have one config. If it scans, the plan that is given no summary needs room for its own.
+    return (
+        _load(device, backward._replace(mask_prepared=False), family).workspace_bytes <= plan.workspace_bytes
+    )
 
 
 def _load(device: int, description: Description, family: str | None) -> _native.Plan:

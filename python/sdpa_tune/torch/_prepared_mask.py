@@ -1,17 +1,13 @@
 """`prepare_mask`: one copy and one scan of a mask for many calls."""
 
-from itertools import product
-from math import prod
-
 import torch
 from torch import Tensor
 
 from sdpa_tune._errors import InvalidInputError
-from sdpa_tune._problem import MASK, Description
-from sdpa_tune.torch import _checks, _devices
+from sdpa_tune.torch import _calls, _checks, _devices
 from sdpa_tune.torch._attend import corner_of_bias
-from sdpa_tune.torch._matrices import distinct_axes
 from sdpa_tune.torch._snapshot import snapshot
+from sdpa_tune.torch._summary import has_keys_to_skip, plan_scan
 from sdpa_tune.torch._tracing import is_plain
 
 
@@ -23,7 +19,6 @@ class PreparedMask:
     def __init__(self, mask: Tensor, *, _summary: Tensor | None, _stream: int | None) -> None:
         # No caller has this tensor, so it cannot come to differ from its summary.
         self._mask = mask
-        # A row of bytes for each matrix that is not broadcast.
         self._summary = _summary
         # That of the copy and the scan. None where they were traced, or are not on a GPU that we serve.
         self._stream = _stream
@@ -83,8 +78,7 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
     # Autograd cannot save what was made under `inference_mode`, and a model may come back to it in training.
     with torch.inference_mode(False), torch.set_grad_enabled(tracks):
         copy = snapshot(mask)
-        has_keys_to_skip = copy.numel() > 0 and copy.dim() > 0 and copy.shape[-1] > 1 and copy.stride(-1) != 0
-        summary = _scan(copy, stream) if has_keys_to_skip else None
+        summary = _calls.planned(plan_scan, (copy,))(copy) if has_keys_to_skip(copy) else None
     return PreparedMask(copy, _summary=summary, _stream=stream)
 
 
@@ -93,31 +87,3 @@ def _snapshot_of_any(mask: Tensor) -> Tensor:
         return snapshot(mask)
     # A causal bias stands for a rule, and has no values.
     return mask if corner_of_bias(mask, is_causal=False) else mask.clone()
-
-
-def _scan(mask: Tensor, stream: int) -> Tensor | None:
-    axes = distinct_axes(mask)
-    *outer, batch, heads = [(1, 0)] * (2 - len(axes)) + list(axes)
-    has_rows = mask.dim() > 1 and mask.stride(-2) != 0
-    rows = (mask.shape[-2], mask.stride(-2)) if has_rows else (1, 0)
-    sizes, strides = zip(batch, heads, rows, (mask.shape[-1], mask.stride(-1)), strict=True)
-    # Only the mask matters to a scan, so the other tensors are empty.
-    problem = Description(
-        dtype=str(mask.dtype if mask.is_floating_point() else torch.float32),
-        q_shape=(*sizes[:3], 0),
-        heads_kv=(1, 1),
-        len_k=sizes[3],
-        head_dim_v=0,
-        layouts=[((0, 0, 0, 0), 0)] * MASK + [(strides, mask.element_size())],
-        mask_dtype=str(mask.dtype),
-        mask_prepared=True,
-    )
-    scan = _devices.plan_mask_scan(mask.get_device(), problem)
-    if not scan.summary_bytes:
-        return None
-    shape = (prod(size for size, _ in axes), scan.summary_bytes // (batch[0] * heads[0]))
-    summary = mask.new_empty(shape, dtype=torch.uint8)
-    for index, steps in enumerate(product(*(range(0, size * stride, stride) for size, stride in outer))):
-        start = mask.data_ptr() + sum(steps) * mask.element_size()
-        scan.run(stream, start, summary.data_ptr() + index * scan.summary_bytes)
-    return summary

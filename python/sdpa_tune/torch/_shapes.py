@@ -20,6 +20,13 @@ class View(NamedTuple):
     def contiguous(shape: Sequence[int]) -> "View":
         return View((), ()).dense(shape)
 
+    @staticmethod
+    def with_heads_inside_rows(shape: Sequence[int]) -> "View":
+        if len(shape) < 3:
+            return View.contiguous(shape)
+        *outer, rows, heads, columns = View.contiguous((*shape[:-3], shape[-2], shape[-3], shape[-1])).strides
+        return View(tuple(shape), (*outer, heads, rows, columns))
+
     def broadcast_strides(self, rank: int) -> tuple[int, ...]:
         own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return (0,) * (rank - len(own)) + tuple(own)

@@ -10,20 +10,21 @@ import torch
 from torch import Tensor
 
 from sdpa_tune.torch._internals import SingleLevelFunction, apply_in_operator, below_autograd
+from sdpa_tune.torch._options import OPERATOR_TAGS
 from sdpa_tune.torch._tracing import has_tangent, is_plain
 
 ROW_ALIGNMENT = 16
 
 _library = torch.library.Library("sdpa_tune", "FRAGMENT")
-_library.define(
-    "snapshot(Tensor tensor) -> Tensor", tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
-)
-_operator = torch.ops.sdpa_tune.snapshot.default
+_library.define("snapshot(Tensor tensor) -> Tensor", tags=OPERATOR_TAGS)
+snapshot_operator = torch.ops.sdpa_tune.snapshot.default
 
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy that is broadcast where `tensor` is, and that passes its gradient on."""
-    copy: Tensor = copied(tensor) if is_plain(tensor) and not tensor.requires_grad else _operator(tensor)
+    copy: Tensor = (
+        copied(tensor) if is_plain(tensor) and not tensor.requires_grad else snapshot_operator(tensor)
+    )
     return copy
 
 
@@ -62,11 +63,11 @@ def _kernel(tensor: Tensor) -> Tensor:
 def _differentiable(keys: Any, tensor: Tensor) -> Any:
     if has_tangent(tensor):
         return tensor.clone()
-    return apply_in_operator(SdpaTuneSnapshot, tensor, below_autograd(_operator, keys, (tensor,)))
+    return apply_in_operator(SdpaTuneSnapshot, tensor, below_autograd(snapshot_operator, keys, (tensor,)))
 
 
 def _batched(info: Any, dims: tuple[int], tensor: Tensor) -> tuple[Tensor, int]:
-    return _operator(tensor.movedim(dims[0], 0)), 0
+    return snapshot_operator(tensor.movedim(dims[0], 0)), 0
 
 
 _library.impl("snapshot", _kernel, "CompositeExplicitAutograd")

@@ -14,6 +14,8 @@ from sdpa_tune.torch._internals import constant_while_compiling
 
 Result = TypeVar("Result")
 
+CONTEXT_PARALLEL = "the call is inside context_parallel()"
+
 served = 0
 _handed_over: Counter[str] = Counter()
 _thread = threading.local()

@@ -28,5 +28,8 @@ def is_plain(*tensors: Tensor | None) -> bool:
 
 def has_tangent(*tensors: Tensor | None) -> bool:
     """Under `torch.func`, for the innermost transform that is still to see the call."""
-    floats = (it for it in tensors if it is not None and it.is_floating_point())
-    return is_forward_mode() and any(forward_ad.unpack_dual(it).tangent is not None for it in floats)
+    # A graph that is being compiled enters forward mode behind the back of `is_forward_mode`.
+    if not is_forward_mode() and not has_unusual_dispatch():
+        return False
+    floats = (it for it in tensors if it is not None and it.is_floating_point() and not it.is_inference())
+    return any(forward_ad.unpack_dual(it, level=0).tangent is not None for it in floats)
