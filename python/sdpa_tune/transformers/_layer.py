@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from sdpa_tune._errors import UnsupportedError
 from sdpa_tune.torch import scaled_dot_product_attention
+from sdpa_tune.torch._internals import is_context_parallel
 from sdpa_tune.transformers import _masks
 from sdpa_tune.transformers._conventions import goes_by_is_causal, reads_text
 from sdpa_tune.transformers._weights import attend_with_extras, caller_wants_weights, is_collected
@@ -44,10 +46,12 @@ def attend(
         and mask is None
         and (is_causal is not None or config is None or goes_by_is_causal(config))
     )
-    if query.shape[2] == 1:
-        causal = False
-    elif causal and config is not None and query.shape[2] != key.shape[2]:
-        causal, mask = False, _masks.earlier_keys(query, key)
+    # The queries are then the last of the keys, so a lone one sees them all.
+    if causal and query.shape[2] != key.shape[2]:
+        if query.shape[2] == 1:
+            causal = False
+        elif config is not None:
+            causal, mask = False, _masks.earlier_keys(query, key)
 
     if indices is not None:
         mask = _masks.restricted(mask, _masks.selected_keys(indices, query, key))
@@ -67,7 +71,14 @@ def attend(
     weights = None
     with_weights = is_collected(module) or bool(output_attentions) or caller_wants_weights(module)
     sinks = sinks if s_aux is None else s_aux.view(-1, 1, 1)
-    if softcap is None and sinks is None and not with_weights:
+    is_basic = softcap is None and sinks is None and not with_weights
+    if (mask is not None or not is_basic) and is_context_parallel():
+        raise UnsupportedError(
+            f"{type(module).__name__} needs a mask, a softcap, sinks or weights, which the ring of "
+            "context_parallel does not have; run it outside, or, if the mask comes only from sharded "
+            "position_ids, pass an attention_mask of ones"
+        )
+    if is_basic:
         out = scaled_dot_product_attention(
             query, key, value, mask, dropout, causal, scale=scaling, enable_gqa=query.shape[1] > 1
         )
