@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,20 @@ def context_parallel_refuses_what_its_ring_cannot_do() -> None:
             scaled_dot_product_attention(q, q, q, torch.ones(4, 4), is_causal=True)
 
 
+def context_parallel_reaches_the_transformers_back_end() -> None:
+    from transformers import AttentionInterface
+
+    import sdpa_tune.transformers
+
+    attend = AttentionInterface()[sdpa_tune.transformers.register()]
+    q, k, v = (torch.randn(2, 3, 8, dim) for dim in (16, 16, 32))
+    expected = plain(FP32, q, k, v)
+    with sharded(q, k, v, expected):
+        assert_same(attend(nn.Identity(), q, k, v, None, is_causal=False)[0].transpose(1, 2), expected)
+        with pytest.raises(UnsupportedError, match="context_parallel"):
+            attend(nn.Identity(), q, k, v, None, is_causal=False, softcap=2.0)
+
+
 class Masked(nn.Module):
     mask: Tensor
 
@@ -103,6 +118,7 @@ CHECKS = [
     context_parallel_takes_a_module_as_pytorch_does,
     context_parallel_refuses_what_its_ring_cannot_do,
     data_parallel_rewrites_a_mask_between_two_forwards,
+    *([context_parallel_reaches_the_transformers_back_end] if find_spec("transformers") else []),
 ]
 
 

@@ -95,7 +95,7 @@ def test_a_view_of_the_output_of_a_contiguous_fp32_query(
     if DEVICE == "cpu":
         # What PyTorch chooses on a GPU.
         efficient = SDPBackend.EFFICIENT_ATTENTION
-        monkeypatch.setattr("sdpa_tune.torch._internals.choose_back_end", lambda *_: efficient)
+        monkeypatch.setattr("sdpa_tune.torch._internals.choose_back_end", lambda *_, **__: efficient)
     chosen = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True) if compiled else layer
     with patch():
         check_training(*small(), call=call)

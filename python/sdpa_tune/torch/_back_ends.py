@@ -42,12 +42,13 @@ def _chosen(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, opti
     # Tracing may name a GPU that this machine lacks.
     if query.is_cuda and not torch.cuda.is_available():
         return SDPBackend.MATH
-    arguments = (query, key, value, mask, options.dropout, options.causal is not None, options.enable_gqa)
+    arguments = (query, key, value, mask, options.dropout, options.causal is not None)
     # PyTorch raises for some calls that we serve, and warns too if no enabled back end can take them. No
     # program relies on its ways there.
     try:
-        is_possible = cuda.math_sdp_enabled() or _first_able(*arguments) != SDPBackend.MATH
-        return _internals.choose_back_end(*arguments) if is_possible else SDPBackend.MATH
+        if not cuda.math_sdp_enabled() and _first_able(*arguments, options.enable_gqa) == SDPBackend.MATH:
+            return SDPBackend.MATH
+        return _internals.choose_back_end(*arguments, enable_gqa=options.enable_gqa)
     except (IndexError, RuntimeError):
         return SDPBackend.MATH
 

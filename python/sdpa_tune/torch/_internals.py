@@ -157,21 +157,11 @@ def attention_preferences() -> tuple[Any, ...]:
     )
 
 
-def choose_back_end(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    grouped: bool,
-) -> SDPBackend:
+def choose_back_end(query: Tensor, *arguments: Any, enable_gqa: bool) -> SDPBackend:
     """As the operator does, it goes straight to the device's kernel. So it takes traced tensors too."""
     kernel = DispatchKey.CUDA if query.is_cuda else DispatchKey.CPU
     with _C.DisableTorchFunction():
-        return SDPBackend(
-            _CHOICE._op_dk(kernel, query, key, value, mask, dropout, causal, enable_gqa=grouped)
-        )
+        return SDPBackend(_CHOICE._op_dk(kernel, query, *arguments, enable_gqa=enable_gqa))
 
 
 def is_context_parallel() -> bool:

@@ -39,9 +39,6 @@ class PreparedMask:
         # A copy lies outside autograd's graph, and may be loaded by a release with other summaries.
         return prepare_mask, (self._mask.detach() if self._mask.requires_grad else self._mask,)
 
-    def _is_of(self, mask: Tensor) -> bool:
-        return torch.equal(mask, self._mask)
-
     def _open(self) -> tuple[Tensor, Tensor | None]:
         """The mask and its summary, for use on the current stream."""
         mask, summary = self._mask, self._summary

@@ -70,9 +70,9 @@ def boolean_mask(summary: Tensor, len_q: int, len_k: int) -> Tensor:
     """The mask that was scanned, with size 1 on the axes that it was broadcast over."""
     rows, cells = boolean_mask_shape(summary, len_q, len_k)[-2], _cells(len_k)
     # A row of a cell has 16 bits for each of four lanes: key 8 j + 2 lane + e is bit 2 j + e of them.
-    words = summary[..., : cells * _padded(rows) * 8].unflatten(-1, (cells, _padded(rows), 4, 2))
+    words: Tensor = summary[..., : cells * _padded(rows) * 8].unflatten(-1, (cells, _padded(rows), 4, 2))
     by_key = words[..., :rows, :, :].transpose(-4, -3).mT.contiguous()[..., None, :, None]
-    bits: Tensor = 1 << torch.arange(8, dtype=torch.uint8, device=summary.device).view(4, 1, 2)
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=summary.device).view(4, 1, 2)
     return by_key.bitwise_and(bits).flatten(-5)[..., :len_k].ne(0).contiguous()
 
 
