@@ -292,7 +292,8 @@ fn a_call_keeps_to_the_sms_of_a_green_context() -> Outcome {
             // SAFETY: the slices are those of the problem, and outlive the wait.
             unsafe { plan.run_raw(ptr::null_mut(), &tensors) }?;
             assert_eq!(ctx::get_current()?, Some(context));
-            ctx::synchronize()?;
+            // SAFETY: null is the default stream.
+            unsafe { sys::cuStreamSynchronize(ptr::null_mut()) }.result()?;
             least = least.min(start.elapsed());
         }
         runtime.context().bind_to_thread()?;

@@ -18,8 +18,8 @@ use crate::{
 };
 
 const ASKING: &str = "asking for the GPU's properties";
-/// Null, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`.
-const DEFAULT_STREAMS: [usize; 3] = [0, 1, 2];
+/// Null and `CU_STREAM_LEGACY`. A green context has no `CU_STREAM_PER_THREAD`.
+const DEFAULT_STREAMS: [usize; 2] = [0, 1];
 const FIRST_WITH_GREEN_CONTEXTS: Version = Version::new(12, 4);
 
 /// A context on a GPU, cheap to clone. No call here changes the thread's current context.

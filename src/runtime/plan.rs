@@ -75,7 +75,7 @@ impl Plan {
     /// # }
     /// ```
     ///
-    /// The call keeps to the SMs of a green context if `stream` is one of its streams, or is a default stream
+    /// The call keeps to the SMs of a green context if `stream` is one of its streams, or is the null stream
     /// while that context is current.
     ///
     /// # Safety

@@ -122,11 +122,11 @@ fn a_default_stream_stays_in_a_green_context_of_its_gpu() {
             assert_eq!(after.addr(), context);
             **sys::culib().get::<*const usize>("context_of_last_launch").unwrap()
         };
-        return eprintln!("{:?}", [(0, 0), (1, 0), (2, 0), (2, 2), (3, 0), (4, 0)].map(launch));
+        return eprintln!("{:?}", [(0, 0), (1, 0), (2, 0), (2, 1), (2, 2), (3, 0), (4, 0)].map(launch));
     }
     let sandbox = Sandbox::faked();
     sandbox.add_nvrtc("old/libnvrtc.so.12", "12.9");
-    for (cuda, contexts) in [(13000, "[1, 1, 2, 2, 1, 1]"), (12020, "[1, 1, 1, 1, 1, 1]")] {
+    for (cuda, contexts) in [(13000, "[1, 1, 2, 2, 1, 1, 1]"), (12020, "[1, 1, 1, 1, 1, 1, 1]")] {
         sandbox.add_driver(cuda, 0, 80);
         assert_eq!(finish(&mut sandbox.program("old")).succeeded().notes.trim(), contexts);
     }

@@ -18,9 +18,10 @@ fn many(part: impl Fn(usize) -> String) -> String {
 fn a_database_is_read_and_written_in_a_few_times_its_size() {
     let sandbox = Sandbox::with_record();
     let usual = Database::read(&sandbox.path("mine.toml")).unwrap().records().next().unwrap().to_string();
-    let least = "{problem={batch=1,heads=1,len_q=2000,head_dim=8},config={family='portable'},time_us=1,\
+    let least = "{problem={batch=2,heads=1,len_q=1,head_dim=8},config={family='portable'},time_us=1,\
         measured_on={gpu='',arch='90',sm_count=1,nvrtc='',templates=''}},";
-    let numbered = |record: &str| many(|number| record.replace("2000", &(number + 1).to_string()));
+    // By their batch size.
+    let numbered = |record: &str| many(|number| record.replacen('2', &(number + 1).to_string(), 1));
     let write = |records| fs::write(sandbox.path("large"), format!("format = 1\n{records}")).unwrap();
     for records in [format!("record=[{}]", numbered(least)), numbered(&format!("# Ours.\n{usual}"))] {
         write(records);

@@ -28,7 +28,8 @@ int cuDriverGetVersion(int* out) {
 int cuInit(unsigned flags) { return START; }
 
 int cuDeviceGetAttribute(int* out, int attribute, int device) {
-  const int values[128] = {[16] = 16, [18] = SM == 87 || SM == 101, [75] = SM / 10, [76] = SM % 10, [97] = 227 << 10};
+  const int values[128] = {
+      [16] = 16, [18] = SM == 87 || SM == 101, [75] = SM / 10, [76] = SM % 10, [97] = 227 << 10};
   *out = values[attribute];
   return 0;
 }
