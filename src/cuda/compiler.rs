@@ -50,12 +50,13 @@ impl Cubin {
 }
 
 impl Compiler {
-    /// Finds and loads NVRTC. After a failure the next call looks again.
+    /// For tests that compile for no particular GPU.
+    #[cfg(feature = "internals")]
     pub fn load() -> Result<&'static Self> {
         Self::for_archs([])
     }
 
-    /// Like [`load`](Self::load), for one that knows all of `archs`.
+    /// Finds and loads an NVRTC that knows all of `archs`. After a failure the next call looks again.
     pub fn for_archs(archs: impl IntoIterator<Item = Arch>) -> Result<&'static Self> {
         static LOADED: Mutex<Vec<(Demand, &'static Compiler)>> = Mutex::new(Vec::new());
         let demand = Demand::of(archs);

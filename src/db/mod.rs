@@ -71,6 +71,7 @@ impl Database {
     }
 
     /// Like [`read`](Self::read), where a file that is not there yet is an empty database.
+    #[cfg(feature = "internals")]
     pub fn read_or_empty(path: &Path) -> Result<Self> {
         if files::is_absent(path) { Ok(Self::default()) } else { Self::read(path) }
     }
