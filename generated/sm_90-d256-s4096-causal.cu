@@ -218,6 +218,25 @@ DEV T load_global(const char* at) {
   __builtin_assume(__isGlobal(at));
   return *reinterpret_cast<const T*>(at);
 }
+// Zeros unless `wanted`. Written as a branch, each load would work out its whole address anew.
+template <int BYTES>
+DEV Words<ceil_div(BYTES, 4)> load_global_if(const char* at, bool wanted) {
+  u32 low = 0, high = 0;
+#define LOAD(TYPE_AND_TARGET)                                                                    \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global." TYPE_AND_TARGET ", [%2]; }" \
+               : "+r"(low), "+r"(high)                                                           \
+               : "l"(at), "r"(u32(wanted)))
+  if constexpr (BYTES == 1) LOAD("u8 %0");
+  if constexpr (BYTES == 2) LOAD("u16 %0");
+  if constexpr (BYTES == 4) LOAD("u32 %0");
+  if constexpr (BYTES == 8) LOAD("v2.u32 { %0, %1 }");
+#undef LOAD
+  if constexpr (BYTES == 8) {
+    return {low, high};
+  } else {
+    return {low};
+  }
+}
 template <class T>
 DEV void store_global(char* at, T value) {
   __builtin_assume(__isGlobal(at));
@@ -271,6 +290,10 @@ constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 DEV float minus_infinity() { return as_float(0xff800000); }
 
 DEV float log_sum_exp(float top, float sum) { return fmaf(log2f(sum), LN_2, top); }
+
+// Whether a row's top is small enough to fold into the exponential's fused multiply-add, whose roundings
+// would otherwise show in 16-bit weights, and in the end overflow them. In fp32 no top is folded.
+DEV bool folds(float top) { return fabsf(top) <= 0x1p10f; }
 
 // ---- Four 8 x 8 matrices of 16-bit values between shared memory and registers. Lane l gives the
 // address of row l % 8 of matrix l / 8, and holds columns 2 (l % 4) and the next of row l / 4 of each.
@@ -554,8 +577,8 @@ DEV bool contains(Interval keys, int start, int count) {
   return start >= keys.start && start + count <= keys.end;
 }
 
-// ---- The blocks that a tile visits. A tile's rows are queries, and it walks blocks of keys from the
-// last to the first; or with BY_KEYS they are keys, and it walks blocks of queries from the first.
+// ---- The blocks that a tile visits. A tile's rows are queries, and its blocks of keys are listed from
+// the last to the first; or with BY_KEYS they are keys, and its blocks of queries are listed from the first.
 
 constexpr int TILE_ROWS = BY_KEYS ? BLOCK_K : BLOCK_Q, BLOCK_COLUMNS = BY_KEYS ? BLOCK_Q : BLOCK_K;
 
@@ -691,6 +714,8 @@ DEV void apply_rules(const Params& p, float (&s)[N], const Rows& rows, int key, 
 
 // ---- This kernel has no mask tensor.
 
+using Mask = Bool;
+
 template <int N, bool FETCH_VALUES>
 struct TensorMask {
   DEV void fetch(const Params&, Need, const Rows&, int) {}
@@ -723,24 +748,30 @@ struct Dropout {
 // ---- The running softmax of a warp's 16 rows. A weight is exp(score - top), where `top` is a score
 // that the row has seen. It is raised only when weights would grow too large, so most blocks of
 // keys need neither shuffles nor a rescaled output.
+//
+// A warp takes the slow paths together, but only the rows that need one change in it. So a row's bits
+// depend on its own scores alone.
 
 // The position of a query row among the row statistics.
 DEV i64 stats_index(const Params& p, const Rows& rows, int half) {
   return i64(rows.batch * p.heads + rows.head[half]) * p.len_q + rows.index[half];
 }
 
+// For each of a lane's two rows, the sum of its weights in one block: of all, and of those that dropout
+// keeps.
+struct BlockSums {
+  float all[2], kept[2];
+};
+
 struct Softmax {
-  // `observe` raises the top once a weight would pass 2^HEADROOM.
-  static constexpr float HEADROOM = 8.f;
-  // A lane's weights in one block may sum to this: each then fits its type, and the output fits fp32.
-  static constexpr float SUM_LIMIT = SAME<Element, F16> ? 0x1p15f : 0x1p30f;
-  // Past this, the rounding of `offset` shows in the weights, and in the end overflows them.
-  static constexpr float HUGE_TOP = 0x1p14f;
+  // How far a score may lie above the top. A key that dominates its row then becomes the top, and weighs
+  // exactly 1, which rounding leaves as it is.
+  static constexpr float HEADROOM = 2.f;
 
   float top[2];     // in natural units; minus infinity until the row has seen a key
-  float offset[2];  // what the exponential adds: -top in powers of two
+  float offset[2];  // what the exponential adds: -top, in powers of two but for fp32
   float sum[2];     // of this lane's weights
-  bool unsettled;   // some row's top is missing or huge, so every block must be observed
+  bool unsettled;   // some row's top is missing or does not fold, so every block must be observed
 
   DEV void reset() {
 #pragma unroll
@@ -748,53 +779,58 @@ struct Softmax {
     unsettled = true;
   }
 
-  // Raises the tops to cover these scores. Returns whether the output must shrink by `shrink`.
+  // Raises each top that these scores pass by more than `headroom`, and readies them for the exponential.
+  // Returns whether the output must shrink by `shrink`.
   template <int N>
-  DEV bool observe(float (&s)[N], float& gain, float (&shrink)[2]) {
+  DEV bool observe(float (&s)[N], float& gain, float (&shrink)[2], float headroom = HEADROOM) {
     float most[2] = {fmaxf(s[0], s[1]), fmaxf(s[2], s[3])};
 #pragma unroll
     for (int i = 4; i < N; ++i) most[half_of(i)] = fmaxf(most[half_of(i)], s[i]);
-    const float excess =
-        fmaxf(fmaf(most[0], gain * LOG2_E, offset[0]), fmaf(most[1], gain * LOG2_E, offset[1]));
-    if (!unsettled && !any_lane(excess > HEADROOM)) return false;
+    const auto rises = [&](int half) { return rounded_product(most[half], gain) - top[half] > headroom; };
+    if (!unsettled && !any_lane(rises(0) || rises(1))) return false;
 
-    bool huge = false, missing = false;
+    bool unfolded = false, missing = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float raised = fmaxf(top[half], rounded_product(quad_max(most[half]), gain));
+      most[half] = quad_max(most[half]);
+      const float raised = rises(half) ? rounded_product(most[half], gain) : top[half];
       shrink[half] = top[half] == minus_infinity() ? 1.f : exp2_fast((top[half] - raised) * LOG2_E);
-      sum[half] *= shrink[half];
+      sum[half] = rounded_product(sum[half], shrink[half]);
       top[half] = raised;
-      offset[half] = reference(half) * -LOG2_E;
-      huge |= fabsf(reference(half)) > HUGE_TOP;
+      offset[half] = SAME<Element, F32> ? -reference(half) : reference(half) * -LOG2_E;
+      unfolded |= !SAME<Element, F32> && !folds(reference(half));
       missing |= raised == minus_infinity();
     }
-    unsettled = any_lane(huge || missing);
-    if (any_lane(huge)) subtract_tops(s, gain);
+    unsettled = any_lane(missing || unfolded);
+    if (!SAME<Element, F32> && any_lane(unfolded)) subtract_tops(s, gain);
     return any_lane(shrink[0] != 1.f || shrink[1] != 1.f);
   }
 
   DEV float weight(float score, float gain, int half) const {
+    if constexpr (SAME<Element, F32>)
+      return exp2_fast((rounded_product(score, gain) + offset[half]) * LOG2_E);
     return exp2_fast(fmaf(score, gain * LOG2_E, offset[half]));
   }
 
-  // Rounds the kept weights into the operand of the product with V, and leaves the scores intact. Scores
-  // that were not `observed` may be too large: then it returns false, and has added nothing.
+  // Rounds the kept weights into the operand of the product with V, and leaves the scores intact.
   template <int N>
-  DEV bool weigh(const float (&s)[N], float gain, const Kept<N>& kept,
-                 u32 (&weights)[N * sizeof(Element) / 4], bool observed) {
-    float added[2];
+  DEV BlockSums exponentiate(const float (&s)[N], float gain, const Kept<N>& kept,
+                             u32 (&weights)[N * sizeof(Element) / 4]) const {
+    BlockSums sums;
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       const int half = half_of(i);
+      const auto add = [&](float& total, float x, float y) { total = (i < 4 ? x : total + x) + y; };
       const float first = weight(s[i], gain, half), second = weight(s[i + 1], gain, half);
-      added[half] = (i < 4 ? first : added[half] + first) + second;
-      set_pair(weights, i, kept[i] ? first : 0.f, kept[i + 1] ? second : 0.f);
+      const float first_kept = kept[i] ? first : 0.f, second_kept = kept[i + 1] ? second : 0.f;
+      add(sums.all[half], first, second);
+      add(sums.kept[half], first_kept, second_kept);
+      set_pair(weights, i, first_kept, second_kept);
     }
-    if (!observed && any_lane(fmaxf(added[0], added[1]) > SUM_LIMIT)) return false;
-    sum[0] += added[0], sum[1] += added[1];
-    return true;
+    return sums;
   }
+
+  DEV void count(const BlockSums& sums) { sum[0] += sums.all[0], sum[1] += sums.all[1]; }
 
   // Completes the sums. `normaliser` turns the weighted values into the output: 0 for an empty row.
   DEV void finish(float (&normaliser)[2]) {
@@ -826,13 +862,22 @@ struct Softmax {
  private:
   DEV float reference(int half) const { return top[half] == minus_infinity() ? 0.f : top[half]; }
 
-  // The slow and exact way: the largest score becomes exactly 0, whatever its size.
+  // Leaves only the exponential itself to do. For a row whose top folds, the arithmetic stays the usual.
   template <int N>
   DEV void subtract_tops(float (&s)[N], float& gain) {
+    static_assert(LN_2 * LOG2_E == 1.f);
 #pragma unroll
-    for (int i = 0; i < N; ++i) s[i] = rounded_product(s[i], gain) - reference(half_of(i));
-    offset[0] = offset[1] = 0.f;
-    gain = 1.f;
+    for (int half = 0; half < 2; ++half) {
+      const bool usual = folds(reference(half));
+      const float before = usual ? 1.f : gain, after = usual ? gain * LOG2_E : LOG2_E;
+      const float subtracted = usual ? 0.f : reference(half), added = usual ? offset[half] : 0.f;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (half_of(i) == half) s[i] = fmaf(rounded_product(s[i], before) - subtracted, after, added);
+      }
+      offset[half] = 0.f;
+    }
+    gain = LN_2;
   }
 };
 
@@ -925,6 +970,88 @@ struct Output {
           store_global(row + (column + i) * tensor.column_stride, T{decltype(T::bits)(bits)});
       }
     }
+  }
+};
+
+// ---- A softmax that looks for maxima only in a tile's first block, and exponentiates the others on trust.
+//
+// A key that dominates its row then has some large weight, which the product with V takes rounded. Were
+// the output divided by the unrounded sum, it would be off by that whole rounding, and backward would
+// magnify that. So where a lane's weights are heavy beside its earlier ones, it notes what rounding adds
+// to them. The row statistics keep the unrounded sum.
+
+struct TrustingSoftmax : Softmax {
+  // A lane's weights in one block may sum to this: each then fits its type, and the output fits fp32.
+  static constexpr float SUM_LIMIT = SAME<Element, F16> ? 0x1p15f : 0x1p30f;
+  // Just past the limit, so that a row which must raise its top is sure to ask for the block again.
+  static constexpr float HEADROOM = SAME<Element, F16> ? 10.5f : 21.f;
+  // Weights are heavy from this many times the earlier ones on. Below it, the other keys move the output
+  // by more than a rounding, so that it has a rounding error of its own.
+  static constexpr float HEAVY = 64.f;
+
+  u32 surplus;  // what rounding has added to this lane's heavy weights in each row, as a pair of Bf16
+  // A block that sums to no more than this is neither heavy nor past the limit. Below zero it stands for
+  // `unsettled`, which spares a register.
+  float alarm;
+
+  DEV void reset() {
+    Softmax::reset();
+    surplus = 0, alarm = -1.f;
+  }
+
+  // Whether a block that was exponentiated on trust may be counted as it is.
+  DEV bool is_usual(const BlockSums& sums) const { return !passes(sums, alarm); }
+
+  // Makes right the weights and sums of a tile's first block, or of one that is not usual.
+  template <int N, int COLUMNS>
+  DEV void settle(float (&s)[N], float gain, const Kept<N>& kept, u32 (&weights)[N / 2], float (&o)[COLUMNS],
+                  BlockSums& sums) {
+    unsettled = any_lane(alarm < 0.f);
+    // Going this way with dropout spares the usual path the sums of the kept weights.
+    if (unsettled || DROPOUT || passes(sums, SUM_LIMIT)) {
+      float shrink[2];
+      if (observe(s, gain, shrink, HEADROOM)) {
+        scale_rows(o, shrink);
+        surplus = pack_pair<Bf16>(surplus_of(0) * shrink[0], surplus_of(1) * shrink[1]);
+      }
+      sums = exponentiate(s, gain, kept, weights);
+      alarm = unsettled ? -1.f : HEAVY;
+      if (!passes(sums, HEAVY)) return;
+    }
+    surplus = pack_pair<Bf16>(surplus_with(sums, weights, 0), surplus_with(sums, weights, 1));
+    const float least = fminf(sum[0] + sums.all[0], sum[1] + sums.all[1]);
+    if (!unsettled) alarm = fminf(heavy_from(least), SUM_LIMIT);
+  }
+
+  // Completes the sums that make the output, and `with_stats` those of the row statistics.
+  DEV void finish(float (&normaliser)[2], bool with_stats) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float rounded_sum = quad_sum(sum[half] + surplus_of(half));
+      normaliser[half] = rounded_sum == 0.f ? 0.f : 1.f / rounded_sum;
+    }
+    if (with_stats) sum[0] = quad_sum(sum[0]), sum[1] = quad_sum(sum[1]);
+  }
+
+ private:
+  static DEV bool passes(const BlockSums& sums, float bound) {
+    return any_lane(fmaxf(sums.all[0], sums.all[1]) > bound);
+  }
+
+  // Some lane of the row has the top, which weighs 1.
+  static DEV float heavy_from(float earlier) { return HEAVY * fmaxf(earlier, 1.f); }
+
+  DEV float surplus_of(int half) const { return to_float(Bf16{u16(surplus >> 16 * half)}); }
+
+  template <int WORDS>
+  DEV float surplus_with(const BlockSums& sums, const u32 (&weights)[WORDS], int half) const {
+    float firsts = -sums.kept[half], seconds = 0.f;
+#pragma unroll
+    for (int i = half; i < WORDS; i += 2) {
+      firsts += to_float(Element{u16(weights[i])});
+      seconds += to_float(Element{u16(weights[i] >> 16)});
+    }
+    return surplus_of(half) + (sums.all[half] > heavy_from(sum[half]) ? firsts + seconds : 0.f);
   }
 };
 
@@ -1070,6 +1197,12 @@ struct Ring {
 constexpr int GROUPS = BLOCK_Q / 64;
 constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 
+// The softmax is quickest if the first block has a row's highest scores, and trained models give those to
+// the first keys. But a bias or a window favours the last, and beside a high top fp16 loses small weights.
+constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && !MASKED && !BOUNDED_BEFORE;
+// Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
+constexpr bool SITS_OUT = !MASKED && (GROUPS > 2 || GROUPS == 2 && BOUNDED_AFTER);
+
 using QRing = Ring<Q_AT, Q_BYTES, Q_STAGES, Q_BARRIERS_AT>;
 using KRing = Ring<K_AT, K_BYTES, STAGES, K_BARRIERS_AT>;
 using VRing = Ring<V_AT, V_BYTES, STAGES, V_BARRIERS_AT>;
@@ -1111,15 +1244,16 @@ class Producer {
       if (!job.exists()) break;
       const Tile& tile = job.tile;
       const Walk walk(p, tile, keys_of_tile(p, tile, job.keys));
+      const auto block_at = [&](int index) { return walk[FROM_FIRST_KEY ? walk.count - 1 - index : index]; };
       int index = 0;
-      Block upcoming = walk[0];  // read a step ahead, as a list is in global memory
+      Block upcoming = block_at(0);  // read a step ahead, as a list is in global memory
 #pragma unroll 1
       do {
         Block block = upcoming;
         if (index == walk.count - 1) {
           block.word |= Block::LAST;
         } else {
-          upcoming = walk[index + 1];
+          upcoming = block_at(index + 1);
           if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
         }
         load_k(job, block);
@@ -1183,16 +1317,19 @@ class Consumer {
   DEV void run() {
     if (group == GROUPS - 1) pass_turn();
     Job job = await_job();
-    sit_out(idle_blocks(job), false);
+    sit_out(idle_before(job), false);
     first_scores(job);
     while (true) {
       attend(job);
       if (!Q_REGS) q_ring.release();
+      // The next job comes only once this one's blocks are all loaded.
+      const int idle = idle_after(job);
+      const bool looks_ahead = CHAIN && idle == 0;
       Job next;
-      if (CHAIN) next = await_job();
-      const bool chained = CHAIN && next.exists();
-      if (chained &&
-          idle_blocks(next) == 0) {  // the next tile's first product goes out with this tile's last
+      if (looks_ahead) next = await_job();
+      const bool chained = looks_ahead && next.exists();
+      if (chained && idle_before(next) == 0) {
+        // The next tile's first product goes out with this tile's last.
         issue_scores(next);
         issue_values();
         pass_turn();
@@ -1203,15 +1340,17 @@ class Consumer {
         store_output(job.tile);
         begin_tile(next);
       } else {
-        if (chained) take_turn();
+        const bool in_turn = chained || idle > 0;
+        if (in_turn) take_turn();
         issue_values();
-        if (chained) pass_turn();
+        if (in_turn) pass_turn();
         finish_rows(job.tile);
         receive_values();
         store_output(job.tile);
-        if (!CHAIN) next = await_job();
+        sit_out(idle, true);
+        if (!looks_ahead) next = await_job();
         if (!next.exists()) break;
-        sit_out(idle_blocks(next), chained);
+        sit_out(idle_before(next), chained);
         first_scores(next);
       }
       job = next;
@@ -1230,25 +1369,34 @@ class Consumer {
   u32 q[Q_REGS ? 4 * DIM_STEPS : 1];
   float s[BLOCK_K / 2], o[HEAD_DIM_V / 2];
   u32 weights[BLOCK_K / 4];
-  Softmax softmax;
+  TrustingSoftmax softmax;
   TensorMask<BLOCK_K / 2, false> mask;
   Dropout dropout;
   Kept<BLOCK_K / 2> kept;
   Block block;
   Interval unmasked;  // the keys that all of this warp's rows see
   float gain, normaliser[2];
+  // In a register: read anew after each wait, it would hold up the exponentials.
+  const float scale_gain = BIAS_SHARED ? p.gain : uniform(p.gain);
 
   // ---- One tile, from its first scores to its last weights.
 
-  // How many of the tile's first blocks the rules hide from this whole warpgroup. It always
-  // computes the last, even if it has no rows.
-  DEV int idle_blocks(const Job& job) const {
-    if constexpr (MASKED || GROUPS == 1 || GROUPS == 2 && !BOUNDED_AFTER) return 0;
-    const int keys = KEY_LENGTHS ? job.keys : p.len_k, first_row = job.tile.row + 64 * group;
-    const BlockRange all(keys_of_tile(p, job.tile, keys));
-    const BlockRange own({0, first_row < p.len_q ? visible_keys(p, first_row + 63, keys).end : 0});
-    return clamp((all.origin - own.origin) / BLOCK_K, 0, all.count - 1);
+  DEV int keys_of(const Job& job) const { return KEY_LENGTHS ? job.keys : p.len_k; }
+
+  // Where the highest block that this warpgroup computes starts. It always has one, even with no rows.
+  DEV int highest_start(const Job& job) const {
+    const int first_row = job.tile.row + 64 * group;
+    const int end = visible_keys(p, min(first_row + 64, p.len_q) - 1, keys_of(job)).end;
+    return BlockRange({0, first_row < p.len_q ? end : 0}).origin;
   }
+
+  DEV int idle_blocks(const Job& job) const {
+    if constexpr (!SITS_OUT) return 0;
+    const BlockRange all(keys_of_tile(p, job.tile, keys_of(job)));
+    return min((all.origin - highest_start(job)) / BLOCK_K, all.count - 1);
+  }
+  DEV int idle_before(const Job& job) const { return FROM_FIRST_KEY ? 0 : idle_blocks(job); }
+  DEV int idle_after(const Job& job) const { return FROM_FIRST_KEY ? idle_blocks(job) : 0; }
 
   DEV void sit_out(int blocks, bool turn_taken) {
 #pragma unroll 1
@@ -1276,17 +1424,24 @@ class Consumer {
     prepare_scores(job);
   }
 
+  // The softmax's slow paths lie outside the inner loop, where each jump over one would cost a percent.
   DEV void attend(const Job& job) {
+    const int last_start = highest_start(job);
+    BlockSums sums = {};
 #pragma unroll 1
     while (true) {
+      softmax.settle(s, gain, kept, weights, o, sums);
 #pragma unroll 1
-      while (true) {
-        weigh_scores();
-        if (!SCANNED || !block.is_before_clear()) break;
-        step<false>(job);
-      }
-      if (block.is_last()) return;
-      step<MASKED>(job);
+      do {
+        softmax.count(sums);
+        if (SCANNED && block.is_before_clear()) {
+          step<false>(job);
+        } else {
+          if (FROM_FIRST_KEY && SITS_OUT ? block.start() == last_start : block.is_last()) return;
+          step<MASKED>(job);
+        }
+        sums = softmax.exponentiate(s, gain, kept, weights);
+      } while (softmax.is_usual(sums));
     }
   }
 
@@ -1316,14 +1471,15 @@ class Consumer {
   DEV void prepare_scores(const Job& job) {
     const Rows rows = rows_of(job.tile);
     const int key = loaded_key(block, job);
-    gain = scale_scores(p, s);
+    scale_scores(p, s);
+    gain = scale_gain;
     if (MASKS && BIAS_SHARED && block.need() == VALUES) {
       add_shared_bias();
     } else if (MASKS) {
       mask.apply(p, need_of(job), rows, key, s, gain);
     }
     if (!contains(unmasked, block.start(), BLOCK_K)) {
-      apply_rules(p, s, rows, key, {KEY_LENGTHS ? block.start() : 0, KEY_LENGTHS ? job.keys : p.len_k});
+      apply_rules(p, s, rows, key, {KEY_LENGTHS ? block.start() : 0, keys_of(job)});
     }
     const int row = job.tile.row + warp_row;
     kept = key == block.start() ? dropout.draw<BLOCK_K / 2>(p, row, key)
@@ -1343,17 +1499,6 @@ class Consumer {
     }
     gain = 1.f;
     bias_ring.release_after_loads();
-  }
-
-  // Weights are computed on trust, with no search for the maximum, and again in the rare case that
-  // they overflow.
-  DEV void weigh_scores() {
-#pragma unroll 1
-    for (bool observed = softmax.unsettled;; observed = true) {
-      float shrink[2];
-      if (observed && softmax.observe(s, gain, shrink)) scale_rows(o, shrink);
-      if (softmax.weigh(s, gain, kept, weights, observed)) return;
-    }
   }
 
   // ---- Products.
@@ -1435,7 +1580,7 @@ class Consumer {
   }
 
   DEV void finish_rows(const Tile& tile) {
-    softmax.finish(normaliser);
+    softmax.finish(normaliser, p.stats || p.lse);
     if (DROPOUT) normaliser[0] *= kept_gain(p), normaliser[1] *= kept_gain(p);
     softmax.store_stats(p, rows_of(tile));
   }

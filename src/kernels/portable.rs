@@ -121,7 +121,8 @@ impl Family for Portable {
         vary(&mut space, &[block_q, (block_q / 2).max(16)], |knobs, value| knobs.block_q = value);
         let block_k = if is_wide(problem) { block_k.min(32) } else { block_k };
         vary(&mut space, &[block_k, (block_k / 2).max(16)], |knobs, value| knobs.block_k = value);
-        if is_wide(problem) {
+        // A lone warp takes long over even one block of fp32.
+        if is_wide(problem) || problem.dtype() == DType::F32 && problem.len_k() <= 32 {
             vary(&mut space, &[1, 2], |knobs, value| knobs.sides = value);
         }
         vary(&mut space, &[16, 32], |knobs, value| knobs.warp_rows = value);

@@ -208,7 +208,7 @@ impl WarpKernel {
             threads: self.team_threads() * self.teams,
             shared_bytes: self.shared_bytes(problem),
         };
-        program.steps.push(arguments.launch("warp_forward", 1, target, geometry));
+        program.steps.push(arguments.launch("warp_forward", 2, target, geometry));
         if parts > 1 {
             program.steps.push(combine(problem, slices.columns(), parts, partials, target));
         }

@@ -1,5 +1,5 @@
-// ---- The blocks that a tile visits. A tile's rows are queries, and it walks blocks of keys from the
-// last to the first; or with BY_KEYS they are keys, and it walks blocks of queries from the first.
+// ---- The blocks that a tile visits. A tile's rows are queries, and its blocks of keys are listed from
+// the last to the first; or with BY_KEYS they are keys, and its blocks of queries are listed from the first.
 
 constexpr int TILE_ROWS = BY_KEYS ? BLOCK_K : BLOCK_Q, BLOCK_COLUMNS = BY_KEYS ? BLOCK_Q : BLOCK_K;
 

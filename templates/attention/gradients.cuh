@@ -86,6 +86,11 @@ struct StatsOfColumns {
   }
 };
 
+// A wide head dim is summed in pieces, whose order differs between kernels. In fp32 that would show in the
+// weight of a key that dominates its row, so a score within a few roundings of the top is taken for the
+// top's own. A bias hides how large those roundings are.
+constexpr bool RECOGNISES_TOP = SAME<Element, F32> && HEAD_DIM > 128 && SAME<Mask, Bool>;
+
 // Turns scaled scores into weights, before dropout. `where()` is the fragment's Place, which most blocks
 // never ask for. The offsets must be preloaded.
 template <int N, class Where, class Stats>
@@ -100,13 +105,16 @@ DEV void restore_weights(const Params& p, float (&s)[N], float gain, Block block
       hide_outside(s, half, {visible.start - place.column, visible.end - place.column});
     }
   }
-  if (has_tops) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) s[i] = rounded_product(s[i], gain);
-    // The bound is for a huge score that was summed in another order than forward's.
-    stats.template each_with_top<N>(
-        [&](int i, float offset, float top) { s[i] = fminf(s[i] - top, 1.f - offset * LN_2); });
-    gain = 1.f;
+  if (SAME<Element, F32> || has_tops) {
+    // Scores go back to their own units, so that a row with no top keeps its bits.
+    const float own_gain = SAME<Element, F32> ? 1.f : gain, inverse = 1.f / own_gain;
+    stats.template each_with_top<N>([&](int i, float offset, float top) {
+      // The score may have been summed in another order than forward's. Still, no weight is above 1.
+      float excess = fminf(rounded_product(s[i], gain) - top, -offset * LN_2);
+      if (RECOGNISES_TOP && fabsf(excess) <= 0x1p-21f * fabsf(top)) excess = 0.f;
+      if (SAME<Element, F32> || top != 0.f) s[i] = excess * inverse;
+    });
+    gain = own_gain;
   }
   stats.template each<N>(OFFSET,
                          [&](int i, float offset) { s[i] = exp2_fast(fmaf(s[i], gain * LOG2_E, offset)); });

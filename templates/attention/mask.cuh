@@ -92,6 +92,8 @@ class TensorMask {
       if (first_exists) pair.word[0] = load_global<Mask>(at).bits;
       if (second_exists)
         pair.word[sizeof(Mask) / 4] |= u32(load_global<Mask>(at + stride).bits) << sizeof(Mask) % 4 * 8;
+    } else if constexpr (FETCH_VALUES) {
+      pair = load_global_if<2 * sizeof(Mask)>(at, first_exists);
     } else if constexpr (SAME<Mask, Bool>) {
       if (first_exists) pair.word[0] = load_global<u16>(at);
     } else {

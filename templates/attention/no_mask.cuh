@@ -1,5 +1,7 @@
 // ---- This kernel has no mask tensor.
 
+using Mask = Bool;
+
 template <int N, bool FETCH_VALUES>
 struct TensorMask {
   DEV void fetch(const Params&, Need, const Rows&, int) {}

@@ -35,8 +35,8 @@ class Pieces {
       const u32 rows_at = RESIDENT ? shared_base() : current();
       add_scores<CHUNK, PITCH, PITCH>(s, rows_at + A_AT + warp * WARP_ROWS * PITCH, current() + B_AT);
       if (NEEDS_DP)
-        add_scores<CHUNK_V, PITCH_V, PITCH_V, true>(dp, rows_at + C_AT + warp * WARP_ROWS * PITCH_V,
-                                                    current() + D_AT);
+        add_scores<CHUNK_V, PITCH_V, PITCH_V>(dp, rows_at + C_AT + warp * WARP_ROWS * PITCH_V,
+                                              current() + D_AT);
     }
   }
 

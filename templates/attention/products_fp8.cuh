@@ -25,7 +25,7 @@ DEV u32 widen(u32 word) {
 }
 
 // S += Q K^T over DEPTH columns. A lane gets four neighbouring columns of K, so it takes the same of Q.
-template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, bool ROUNDS = false, int N>
+template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, int N>
 DEV void add_scores(float (&s)[ROW_TILES][N], u32 q_at, u32 k_at) {
   static_assert(ROW_TILES == 1);
   const u32 lane_at = q_at + row_of(0) * LEFT_PITCH + lane_index() % 4 * 8;
@@ -49,7 +49,7 @@ DEV void add_scores(float (&s)[ROW_TILES][N], u32 q_at, u32 k_at) {
 }
 
 // O += P V over 2 N columns. Transposing moves bytes in pairs: even and odd columns part afterwards.
-template <int RIGHT_PITCH, bool ROUNDS = false, int N, int WORDS>
+template <int RIGHT_PITCH, bool EXACT = false, int N, int WORDS>
 DEV void add_values(float (&o)[ROW_TILES][N], const u32 (&weights)[ROW_TILES][WORDS], u32 v_at) {
 #pragma unroll
   for (int keys = 0; keys < WORDS / 4; ++keys) {

@@ -3,7 +3,7 @@
 constexpr bool INTERLEAVED_OUTPUT = false;
 
 // S += Q K^T over DEPTH columns.
-template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, bool ROUNDS = false, int N>
+template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, int N>
 DEV void add_scores(float (&s)[ROW_TILES][N], u32 q_at, u32 k_at) {
 #pragma unroll
   for (int step = 0; step < DEPTH / 16; ++step) {
@@ -24,7 +24,7 @@ DEV void add_scores(float (&s)[ROW_TILES][N], u32 q_at, u32 k_at) {
 }
 
 // O += P V over 2 N columns.
-template <int RIGHT_PITCH, bool ROUNDS = false, int N, int WORDS>
+template <int RIGHT_PITCH, bool EXACT = false, int N, int WORDS>
 DEV void add_values(float (&o)[ROW_TILES][N], const u32 (&weights)[ROW_TILES][WORDS], u32 v_at) {
 #pragma unroll
   for (int keys = 0; keys < WORDS / 4; ++keys) {

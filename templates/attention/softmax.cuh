@@ -1,24 +1,30 @@
 // ---- The running softmax of a warp's 16 rows. A weight is exp(score - top), where `top` is a score
 // that the row has seen. It is raised only when weights would grow too large, so most blocks of
 // keys need neither shuffles nor a rescaled output.
+//
+// A warp takes the slow paths together, but only the rows that need one change in it. So a row's bits
+// depend on its own scores alone.
 
 // The position of a query row among the row statistics.
 DEV i64 stats_index(const Params& p, const Rows& rows, int half) {
   return i64(rows.batch * p.heads + rows.head[half]) * p.len_q + rows.index[half];
 }
 
+// For each of a lane's two rows, the sum of its weights in one block: of all, and of those that dropout
+// keeps.
+struct BlockSums {
+  float all[2], kept[2];
+};
+
 struct Softmax {
-  // `observe` raises the top once a weight would pass 2^HEADROOM.
-  static constexpr float HEADROOM = 8.f;
-  // A lane's weights in one block may sum to this: each then fits its type, and the output fits fp32.
-  static constexpr float SUM_LIMIT = SAME<Element, F16> ? 0x1p15f : 0x1p30f;
-  // Past this, the rounding of `offset` shows in the weights, and in the end overflows them.
-  static constexpr float HUGE_TOP = 0x1p14f;
+  // How far a score may lie above the top. A key that dominates its row then becomes the top, and weighs
+  // exactly 1, which rounding leaves as it is.
+  static constexpr float HEADROOM = 2.f;
 
   float top[2];     // in natural units; minus infinity until the row has seen a key
-  float offset[2];  // what the exponential adds: -top in powers of two
+  float offset[2];  // what the exponential adds: -top, in powers of two but for fp32
   float sum[2];     // of this lane's weights
-  bool unsettled;   // some row's top is missing or huge, so every block must be observed
+  bool unsettled;   // some row's top is missing or does not fold, so every block must be observed
 
   DEV void reset() {
 #pragma unroll
@@ -26,53 +32,58 @@ struct Softmax {
     unsettled = true;
   }
 
-  // Raises the tops to cover these scores. Returns whether the output must shrink by `shrink`.
+  // Raises each top that these scores pass by more than `headroom`, and readies them for the exponential.
+  // Returns whether the output must shrink by `shrink`.
   template <int N>
-  DEV bool observe(float (&s)[N], float& gain, float (&shrink)[2]) {
+  DEV bool observe(float (&s)[N], float& gain, float (&shrink)[2], float headroom = HEADROOM) {
     float most[2] = {fmaxf(s[0], s[1]), fmaxf(s[2], s[3])};
 #pragma unroll
     for (int i = 4; i < N; ++i) most[half_of(i)] = fmaxf(most[half_of(i)], s[i]);
-    const float excess =
-        fmaxf(fmaf(most[0], gain * LOG2_E, offset[0]), fmaf(most[1], gain * LOG2_E, offset[1]));
-    if (!unsettled && !any_lane(excess > HEADROOM)) return false;
+    const auto rises = [&](int half) { return rounded_product(most[half], gain) - top[half] > headroom; };
+    if (!unsettled && !any_lane(rises(0) || rises(1))) return false;
 
-    bool huge = false, missing = false;
+    bool unfolded = false, missing = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float raised = fmaxf(top[half], rounded_product(quad_max(most[half]), gain));
+      most[half] = quad_max(most[half]);
+      const float raised = rises(half) ? rounded_product(most[half], gain) : top[half];
       shrink[half] = top[half] == minus_infinity() ? 1.f : exp2_fast((top[half] - raised) * LOG2_E);
-      sum[half] *= shrink[half];
+      sum[half] = rounded_product(sum[half], shrink[half]);
       top[half] = raised;
-      offset[half] = reference(half) * -LOG2_E;
-      huge |= fabsf(reference(half)) > HUGE_TOP;
+      offset[half] = SAME<Element, F32> ? -reference(half) : reference(half) * -LOG2_E;
+      unfolded |= !SAME<Element, F32> && !folds(reference(half));
       missing |= raised == minus_infinity();
     }
-    unsettled = any_lane(huge || missing);
-    if (any_lane(huge)) subtract_tops(s, gain);
+    unsettled = any_lane(missing || unfolded);
+    if (!SAME<Element, F32> && any_lane(unfolded)) subtract_tops(s, gain);
     return any_lane(shrink[0] != 1.f || shrink[1] != 1.f);
   }
 
   DEV float weight(float score, float gain, int half) const {
+    if constexpr (SAME<Element, F32>)
+      return exp2_fast((rounded_product(score, gain) + offset[half]) * LOG2_E);
     return exp2_fast(fmaf(score, gain * LOG2_E, offset[half]));
   }
 
-  // Rounds the kept weights into the operand of the product with V, and leaves the scores intact. Scores
-  // that were not `observed` may be too large: then it returns false, and has added nothing.
+  // Rounds the kept weights into the operand of the product with V, and leaves the scores intact.
   template <int N>
-  DEV bool weigh(const float (&s)[N], float gain, const Kept<N>& kept,
-                 u32 (&weights)[N * sizeof(Element) / 4], bool observed) {
-    float added[2];
+  DEV BlockSums exponentiate(const float (&s)[N], float gain, const Kept<N>& kept,
+                             u32 (&weights)[N * sizeof(Element) / 4]) const {
+    BlockSums sums;
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       const int half = half_of(i);
+      const auto add = [&](float& total, float x, float y) { total = (i < 4 ? x : total + x) + y; };
       const float first = weight(s[i], gain, half), second = weight(s[i + 1], gain, half);
-      added[half] = (i < 4 ? first : added[half] + first) + second;
-      set_pair(weights, i, kept[i] ? first : 0.f, kept[i + 1] ? second : 0.f);
+      const float first_kept = kept[i] ? first : 0.f, second_kept = kept[i + 1] ? second : 0.f;
+      add(sums.all[half], first, second);
+      add(sums.kept[half], first_kept, second_kept);
+      set_pair(weights, i, first_kept, second_kept);
     }
-    if (!observed && any_lane(fmaxf(added[0], added[1]) > SUM_LIMIT)) return false;
-    sum[0] += added[0], sum[1] += added[1];
-    return true;
+    return sums;
   }
+
+  DEV void count(const BlockSums& sums) { sum[0] += sums.all[0], sum[1] += sums.all[1]; }
 
   // Completes the sums. `normaliser` turns the weighted values into the output: 0 for an empty row.
   DEV void finish(float (&normaliser)[2]) {
@@ -104,12 +115,21 @@ struct Softmax {
  private:
   DEV float reference(int half) const { return top[half] == minus_infinity() ? 0.f : top[half]; }
 
-  // The slow and exact way: the largest score becomes exactly 0, whatever its size.
+  // Leaves only the exponential itself to do. For a row whose top folds, the arithmetic stays the usual.
   template <int N>
   DEV void subtract_tops(float (&s)[N], float& gain) {
+    static_assert(LN_2 * LOG2_E == 1.f);
 #pragma unroll
-    for (int i = 0; i < N; ++i) s[i] = rounded_product(s[i], gain) - reference(half_of(i));
-    offset[0] = offset[1] = 0.f;
-    gain = 1.f;
+    for (int half = 0; half < 2; ++half) {
+      const bool usual = folds(reference(half));
+      const float before = usual ? 1.f : gain, after = usual ? gain * LOG2_E : LOG2_E;
+      const float subtracted = usual ? 0.f : reference(half), added = usual ? offset[half] : 0.f;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if (half_of(i) == half) s[i] = fmaf(rounded_product(s[i], before) - subtracted, after, added);
+      }
+      offset[half] = 0.f;
+    }
+    gain = LN_2;
   }
 };

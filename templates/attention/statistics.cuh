@@ -26,9 +26,9 @@ struct RowStatistics {
     RowStatistics stats = {};
     stats.is_empty = sum == 0.f;
     if (stats.is_empty) return stats;
-    const bool folds = !SAME<Element, F32> && fabsf(top) <= 0x1p10f;
-    stats.of[TOP] = folds ? 0.f : top;
-    stats.of[OFFSET] = -fmaf(folds ? top : 0.f, LOG2_E, log2f(sum));
+    const bool folded = !SAME<Element, F32> && folds(top);
+    stats.of[TOP] = folded ? 0.f : top;
+    stats.of[OFFSET] = -fmaf(folded ? top : 0.f, LOG2_E, log2f(sum));
     return stats;
   }
 };

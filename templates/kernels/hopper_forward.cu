@@ -10,6 +10,7 @@
 {% include "ptx/tma.cuh" %}
 {% include "ptx/wgmma.cuh" %}
 {% include "attention/scoring.cuh" %}
+{% include "attention/trusting_softmax.cuh" %}
 {% include "attention/panels.cuh" %}
 {% include "attention/ring.cuh" %}
 // clang-format on
@@ -28,6 +29,12 @@
 
 constexpr int GROUPS = BLOCK_Q / 64;
 constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
+
+// The softmax is quickest if the first block has a row's highest scores, and trained models give those to
+// the first keys. But a bias or a window favours the last, and beside a high top fp16 loses small weights.
+constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && !MASKED && !BOUNDED_BEFORE;
+// Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
+constexpr bool SITS_OUT = !MASKED && (GROUPS > 2 || GROUPS == 2 && BOUNDED_AFTER);
 
 using QRing = Ring<Q_AT, Q_BYTES, Q_STAGES, Q_BARRIERS_AT>;
 using KRing = Ring<K_AT, K_BYTES, STAGES, K_BARRIERS_AT>;
@@ -70,15 +77,16 @@ class Producer {
       if (!job.exists()) break;
       const Tile& tile = job.tile;
       const Walk walk(p, tile, keys_of_tile(p, tile, job.keys));
+      const auto block_at = [&](int index) { return walk[FROM_FIRST_KEY ? walk.count - 1 - index : index]; };
       int index = 0;
-      Block upcoming = walk[0];  // read a step ahead, as a list is in global memory
+      Block upcoming = block_at(0);  // read a step ahead, as a list is in global memory
 #pragma unroll 1
       do {
         Block block = upcoming;
         if (index == walk.count - 1) {
           block.word |= Block::LAST;
         } else {
-          upcoming = walk[index + 1];
+          upcoming = block_at(index + 1);
           if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
         }
         load_k(job, block);
@@ -150,16 +158,19 @@ class Consumer {
   DEV void run() {
     if (group == GROUPS - 1) pass_turn();
     Job job = await_job();
-    sit_out(idle_blocks(job), false);
+    sit_out(idle_before(job), false);
     first_scores(job);
     while (true) {
       attend(job);
       if (!Q_REGS) q_ring.release();
+      // The next job comes only once this one's blocks are all loaded.
+      const int idle = idle_after(job);
+      const bool looks_ahead = CHAIN && idle == 0;
       Job next;
-      if (CHAIN) next = await_job();
-      const bool chained = CHAIN && next.exists();
-      if (chained &&
-          idle_blocks(next) == 0) {  // the next tile's first product goes out with this tile's last
+      if (looks_ahead) next = await_job();
+      const bool chained = looks_ahead && next.exists();
+      if (chained && idle_before(next) == 0) {
+        // The next tile's first product goes out with this tile's last.
         issue_scores(next);
         issue_values();
         pass_turn();
@@ -170,15 +181,17 @@ class Consumer {
         store_output(job.tile);
         begin_tile(next);
       } else {
-        if (chained) take_turn();
+        const bool in_turn = chained || idle > 0;
+        if (in_turn) take_turn();
         issue_values();
-        if (chained) pass_turn();
+        if (in_turn) pass_turn();
         finish_rows(job.tile);
         receive_values();
         store_output(job.tile);
-        if (!CHAIN) next = await_job();
+        sit_out(idle, true);
+        if (!looks_ahead) next = await_job();
         if (!next.exists()) break;
-        sit_out(idle_blocks(next), chained);
+        sit_out(idle_before(next), chained);
         first_scores(next);
       }
       job = next;
@@ -197,25 +210,34 @@ class Consumer {
   u32 q[Q_REGS ? 4 * DIM_STEPS : 1];
   float s[BLOCK_K / 2], o[HEAD_DIM_V / 2];
   u32 weights[BLOCK_K / 4];
-  Softmax softmax;
+  TrustingSoftmax softmax;
   TensorMask<BLOCK_K / 2, false> mask;
   Dropout dropout;
   Kept<BLOCK_K / 2> kept;
   Block block;
   Interval unmasked;  // the keys that all of this warp's rows see
   float gain, normaliser[2];
+  // In a register: read anew after each wait, it would hold up the exponentials.
+  const float scale_gain = BIAS_SHARED ? p.gain : uniform(p.gain);
 
   // ---- One tile, from its first scores to its last weights.
 
-  // How many of the tile's first blocks the rules hide from this whole warpgroup. It always
-  // computes the last, even if it has no rows.
-  DEV int idle_blocks(const Job& job) const {
-    if constexpr (MASKED || GROUPS == 1 || GROUPS == 2 && !BOUNDED_AFTER) return 0;
-    const int keys = KEY_LENGTHS ? job.keys : p.len_k, first_row = job.tile.row + 64 * group;
-    const BlockRange all(keys_of_tile(p, job.tile, keys));
-    const BlockRange own({0, first_row < p.len_q ? visible_keys(p, first_row + 63, keys).end : 0});
-    return clamp((all.origin - own.origin) / BLOCK_K, 0, all.count - 1);
+  DEV int keys_of(const Job& job) const { return KEY_LENGTHS ? job.keys : p.len_k; }
+
+  // Where the highest block that this warpgroup computes starts. It always has one, even with no rows.
+  DEV int highest_start(const Job& job) const {
+    const int first_row = job.tile.row + 64 * group;
+    const int end = visible_keys(p, min(first_row + 64, p.len_q) - 1, keys_of(job)).end;
+    return BlockRange({0, first_row < p.len_q ? end : 0}).origin;
   }
+
+  DEV int idle_blocks(const Job& job) const {
+    if constexpr (!SITS_OUT) return 0;
+    const BlockRange all(keys_of_tile(p, job.tile, keys_of(job)));
+    return min((all.origin - highest_start(job)) / BLOCK_K, all.count - 1);
+  }
+  DEV int idle_before(const Job& job) const { return FROM_FIRST_KEY ? 0 : idle_blocks(job); }
+  DEV int idle_after(const Job& job) const { return FROM_FIRST_KEY ? idle_blocks(job) : 0; }
 
   DEV void sit_out(int blocks, bool turn_taken) {
 #pragma unroll 1
@@ -243,17 +265,24 @@ class Consumer {
     prepare_scores(job);
   }
 
+  // The softmax's slow paths lie outside the inner loop, where each jump over one would cost a percent.
   DEV void attend(const Job& job) {
+    const int last_start = highest_start(job);
+    BlockSums sums = {};
 #pragma unroll 1
     while (true) {
+      softmax.settle(s, gain, kept, weights, o, sums);
 #pragma unroll 1
-      while (true) {
-        weigh_scores();
-        if (!SCANNED || !block.is_before_clear()) break;
-        step<false>(job);
-      }
-      if (block.is_last()) return;
-      step<MASKED>(job);
+      do {
+        softmax.count(sums);
+        if (SCANNED && block.is_before_clear()) {
+          step<false>(job);
+        } else {
+          if (FROM_FIRST_KEY && SITS_OUT ? block.start() == last_start : block.is_last()) return;
+          step<MASKED>(job);
+        }
+        sums = softmax.exponentiate(s, gain, kept, weights);
+      } while (softmax.is_usual(sums));
     }
   }
 
@@ -283,14 +312,15 @@ class Consumer {
   DEV void prepare_scores(const Job& job) {
     const Rows rows = rows_of(job.tile);
     const int key = loaded_key(block, job);
-    gain = scale_scores(p, s);
+    scale_scores(p, s);
+    gain = scale_gain;
     if (MASKS && BIAS_SHARED && block.need() == VALUES) {
       add_shared_bias();
     } else if (MASKS) {
       mask.apply(p, need_of(job), rows, key, s, gain);
     }
     if (!contains(unmasked, block.start(), BLOCK_K)) {
-      apply_rules(p, s, rows, key, {KEY_LENGTHS ? block.start() : 0, KEY_LENGTHS ? job.keys : p.len_k});
+      apply_rules(p, s, rows, key, {KEY_LENGTHS ? block.start() : 0, keys_of(job)});
     }
     const int row = job.tile.row + warp_row;
     kept = key == block.start() ? dropout.draw<BLOCK_K / 2>(p, row, key)
@@ -310,17 +340,6 @@ class Consumer {
     }
     gain = 1.f;
     bias_ring.release_after_loads();
-  }
-
-  // Weights are computed on trust, with no search for the maximum, and again in the rare case that
-  // they overflow.
-  DEV void weigh_scores() {
-#pragma unroll 1
-    for (bool observed = softmax.unsettled;; observed = true) {
-      float shrink[2];
-      if (observed && softmax.observe(s, gain, shrink)) scale_rows(o, shrink);
-      if (softmax.weigh(s, gain, kept, weights, observed)) return;
-    }
   }
 
   // ---- Products.
@@ -402,7 +421,7 @@ class Consumer {
   }
 
   DEV void finish_rows(const Tile& tile) {
-    softmax.finish(normaliser);
+    softmax.finish(normaliser, p.stats || p.lse);
     if (DROPOUT) normaliser[0] *= kept_gain(p), normaliser[1] *= kept_gain(p);
     softmax.store_stats(p, rows_of(tile));
   }

@@ -23,6 +23,8 @@
 constexpr int PIECES = CHUNKS + 1, WARP_ROWS = 16 * ROW_TILES;
 constexpr int TEAMS = THREADS / TEAM_THREADS, WARPS = TEAM_THREADS / 32;
 constexpr int TEAM_CHUNK = SIDES * CHUNK, TEAM_SLICE = SIDES * SLICE;
+// Where no memory says what to load, that is worked out while the kernel before still runs.
+constexpr bool WAITS_LATE = !KEY_LENGTHS && !SCANNED;
 
 struct Job {
   Tile tile;
@@ -59,6 +61,12 @@ class Pipeline {
     const int head = head_of(p, job.tile, 0);
     k = p.k.row(job.tile.batch, head / p.group_k, 0);
     v = p.v.row(job.tile.batch, head / p.group_v, 0) + job.first_column * p.v.column_stride;
+    q = p.q.row(job.tile.batch, head, 0);
+    if constexpr (WAITS_LATE) {
+      // These also keep the assembler from moving the wait up.
+      prefetch_line(q), prefetch_line(k), prefetch_line(v);
+      await_previous_kernel();
+    }
     if (job.blocks > 0) load_q();
 #pragma unroll
     for (int i = 0; i < STAGES - 1; ++i) start(i / PIECES, i % PIECES, i);
@@ -81,7 +89,7 @@ class Pipeline {
   const Job& job;
   const Walk& walk;
   const int team;
-  const char *k, *v;
+  const char *q, *k, *v;
   int slot = 0;
 
   DEV u32 slot_address(int index) const { return q_at + RING_AT + index * SLOT_BYTES; }
@@ -99,8 +107,8 @@ class Pipeline {
   DEV void load_q() const {
     const auto row_at = [&](int row) {
       const int query = query_of(p, job.tile.row + row);
-      return SourceRow{p.q.row(job.tile.batch, head_of(p, job.tile, job.tile.row + row), query),
-                       query < p.len_q};
+      const int head = PACKED ? (job.tile.row + row) % p.pack : 0;
+      return SourceRow{q + head * p.q.head_stride + query * p.q.row_stride, query < p.len_q};
     };
     copy_tile<Element, Q_VECTOR, BLOCK_Q, CHUNKS * TEAM_CHUNK, Q_PITCH>(q_at, row_at, HEAD_DIM,
                                                                         p.q.column_stride);
@@ -277,7 +285,8 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
       mask[t].apply(p, block.need(), rows[t], key, s[t], gain);
       if (!contains(unmasked, key, BLOCK_K)) apply_rules(p, s[t], rows[t], key, {0, job.keys});
       if (softmax[t].observe(s[t], gain, shrink)) scale_rows(o[t], shrink);
-      softmax[t].weigh(s[t], gain, dropout.draw<BLOCK_K / 2>(p, first_row + 16 * t, key), weights[t], true);
+      const auto kept = dropout.draw<BLOCK_K / 2>(p, first_row + 16 * t, key);
+      softmax[t].count(softmax[t].exponentiate(s[t], gain, kept, weights[t]));
     }
     add_values<KV_PITCH, true>(o, weights, v_at);
   }
@@ -296,14 +305,15 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
   }
 }
 
-// An SM holds few splits, so the assembler is told not to spill for the sake of more.
-extern "C" __global__ void __launch_bounds__(THREADS, SPLIT) warp_forward(const __grid_constant__ Params p) {
+// An SM holds few splits or fp32 tiles, so the assembler is told not to spill for the sake of more.
+extern "C" __global__ void __launch_bounds__(THREADS, SPLIT || SAME<Element, F32>)
+    warp_forward(const __grid_constant__ Params p) {
   const int warp = uniform(thread_index() / 32), team = TEAMS == 1 ? 0 : warp / WARPS;
   const int unit = block_index() * TEAMS + team, sliced = SPLIT ? unit / p.splits : unit;
   Job job = {tile_at(p, sliced / SLICES), sliced % SLICES * TEAM_SLICE, SPLIT ? unit % p.splits : 0};
   const bool exists = sliced / SLICES < p.tiles;
   if (PREFETCHES && exists) prefetch_blocks(p, job);
-  await_previous_kernel();
+  if (!WAITS_LATE || !exists) await_previous_kernel();
   if (!exists) return;
 
   job.keys = key_count(p, job.tile.batch);

@@ -25,3 +25,6 @@ DEV void prefetch(const char* from, int bytes) {
   if constexpr (ARCH >= 90)
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
+
+// The same for the one line that holds `at`, which may be any address at all.
+DEV void prefetch_line(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at) : "memory"); }

@@ -20,6 +20,25 @@ DEV T load_global(const char* at) {
   __builtin_assume(__isGlobal(at));
   return *reinterpret_cast<const T*>(at);
 }
+// Zeros unless `wanted`. Written as a branch, each load would work out its whole address anew.
+template <int BYTES>
+DEV Words<ceil_div(BYTES, 4)> load_global_if(const char* at, bool wanted) {
+  u32 low = 0, high = 0;
+#define LOAD(TYPE_AND_TARGET)                                                                    \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global." TYPE_AND_TARGET ", [%2]; }" \
+               : "+r"(low), "+r"(high)                                                           \
+               : "l"(at), "r"(u32(wanted)))
+  if constexpr (BYTES == 1) LOAD("u8 %0");
+  if constexpr (BYTES == 2) LOAD("u16 %0");
+  if constexpr (BYTES == 4) LOAD("u32 %0");
+  if constexpr (BYTES == 8) LOAD("v2.u32 { %0, %1 }");
+#undef LOAD
+  if constexpr (BYTES == 8) {
+    return {low, high};
+  } else {
+    return {low};
+  }
+}
 template <class T>
 DEV void store_global(char* at, T value) {
   __builtin_assume(__isGlobal(at));

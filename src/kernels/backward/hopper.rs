@@ -325,7 +325,7 @@ impl Family for HopperBackward {
                     threads: 128 + 32 * CONSUMER_WARPS,
                     shared_bytes,
                 };
-                arguments.launch("hopper_backward", 1, target, geometry)
+                arguments.launch("hopper_backward", 2, target, geometry)
             })?;
         }
         if knobs.one_pass {

@@ -37,7 +37,9 @@ knobs! {
 
 impl Knobs {
     fn passes(&self, problem: &Problem, target: &Target) -> Vec<(Pass, Pieces)> {
-        let both_fit = problem.head_dim().next_multiple_of(16) + problem.head_dim_v() <= 256;
+        // The parts of fp32 operands leave fewer registers for gradients.
+        let most_columns = if problem.dtype() == DType::F32 { 192 } else { 256 };
+        let both_fit = problem.head_dim().next_multiple_of(16) + problem.head_dim_v() <= most_columns;
         let shaped = |pass: Pass| {
             let by_keys = pass != Pass::Queries;
             let (len_q, len_k) = (problem.len_q(), problem.len_k());
@@ -79,7 +81,7 @@ impl Family for PortableBackward {
     fn default_config(&self, problem: &Problem, _: &Target) -> Config {
         let widest = problem.head_dim().max(problem.head_dim_v());
         let block_columns = match problem.dtype() {
-            DType::F32 if widest > 64 => 16,
+            DType::F32 if widest > 128 => 16,
             dtype if dtype.is_half() && widest <= 64 => 64,
             _ => 32,
         };
@@ -124,7 +126,7 @@ impl Family for PortableBackward {
                 |mut arguments, jobs| {
                     arguments.constants.push(("SLICES", slices.into()));
                     let geometry = pieces.attach(problem, jobs * slices, &mut arguments);
-                    arguments.launch("warp_backward", 1, target, geometry)
+                    arguments.launch("warp_backward", 2, target, geometry)
                 },
             )?;
         }

@@ -8,3 +8,4 @@ DEV void await_copies() {
   sim::copy_wait(PENDING);
 }
 DEV void prefetch(const char*, int) {}
+DEV void prefetch_line(const char*) {}

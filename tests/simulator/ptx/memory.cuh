@@ -17,6 +17,12 @@ DEV T load_global(const char* at) {
   sim::load_global(&value, at, sizeof(T), alignof(T));
   return value;
 }
+template <int BYTES>
+DEV Words<ceil_div(BYTES, 4)> load_global_if(const char* at, bool wanted) {
+  Words<ceil_div(BYTES, 4)> value = {};
+  if (wanted) sim::load_global(&value, at, BYTES, BYTES);
+  return value;
+}
 template <class T>
 DEV void store_global(char* at, T value) {
   sim::store_global(at, &value, sizeof(T), alignof(T));
