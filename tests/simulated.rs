@@ -45,7 +45,7 @@ const BACKWARD: Fault = Fault {
     ..PLAIN
 };
 
-const FAULTS: [Fault; 15] = [
+const FAULTS: [Fault; 17] = [
     Fault {
         name: "causal_bound_off_by_one",
         check: "hopper::rules::top_left::ragged",
@@ -86,6 +86,21 @@ const FAULTS: [Fault; 15] = [
         check: "hopper::scores::spikes::ragged",
         right: "scale_rows(o, shrink);",
         wrong: ";",
+        ..PLAIN
+    },
+    Fault {
+        name: "heavy_weights_summed_unrounded",
+        check: "hopper::dominance::bf16::ragged",
+        right: "sum[half] + surplus_of(half)",
+        wrong: "sum[half]",
+        ..PLAIN
+    },
+    Fault {
+        name: "tops_raised_by_the_whole_warp",
+        check: "hopper::isolation::sharp::ragged",
+        right: "raised = rises(half) ?",
+        wrong: "raised = most[half] * gain > top[half] ?",
+        report: "other rows and unseen keys",
         ..PLAIN
     },
     Fault {

@@ -116,7 +116,7 @@ def assert_near(
     theirs = 0.0 if rounded is None else (rounded - exact).nan_to_num(0, 0, 0).abs().max().item()
     largest = max(largest_gradient or exact.abs().max().item(), 0.1)
     half_factor = 2 if largest_gradient is None else 3
-    factor, rounding = (4, 1e-5) if got.dtype == FP32 else (half_factor, torch.finfo(got.dtype).eps / 2)
+    factor, rounding = (4, 2e-6) if got.dtype == FP32 else (half_factor, torch.finfo(got.dtype).eps / 2)
     error, allowed = (got - exact).abs().max().item(), factor * theirs + rounding * largest
     assert error <= allowed, describe_error(got, exact, allowed)
 

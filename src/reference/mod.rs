@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 pub use backward::{Gradients, Saved, gradients, key_gradients, row_gradients};
 pub use forward::attend;
-pub use number::{Number, unit_roundoff};
+pub use number::{Number, rounded, unit_roundoff};
 pub use softmax::{SWALLOWING_SIZE, Statistics};
 
 use crate::problem::{Layout, Operand};

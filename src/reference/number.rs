@@ -70,7 +70,7 @@ fn significant_bits(dtype: DType) -> i32 {
 }
 
 /// Rounds to the precision of `dtype` but not to its range: an overflow would excuse any error.
-pub(super) fn rounded(dtype: DType, value: f64) -> f64 {
+pub fn rounded(dtype: DType, value: f64) -> f64 {
     if !value.is_finite() {
         return value;
     }

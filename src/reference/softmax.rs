@@ -22,6 +22,13 @@ pub struct Statistics {
     pub score_size: f64,
 }
 
+impl Statistics {
+    /// Whether one key has all but a thousandth of the weight.
+    pub fn is_dominated(&self) -> bool {
+        (1.0..1.001).contains(&self.sum)
+    }
+}
+
 /// One query head of one batch entry, with some of its keys and values.
 pub struct Head<'a, E> {
     pub problem: &'a Problem,

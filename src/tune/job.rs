@@ -67,7 +67,7 @@ impl Job {
             bytes >> 20,
             gpu_bytes >> 20
         );
-        let inputs = self.inputs()?;
+        let inputs = self.inputs()?.with_dominated_rows();
         let expected = Expected::sampled_rows(&inputs);
         Ok(Prepared { inputs, expected })
     }

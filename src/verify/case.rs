@@ -30,6 +30,8 @@ pub struct Case {
     pub twin: Option<ProblemBuilder>,
     /// Whether to run it with its mask prepared too, which must give the same bits.
     pub also_prepared: bool,
+    /// Whether to run it with what some rows do not depend on changed, which must leave them their bits.
+    pub also_disturbed: bool,
     /// Whether a backward call is given a gradient of the log-sum-exp.
     has_lse_grad: bool,
 }
@@ -86,6 +88,7 @@ impl Case {
             is_huge: false,
             twin: None,
             also_prepared: false,
+            also_disturbed: false,
             has_lse_grad: false,
         }
     }
@@ -130,6 +133,10 @@ impl Case {
     /// Repeated over the batch. K and V are NaN past each length.
     pub fn with_key_lengths(self, key_lengths: &[i32]) -> Self {
         Self { key_lengths: key_lengths.to_vec(), ..self.change(ProblemBuilder::key_lengths) }
+    }
+
+    pub fn disturbed_too(self) -> Self {
+        Self { also_disturbed: true, ..self }
     }
 
     pub fn with_lse_grad(self) -> Self {

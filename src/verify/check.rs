@@ -12,6 +12,7 @@ use super::{
     cases,
     expected::Expected,
     inputs::Inputs,
+    isolation,
     output::Accuracy,
     run::{Backend, Runner, Stop, forward_program},
 };
@@ -197,6 +198,10 @@ impl Check {
         if case.also_prepared {
             let prepared = runner.with_prepared_mask(inputs).map_err(|stop| stop.during("the scan"))?;
             same_bits(&prepared, "the prepared call")?;
+        }
+        if case.also_disturbed {
+            let again = runner.outputs(&isolation::disturbed(inputs), expected, 1)?;
+            isolation::check(&inputs.problem, &expected.outputs()[0], &first[0], &again[0])?;
         }
         if let Some(target) = backend.hardware() {
             let checked = Runner { target, ..runner }.check_all_rows(inputs, expected);

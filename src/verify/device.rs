@@ -34,6 +34,9 @@ impl DeviceTensors {
             if contents.writer == Writer::Host {
                 stream.write(&buffer, offset, contents.period)?;
                 stream.repeat(&buffer, offset, contents.period.len())?;
+                for (&at, bytes) in contents.patches {
+                    stream.write(&buffer, offset + at as usize, bytes)?;
+                }
             } else {
                 stream.fill(&buffer, POISON)?;
             }

@@ -1,6 +1,6 @@
 //! Seeded contents for a problem's tensors.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use super::tensor::{HostTensor, POISON, lowest};
 use crate::{
@@ -38,6 +38,8 @@ pub struct Contents<'a> {
     pub bytes: u64,
     /// Repeated to fill the buffer.
     pub period: &'a [u8],
+    /// Written over that, by where they start.
+    pub patches: &'a BTreeMap<u64, Vec<u8>>,
     /// How far past a multiple of 16 its address must be, to be no better aligned than promised.
     pub misalignment: u32,
     pub writer: Writer,
@@ -110,11 +112,13 @@ impl Inputs {
     /// Every buffer of a call. A forward call gets those of the statistics and the log-sum-exp only
     /// `with_stats`, or where it needs them.
     pub fn buffers(&self, workspace_bytes: u64, with_stats: bool) -> Vec<Contents<'_>> {
+        static NO_PATCHES: BTreeMap<u64, Vec<u8>> = BTreeMap::new();
         let problem = &self.problem;
         let given = |role, period| Contents {
             role,
             bytes: <[u8]>::len(period) as u64,
             period,
+            patches: &NO_PATCHES,
             misalignment: 0,
             writer: Writer::Host,
         };
@@ -134,8 +138,11 @@ impl Inputs {
             (Role::LseGrad, self.lse_grad.as_ref()),
         ];
         let tensors = tensors.into_iter().filter_map(|(role, tensor)| Some((role, tensor?)));
-        let mut buffers: Vec<_> =
-            tensors.map(|(role, it)| laid_out(it.layout(), given(role, it.period()))).collect();
+        let mut buffers: Vec<_> = tensors
+            .map(|(role, it)| {
+                laid_out(it.layout(), Contents { patches: it.patches(), ..given(role, it.period()) })
+            })
+            .collect();
         buffers.extend(self.mask_summary.iter().map(|summary| given(Role::MaskSummary, summary)));
         buffers.extend(self.key_lengths.iter().map(|it| given(Role::KeyLengths, bytemuck::cast_slice(it))));
         buffers.extend((problem.dropout > 0.0).then(|| given(Role::Seed, bytemuck::cast_slice(&self.seed))));

@@ -4,9 +4,11 @@ mod case;
 mod cases;
 mod check;
 mod device;
+mod dominated;
 mod expected;
 mod gpu;
 mod inputs;
+mod isolation;
 mod output;
 #[cfg(test)]
 mod planning;

@@ -1,12 +1,14 @@
 //! What one tensor that a call writes must hold.
 
+use std::collections::BTreeMap;
+
 use rayon::prelude::*;
 
 use super::tensor::{nth_row, read_row, row_count};
 use crate::{
     plan::Role,
-    problem::Layout,
-    reference::{Number, Row, Rows},
+    problem::{DType, Layout},
+    reference::{Number, Row, Rows, rounded},
 };
 
 /// How an output is wrong, with the worst element.
@@ -47,6 +49,8 @@ pub struct Output {
     pub(super) reference: Rows,
     /// The largest absolute error that is right.
     pub(super) tolerance: f64,
+    /// The rows of an output that one key dominates, with the weight of the other keys beside its own.
+    pub(super) dominated: BTreeMap<Row, f64>,
 }
 
 impl Output {
@@ -77,7 +81,7 @@ impl Output {
             for (column, (found, &Number { exact, has_terms, .. })) in
                 found.into_iter().zip(numbers).enumerate()
             {
-                let allowed = if has_terms { self.tolerance } else { 0.0 };
+                let allowed = if has_terms { self.allowance([batch, head, row], exact) } else { 0.0 };
                 let error = match (found.is_nan(), exact.is_nan()) {
                     (true, true) => 0.0,
                     (false, false) => (f64::from(found) - exact).abs(),
@@ -104,15 +108,25 @@ impl Output {
         }
     }
 
+    /// A dominated row is rounded rightly, but for what the other keys add.
+    fn allowance(&self, row: Row, exact: f64) -> f64 {
+        let Some(others) = self.dominated.get(&row) else { return self.tolerance };
+        let dtype = self.layout.dtype;
+        let smallest = if dtype == DType::F16 { 6e-8 } else { 0.0 };
+        let largest = self.reference[&row].iter().fold(1.0, |most: f64, it| most.max(it.exact.abs()));
+        (rounded(dtype, exact) - exact).abs() + 1e-6 * exact.abs() + smallest + others * largest
+    }
+
     /// Checks that two spans differ by no more than either may differ from the reference, and that most of
     /// their 16-bit elements do not differ at all.
     pub fn check_agreement(&self, first: &[u8], second: &[u8]) -> Result<Accuracy, Mismatch> {
         let elements = |span, row| read_row(&self.layout, span, row);
         let mut theirs = self.clone();
+        theirs.reference.retain(|row, _| !self.dominated.contains_key(row));
         for (&row, numbers) in &mut theirs.reference {
             numbers.iter_mut().zip(elements(second, row)).for_each(|(number, it)| number.exact = it.into());
         }
-        let accuracy = theirs.check_rows(self.rows().map(|row| elements(first, row).collect()))?;
+        let accuracy = theirs.check_rows(theirs.rows().map(|row| elements(first, row).collect()))?;
         let pairs = || self.rows().flat_map(|row| elements(first, row).zip(elements(second, row)));
         let (unequal, count) = (pairs().filter(|(x, y)| x != y && !x.is_nan()).count(), pairs().count());
         if self.layout.dtype.is_half() && 2 * unequal > count {

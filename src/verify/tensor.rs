@@ -1,6 +1,6 @@
 //! Tensors on the host.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
@@ -22,6 +22,8 @@ const PERIOD: u64 = 262_139;
 pub struct HostTensor {
     layout: Layout,
     period: Vec<u8>,
+    /// Bytes that stand in place of the period's, by where they start.
+    patches: BTreeMap<u64, Vec<u8>>,
 }
 
 impl HostTensor {
@@ -29,7 +31,7 @@ impl HostTensor {
     pub fn from_fn(layout: Layout, element: impl Fn([u32; 4]) -> f32 + Sync) -> Self {
         let mut period = vec![POISON; layout.span_bytes() as usize];
         if layout.is_empty() {
-            return Self { layout, period };
+            return Self::from_bytes(layout, period);
         }
         let sizes =
             std::array::from_fn(|axis| if layout.strides[axis] == 0 { 1 } else { layout.sizes[axis] });
@@ -50,7 +52,7 @@ impl HostTensor {
         } else {
             rows(&distinct).for_each(|row| write(row, &mut period[row_offset(&layout, row) as usize..]));
         }
-        Self { layout, period }
+        Self::from_bytes(layout, period)
     }
 
     /// Costs at most a megabyte, whatever the span. `element` is given a position in memory.
@@ -59,12 +61,12 @@ impl HostTensor {
         let mut period = vec![0; layout.span_bytes().min(PERIOD * width) as usize];
         let elements = period.par_chunks_mut(width as usize).enumerate();
         elements.for_each(|(position, bytes)| encode(layout.dtype, element(position as u64), bytes));
-        Self { layout, period }
+        Self::from_bytes(layout, period)
     }
 
     /// `span` is the memory of the layout's whole span.
     pub fn from_bytes(layout: Layout, span: Vec<u8>) -> Self {
-        Self { layout, period: span }
+        Self { layout, period: span, patches: BTreeMap::new() }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -75,6 +77,18 @@ impl HostTensor {
         &self.period
     }
 
+    pub fn patches(&self) -> &BTreeMap<u64, Vec<u8>> {
+        &self.patches
+    }
+
+    /// Changes this row alone, where others repeat its memory. Its elements must be adjacent.
+    pub fn replace_row(&mut self, row: Row, elements: impl Iterator<Item = f32>) {
+        let (dtype, span) = (self.layout.dtype, row_bytes(&self.layout, row));
+        let mut bytes = vec![0; (span.end - span.start) as usize];
+        bytes.chunks_mut(dtype.bytes() as usize).zip(elements).for_each(|(to, it)| encode(dtype, it, to));
+        self.patches.insert(span.start, bytes);
+    }
+
     /// The first `count` elements of a row.
     pub fn row(&self, row: Row, count: u32) -> Vec<f32> {
         self.columns(row, 0..count)
@@ -82,8 +96,9 @@ impl HostTensor {
 
     pub fn columns(&self, row: Row, columns: Range<u32>) -> Vec<f32> {
         let (start, step) = (row_offset(&self.layout, row), self.layout.byte_strides()[3]);
-        let at = |column| (start + u64::from(column) * step) % self.period.len() as u64;
-        columns.map(|column| decode(self.layout.dtype, &self.period[at(column) as usize..])).collect()
+        let (start, bytes) = self.patches.get(&start).map_or((start, &self.period), |patch| (0, patch));
+        let at = |column| (start + u64::from(column) * step) % bytes.len() as u64;
+        columns.map(|column| decode(self.layout.dtype, &bytes[at(column) as usize..])).collect()
     }
 }
 

@@ -68,6 +68,9 @@ impl Memory {
             let mut contents =
                 buffer.period.repeat((buffer.bytes as usize).div_ceil(buffer.period.len().max(1)));
             contents.truncate(buffer.bytes as usize);
+            for (&at, bytes) in buffer.patches {
+                contents[at as usize..][..bytes.len()].copy_from_slice(bytes);
+            }
             Allocation {
                 role: buffer.role,
                 name: CString::new(format!("{:?}", buffer.role)).expect("no role has a zero in its name"),

@@ -1,6 +1,6 @@
 //! Gradients: those forward cases that are worth their kernels, and what only a backward call has.
 
-use super::{BACKWARD, Case, Group, Shape, huge, layout, masks, random, scores, weights};
+use super::{BACKWARD, Case, Group, Shape, dominance, huge, layout, masks, random, scores, weights};
 use crate::{
     problem::{
         Causal::{BottomRight, TopLeft},
@@ -27,6 +27,8 @@ pub fn groups() -> Vec<Group> {
         ("mask_grad", mask_gradients()),
         ("prepared", turned(without(masks::prepared(2), &["bool_shared_by_queries"]))),
         ("scores", without(scores::extremes(BACKWARD), SPARED_SCORES)),
+        ("dominance", dominance::leading_keys(BACKWARD)),
+        ("isolation", dominance::isolated_rows(BACKWARD)),
         ("dtypes", scores::dtypes(BACKWARD)),
         ("dropout", weights::dropout(BACKWARD)),
         ("weights", weights::weights(BACKWARD)),

@@ -5,6 +5,7 @@
 
 mod backward;
 mod configs;
+mod dominance;
 mod huge;
 mod layout;
 mod masks;
@@ -85,7 +86,7 @@ fn spiked(case: Case) -> Case {
 pub fn all() -> Vec<Case> {
     let in_both_shapes =
         |cases: fn(Shape) -> Vec<Case>| [RAGGED, DECODING].into_iter().flat_map(cases).collect();
-    let groups: [Group; 13] = [
+    let groups: [Group; 15] = [
         ("layout", in_both_shapes(layout::strides)),
         ("dims", in_both_shapes(layout::head_dims)),
         ("sizes", layout::sizes()),
@@ -94,6 +95,8 @@ pub fn all() -> Vec<Case> {
         ("masks::combined", masks::combinations(RAGGED, DECODING)),
         ("prepared", masks::prepared(RAGGED.heads)),
         ("scores", in_both_shapes(scores::extremes)),
+        ("dominance", in_both_shapes(dominance::leading_keys)),
+        ("isolation", in_both_shapes(dominance::isolated_rows)),
         ("dtypes", in_both_shapes(scores::dtypes)),
         ("dropout", in_both_shapes(weights::dropout)),
         ("weights", in_both_shapes(weights::weights)),

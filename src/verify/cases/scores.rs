@@ -84,5 +84,11 @@ pub fn dtypes(shape: Shape) -> Vec<Case> {
         cases.push(shape.case_of(&dtype.to_string(), dtype, 64));
         cases.push(sharp(shape.case_of(&format!("{dtype}_sharp"), dtype, 64)));
     }
+    // With so few terms plain attention has next to no error, and with such values the scores' shows.
+    for head_dim in [3, 8] {
+        let case = shape.case_of(&format!("fp32_within_9_d{head_dim}"), F32, head_dim);
+        let spread = |case: Case, operand| case.filled(operand, |_, normal| 9.0 * normal.tanh());
+        cases.push([Q, K, V].into_iter().fold(case, spread));
+    }
     cases
 }

@@ -1,6 +1,9 @@
 //! What a call's outputs must be, and how close is right.
 
-use std::{collections::HashMap, ops::Range};
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+};
 
 use super::{
     inputs::{Inputs, written},
@@ -103,6 +106,8 @@ impl Expected {
         let attended = attend(&inputs.problem, inputs, queries);
         let mut expected = Self { statistics: attended.statistics, ..Self::empty(&inputs.problem) };
         expected.set([(Role::Out, attended.out), (Role::Weights, attended.weights)]);
+        let dominated = expected.statistics.iter().filter(|it| it.is_dominated());
+        expected.outputs[0].dominated = dominated.map(|it| (it.row, it.sum - 1.0)).collect();
         expected
     }
 
@@ -115,7 +120,14 @@ impl Expected {
     fn empty(problem: &Problem) -> Self {
         let output = |(role, layout)| {
             let repeats = role != Role::QGrad || problem.backward.is_some_and(|it| it.deterministic);
-            Output { role, layout, repeats, reference: Rows::new(), tolerance: 0.0 }
+            Output {
+                role,
+                layout,
+                repeats,
+                reference: Rows::new(),
+                tolerance: 0.0,
+                dominated: BTreeMap::new(),
+            }
         };
         Self { problem: *problem, outputs: written(problem).map(output).collect(), statistics: Vec::new() }
     }
@@ -130,9 +142,11 @@ impl Expected {
 
     /// The error rule.
     fn with_tolerances(mut self) -> Self {
-        // `max` passes over the NaN of rows that are meant to be NaN.
+        // `max` passes over the NaN of rows that are meant to be NaN. A dominated row has a rule of its own,
+        // and its large values must not excuse the others' errors.
         let most = |output: &Output, size: fn(&Number) -> f64| {
-            output.reference.values().flatten().map(size).fold(0.0, f64::max)
+            let usual = output.reference.iter().filter(|(row, _)| !output.dominated.contains_key(*row));
+            usual.flat_map(|(_, numbers)| numbers).map(size).fold(0.0, f64::max)
         };
         let largest_of = |output: &Output| most(output, |it| it.exact.abs()).max(0.1);
         // A gradient may cancel to zero, so the largest of them all counts.
@@ -142,7 +156,7 @@ impl Expected {
             let plain_error = most(output, |it| (it.exact - f64::from(it.plain)).abs());
             let largest = largest_gradient.unwrap_or_else(|| largest_of(output));
             output.tolerance = match self.problem.dtype() {
-                DType::F32 => 4.0 * plain_error + 1e-5 * largest,
+                DType::F32 => 4.0 * plain_error + 2e-6 * largest,
                 half if largest_gradient.is_some() => 3.0 * plain_error + unit_roundoff(half) * largest,
                 half => 2.0 * plain_error + unit_roundoff(half) * largest,
             };
