@@ -28,7 +28,7 @@ SIZES = {
     r"(.*_)?(num|n)_(.*_)?(layers?|blocks)|(en|de)coder_layers|depths?|layers": 2,
     r"sliding_window(_size)?|attention_chunk_size|keep_window_size": 5,
     r"local_attention|index_block_size|index_kpool": 4,
-    r"index_topk|num_frames": 8,
+    r"index_topk|num_frames|frames_per_clip": 8,
     r"max_source_positions": 32,
     r"index_topk_blocks": 2,
     r".*(hidden_(size|dim)|_rank|intermediate_(size|dim)|ffn_(dim|size)|embed(ding)?s?_(dim|size)).*": 32,
@@ -127,7 +127,11 @@ def _kept_layers(settings):
 def _shrunk_number(name, value, settings):
     if re.fullmatch(r".*_token_(id|index)", name):
         return value if value < 8 else VOCABULARY - 1 - value % 16
-    if name == "image_size" and type(settings.get("patch_size")) is int and "depths" not in settings:
+    if (
+        name in ("image_size", "crop_size")
+        and type(settings.get("patch_size")) is int
+        and "depths" not in settings
+    ):
         return 4 * settings["patch_size"]
     if name == "image_size":
         return min(value, 224 if "depths" in settings else 64)

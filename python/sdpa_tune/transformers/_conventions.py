@@ -28,12 +28,14 @@ def takes_boolean_masks(config: type) -> bool:
 
 def goes_by_is_causal(config: Any) -> bool:
     """Whether the layers of this config may be left without their causal mask."""
+    # Read directly, as each attribute of a config takes microseconds.
+    settings = config.__dict__
     # A tower shares its file with the text model, and may have copied `is_causal = True` from it.
-    if not reads_text(config) or not has_plain_layers(type(config)):
+    if not ("vocab_size" in settings or reads_text(config)) or not has_plain_layers(type(config)):
         return False
     # These settings turn the layers' `is_causal` off, and not always the mask.
-    is_both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
-    return getattr(config, "is_causal", True) and not is_both_ways
+    is_both_ways = settings.get("use_bidirectional_attention") in (True, "all")
+    return settings.get("is_causal", True) and not is_both_ways
 
 
 def reads_text(config: Any) -> bool:

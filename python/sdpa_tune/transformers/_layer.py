@@ -40,17 +40,12 @@ def attend(
     """The output as (batch, length, heads, dim), and the weights if they are asked for."""
     config, mask = getattr(module, "config", None), attention_mask
     says_causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    # A mask holds all the rules, windows too.
-    causal = (
-        says_causal
-        and mask is None
-        and (is_causal is not None or config is None or goes_by_is_causal(config))
-    )
-    # The queries are then the last of the keys, so a lone one sees them all.
-    if causal and query.shape[2] != key.shape[2]:
-        if query.shape[2] == 1:
-            causal = False
-        elif config is not None:
+    len_q, len_k = query.shape[2], key.shape[2]
+    # A mask holds all the rules, windows too. Without one, a query that continues a cache sees every key.
+    causal = says_causal and mask is None and not (len_q == 1 and len_k > 1)
+    if causal and config is not None:
+        causal = is_causal is not None or goes_by_is_causal(config)
+        if causal and len_q != len_k:
             causal, mask = False, _masks.earlier_keys(query, key)
 
     if indices is not None:
