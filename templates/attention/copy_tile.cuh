@@ -16,7 +16,9 @@ DEV void copy_tile(u32 to, RowAt row_at, int columns, i64 column_stride) {
   constexpr int ACROSS = VECTORS >= 32 ? 32 : power_of_two_from(VECTORS), DOWN = TEAM_THREADS / ACROSS;
   // Narrow copies are many and slow in any case: they stay a loop.
   constexpr int UNROLL = VECTOR == 16 ? ceil_div(ROWS, DOWN) : 2;
-  const u32 thread = thread_index() % TEAM_THREADS;
+  // Wide rows of fp32 leave no registers to keep the addresses in.
+  const u32 thread =
+      (SAME<T, F32> && COLUMNS > 128 ? not_hoisted(thread_index()) : thread_index()) % TEAM_THREADS;
   const i64 vector_stride = ELEMENTS == 1 ? column_stride : VECTOR;
 #pragma unroll UNROLL
   for (int first_row = 0; first_row < ROWS; first_row += DOWN) {

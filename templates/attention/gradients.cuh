@@ -106,15 +106,19 @@ DEV void restore_weights(const Params& p, float (&s)[N], float gain, Block block
     }
   }
   if (SAME<Element, F32> || has_tops) {
-    // Scores go back to their own units, so that a row with no top keeps its bits.
-    const float own_gain = SAME<Element, F32> ? 1.f : gain, inverse = 1.f / own_gain;
+    // Otherwise scores go back to their own units, so that a query with no top keeps its bits.
+    constexpr bool SCALES_ALL = SAME<Element, F32> || BY_KEYS;
+#pragma unroll
+    for (int i = 0; SCALES_ALL && i < N; ++i) s[i] = rounded_product(s[i], gain);
+    if (SCALES_ALL) gain = 1.f;
+    constexpr float SLACK = SAME<Element, F32> ? 0.f : 1.f;
+    const float inverse = 1.f / gain;
     stats.template each_with_top<N>([&](int i, float offset, float top) {
-      // The score may have been summed in another order than forward's. Still, no weight is above 1.
-      float excess = fminf(rounded_product(s[i], gain) - top, -offset * LN_2);
+      // The score may have been summed in another order than forward's. The bound keeps its weight near 1.
+      float excess = fminf((SCALES_ALL ? s[i] : rounded_product(s[i], gain)) - top, SLACK - offset * LN_2);
       if (RECOGNISES_TOP && fabsf(excess) <= 0x1p-21f * fabsf(top)) excess = 0.f;
-      if (SAME<Element, F32> || top != 0.f) s[i] = excess * inverse;
+      if (SCALES_ALL || top != 0.f) s[i] = SCALES_ALL ? excess : excess * inverse;
     });
-    gain = own_gain;
   }
   stats.template each<N>(OFFSET,
                          [&](int i, float offset) { s[i] = exp2_fast(fmaf(s[i], gain * LOG2_E, offset)); });

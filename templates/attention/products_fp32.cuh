@@ -80,7 +80,7 @@ DEV void add_scores(float (&s)[ROW_TILES][N], u32 q_at, u32 k_at) {
   // A sum of very few terms in plain fp32 has next to no error.
   constexpr bool EXACT = HEAD_DIM < 8, SECONDS = HEAD_DIM > 8 || HEAD_DIM_V > 8;
   // Unrolled, a wide block would outgrow the instruction cache and the registers.
-  constexpr int UNROLL = ROW_TILES * N > 8 ? 1 : DEPTH <= 64 ? DEPTH / 16 : 2;
+  constexpr int UNROLL = ROW_TILES * N > 8 || DEPTH > 64 ? 1 : DEPTH / 16;
 #pragma unroll UNROLL
   for (int step = 0; step < DEPTH / 8; step += 2) {
     u32 firsts[4], seconds[4] = {};

@@ -217,8 +217,8 @@ class Consumer {
   Block block;
   Interval unmasked;  // the keys that all of this warp's rows see
   float gain, normaliser[2];
-  // In a register: read anew after each wait, it would hold up the exponentials.
-  const float scale_gain = BIAS_SHARED ? p.gain : uniform(p.gain);
+  // In a register where one is free: read anew after each wait, it would hold up the exponentials.
+  const float scale_gain = BIAS_SHARED || HEAD_DIM_V > 128 ? p.gain : uniform(p.gain);
 
   // ---- One tile, from its first scores to its last weights.
 
@@ -362,7 +362,9 @@ class Consumer {
       mask.fetch(p, need_of(job), rows_of(job.tile), block.start());
     }
     take_turn();
-    const auto queries = Panels<BLOCK_Q>{q_ring.data()}.from_row(64 * group);
+    // A wide Q's descriptors would not all fit the registers.
+    const auto queries =
+        Panels<BLOCK_Q>{q_ring.data()}.from_row(64 * (HEAD_DIM > 128 ? not_hoisted(group) : group));
     const Panels<BLOCK_K> keys = {k_ring.data()};
     const auto rows = [&](int step) {
       if constexpr (Q_REGS) {
