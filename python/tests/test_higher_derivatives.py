@@ -13,7 +13,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
-from sdpa_tune.torch import attention, patch, prepare_mask
+from sdpa_tune.torch import _tracing, attention, patch, prepare_mask
 from support import BF16, DEVICE, FP32, as_tuple, assert_same, normal, plain, small, stored_as
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:There is a performance drop")
@@ -162,6 +162,22 @@ def test_compiled_forward_mode() -> None:
     primals, tangents, _ = directions(small())
     compiled = torch.compile(lambda: jvp(attention, primals, tangents), backend="aot_eager", fullgraph=True)
     assert_same(compiled(), jvp(reference, primals, tangents))
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("call", [attention, F.scaled_dot_product_attention], ids=["ours", "patched"])
+def test_a_compiled_graph_that_enters_forward_mode(call, monkeypatch):
+    def tangent(call):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(call(forward_ad.make_dual(q, q.cos()), k, v)).tangent
+
+    monkeypatch.setattr(_tracing, "has_traced_forward_mode", False)
+    q, k, v = (it.detach() for it in small())
+    with patch():
+        # The graph's call then looks like a recent one.
+        call(q, k, v)
+        found = torch.compile(lambda: tangent(call), backend="eager", fullgraph=True)()
+    assert_same(found, tangent(reference))
 
 
 def test_dual_tensors() -> None:

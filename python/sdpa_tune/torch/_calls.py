@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sdpa_tune._native import first_match
+from sdpa_tune.torch import _tracing
 from sdpa_tune.torch._internals import is_guard_blind, tensor_guard
 from sdpa_tune.torch._options import Tensors
 
@@ -51,7 +52,8 @@ def recall(tensors: Tensors, settings: Hashable) -> Call | None:
     """The call that was noted for such tensors, if there is one. They may be anything that a user passed."""
     if is_guard_blind():
         return None
-    return first_match(_recent.get(settings, ()), tensors, LOW_BITS)
+    call: Call | None = first_match(_recent.get(settings, ()), tensors, LOW_BITS)
+    return None if _tracing.has_traced_forward_mode and call and _tracing.has_tangent(*tensors) else call
 
 
 def note(tensors: Tensors, settings: Hashable, call: Call) -> None:

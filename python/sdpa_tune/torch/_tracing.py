@@ -4,16 +4,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from sdpa_tune.torch._internals import (
-    constant_while_compiling,
-    has_unusual_dispatch,
-    holds_its_values,
-    is_forward_mode,
-)
-
-__all__ = ["PLAIN_TYPES", "constant_while_compiling", "has_tangent", "is_plain"]
+from sdpa_tune.torch._internals import TRACING_TYPES, has_unusual_dispatch, holds_its_values, is_forward_mode
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+# A captured graph enters forward mode behind the back of `is_forward_mode`. Looking for tangents takes
+# microseconds, so ordinary calls do that only once such a graph has been made.
+has_traced_forward_mode = False
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -23,13 +20,15 @@ def is_plain(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in PLAIN_TYPES or not holds_its_values(tensor)):
             return False
-    return True
+    return not (has_traced_forward_mode and has_tangent(*tensors))
 
 
 def has_tangent(*tensors: Tensor | None) -> bool:
     """Under `torch.func`, for the innermost transform that is still to see the call."""
-    # A graph that is being compiled enters forward mode behind the back of `is_forward_mode`.
-    if not is_forward_mode() and not has_unusual_dispatch():
+    global has_traced_forward_mode
+    if is_forward_mode():
+        has_traced_forward_mode |= any(isinstance(it, TRACING_TYPES) for it in tensors)
+    elif not has_traced_forward_mode and not has_unusual_dispatch():
         return False
     floats = (it for it in tensors if it is not None and it.is_floating_point() and not it.is_inference())
     return any(forward_ad.unpack_dual(it, level=0).tangent is not None for it in floats)
