@@ -3,6 +3,8 @@
 import copy
 import io
 import warnings
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pytest
@@ -14,8 +16,8 @@ from sdpa_tune.torch import stats
 from support import BF16, DEVICE, FP32, assert_same, plain, small
 
 transformers = pytest.importorskip("transformers")
-from sdpa_tune.transformers import register  # noqa: E402
-from tiny_models import pair  # noqa: E402
+from sdpa_tune.transformers import _masks, register  # noqa: E402
+from tiny_models import build, model_types, pair, tiny_config  # noqa: E402
 
 DECODER = {
     "vocab_size": 64,
@@ -150,6 +152,49 @@ def test_a_compiled_model(kind, padding):
     assert stats().served == 2
 
 
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("asked", ["attentions", "hidden_states"])
+def test_a_model_that_collects_outputs_in_one_graph(asked):
+    (tokens, _), (ours, eager) = batch(0), pair("gpt2")
+    options = {f"output_{asked}": True, "use_cache": False}
+    # The first call installs the hooks, which cannot be compiled.
+    ours(tokens, **options)
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    assert_same(*(model(tokens, **options)[asked] for model in (compiled, eager)))
+
+
+@pytest.mark.usefixtures("compiler")
+def test_weights_of_layers_that_are_compiled_alone():
+    (tokens, _), (ours, eager) = batch(0), pair("gpt2")
+    for block in ours.h:
+        block.compile(backend="eager")
+    assert_same(*(it(tokens, output_attentions=True, use_cache=False).attentions for it in (ours, eager)))
+
+
+@pytest.mark.usefixtures("compiler")
+def test_other_hooks_leave_a_compiled_layer_whole():
+    def unchanged(*arguments):
+        return None
+
+    (tokens, _), (ours, eager) = batch(0), pair("gpt2")
+    for block in ours.h:
+        block.attn.register_forward_hook(unchanged)
+        block.attn.register_forward_hook(partial(unchanged, 0))
+        block.compile(backend="eager", fullgraph=True)
+    assert_same(*(it(tokens, use_cache=False).last_hidden_state for it in (ours, eager)))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_checkpointed_passes_with_and_without_weights_share_a_backward(kind):
+    (tokens, _), found = batch(0), []
+    for model in pair(kind, attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0):
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+        outputs = [model(tokens, output_attentions=it, use_cache=False) for it in (False, True, False)]
+        sum(it.last_hidden_state.sin().mean() for it in outputs).backward()
+        found.append(model.get_input_embeddings().weight.grad)
+    assert_same(*found)
+
+
 @pytest.mark.filterwarnings("ignore:.*never calls")
 @pytest.mark.parametrize("padding", [0, 4])
 @pytest.mark.parametrize("kind", ["bloom", "splinter"])
@@ -281,3 +326,24 @@ def test_a_model_that_never_calls_us_says_so_once():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*never calls")
         models("llama")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("sam", "sdpa"), ("gpt_neo", "eager"), ("bloom", "eager"), ("minimax_m3_vl_text", "sdpa")],
+)
+def test_models_on_other_back_ends_are_left_alone(kind, name):
+    """Each of these is refused, warned of or changed on ours, and that has happened before it is built."""
+    with warnings.catch_warnings(), suppress(UnsupportedError):
+        warnings.simplefilter("ignore")
+        pair(kind)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*never calls")
+        model = build(getattr(transformers, model_types()[kind]), tiny_config(kind), name)
+    assert {it.config._attn_implementation for it in model.modules() if hasattr(it, "config")} == {name}
+
+
+def test_a_mask_is_made_from_positions_as_before_transformers_5_4(monkeypatch):
+    monkeypatch.setattr(_masks, "sdpa_mask", lambda **given: given.get("allow_is_causal_skip", True))
+    make = partial(_masks.make_mask, config=models("llama")[0].config, batch_size=2, kv_length=12)
+    assert [make(cache_position=torch.arange(it)) for it in (12, 5, 1)] == [True, False, True]

@@ -75,6 +75,10 @@ def without_guards(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
     return nullcontext()
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_hooks.values())
+
+
 # ---- Autograd
 
 
@@ -92,6 +96,17 @@ def with_direct_backward(function: Node) -> Node:
     """A node's own `apply` only chooses between `backward` and `vjp`, anew in each call."""
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return function
+
+
+def next_node_number() -> int:
+    """A thread numbers the nodes of its graphs in the order that it makes them."""
+    return _C._autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """None outside a backward pass."""
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def apply_in_operator(function: type[SingleLevelFunction], *arguments: Any) -> Any:

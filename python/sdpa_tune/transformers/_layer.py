@@ -64,7 +64,7 @@ def attend(
         mask = mask.float()
 
     weights = None
-    with_weights = is_collected(module) or bool(output_attentions) or caller_wants_weights(module)
+    with_weights = bool(output_attentions) or is_collected(module) or caller_wants_weights(module)
     sinks = sinks if s_aux is None else s_aux.view(-1, 1, 1)
     is_basic = softcap is None and sinks is None and not with_weights
     if (mask is not None or not is_basic) and is_context_parallel():

@@ -11,14 +11,16 @@ from sdpa_tune.transformers._conventions import goes_by_is_causal, has_plain_lay
 from sdpa_tune.transformers._loading import remedy
 
 
-def make_mask(batch_size: int, q_length: int, kv_length: int, **keywords: Any) -> Tensor | None:
+def make_mask(**keywords: Any) -> Tensor | None:
     """A plain tensor, which models and hooks may edit. None where it would only repeat `is_causal`."""
-    config = keywords.get("config")
+    config, kv_length = keywords.get("config"), keywords["kv_length"]
+    # Before transformers 5.4, the queries' positions are given in place of their number.
+    q_length = keywords["q_length"] if "q_length" in keywords else keywords["cache_position"].shape[0]
     make = sdpa_mask if takes_boolean_masks(type(config)) else eager_mask
     # Without a mask the queries must be the last keys, which those that start a static cache are not.
     if q_length != 1 and (q_length != kv_length or not _can_go_without(config)):
         keywords["allow_is_causal_skip"] = False
-    mask: Tensor | None = make(batch_size=batch_size, q_length=q_length, kv_length=kv_length, **keywords)
+    mask: Tensor | None = make(**keywords)
     return mask
 
 

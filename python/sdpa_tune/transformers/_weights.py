@@ -1,38 +1,57 @@
 """Calls that `scaled_dot_product_attention` cannot express: softcaps, sinks and returned weights."""
 
 import sys
+from collections import deque
+from types import FunctionType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from transformers.utils.output_capturing import _active_collector
 
 from sdpa_tune.torch import _checks, attention
+from sdpa_tune.torch._internals import forward_hooks, next_node_number, running_node_number
 from sdpa_tune.torch._stats import hand_over
 from sdpa_tune.transformers._conventions import takes_output_attentions
 from sdpa_tune.transformers._masks import biased, restricted
 
+try:
+    from transformers.utils.output_capturing import _active_collector
+except ImportError:  # Before transformers 5.2, layers are always told when weights are wanted.
+    _active_collector = None
+
 # Query, key, value, mask, dropout rate and `is_causal`.
 Arguments = tuple[Tensor, Tensor, Tensor, Tensor | None, float, bool]
 
-# The layers whose weights were collected in their last pass with gradients.
-_collected: WeakSet[Module] = WeakSet()
+# For each layer, the autograd nodes at which its weights began or ceased to be collected, latest first.
+_switches: WeakKeyDictionary[Module, deque[tuple[int, bool]]] = WeakKeyDictionary()
+_MAX_SWITCHES = 1024
 
 
 def is_collected(layer: Module) -> bool:
     """Whether the model's hooks wait for weights. Some models keep `output_attentions` from their layers."""
+    if _active_collector is None:
+        return False
     if torch.compiler.is_compiling():
-        return _has_weights(_active_collector.global_var or {})
+        # Unless the model's own call is in this graph, reading breaks it, as the layer's hook will anyway.
+        can_read = _active_collector.compiling or _has_capturing_hook(layer)
+        return can_read and _has_weights(_active_collector.get())
     outputs = _active_collector.get()
     if outputs is None:
         # A checkpointed layer runs again after its model has returned, and must save the same tensors.
-        return layer in _collected
+        node = running_node_number()
+        return node is not None and _was_collected(layer, node)
     collected = _has_weights(outputs)
-    if (collected or _collected) and torch.is_grad_enabled():
-        (_collected.add if collected else _collected.discard)(layer)
+    if (collected or _switches) and torch.is_grad_enabled():
+        node = next_node_number()
+        if collected != _was_collected(layer, node):
+            _switches.setdefault(layer, deque(maxlen=_MAX_SWITCHES)).appendleft((node, collected))
     return collected
+
+
+def _was_collected(layer: Module, node: int) -> bool:
+    return next((collected for first, collected in _switches.get(layer, ()) if first <= node), False)
 
 
 def caller_wants_weights(layer: Module) -> bool:
@@ -42,8 +61,13 @@ def caller_wants_weights(layer: Module) -> bool:
     return bool(sys._getframe(2).f_locals.get("output_attentions"))
 
 
-def _has_weights(outputs: dict[str, Any]) -> bool:
-    return bool(outputs) and any(name.endswith("attentions") for name in outputs)
+def _has_capturing_hook(layer: Module) -> bool:
+    hooks = (it for it in forward_hooks(layer) if isinstance(it, FunctionType))
+    return any(it.__name__ == "output_capturing_hook" for it in hooks)
+
+
+def _has_weights(outputs: dict[str, Any] | None) -> bool:
+    return outputs is not None and any(name.endswith("attentions") for name in outputs)
 
 
 def attend_with_extras(
