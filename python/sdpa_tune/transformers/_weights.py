@@ -18,7 +18,7 @@ from sdpa_tune.transformers._masks import biased, restricted
 
 try:
     from transformers.utils.output_capturing import _active_collector
-except ImportError:  # Before transformers 5.2, layers are always told when weights are wanted.
+except ImportError:  # It came with transformers 5.2.
     _active_collector = None
 
 # Query, key, value, mask, dropout rate and `is_causal`.
