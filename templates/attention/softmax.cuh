@@ -33,9 +33,11 @@ struct Softmax {
   }
 
   // Raises each top that these scores pass by more than `headroom`, and readies them for the exponential.
-  // Returns whether the output must shrink by `shrink`.
+  // Returns whether the output must shrink by `shrink`. If it `traps`, a row with no top is not unsettled,
+  // but gets an offset that overflows any weight. That needs a gain below ln 2.
   template <int N>
-  DEV bool observe(float (&s)[N], float& gain, float (&shrink)[2], float headroom = HEADROOM) {
+  DEV bool observe(float (&s)[N], float& gain, float (&shrink)[2], float headroom = HEADROOM,
+                   bool traps = false) {
     float most[2] = {fmaxf(s[0], s[1]), fmaxf(s[2], s[3])};
 #pragma unroll
     for (int i = 4; i < N; ++i) most[half_of(i)] = fmaxf(most[half_of(i)], s[i]);
@@ -52,7 +54,8 @@ struct Softmax {
       top[half] = raised;
       offset[half] = SAME<Element, F32> ? -reference(half) : reference(half) * -LOG2_E;
       unfolded |= !SAME<Element, F32> && !folds(reference(half));
-      missing |= raised == minus_infinity();
+      if (traps && raised == minus_infinity()) offset[half] = 0x1.fffffep127f;
+      missing |= !traps && raised == minus_infinity();
     }
     unsettled = any_lane(missing || unfolded);
     if (!SAME<Element, F32> && any_lane(unfolded)) subtract_tops(s, gain);

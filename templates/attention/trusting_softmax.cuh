@@ -35,7 +35,9 @@ struct TrustingSoftmax : Softmax {
     // Going this way with dropout spares the usual path the sums of the kept weights.
     if (unsettled || DROPOUT || passes(sums, SUM_LIMIT)) {
       float shrink[2];
-      if (observe(s, gain, shrink, HEADROOM)) {
+      // A mask may hide block after block from a row, as those of an earlier document.
+      const bool traps = MASKED && SAME<Mask, Bool> && gain < 0.69f;
+      if (observe(s, gain, shrink, HEADROOM, traps)) {
         scale_rows(o, shrink);
         surplus = pack_pair<Bf16>(surplus_of(0) * shrink[0], surplus_of(1) * shrink[1]);
       }

@@ -32,7 +32,7 @@ constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 
 // The softmax is quickest if the first block has a row's highest scores, and trained models give those to
 // the first keys. But a bias or a window favours the last, and beside a high top fp16 loses small weights.
-constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && !MASKED && !BOUNDED_BEFORE;
+constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && SAME<Mask, Bool> && !BOUNDED_BEFORE;
 // Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
 constexpr bool SITS_OUT = !MASKED && (GROUPS > 2 || GROUPS == 2 && BOUNDED_AFTER);
 

@@ -5,7 +5,7 @@ use crate::{
     problem::{
         Causal::BottomRight,
         DType::{Bf16, Bool, F8E4M3, F8E5M2, F16, F32},
-        Operand::{K, Q, V},
+        Operand::{K, Mask, Q, V},
     },
     verify::case::Storage,
 };
@@ -50,12 +50,16 @@ pub fn extremes(shape: Shape) -> Vec<Case> {
         causal("softcap_causal").change(|it| it.softcap(30.0)),
         shape.case("softcap_with_negative_scale").change(|it| it.softcap(2.0).scale(-0.3)),
     ];
+    let only_first = |[.., column]: [u32; 4], _| if column == 0 { 1024.0 } else { 0.0 };
     for dtype in [Bf16, F32] {
         let case = |name| shape.case_of(&format!("{dtype}_{name}"), dtype, 64);
         cases.push(case("all_133120").filled(Q, |_, _| 133_120.0).filled(K, |_, _| 133_120.0));
-        let only_first = |[.., column]: [u32; 4], _| if column == 0 { 1024.0 } else { 0.0 };
         cases.push(case("below_minus_2e5").filled(Q, first_column(-1600.0)).filled(K, only_first));
     }
+    // Odd rows see nothing of the first and last blocks, and then only such scores.
+    let middle = |[.., query, key]: [u32; 4], _| f32::from(query % 2 == 0 || (130..190).contains(&key));
+    let masked = shape.case("below_minus_2e5_after_hidden_blocks").change(|it| it.mask(Bool));
+    cases.push(masked.filled(Q, first_column(-1600.0)).filled(K, only_first).filled(Mask, middle));
     cases
 }
 
