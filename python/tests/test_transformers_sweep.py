@@ -56,8 +56,9 @@ def flattened(name, value):
             yield from flattened(f"{name}.{key}", it)
 
 
-def expected_results(model, cases):
+def expected_results(build, cases):
     """By part and case. The towers of a multimodal model, which text does not reach, also run alone."""
+    model = build()
     towers = [
         path
         for path, it in model.named_modules()
@@ -66,8 +67,9 @@ def expected_results(model, cases):
         and not hasattr(it.config, "vocab_size")
     ]
     expected = those_that_run(model, product(["", *towers], cases))
-    # On the CPU first, as an index out of range would leave a GPU unusable.
-    return expected if DEVICE == "cpu" else those_that_run(model.to(DEVICE), expected)
+    # On the CPU first, as an index out of range would leave a GPU unusable. Then on a new model, as a run
+    # changes some.
+    return expected if DEVICE == "cpu" else those_that_run(build().to(DEVICE), expected)
 
 
 def those_that_run(model, runs):
@@ -92,7 +94,7 @@ def compare(kind):
     try:
         model_class, config = getattr(transformers, TYPES[kind]), tiny_models.tiny_config(kind)
         judge, cases = ("sdpa", CASES[:2]) if kind.startswith(BROKEN_EAGER) else ("eager", CASES)
-        expected = expected_results(tiny_models.build(model_class, config, judge), cases)
+        expected = expected_results(lambda: tiny_models.build(model_class, config, judge), cases)
     except Exception as error:
         return f"cannot be built or run tiny: {type(error).__name__}: {' '.join(str(error).split())[:150]}"
     with warnings.catch_warnings(record=True) as said:
