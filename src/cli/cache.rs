@@ -81,7 +81,7 @@ impl Fill {
             Invalid,
             "there is nothing to compile; give --suite, a problem or --verify"
         );
-        let (user, mut programs) = (options.database()?, Vec::new());
+        let (user, mut programs) = (options.database_so_far()?, Vec::new());
         // Each GPU of an architecture may pick other kernels.
         let names: BTreeSet<_> =
             gpu.possible_names(&user)?.into_iter().map(Some).chain([gpu.name(&user)?]).collect();

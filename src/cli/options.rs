@@ -80,9 +80,24 @@ impl Options {
         Database::of_user(self.db.as_deref())
     }
 
+    /// A file that `SDPA_TUNE_DB` names may still await its first tuning.
+    pub fn database_so_far(&self) -> Result<Database> {
+        if self.names_database() { self.database() } else { self.database_or_empty() }
+    }
+
+    pub fn database_or_empty(&self) -> Result<Database> {
+        match (self.database(), self.database_path()) {
+            (Err(cause), Ok(path)) if files::is_absent(&path) => {
+                tracing::warn!("going on without your tuning: {cause}");
+                Ok(Database::default())
+            }
+            (user, _) => user,
+        }
+    }
+
     /// Chooses as a program with this environment would.
     pub fn dispatcher(&self, gpu: &Gpu) -> Result<Dispatcher> {
-        dispatcher(gpu, &self.database()?)
+        dispatcher(gpu, &self.database_so_far()?)
     }
 }
 

@@ -56,7 +56,8 @@ pub fn run(options: &Options, Arguments { grid }: &Arguments) -> Result<()> {
     let masked = masked_job(grid)?;
     let Crew { workers, toolchain, machine } =
         Crew::gather(options, Size::One)?.map_err(options::gpu_needed)?;
-    let dispatcher = options::dispatcher_for(machine.target(), Some(&machine.gpu), &options.database()?)?;
+    let dispatcher =
+        options::dispatcher_for(machine.target(), Some(&machine.gpu), &options.database_so_far()?)?;
     let (workload, is_masked) =
         (masked.workload, masked.own_mask.is_some() || !masked.workload.mask.is_none());
 

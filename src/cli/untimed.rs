@@ -16,7 +16,6 @@ use super::{
 use crate::{
     db::Database,
     error::{Error, Result},
-    files,
     plan::{Constant, Kernel},
     tune::Built,
     workload::Workload,
@@ -93,14 +92,7 @@ pub fn run(
 
 fn dispatched(options: &Options, gpu: &Gpu, workloads: Vec<Workload>) -> Result<Vec<Pick>> {
     // With the GPU this command would have created the database, so it need not exist.
-    let user = match (options.database(), options.database_path()) {
-        (Err(cause), Ok(path)) if files::is_absent(&path) => {
-            tracing::warn!("going on without your tuning: {cause}");
-            Database::default()
-        }
-        (user, _) => user?,
-    };
-    let dispatcher = options::dispatcher(gpu, &user)?;
+    let dispatcher = options::dispatcher(gpu, &options.database_or_empty()?)?;
     workloads.into_iter().map(|workload| Pick::of_dispatch(workload, &dispatcher)).collect()
 }
 

@@ -95,13 +95,17 @@ impl Comments {
             blocks.map(|it| it.text.as_str()).collect()
         };
         for (number, line) in code.lines().enumerate() {
-            *out += &at(key_of(line), Place::Above);
+            // The header has no key, and neither have the further lines of a string.
+            let own = |place| {
+                if number == 0 || !key_of(line).is_empty() { at(key_of(line), place) } else { String::new() }
+            };
+            *out += &own(Place::Above);
             let is_stray =
                 |it: &&Block| it.place != Place::Below && code.lines().all(|line| *key_of(line) != *it.key);
             for stray in self.0.iter().filter(|_| number == 0).filter(is_stray) {
                 out.extend([stray.text.trim(), "\n"]);
             }
-            out.extend([line, &at(key_of(line), Place::Beside), "\n"]);
+            out.extend([line, &own(Place::Beside), "\n"]);
         }
         *out += &at("", Place::Below);
     }

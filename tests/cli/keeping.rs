@@ -21,17 +21,18 @@ impl Sandbox {
 }
 
 #[test]
-fn a_mistyped_database_stops_every_command_that_only_reads_it() {
+fn a_mistyped_database_stops_what_would_publish_without_it() {
     let sandbox = Sandbox::faked();
     let mistyped = |line: &str| finish(sandbox.on_fakes(line).env("SDPA_TUNE_DB", "mien.toml"));
-    for command in ["bundle", "explain", "emit", "cache fill"] {
-        mistyped(&format!("{command} {PROBLEM}")).refused("SDPA_TUNE_DB is mien.toml: No such file");
-    }
+    mistyped(&format!("bundle {PROBLEM}")).refused("SDPA_TUNE_DB is mien.toml: No such file");
     mistyped("report").refused("SDPA_TUNE_DB is mien.toml");
     assert!(!sandbox.path("out").exists());
     assert_eq!(finding(&mistyped("doctor --json"), "database")["ok"], false);
 
-    assert!(mistyped(PROBLEM).succeeded().notes.contains("going on without your tuning"));
+    for command in ["explain", "emit", "cache fill", ""] {
+        let notes = mistyped(&format!("{command} {PROBLEM}")).succeeded().notes;
+        assert_eq!(notes.matches("going on without your tuning").count(), 1, "{command}: {notes}");
+    }
     sandbox.write_record("mine.toml", "H100", workload(), &other_config());
     mistyped(&format!("explain {PROBLEM} --db mine.toml")).succeeded();
     mistyped("merge mine.toml").succeeded();
@@ -120,13 +121,17 @@ fn a_winner_in_a_bundle_outlives_that_of_another_gpu_and_a_shipped_one() {
             .run_on_fakes(&format!("bundle --gpu H100 --suite shape.toml --out all {database}"))
             .succeeded();
     }
-    let bundle = Bundle::read(&sandbox.path("all")).unwrap();
-    for (record, config) in records.iter().zip(&configs) {
-        let program = kernels::program(&problem, config, &target()).unwrap();
-        assert!(
-            bundle.database().contains(record) && program.launches().all(|it| bundle.has(it)),
-            "{config}"
-        );
+    for packing in ["--db one --out added", "--db two --upgrade added"] {
+        sandbox.run_on_fakes(&format!("bundle --gpu H100 --suite shape.toml {packing}")).succeeded();
+    }
+    for file in ["all", "added"] {
+        let bundle = Bundle::read(&sandbox.path(file)).unwrap();
+        for (record, config) in records.iter().zip(&configs) {
+            let program = kernels::program(&problem, config, &target()).unwrap();
+            let is_listed = bundle.shapes().iter().any(|it| it.config().is_ok_and(|it| it == *config));
+            assert!(is_listed && bundle.database().contains(record), "{file}: {config}");
+            assert!(program.launches().all(|it| bundle.has(it)), "{file}: {config}");
+        }
     }
 }
 

@@ -36,7 +36,10 @@ impl Sandbox {
         let doctor = finish(&mut sandbox.isolate(sandbox.command("doctor --json"), ""));
         let found = finding(&doctor, "NVRTC");
         if found["ok"] == true {
-            eprintln!("skipped, as nothing is fetched beside {}", found["detail"]);
+            // The harness would swallow `eprintln`, and cannot mark a running test as ignored.
+            let test = std::thread::current().name().unwrap_or_default().to_owned();
+            let note = format!("SKIPPED {test}, as nothing is fetched beside {}\n", found["detail"]);
+            std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes()).unwrap();
             return None;
         }
         Some(sandbox)

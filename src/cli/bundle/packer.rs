@@ -205,11 +205,22 @@ impl<'a> Packer<'a> {
     /// The bundle, with every kernel of every shape.
     pub fn finish(mut self, toolchain: Toolchain<'_>) -> Result<Bundle> {
         self.add_forwards()?;
-        let added: HashSet<_> = self.shapes.iter().map(key).collect();
         let mut bundle = self.bundle;
-        bundle.shapes_mut().retain(|shape| !added.contains(&key(shape)));
-        bundle.shapes_mut().extend(self.shapes);
         self.records.records().for_each(|record| bundle.database_mut().insert(record.clone()));
+        // A shape stays beside its replacement while it is the winner of another kind of GPU.
+        let won = |record: &Record| {
+            let (problem, config) = record.checked().ok()?;
+            Some((record.measured_on.arch, call::spell(&problem), config))
+        };
+        let served = |shape: &Shape| Some((shape.arch, shape.call.clone(), shape.config().ok()?));
+        let mut winners: HashSet<_> = bundle.database().records().filter_map(won).collect();
+        for replacement in self.shapes.iter().filter_map(served) {
+            winners.remove(&replacement);
+        }
+        let added: HashSet<_> = self.shapes.iter().map(key).collect();
+        let is_winner = |shape: &Shape| served(shape).is_some_and(|it| winners.contains(&it));
+        bundle.shapes_mut().retain(|shape| !added.contains(&key(shape)) || is_winner(shape));
+        bundle.shapes_mut().extend(self.shapes);
 
         let (mut lacking, mut kernels) = (Vec::new(), HashSet::new());
         for shape in bundle.shapes() {
