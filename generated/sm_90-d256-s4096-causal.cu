@@ -780,9 +780,11 @@ struct Softmax {
   }
 
   // Raises each top that these scores pass by more than `headroom`, and readies them for the exponential.
-  // Returns whether the output must shrink by `shrink`.
+  // Returns whether the output must shrink by `shrink`. If it `traps`, a row with no top is not unsettled,
+  // but gets an offset that overflows any weight. That needs a gain below ln 2.
   template <int N>
-  DEV bool observe(float (&s)[N], float& gain, float (&shrink)[2], float headroom = HEADROOM) {
+  DEV bool observe(float (&s)[N], float& gain, float (&shrink)[2], float headroom = HEADROOM,
+                   bool traps = false) {
     float most[2] = {fmaxf(s[0], s[1]), fmaxf(s[2], s[3])};
 #pragma unroll
     for (int i = 4; i < N; ++i) most[half_of(i)] = fmaxf(most[half_of(i)], s[i]);
@@ -799,7 +801,8 @@ struct Softmax {
       top[half] = raised;
       offset[half] = SAME<Element, F32> ? -reference(half) : reference(half) * -LOG2_E;
       unfolded |= !SAME<Element, F32> && !folds(reference(half));
-      missing |= raised == minus_infinity();
+      if (traps && raised == minus_infinity()) offset[half] = 0x1.fffffep127f;
+      missing |= !traps && raised == minus_infinity();
     }
     unsettled = any_lane(missing || unfolded);
     if (!SAME<Element, F32> && any_lane(unfolded)) subtract_tops(s, gain);
@@ -1010,7 +1013,9 @@ struct TrustingSoftmax : Softmax {
     // Going this way with dropout spares the usual path the sums of the kept weights.
     if (unsettled || DROPOUT || passes(sums, SUM_LIMIT)) {
       float shrink[2];
-      if (observe(s, gain, shrink, HEADROOM)) {
+      // A mask may hide block after block from a row, as those of an earlier document.
+      const bool traps = MASKED && SAME<Mask, Bool> && gain < 0.69f;
+      if (observe(s, gain, shrink, HEADROOM, traps)) {
         scale_rows(o, shrink);
         surplus = pack_pair<Bf16>(surplus_of(0) * shrink[0], surplus_of(1) * shrink[1]);
       }
@@ -1199,7 +1204,7 @@ constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 
 // The softmax is quickest if the first block has a row's highest scores, and trained models give those to
 // the first keys. But a bias or a window favours the last, and beside a high top fp16 loses small weights.
-constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && !MASKED && !BOUNDED_BEFORE;
+constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && SAME<Mask, Bool> && !BOUNDED_BEFORE;
 // Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
 constexpr bool SITS_OUT = !MASKED && (GROUPS > 2 || GROUPS == 2 && BOUNDED_AFTER);
 
@@ -1376,8 +1381,8 @@ class Consumer {
   Block block;
   Interval unmasked;  // the keys that all of this warp's rows see
   float gain, normaliser[2];
-  // In a register: read anew after each wait, it would hold up the exponentials.
-  const float scale_gain = BIAS_SHARED ? p.gain : uniform(p.gain);
+  // In a register where one is free: read anew after each wait, it would hold up the exponentials.
+  const float scale_gain = BIAS_SHARED || HEAD_DIM_V > 128 ? p.gain : uniform(p.gain);
 
   // ---- One tile, from its first scores to its last weights.
 
@@ -1521,7 +1526,9 @@ class Consumer {
       mask.fetch(p, need_of(job), rows_of(job.tile), block.start());
     }
     take_turn();
-    const auto queries = Panels<BLOCK_Q>{q_ring.data()}.from_row(64 * group);
+    // A wide Q's descriptors would not all fit the registers.
+    const auto queries =
+        Panels<BLOCK_Q>{q_ring.data()}.from_row(64 * (HEAD_DIM > 128 ? not_hoisted(group) : group));
     const Panels<BLOCK_K> keys = {k_ring.data()};
     const auto rows = [&](int step) {
       if constexpr (Q_REGS) {
