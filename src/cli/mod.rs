@@ -18,6 +18,7 @@ mod report;
 mod shard;
 mod suite;
 mod tune;
+mod tune_arguments;
 mod tuned;
 mod untimed;
 mod verify;
@@ -47,7 +48,7 @@ struct CommandLine {
     #[command(flatten)]
     options: Options,
     #[command(flatten)]
-    tune: tune::Arguments,
+    tune: tune_arguments::Arguments,
 }
 
 #[derive(Debug, Subcommand)]
@@ -109,7 +110,7 @@ fn exit_status(result: Result<()>) -> u8 {
 
 fn run(CommandLine { command, options, tune }: CommandLine) -> Result<()> {
     ensure!(
-        command.is_none() || tune == tune::Arguments::default(),
+        command.is_none() || tune == tune_arguments::Arguments::default(),
         Invalid,
         "flags before a command are for tuning alone; put them after the command"
     );

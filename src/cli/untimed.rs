@@ -11,7 +11,7 @@ use super::{
     output,
     shard::Shard,
     suite,
-    tune::Arguments,
+    tune_arguments::Arguments,
 };
 use crate::{
     db::Database,

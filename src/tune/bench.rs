@@ -3,11 +3,12 @@
 use std::{sync::Arc, thread, time::Duration};
 
 use super::{
+    channel::GpuFacts,
     inspect::Inspector,
     job::Prepared,
     outcome::{Cause, Rejection},
     race::ROUND_US,
-    serve::{Admitted, Code, GpuFacts, Rig},
+    serve::{Admitted, Code, Rig},
 };
 use crate::{
     arch::Target,

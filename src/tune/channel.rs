@@ -10,8 +10,14 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::serve::GpuFacts;
-use crate::{files::as_text, kernels::Config, problem::DType, render::templates_hash, workload::Workload};
+use crate::{
+    arch::{Arch, Target},
+    files::as_text,
+    kernels::Config,
+    problem::DType,
+    render::templates_hash,
+    workload::Workload,
+};
 
 /// Makes a process a worker, and holds its GPU's ordinal.
 pub const WORKER_VARIABLE: &str = "SDPA_TUNE_WORKER";
@@ -25,6 +31,25 @@ pub struct Hello {
     pub gpu: Result<GpuFacts, String>,
     /// Whether a GPU that we may serve is there, and did not open.
     pub is_broken: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuFacts {
+    pub name: String,
+    #[serde(with = "as_text")]
+    pub arch: Arch,
+    pub sm_count: u32,
+    /// As `nvidia-smi` spells it.
+    pub uuid: String,
+    pub total_bytes: u64,
+    /// Before the worker has allocated anything.
+    pub free_bytes: u64,
+}
+
+impl GpuFacts {
+    pub fn target(&self) -> Target {
+        Target { arch: self.arch, sm_count: self.sm_count }
+    }
 }
 
 /// Both sides plan every call for themselves, so they must be of one build.

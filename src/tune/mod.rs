@@ -24,12 +24,13 @@ mod worker;
 
 pub use bench::GpuRig;
 pub use build::{Builder, Built, Toolchain};
+pub use channel::GpuFacts;
 pub use inspect::SOURCE as INSPECTOR_SOURCE;
 pub use job::Job;
 pub use outcome::{Candidate, Cause, Outcome, Rejection};
 pub use run::run;
 pub use schedule::{Budget, Limits};
-pub use serve::{GpuFacts, is_worker, serve};
+pub use serve::{is_worker, serve};
 pub use skipped::share_of_cells_skipped;
 pub use worker::Worker;
 #[cfg(feature = "internals")]

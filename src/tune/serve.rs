@@ -12,15 +12,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    channel::{self, Hello, MaskLayout, Request, WORKER_VARIABLE},
+    channel::{self, GpuFacts, Hello, MaskLayout, Request, WORKER_VARIABLE},
     inspect::Inspected,
     job::{Job, Prepared},
     outcome::{Cause, Rejection},
 };
 use crate::{
-    arch::{Arch, Target},
     error::{ErrorKind, Result, ensure, error},
-    files::as_text,
     kernels::{self, Config},
     plan::Program,
     problem::Layout,
@@ -43,25 +41,6 @@ pub trait Rig: Sized {
 
     /// Runs one round of each of these entrants, back to back, and gives each one's microseconds a call.
     fn lap(&mut self, order: &[usize]) -> Result<Vec<f64>>;
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct GpuFacts {
-    pub name: String,
-    #[serde(with = "as_text")]
-    pub arch: Arch,
-    pub sm_count: u32,
-    /// As `nvidia-smi` spells it.
-    pub uuid: String,
-    pub total_bytes: u64,
-    /// Before the worker has allocated anything.
-    pub free_bytes: u64,
-}
-
-impl GpuFacts {
-    pub fn target(&self) -> Target {
-        Target { arch: self.arch, sm_count: self.sm_count }
-    }
 }
 
 /// A program, ready to load.

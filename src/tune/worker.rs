@@ -15,10 +15,9 @@ use std::{
 use serde::de::DeserializeOwned;
 
 use super::{
-    channel::{self, Hello, MaskLayout, Request, WORKER_VARIABLE},
+    channel::{self, GpuFacts, Hello, MaskLayout, Request, WORKER_VARIABLE},
     job::Job,
     outcome::{Cause, Rejection},
-    serve::GpuFacts,
 };
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 

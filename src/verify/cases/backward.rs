@@ -1,6 +1,10 @@
 //! Gradients: those forward cases that are worth their kernels, and what only a backward call has.
 
-use super::{BACKWARD, Case, Group, Shape, dominance, huge, layout, masks, random, scores, weights};
+use super::{
+    BACKWARD, Case, Group, Shape, dominance, huge, layout,
+    masks::{self, trained},
+    random, scores, weights,
+};
 use crate::{
     problem::{
         Causal::{BottomRight, TopLeft},
@@ -122,13 +126,6 @@ fn sizes() -> Vec<Case> {
         banded("band_of_8", 0.0),
         banded("band_of_8_with_dropout", 0.1),
     ])
-}
-
-/// The mask is broadcast along `axes`, and its gradient is summed over them.
-pub fn trained(case: Case, axes: &[usize]) -> Case {
-    let Some(mask) = case.problem().ok().and_then(|it| it.mask) else { return case };
-    let shape = std::array::from_fn(|axis| if axes.contains(&axis) { 1 } else { mask.sizes[axis] as usize });
-    case.change(|it| it.mask_grad(shape)).stored(&[Mask], Storage::broadcast(axes))
 }
 
 fn mask_gradients() -> Vec<Case> {

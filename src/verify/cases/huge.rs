@@ -1,6 +1,6 @@
 //! Counts past a grid's limits and offsets past 32 bits.
 
-use super::{BACKWARD, Case, DECODING, RAGGED, Shape, backward::trained};
+use super::{BACKWARD, Case, DECODING, RAGGED, Shape, masks::trained};
 use crate::problem::{
     Causal,
     DType::{Bf16, Bool},

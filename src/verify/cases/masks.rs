@@ -11,6 +11,13 @@ use crate::{
     verify::{case::Storage, tensor::lowest},
 };
 
+/// The mask is broadcast along `axes`, and its gradient is summed over them.
+pub fn trained(case: Case, axes: &[usize]) -> Case {
+    let Some(mask) = case.problem().ok().and_then(|it| it.mask) else { return case };
+    let shape = std::array::from_fn(|axis| if axes.contains(&axis) { 1 } else { mask.sizes[axis] as usize });
+    case.change(|it| it.mask_grad(shape)).stored(&[Mask], Storage::broadcast(axes))
+}
+
 pub fn rules(shape: Shape) -> Vec<Case> {
     let keys = shape.len_k as i32;
     let causal = |name, corner| shape.case(name).change(|it| it.causal(corner));

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::{BACKWARD, Case, backward::trained};
+use super::{BACKWARD, Case, masks::trained};
 use crate::{
     problem::{Causal, DType, Operand, Problem},
     verify::case::Storage,
