@@ -78,10 +78,11 @@ impl Output {
         let mut accuracy = Accuracy { error: 0.0, tolerance: self.tolerance };
         let (mut wrong_rows, mut worst) = (Vec::new(), (0.0, String::new()));
         for ((&[batch, head, row], numbers), found) in self.reference.iter().zip(rows) {
+            let allowance = self.allowance([batch, head, row], numbers);
             for (column, (found, &Number { exact, has_terms, .. })) in
                 found.into_iter().zip(numbers).enumerate()
             {
-                let allowed = if has_terms { self.allowance([batch, head, row], exact) } else { 0.0 };
+                let allowed = if has_terms { allowance(exact) } else { 0.0 };
                 let error = match (found.is_nan(), exact.is_nan()) {
                     (true, true) => 0.0,
                     (false, false) => (f64::from(found) - exact).abs(),
@@ -108,13 +109,17 @@ impl Output {
         }
     }
 
-    /// A dominated row is rounded rightly, but for what the other keys add.
-    fn allowance(&self, row: Row, exact: f64) -> f64 {
-        let Some(others) = self.dominated.get(&row) else { return self.tolerance };
-        let dtype = self.layout.dtype;
+    /// The error that an element of a row may have, from its exact value. A dominated row is rounded rightly,
+    /// but for what the other keys add.
+    fn allowance(&self, row: Row, numbers: &[Number]) -> impl Fn(f64) -> f64 {
+        let (dtype, tolerance) = (self.layout.dtype, self.tolerance);
         let smallest = if dtype == DType::F16 { 6e-8 } else { 0.0 };
-        let largest = self.reference[&row].iter().fold(1.0, |most: f64, it| most.max(it.exact.abs()));
-        (rounded(dtype, exact) - exact).abs() + 1e-6 * exact.abs() + smallest + others * largest
+        let largest = || numbers.iter().fold(1.0, |most: f64, it| most.max(it.exact.abs()));
+        let of_others = self.dominated.get(&row).map(|others| others * largest());
+        move |exact| match of_others {
+            Some(added) => (rounded(dtype, exact) - exact).abs() + 1e-6 * exact.abs() + smallest + added,
+            None => tolerance,
+        }
     }
 
     /// Checks that two spans differ by no more than either may differ from the reference, and that most of
