@@ -1,4 +1,4 @@
-//! Cubins on disk, named by a hash of all that went into them.
+//! Cubins on disk, named by a hash of the kernel's id and the compiler's fingerprint.
 //!
 //! An entry is a checksum, the length of the compiler's log, the log and the cubin.
 
@@ -19,6 +19,7 @@ use crate::{
     cuda::{Compiler, Cubin},
     error::{Result, error},
     files,
+    identity::KernelId,
     plan::Launch,
     render::render,
 };
@@ -61,11 +62,13 @@ impl Cache {
 
     /// The launch's kernel, compiled if it has to be.
     pub fn cubin(&self, compiler: &Compiler, launch: &Launch) -> Result<Cubin> {
-        self.compile(compiler, &render(launch)?, launch.kernel.arch)
+        let (id, arch) = (KernelId::of(launch)?, launch.kernel.arch);
+        self.get_or_build(&compiler.fingerprint(arch), id, || compiler.compile(&render(launch)?, arch))
     }
 
     pub fn compile(&self, compiler: &Compiler, source: &str, arch: Arch) -> Result<Cubin> {
-        self.get_or_build(&compiler.fingerprint(arch), source, || compiler.compile(source, arch))
+        let id = KernelId::of_source(source, arch);
+        self.get_or_build(&compiler.fingerprint(arch), id, || compiler.compile(source, arch))
     }
 
     /// Where entries are stored, unless that is not possible.
@@ -138,10 +141,10 @@ impl Cache {
     fn get_or_build(
         &self,
         fingerprint: &str,
-        source: &str,
+        id: KernelId,
         build: impl FnOnce() -> Result<Cubin>,
     ) -> Result<Cubin> {
-        let key = blake3::keyed_hash(blake3::hash(fingerprint.as_bytes()).as_bytes(), source.as_bytes());
+        let key = blake3::hash(format!("{id} {fingerprint}").as_bytes());
         if let Some(cubin) = self.unwritten().get(&key) {
             return Ok(cubin.clone());
         }
@@ -226,7 +229,7 @@ mod tests {
     /// Whether asking for this source built it.
     fn builds(cache: &Cache, fingerprint: &str, source: &str) -> bool {
         let (cubin, mut built) = (Cubin::new(source.into(), "Used 7 registers".to_owned()), false);
-        let got = cache.get_or_build(fingerprint, source, || {
+        let got = cache.get_or_build(fingerprint, KernelId::of_source(source, Arch::SM_90), || {
             built = true;
             Ok(cubin.clone())
         });

@@ -38,6 +38,7 @@ mod cuda;
 mod db;
 mod error;
 mod files;
+mod identity;
 mod kernels;
 mod plan;
 mod problem;
@@ -81,6 +82,7 @@ pub mod internals {
     expose!(cuda);
     expose!(db);
     expose!(files);
+    expose!(identity);
     expose!(kernels);
     expose!(plan);
     expose!(problem);

@@ -22,18 +22,6 @@ pub fn templates() -> Vec<(&'static str, &'static str)> {
     found
 }
 
-/// Changes whenever any template does.
-pub fn templates_hash() -> &'static str {
-    static HASH: LazyLock<String> = LazyLock::new(|| {
-        let mut hasher = blake3::Hasher::new();
-        for (name, text) in templates() {
-            hasher.update(name.as_bytes()).update(&[0]).update(text.as_bytes()).update(&[0]);
-        }
-        hasher.finalize().to_hex()[..16].to_owned()
-    });
-    &HASH
-}
-
 /// The CUDA source of the launch's kernel.
 pub fn render(launch: &Launch) -> Result<String> {
     static RENDERER: LazyLock<Result<Renderer>> = LazyLock::new(|| Renderer::new(templates()));

@@ -69,7 +69,7 @@ fn bundle_of(device: &Device, records: &[Record]) -> Result<Bundle, Failed> {
     for record in records {
         let (problem, config) = record.checked()?;
         for launch in kernels::program(&problem, &config, &device.target())?.launches() {
-            bundle.add(launch, &Cache::new(None).cubin(compiler, launch)?.bytes, compiler.version());
+            bundle.add(launch, &Cache::new(None).cubin(compiler, launch)?.bytes, compiler.version())?;
         }
     }
     Ok(bundle)

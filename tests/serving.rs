@@ -54,7 +54,7 @@ fn enlarge(path: &Path) -> Outcome {
     for number in 0..LARGE {
         let mut copy = Launch::clone(launch);
         copy.kernel.constants.push(("COPY", number.into()));
-        bundle.add(&copy, &[&cubin[..], &number.to_le_bytes()].concat(), "13.0");
+        bundle.add(&copy, &[&cubin[..], &number.to_le_bytes()].concat(), "13.0")?;
     }
     Ok(bundle.write(path)?)
 }

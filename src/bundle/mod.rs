@@ -5,6 +5,7 @@
 
 mod archive;
 pub mod call;
+mod format_1;
 mod listing;
 #[cfg(test)]
 mod tests;
@@ -17,8 +18,9 @@ use std::{
 };
 
 use archive::{MAGIC, Stored};
-pub use listing::{Identity, Interface, Listing, Shape};
-use serde::{Deserialize, Serialize};
+use foldhash::HashMap;
+pub use listing::{Listing, PackedShape, spell_constants};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     arch::Arch,
@@ -26,12 +28,13 @@ use crate::{
     db::{self, Database},
     error::{Error, Result, ensure, error},
     files,
+    identity::KernelId,
     kernels::Config,
-    plan::Launch,
+    plan::{Kernel, Launch},
     problem::Problem,
 };
 
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 pub const MAX_BYTES: u64 = 512 << 20;
 pub const MAX_UNPACKED_BYTES: u64 = 2 << 30;
 pub const MAX_ENTRY_BYTES: u64 = db::MAX_BYTES;
@@ -39,14 +42,22 @@ pub const MAX_ENTRY_BYTES: u64 = db::MAX_BYTES;
 const MANIFEST: &str = "manifest.toml";
 const RECORDS: &str = "records.toml";
 
-#[derive(Default, Serialize, Deserialize)]
+/// The formats differ only in `L`, their listing of a cubin.
+#[derive(Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Manifest {
+struct Manifest<L> {
     format: u32,
     written_by: String,
     records_checksum: String,
-    shape: Vec<Shape>,
-    kernel: Vec<Listing>,
+    shape: Vec<PackedShape>,
+    kernel: Vec<L>,
+}
+
+impl<L> Default for Manifest<L> {
+    fn default() -> Self {
+        let (format, written_by, records_checksum, shape, kernel) = Default::default();
+        Self { format, written_by, records_checksum, shape, kernel }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -54,9 +65,12 @@ pub struct Bundle {
     /// For errors.
     name: String,
     path: Option<PathBuf>,
+    is_format_1: bool,
     database: Database,
-    shapes: BTreeSet<Shape>,
-    listings: BTreeMap<Identity, Vec<Listing>>,
+    shapes: BTreeSet<PackedShape>,
+    listings: BTreeSet<Listing>,
+    /// That of each kernel's cubin.
+    checksums: HashMap<KernelId, String>,
     /// By checksum.
     cubins: BTreeMap<String, Stored>,
 }
@@ -69,22 +83,47 @@ impl Bundle {
     }
 
     /// Adds the cubin of a launch's kernel, unless that has one.
-    pub fn add(&mut self, launch: &Launch, cubin: &[u8], nvrtc: impl ToString) {
-        if !self.has(launch) {
-            let (identity, interface) = (Identity::of(launch), Interface::of(launch));
-            let listing =
-                Listing { checksum: checksum(cubin), nvrtc: nvrtc.to_string(), identity, interface };
-            self.cubins.insert(listing.checksum.clone(), Stored::Plain(cubin.to_vec()));
-            self.list(listing);
+    pub fn add(&mut self, launch: &Launch, cubin: &[u8], nvrtc: impl ToString) -> Result<()> {
+        let (id, Kernel { name, arch, threads, shared_bytes, .. }) = (KernelId::of(launch)?, &launch.kernel);
+        if !self.checksums.contains_key(&id) {
+            let checksum = checksum(cubin);
+            self.cubins.insert(checksum.clone(), Stored::Plain(cubin.to_vec()));
+            self.list(Listing {
+                arch: *arch,
+                name: (*name).to_owned(),
+                constants: spell_constants(&launch.kernel),
+                threads: *threads,
+                shared_bytes: *shared_bytes,
+                id: Some(id),
+                nvrtc: nvrtc.to_string(),
+                checksum,
+            });
+        }
+        Ok(())
+    }
+
+    fn list(&mut self, listing: Listing) {
+        self.checksums.extend(listing.id.map(|id| (id, listing.checksum.clone())));
+        self.listings.insert(listing);
+    }
+
+    /// Without the cubins of format 1, which no release that reads a later format runs.
+    #[must_use]
+    pub fn in_current_format(self) -> Self {
+        if !self.is_format_1 {
+            return self;
+        }
+        Self {
+            name: self.name,
+            path: self.path,
+            database: self.database,
+            shapes: self.shapes,
+            ..Self::default()
         }
     }
 
-    /// One identity can have several interfaces, as the threads of a block are no constant.
-    fn list(&mut self, listing: Listing) {
-        let alike = self.listings.entry(listing.identity.clone()).or_insert_with(|| Vec::with_capacity(1));
-        let is_before =
-            |it: &Listing| (&it.interface, &it.checksum) <= (&listing.interface, &listing.checksum);
-        alike.insert(alike.partition_point(is_before), listing);
+    pub fn is_format_1(&self) -> bool {
+        self.is_format_1
     }
 
     pub fn database(&self) -> &Database {
@@ -95,11 +134,11 @@ impl Bundle {
         &mut self.database
     }
 
-    pub fn shapes(&self) -> &BTreeSet<Shape> {
+    pub fn shapes(&self) -> &BTreeSet<PackedShape> {
         &self.shapes
     }
 
-    pub fn shapes_mut(&mut self) -> &mut BTreeSet<Shape> {
+    pub fn shapes_mut(&mut self) -> &mut BTreeSet<PackedShape> {
         &mut self.shapes
     }
 
@@ -110,27 +149,32 @@ impl Bundle {
     }
 
     pub fn listings(&self) -> impl Iterator<Item = &Listing> {
-        self.listings.values().flatten()
+        self.listings.iter()
     }
 
-    fn listing(&self, launch: &Launch) -> Option<&Listing> {
-        let (alike, interface) = (self.listings.get(&Identity::of(launch))?, Interface::of(launch));
-        alike.iter().find(|listing| listing.interface == interface)
+    /// Those for `arch` that some launch might run.
+    pub fn listings_for(&self, arch: Arch) -> impl Iterator<Item = &Listing> {
+        self.listings().filter(move |listing| listing.arch == arch && listing.id.is_some())
     }
 
-    /// Whether the launch's kernel is here, with the launch's interface.
+    /// A kernel that does not render is in no bundle, and compiling it gives the error.
+    fn checksum_of(&self, launch: &Launch) -> Option<&String> {
+        if self.checksums.is_empty() { None } else { self.checksums.get(&KernelId::of(launch).ok()?) }
+    }
+
+    /// Whether the launch's very kernel is here.
     pub fn has(&self, launch: &Launch) -> bool {
-        self.listing(launch).is_some()
+        self.checksum_of(launch).is_some()
     }
 
-    /// Whether the launch's kernel is here only with another interface, from another release.
+    /// Whether the launch's kernel is here only as another release had it.
     pub fn has_outdated(&self, launch: &Launch) -> bool {
-        self.listings.contains_key(&Identity::of(launch)) && !self.has(launch)
+        self.listings().any(|listing| listing.stands_for(&launch.kernel)) && !self.has(launch)
     }
 
     /// Unpacks the cubin of the launch's kernel, if the bundle [has](Self::has) it.
     pub fn cubin(&self, launch: &Launch) -> Result<Option<Cow<'_, [u8]>>> {
-        self.listing(launch).map(|listing| self.unpack_cubin(&listing.checksum)).transpose()
+        self.checksum_of(launch).map(|sum| self.unpack_cubin(sum)).transpose()
     }
 
     fn unpack_cubin(&self, sum: &str) -> Result<Cow<'_, [u8]>> {
@@ -150,7 +194,7 @@ impl Bundle {
 
     /// Refuses a bundle with kernels for `arch` that this driver is too old to load.
     pub fn check_driver(&self, arch: Arch, driver: Version) -> Result<()> {
-        for Listing { nvrtc, .. } in self.listings().filter(|listing| listing.identity.arch == arch) {
+        for Listing { nvrtc, .. } in self.listings_for(arch) {
             let major = nvrtc.split('.').next().and_then(|major| major.parse::<u32>().ok());
             ensure!(
                 major.is_none_or(|major| major <= driver.major),
@@ -166,7 +210,7 @@ impl Bundle {
 
     /// The error for a kernel of `problem` that is not here, and cannot be compiled because of `cause`.
     pub fn miss(&self, launch: &Launch, problem: &Problem, cause: &Error) -> Error {
-        let Identity { arch, name, constants } = Identity::of(launch);
+        let (Kernel { arch, name, .. }, constants) = (&launch.kernel, spell_constants(&launch.kernel));
         let kernel = format!("this call needs {name} for {arch} ({constants})");
         let shape = format!("--gpu {arch} --call '{}'", call::spell(problem));
         let file = self.path.as_ref().map_or("FILE".to_owned(), |path| quoted(&path.to_string_lossy()));
@@ -228,15 +272,23 @@ impl Bundle {
     /// Takes in its shapes and listings, and returns the checksum of the records.
     fn read_manifest(&mut self, bytes: Vec<u8>) -> Result<String> {
         let name = format!("{}: {MANIFEST}", self.name);
-        let (text, mut records_checksum) = (files::as_utf8(&bytes, &name)?, String::new());
-        if !files::check_format(text, &name, FORMAT)? {
-            return Err(damaged(&self.name, "its manifest has no format"));
+        let text = files::as_utf8(&bytes, &name)?;
+        let format = files::check_format(text, &name, FORMAT)?;
+        self.is_format_1 = format.ok_or_else(|| damaged(&self.name, "its manifest has no format"))? == 1;
+        if self.is_format_1 {
+            self.read_parts::<format_1::Listing>(text, &name)
+        } else {
+            self.read_parts::<Listing>(text, &name)
         }
-        for part in files::parse_parts::<Manifest>(text, &name) {
+    }
+
+    fn read_parts<L: DeserializeOwned + Into<Listing>>(&mut self, text: &str, name: &str) -> Result<String> {
+        let mut records_checksum = String::new();
+        for part in files::parse_parts::<Manifest<L>>(text, name) {
             let (part, _) = part?;
             records_checksum += &part.records_checksum;
             self.shapes.extend(part.shape);
-            part.kernel.into_iter().for_each(|listing| self.list(listing));
+            part.kernel.into_iter().for_each(|listing| self.list(listing.into()));
         }
         Ok(records_checksum)
     }
@@ -251,7 +303,7 @@ impl Bundle {
             written_by: concat!("sdpa-tune ", env!("CARGO_PKG_VERSION")).to_owned(),
             records_checksum: checksum(records.as_bytes()),
             shape: self.shapes.iter().cloned().collect(),
-            kernel: self.listings().cloned().collect(),
+            kernel: self.listings().collect(),
         };
         let manifest = toml::to_string(&manifest).map_err(failed)?;
         let texts = [(MANIFEST, manifest.as_bytes()), (RECORDS, records.as_bytes())];

@@ -5,22 +5,22 @@ use crate::{
     arch::Target,
     db::{Dispatcher, Source},
     kernels,
-    plan::{Kernel, Params, Value},
     problem::{DType, Operand},
+    render::render,
     workload::Workload,
 };
 
 fn launch(arch: &str, block_q: u32) -> Launch {
-    let (arch, constants) =
-        (arch.parse().unwrap(), vec![("BLOCK_Q", block_q.into()), ("CAUSAL", true.into())]);
-    let kernel = Kernel { name: "kernel", revision: 1, arch, threads: 128, shared_bytes: 1024, constants };
-    Launch { kernel, blocks: 1, params: Params(vec![("len_q", Value::Int(5))]) }
+    let problem = Problem::builder(DType::Bf16, [1, 1, 512, 16]).build().unwrap();
+    let config = Config::from_names("portable", [("block_q", block_q)]).unwrap();
+    let program = kernels::program(&problem, &config, &Target::typical(arch.parse().unwrap())).unwrap();
+    program.launches().last().unwrap().clone()
 }
 
 fn bundle(order: [usize; 3]) -> Bundle {
     let mut bundle = Bundle::default();
     for (arch, block_q) in order.map(|index| [("sm_90", 64), ("sm_90", 128), ("sm_80", 64)][index]) {
-        bundle.add(&launch(arch, block_q), format!("{arch} {block_q}").as_bytes(), "13.0");
+        bundle.add(&launch(arch, block_q), format!("{arch} {block_q}").as_bytes(), "13.0").unwrap();
     }
     bundle
 }
@@ -37,9 +37,11 @@ fn refusal(bytes: &[u8]) -> String {
 fn packed_for(shapes: &[(Problem, &str)]) -> Bundle {
     let mut bundle = Bundle::default();
     for (problem, config) in shapes {
-        let shape = Shape::new("a shape", Arch::SM_90, problem, &config.parse().unwrap());
+        let shape = PackedShape::new("a shape", Arch::SM_90, problem, &config.parse().unwrap());
         for program in shape.programs().unwrap() {
-            program.launches().for_each(|launch| bundle.add(launch, launch.kernel.name.as_bytes(), "13.0"));
+            program
+                .launches()
+                .for_each(|launch| bundle.add(launch, launch.kernel.name.as_bytes(), "13.0").unwrap());
         }
         bundle.shapes_mut().insert(shape);
     }
@@ -73,14 +75,19 @@ fn tar_reads_a_bundle_and_what_tar_writes_is_read() {
 }
 
 #[test]
-fn a_cubin_serves_any_values_but_only_its_interface() {
-    let (bundle, same) = (bundle([0, 1, 2]), launch("sm_90", 64));
-    let with = |name, value| Launch { params: Params(vec![(name, value)]), blocks: 9, ..same.clone() };
-    assert!(bundle.has(&with("len_q", Value::Int(77))));
-    let revised = Launch { kernel: Kernel { revision: 2, ..same.kernel.clone() }, ..same.clone() };
-    for changed in [with("len_k", Value::Int(5)), with("len_q", Value::Divisor(5)), revised] {
-        assert!(!bundle.has(&changed) && bundle.has_outdated(&changed));
-    }
+fn a_cubin_serves_any_values_but_never_a_mended_kernel() {
+    let (mut bundle, mut launch) = (Bundle::default(), launch("sm_90", 64));
+    let listing =
+        self::bundle([0, 1, 2]).listings().find(|it| it.stands_for(&launch.kernel)).unwrap().clone();
+    let unmended = KernelId::of_source(&(render(&launch).unwrap() + "int fault;"), Arch::SM_90);
+    bundle.list(Listing { id: Some(unmended), ..listing });
+    assert!(!bundle.has(&launch) && bundle.has_outdated(&launch));
+    assert_eq!(bundle.cubin(&launch).unwrap(), None);
+
+    bundle.add(&launch, b"mended", "13.0").unwrap();
+    launch.blocks += 1;
+    assert_eq!(bundle.cubin(&launch).unwrap().as_deref(), Some(&b"mended"[..]));
+    assert!(!bundle.has_outdated(&launch) && bundle.listings().count() == 2);
 }
 
 #[test]
@@ -102,7 +109,7 @@ fn damage_is_found_on_opening_or_changes_nothing() {
 fn altered_entries_are_named_whether_or_not_they_are_unpacked_at_once() {
     let cubin = cubin_path(&checksum(b"sm_80 64"));
     for (path, contents, words) in
-        [(&cubin[..], "other", "does not match"), (MANIFEST, "format = 2", "has format 2")]
+        [(&cubin[..], "other", "does not match"), (MANIFEST, "format = 3", "has format 3")]
     {
         let mut entries = archive::unpack(&sample()).unwrap();
         entries.insert(path.to_owned(), contents.into());
@@ -175,7 +182,7 @@ fn a_miss_settles_for_a_packed_config_of_like_regime_and_remembers_it() {
 fn a_shape_outlives_a_retired_knob() {
     let problem = Problem::builder(DType::Bf16, [4, 16, 512, 128]).build().unwrap();
     let config = "hopper block_q=64 chain".parse().unwrap();
-    let mut shape = Shape::new("a shape", Arch::SM_90, &problem, &config);
+    let mut shape = PackedShape::new("a shape", Arch::SM_90, &problem, &config);
     shape.config += " bygone=3 forgotten";
     assert_eq!(shape.config().unwrap(), config);
 }

@@ -1,5 +1,7 @@
 //! `sdpa-tune doctor`: what is here, what is missing, and the remedy.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 
 use super::{bundle::unserved_contents, cache, log_level, options::Options, output, suite};
@@ -121,9 +123,14 @@ fn survey(database: &Database, name: &str) -> Result<String> {
         let unusable = |cause| error!(File, "{name}: the record of {} is skipped: {cause}", record.workload);
         record.checked().map_err(unusable)?;
     }
-    let records = output::count(database.records().len(), "record");
-    Ok(match database.records().filter(|record| !record.measured_on.has_current_templates()).count() {
-        0 => records,
-        older => format!("{records}, {older} measured on other templates and used as hints"),
-    })
+    let mut findings = output::count(database.records().len(), "record");
+    let stale = database.records().filter(|record| record.is_stale()).count();
+    if stale > 0 {
+        findings += &format!(", {stale} measured on other kernels and used as hints");
+    }
+    let retired: BTreeSet<_> = database.records().flat_map(|record| record.config.retired_knobs()).collect();
+    if !retired.is_empty() {
+        findings += &format!("; knobs that this release lacks are ignored: {retired:?}");
+    }
+    Ok(findings)
 }

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The result goes to --db, whose own records take part. Of two records of one problem on one kind of
-/// GPU it keeps a usable one, then one of this release's templates, then the faster, so the order of
+/// GPU it keeps a usable one, then one of this release's kernels, then the faster, so the order of
 /// the files does not matter. A record's comments come with it. If any file cannot be read, nothing is written.
 #[derive(Args, Debug)]
 #[group(skip)]

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     bundle::Bundle,
-    db::{Database, Search},
+    db::{Database, Machine, Search},
     error::{Result, ensure},
     tune::{self, Budget, Cause, Limits, Rejection},
     workload::Workload,
@@ -56,12 +56,13 @@ fn measure(
     Database::update(&path, |held| database = held.clone())?;
     let dispatcher = options::dispatcher_for(target, Some(&machine.gpu), &database)?;
 
-    let (mut earlier, mut lines, mut jobs) =
-        (arguments.earlier(&database, &machine), HashMap::new(), Vec::new());
+    let (mut lines, mut jobs) = (HashMap::new(), Vec::new());
     // A budget that does not reach all goes first to the shapes that have no record.
-    let (held, new): (Vec<_>, Vec<_>) = workloads.iter().partition(|&it| earlier.contains_key(it));
-    for workload in new.into_iter().chain(held) {
-        let kept = earlier.remove(&workload).filter(|(_, it)| it.candidates.search >= arguments.search());
+    let mut in_turn: Vec<_> =
+        workloads.iter().map(|it| (*it, arguments.earlier(&database, &machine, it))).collect();
+    in_turn.sort_by_key(|(_, earlier)| earlier.is_some());
+    for (workload, earlier) in in_turn {
+        let kept = earlier.filter(|(_, it)| it.candidates.search >= arguments.search());
         if let Some((config, record)) = kept {
             lines.insert(workload, Tuned::kept(config, record));
             continue;
@@ -108,6 +109,8 @@ fn measure(
     let lines: Vec<_> = workloads.iter().map(line).collect();
     if options.json {
         let shapes: Vec<_> = lines.iter().map(Tuned::json).collect();
+        let Machine { gpu, arch, sm_count, nvrtc, .. } = &machine;
+        let machine = json!({ "gpu": gpu, "arch": arch.to_string(), "sm_count": sm_count, "nvrtc": nvrtc });
         output::print_json(&json!({ "measured": true, "measured_on": machine, "shapes": shapes }))?;
     } else {
         output::print_table(

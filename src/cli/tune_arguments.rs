@@ -1,7 +1,6 @@
 //! The tuning command's flags, and the search that they ask for.
 
 use std::{
-    collections::HashMap,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -87,10 +86,17 @@ impl Arguments {
         Ok(job)
     }
 
-    /// The winners that earlier runs found on this machine, unless they are to be ignored.
-    pub fn earlier(&self, database: &Database, machine: &Machine) -> HashMap<Workload, (Config, Record)> {
-        let counts = |it: &&Record| !self.again && self.configs.is_empty() && it.measured_on == *machine;
-        let usable = |it: &Record| Some((it.workload, (it.checked().ok()?.1, it.clone())));
-        database.records().filter(counts).filter_map(usable).collect()
+    /// The winner that an earlier run found on this machine with these kernels, unless it is to be ignored.
+    pub fn earlier(
+        &self,
+        database: &Database,
+        machine: &Machine,
+        workload: &Workload,
+    ) -> Option<(Config, Record)> {
+        let counts = |it: &&Record| {
+            !self.again && self.configs.is_empty() && it.measured_on.is_like(machine) && !it.is_stale()
+        };
+        let record = database.record_of(machine, workload).filter(counts)?;
+        Some((record.checked().ok()?.1, record.clone()))
     }
 }

@@ -13,6 +13,10 @@ use crate::{
     error::{Result, ensure, error},
 };
 
+/// The flags that decide what a source means, under any NVRTC and on any architecture.
+pub const COMMON_FLAGS: [&str; 5] =
+    ["-std=c++17", "-default-device", "--ftz=true", "--prec-div=false", "--prec-sqrt=false"];
+
 /// An NVRTC that stays loaded. Threads compile side by side.
 #[derive(Debug)]
 pub struct Compiler {
@@ -113,17 +117,9 @@ impl Compiler {
     }
 
     fn flags(&self, arch: Arch) -> Vec<String> {
-        let fixed = [
-            "-std=c++17",
-            "-default-device",
-            "--ftz=true",
-            "--prec-div=false",
-            "--prec-sqrt=false",
-            "--ptxas-options=-v",
-        ];
         // A hit in NVRTC's own cache has no log from the assembler.
         let no_cache = (self.version() >= Version::new(12, 9)).then_some("--no-cache");
-        let rest = fixed.into_iter().chain(no_cache).map(str::to_owned);
+        let rest = COMMON_FLAGS.into_iter().chain(["--ptxas-options=-v"]).chain(no_cache).map(str::to_owned);
         [format!("-arch={}", arch.compiler_target())].into_iter().chain(rest).collect()
     }
 

@@ -8,7 +8,7 @@ mod executable;
 mod nvrtc;
 mod stream;
 
-pub use compiler::{Compiler, Cubin};
+pub use compiler::{COMMON_FLAGS, Compiler, Cubin};
 pub use device::{Device, Function};
 pub use discovery::{Demand, Fit, Wheel};
 pub use driver::{Version, check_driver, driver_version};

@@ -28,7 +28,7 @@ pub(super) fn parse(bytes: &[u8], name: &str, mut each: impl FnMut(Option<Record
     if text.trim().is_empty() {
         return Ok(());
     }
-    let has_format = files::check_format(text, name, FORMAT)?;
+    let has_format = files::check_format(text, name, FORMAT)?.is_some();
     for part in files::parse_parts(text, name) {
         let (Part { mut record, .. }, part) = part?;
         each(record.pop(), part.with_its_comments());

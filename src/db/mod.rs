@@ -2,6 +2,7 @@
 
 mod borrow;
 mod comments;
+mod config;
 mod file;
 mod lookup;
 mod record;
@@ -16,6 +17,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
+pub use config::StoredConfig;
 pub use file::DatabaseFile;
 use include_dir::{Dir, include_dir};
 pub use lookup::{Choice, Dispatcher, Origin, Source};
@@ -111,7 +113,7 @@ impl Database {
         other.0.values().for_each(|record| self.keep_better(record.clone()));
     }
 
-    /// Of two records with one key: a usable one, then one of the current templates, then the faster.
+    /// Of two records with one key: a usable one, then one that is not stale, then the faster.
     fn keep_better(&mut self, record: Arc<Record>) {
         match self.0.entry(key(&record)) {
             Entry::Vacant(vacant) => drop(vacant.insert(record)),
@@ -120,12 +122,12 @@ impl Database {
                 let rank = |it: &Record| {
                     (
                         it.checked().is_err(),
-                        !it.measured_on.has_current_templates(),
+                        it.is_stale(),
                         record::as_stored(it.time_us).to_bits(),
                         it.to_string(),
                     )
                 };
-                if rank(&record) < rank(held.get()) {
+                if record != *held.get() && rank(&record) < rank(held.get()) {
                     held.insert(record);
                 }
             }
@@ -138,7 +140,12 @@ impl Database {
 
     /// The record that [`insert`](Self::insert) would replace.
     pub fn rival_of(&self, record: &Record) -> Option<&Record> {
-        self.0.get(&key(record)).map(Arc::as_ref)
+        self.record_of(&record.measured_on, &record.workload)
+    }
+
+    /// That of the machine's kind of GPU.
+    pub fn record_of(&self, machine: &Machine, workload: &Workload) -> Option<&Record> {
+        self.0.get(&(machine.arch, machine.gpu.clone(), *workload)).map(Arc::as_ref)
     }
 
     pub fn records(&self) -> impl ExactSizeIterator<Item = &Record> {

@@ -1,17 +1,17 @@
 //! One measurement: a workload, its fastest config, and what it was measured on.
 
-use std::{collections::BTreeMap, fmt, iter};
+use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
-use toml::Value;
 
+use super::StoredConfig;
 use crate::{
     arch::{Arch, Target},
-    error::{Result, ensure, error},
+    error::{Result, ensure},
     files::as_text,
+    identity::hash_of_kernels,
     kernels::{self, Config},
     problem::Problem,
-    render::templates_hash,
     workload::Workload,
 };
 
@@ -96,94 +96,25 @@ pub struct Machine {
     pub arch: Arch,
     pub sm_count: u32,
     pub nvrtc: String,
-    /// The [`templates_hash`] of the kernels that were timed.
-    pub templates: String,
+    /// The [`hash_of_kernels`] that were timed.
+    #[serde(rename = "templates")]
+    pub kernels: String,
 }
 
 impl Machine {
-    /// For measurements of this release's templates.
+    /// Each record adds [its own kernels](Record::with_current_kernels).
     pub fn new(gpu: &str, target: Target, nvrtc: impl fmt::Display) -> Self {
         let Target { arch, sm_count } = target;
-        Self {
-            gpu: gpu.to_owned(),
-            arch,
-            sm_count,
-            nvrtc: nvrtc.to_string(),
-            templates: templates_hash().to_owned(),
-        }
+        Self { gpu: gpu.to_owned(), arch, sm_count, nvrtc: nvrtc.to_string(), kernels: String::new() }
     }
 
     pub fn target(&self) -> Target {
         Target { arch: self.arch, sm_count: self.sm_count }
     }
 
-    pub fn has_current_templates(&self) -> bool {
-        self.templates == templates_hash()
-    }
-}
-
-/// A config as its file spells it, unchecked, so that rewriting the file loses nothing.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "SpelledConfig", into = "SpelledConfig")]
-pub struct StoredConfig {
-    pub family: String,
-    /// Each name and its value as TOML, all ended by a zero. A map would take ten times the memory.
-    knobs: Box<str>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct SpelledConfig {
-    family: String,
-    #[serde(flatten)]
-    knobs: BTreeMap<String, Value>,
-}
-
-impl StoredConfig {
-    fn new<'a>(family: &str, knobs: impl Iterator<Item = (&'a str, Value)>) -> Self {
-        let mut text = String::new();
-        for (name, value) in knobs {
-            // `Value` is slow to spell itself, and a database has many.
-            let value = match value {
-                Value::Boolean(on) => on.to_string(),
-                Value::Integer(number) => number.to_string(),
-                other => other.to_string(),
-            };
-            text.extend([name, "\0", &value, "\0"]);
-        }
-        Self { family: family.to_owned(), knobs: text.as_str().into() }
-    }
-
-    fn knobs(&self) -> impl Iterator<Item = (&str, &str)> {
-        let mut words = self.knobs.split_terminator('\0');
-        iter::from_fn(move || words.next().zip(words.next()))
-    }
-}
-
-impl TryFrom<SpelledConfig> for StoredConfig {
-    type Error = &'static str;
-
-    fn try_from(SpelledConfig { family, knobs }: SpelledConfig) -> Result<Self, Self::Error> {
-        if knobs.keys().any(|name| name.contains('\0')) {
-            return Err("a knob has U+0000 in its name");
-        }
-        Ok(Self::new(&family, knobs.iter().map(|(name, value)| (name.as_str(), value.clone()))))
-    }
-}
-
-impl From<StoredConfig> for SpelledConfig {
-    fn from(config: StoredConfig) -> Self {
-        let value = |text: &str| text.parse().unwrap_or_else(|_| Value::from(text));
-        let knobs = config.knobs().map(|(name, text)| (name.to_owned(), value(text))).collect();
-        Self { family: config.family, knobs }
-    }
-}
-
-impl From<&Config> for StoredConfig {
-    fn from(config: &Config) -> Self {
-        let knobs = config.knobs().map(|(knob, value)| {
-            (knob.name, if knob.is_switch() { Value::from(value != 0) } else { Value::from(value) })
-        });
-        Self::new(config.family().name(), knobs.collect::<BTreeMap<_, _>>().into_iter())
+    /// Whether the GPU and NVRTC are the same, whatever the kernels.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (&self.gpu, self.target(), &self.nvrtc) == (&other.gpu, other.target(), &other.nvrtc)
     }
 }
 
@@ -192,7 +123,16 @@ impl Record {
     #[cfg(feature = "internals")]
     pub fn placeholder(workload: Workload, config: &Config, measured_on: Machine) -> Self {
         let (config, candidates) = (config.into(), Candidates::default());
-        Self { workload, config, time_us: 1.0, runner_up_us: None, default_us: None, candidates, measured_on }
+        let record = Self {
+            workload,
+            config,
+            time_us: 1.0,
+            runner_up_us: None,
+            default_us: None,
+            candidates,
+            measured_on,
+        };
+        record.with_current_kernels().expect("a config that is legal for the workload")
     }
 
     /// The untuned default's time over the winner's.
@@ -202,7 +142,7 @@ impl Record {
 
     /// The problem and its config, or the reason why this record cannot be used.
     pub fn checked(&self) -> Result<(Problem, Config)> {
-        let (problem, config) = (self.workload.problem()?, self.parse_config()?);
+        let (problem, config) = (self.workload.problem()?, self.config.parse()?);
         let sm_count = self.measured_on.sm_count;
         ensure!((1..=4096).contains(&sm_count), Invalid, "sm_count is {sm_count}; no GPU has that many");
         for time in [Some(self.time_us), self.runner_up_us, self.default_us].into_iter().flatten() {
@@ -212,24 +152,21 @@ impl Record {
         Ok((problem, config))
     }
 
-    fn parse_config(&self) -> Result<Config> {
-        let (family, knobs) = (&self.config.family, || self.config.knobs());
-        let known = kernels::family(family)?.knobs();
-        // Other templates may have had knobs that these lack. A misspelt knob is told apart by
-        // the one that it displaced.
-        let is_retired = |name: &str| {
-            let displaced =
-                |knob: &str| knobs().all(|it| it.0 != knob) && strsim::damerau_levenshtein(knob, name) <= 2;
-            !self.measured_on.has_current_templates()
-                && !known.iter().any(|it| it.name == name || displaced(it.name))
-        };
-        let values = knobs().filter(|(name, _)| !is_retired(name)).map(|(name, value)| {
-            let number = value.parse().ok().or_else(|| value.parse::<bool>().ok().map(u32::from));
-            let number = number
-                .ok_or_else(|| error!(Invalid, "{name} is {value}; give a whole number, true or false"))?;
-            Ok((name, number))
-        });
-        Config::from_names(family, values.collect::<Result<Vec<_>>>()?)
+    /// Whether this release would run other kernels than those that were timed. A stale record still serves,
+    /// so lookup never asks, and never waits for the rendering that this takes.
+    pub fn is_stale(&self) -> bool {
+        !self.hash_of_kernels().is_ok_and(|hash| hash == self.measured_on.kernels)
+    }
+
+    /// For a measurement that this release has just made.
+    pub fn with_current_kernels(mut self) -> Result<Self> {
+        self.measured_on.kernels = self.hash_of_kernels()?;
+        Ok(self)
+    }
+
+    fn hash_of_kernels(&self) -> Result<String> {
+        let (problem, config) = self.checked()?;
+        hash_of_kernels(&kernels::program(&problem, &config, &self.measured_on.target())?)
     }
 }
 

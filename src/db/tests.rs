@@ -117,13 +117,27 @@ fn an_edited_record_is_skipped_but_survives_a_rewrite() {
 }
 
 #[test]
-fn a_record_of_other_templates_may_have_retired_knobs() {
-    let checked = |text: String| {
-        let older = text.replace(crate::render::templates_hash(), "0123");
-        Database::parse(older, "db").unwrap().records().next().unwrap().checked().map(|(_, config)| config)
-    };
-    assert_eq!(checked(edited("block_q =", "bygone = 3, block_q =")).unwrap(), tiled(128));
-    assert!(checked(edited("block_q =", "blockq =")).is_err());
+fn a_retired_knob_is_dropped_and_a_misspelt_one_is_reported() {
+    let stored =
+        |to| Database::parse(edited("block_q =", to), "db").unwrap().records().next().unwrap().config.clone();
+    let as_packed = |from, to| StoredConfig::of_line(&tiled(128).to_string().replace(from, to));
+    for older in [stored("bygone = 3, block_q ="), as_packed("block_q", "bygone block_q")] {
+        assert_eq!(older.parse().unwrap(), tiled(128));
+        assert!(older.retired_knobs().eq(["bygone"]));
+    }
+    for misspelt in [stored("blockq ="), as_packed("block_q", "blockq")] {
+        assert!(misspelt.parse().unwrap_err().to_string().contains("did you mean `block_q`"));
+    }
+}
+
+#[test]
+fn a_record_is_stale_only_if_its_own_kernels_differ() {
+    let fresh = record(square(1024)).with_current_kernels().unwrap();
+    let read = Database::parse(Database::from_iter([fresh.clone()]).to_string(), "db").unwrap();
+    assert!(!read.records().next().unwrap().is_stale());
+    let of_other_kernels = Record { config: (&tiled(64)).into(), ..fresh };
+    assert!(of_other_kernels.is_stale());
+    assert_eq!(found(&dispatcher([of_other_kernels]), square(1024)), Some(square(1024)));
 }
 
 #[test]
@@ -142,9 +156,9 @@ fn concurrent_writers_lose_no_record() {
 
 #[test]
 fn merging_keeps_the_faster_current_record_in_any_order() {
-    let timed = |time_us| Record { time_us, ..record(square(1024)) };
+    let timed = |time_us| Record { time_us, ..record(square(1024)) }.with_current_kernels().unwrap();
     let mut stale = timed(1.0);
-    stale.measured_on.templates = "0123".to_owned();
+    stale.measured_on.kernels = "0123".to_owned();
     let mut records = [timed(3.0), stale, timed(2.0)];
     for _ in 0..3 {
         records.rotate_left(1);

@@ -77,6 +77,24 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     replace().map_err(|cause| error!(File, "cannot write {}: {cause}", path.display()))
 }
 
+/// Copies a file of at most `limit` bytes to its own name with `.suffix`, and returns that path. Where another
+/// file has the name, a number follows.
+pub fn copy_beside(path: &Path, suffix: &str, limit: u64) -> Result<PathBuf> {
+    let bytes = read_limited(path, limit)?;
+    let numbered = |number: u32| {
+        let mut name = path.as_os_str().to_owned();
+        name.push(if number == 1 { format!(".{suffix}") } else { format!(".{suffix}.{number}") });
+        PathBuf::from(name)
+    };
+    let is_free =
+        |copy: &PathBuf| !copy.exists() || read_limited(copy, limit).is_ok_and(|held| held == bytes);
+    let copy = (1..).map(numbered).find(is_free).expect("a folder has only so many files");
+    write_atomically(&copy, &bytes)?;
+    let permitted = fs::metadata(path).and_then(|file| fs::set_permissions(&copy, file.permissions()));
+    permitted.map_err(|cause| error!(File, "cannot write {}: {cause}", copy.display()))?;
+    Ok(copy)
+}
+
 /// The file that is there, if any. Nothing is made beside a folder or a device, which cannot be replaced.
 fn regular_file(path: &Path) -> io::Result<Option<fs::Metadata>> {
     match fs::metadata(path) {

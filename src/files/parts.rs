@@ -63,23 +63,23 @@ pub fn parse_parts<'a, T: DeserializeOwned>(
     })
 }
 
-/// Whether a document states its `format`, which must then be `known`. A later format may have keys that
-/// this release does not know, so this reads no other.
-pub fn check_format(text: &str, name: &str, known: u32) -> Result<bool> {
+/// The `format` that a document states, if any, which must be from 1 to `known`. A later format may have keys
+/// that this release does not know, so this reads no other.
+pub fn check_format(text: &str, name: &str, known: u32) -> Result<Option<u32>> {
     #[derive(Deserialize)]
     struct Header {
         format: u32,
     }
     let mut top = parts(text).take_while(|part| matches!(part.statement.kind, Kind::Pair | Kind::Element));
-    let Some(part) = top.find(|part| part.statement.key == "format") else { return Ok(false) };
+    let Some(part) = top.find(|part| part.statement.key == "format") else { return Ok(None) };
     let Header { format } = part.parse(name)?;
     ensure!(
         format <= known,
         File,
         "{name} has format {format}, and this release reads {known}; upgrade sdpa-tune"
     );
-    ensure!(format == known, File, "{name} has format {format}, which no release writes; expected {known}");
-    Ok(true)
+    ensure!(format > 0, File, "{name} has format {format}, which no release writes; expected {known}");
+    Ok(Some(format))
 }
 
 fn parts(text: &str) -> impl Iterator<Item = Part<'_>> {

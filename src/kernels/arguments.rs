@@ -211,10 +211,9 @@ impl Arguments {
     }
 
     /// The launch of `templates/kernels/<name>.cu`.
-    pub fn launch(self, name: &'static str, revision: u32, target: &Target, geometry: Geometry) -> Step {
+    pub fn launch(self, name: &'static str, target: &Target, geometry: Geometry) -> Step {
         let Geometry { blocks, threads, shared_bytes } = geometry;
-        let kernel =
-            Kernel { name, revision, arch: target.arch, threads, shared_bytes, constants: self.constants };
+        let kernel = Kernel { name, arch: target.arch, threads, shared_bytes, constants: self.constants };
         Step::Launch(Launch { kernel, blocks, params: Params(self.params) })
     }
 }

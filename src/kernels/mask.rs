@@ -111,7 +111,7 @@ impl Summary {
             ("heads", Value::Divisor(heads)),
         ]);
         let geometry = Geometry { blocks: blocks as u32, threads: THREADS, shared_bytes: THREADS / 8 };
-        program.steps.push(arguments.launch("scan_mask", 1, target, geometry));
+        program.steps.push(arguments.launch("scan_mask", target, geometry));
         Ok(at)
     }
 
@@ -239,7 +239,7 @@ impl<'a> MaskSource<'a> {
             anchored = table(by_queries, 1, 1);
             let (mut arguments, blocks) = summary.tile_arguments(at, problem, by_queries)?;
             arguments.params.push(("anchored", anchored));
-            program.steps.push(arguments.launch("mark_anchored", 1, target, tile_geometry(blocks, THREADS)));
+            program.steps.push(arguments.launch("mark_anchored", target, tile_geometry(blocks, THREADS)));
         }
         arguments.constants.push(("ADDITIVE", additive.into()));
         arguments.params.extend([
@@ -250,7 +250,7 @@ impl<'a> MaskSource<'a> {
         // A decoding step has few lists and long ones, and waits for each round of their loads.
         let long = summary.distinct[2] * tiling.pack <= CELL && tiling.column_blocks(problem) > THREADS;
         let geometry = tile_geometry(tiles, if long && !tiling.is_by_keys() { 1024 } else { THREADS });
-        program.steps.push(arguments.launch("list_blocks", 1, target, geometry));
+        program.steps.push(arguments.launch("list_blocks", target, geometry));
         Ok(lists)
     }
 }

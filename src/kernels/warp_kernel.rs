@@ -208,7 +208,7 @@ impl WarpKernel {
             threads: self.team_threads() * self.teams,
             shared_bytes: self.shared_bytes(problem),
         };
-        program.steps.push(arguments.launch("warp_forward", 2, target, geometry));
+        program.steps.push(arguments.launch("warp_forward", target, geometry));
         if parts > 1 {
             program.steps.push(combine(problem, slices.columns(), parts, partials, target));
         }
@@ -241,5 +241,5 @@ fn combine(problem: &Problem, columns: u32, splits: u32, partials: [Address; 2],
         ("heads", Value::Divisor(problem.heads())),
     ]);
     let blocks = (problem.rows() as u32 * (columns / 4) * sharers).div_ceil(THREADS);
-    arguments.launch("combine_splits", 1, target, Geometry { blocks, threads: THREADS, shared_bytes: 0 })
+    arguments.launch("combine_splits", target, Geometry { blocks, threads: THREADS, shared_bytes: 0 })
 }

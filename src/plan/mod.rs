@@ -104,8 +104,6 @@ pub struct Launch {
 pub struct Kernel {
     /// The entry point, and the template `kernels/<name>.cu`.
     pub name: &'static str,
-    /// Goes up when a parameter changes its meaning, which a cubin in a bundle could not know.
-    pub revision: u32,
     pub arch: Arch,
     pub threads: u32,
     pub shared_bytes: u32,

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 use foldhash::HashMap;
 
 use crate::{
-    bundle::{Bundle, Identity},
+    bundle::{Bundle, spell_constants},
     cache::Cache,
     cuda::{Compiler, Device, Function},
     error::{Result, error},
@@ -87,7 +87,7 @@ impl Loader {
             }
         }
         let compiler = self.compiler().as_ref().map_err(|cause| self.bundle.miss(launch, problem, cause))?;
-        tracing::info!("getting {} from the cache or NVRTC: {}", kernel.name, Identity::of(launch).constants);
+        tracing::info!("getting {} from the cache or NVRTC: {}", kernel.name, spell_constants(kernel));
         self.device.load(kernel, &self.cache.cubin(compiler, launch)?.bytes)
     }
 }

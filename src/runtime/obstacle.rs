@@ -17,7 +17,7 @@ fn check(ordinal: usize) -> Result<()> {
     let arch = Device::arch_of(ordinal)?;
     let demand = Demand::of([arch]);
     let may_be_bundled = |path: std::path::PathBuf| {
-        Bundle::read(&path).map_or(true, |bundle| bundle.listings().any(|it| it.identity.arch == arch))
+        Bundle::read(&path).map_or(true, |bundle| bundle.listings_for(arch).next().is_some())
     };
     // In this order, as a program with a bundle must not wait for the search for NVRTC.
     if demand.fit(Version::OLDEST) == Fit::TooOld

@@ -15,16 +15,17 @@ use crate::{
     files::as_text,
     kernels::Config,
     problem::DType,
-    render::templates_hash,
     workload::Workload,
 };
 
 /// Makes a process a worker, and holds its GPU's ordinal.
 pub const WORKER_VARIABLE: &str = "SDPA_TUNE_WORKER";
+/// Both sides plan every call for themselves, so they must be of one release.
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
-    /// The worker's [`release`].
+    /// The worker's [`RELEASE`].
     pub release: String,
     pub gpu_count: usize,
     /// Or why it cannot be used.
@@ -52,11 +53,6 @@ impl GpuFacts {
     }
 }
 
-/// Both sides plan every call for themselves, so they must be of one build.
-pub fn release() -> String {
-    format!("{} with templates {}", env!("CARGO_PKG_VERSION"), templates_hash())
-}
-
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Start on a job's inputs and reference, in the background. Its own mask is attached.
@@ -67,7 +63,12 @@ pub enum Request {
     /// for a backward job those of the forward call's default config.
     Open,
     /// Check a candidate, whose cubins are attached. If it is right, it is the next entrant.
-    Enter(#[serde(with = "as_text")] Config),
+    Enter {
+        #[serde(with = "as_text")]
+        config: Config,
+        /// The hash of its kernels, in which two builds of one release may differ.
+        kernels: String,
+    },
     /// Time one round of each of these entrants.
     Lap(Vec<usize>),
 }

@@ -21,7 +21,7 @@ use super::{
     serve::Admitted,
     worker::{Setback, Worker},
 };
-use crate::{db::Search, kernels, plan::Program};
+use crate::{db::Search, identity::hash_of_kernels, kernels, plan::Program};
 
 /// Each lost worker costs seconds, so a family that loses this many before any success is given up.
 const MOST_LOSSES: usize = 4;
@@ -186,7 +186,8 @@ impl<'a> Contest<'a> {
         self.open()?;
         let config = self.candidates[index].config.clone();
         tracing::debug!("checking {config}");
-        match self.venue.worker.ask(&Request::Enter(config), &built.cubins(), self.venue.time_limit) {
+        let request = Request::Enter { config, kernels: hash_of_kernels(&built.program)? };
+        match self.venue.worker.ask(&request, &built.cubins(), self.venue.time_limit) {
             Ok(admitted) => Ok(Ok(admitted)),
             Err(Setback::Rejected(rejection)) => {
                 if rejection.cause == Cause::Wrong || rejection.spoils_the_process() {

@@ -166,7 +166,7 @@ impl Outcome {
             candidates: Candidates { search: self.search, ..candidates },
             measured_on: machine.clone(),
         };
-        Ok((config.clone(), record))
+        Ok((config.clone(), record.with_current_kernels()?))
     }
 }
 

@@ -19,6 +19,7 @@ use super::{
 };
 use crate::{
     error::{ErrorKind, Result, ensure, error},
+    identity::hash_of_kernels,
     kernels::{self, Config},
     plan::Program,
     problem::Layout,
@@ -95,7 +96,7 @@ pub fn serve<R: Rig>() -> Result<()> {
     let gpu = started.as_ref().map(|(_, facts)| facts.clone()).map_err(ToString::to_string);
     let gpu_count = R::count().unwrap_or(0);
     let is_broken = gpu_count > 0 && started.as_ref().is_err_and(|it| it.kind() != ErrorKind::Unsupported);
-    answer(json!(Hello { release: channel::release(), gpu_count, gpu, is_broken }));
+    answer(json!(Hello { release: channel::RELEASE.to_owned(), gpu_count, gpu, is_broken }));
     let Ok((rig, facts)) = started else { return Ok(()) };
     let mut server = Server { rig, facts, ahead: None, present: None };
     for (request, attachments) in requests {
@@ -145,9 +146,12 @@ impl<R: Rig> Server<R> {
                 let forward = forward.map(|program| Code::new(program, cubins.to_vec())).transpose()?;
                 self.rig.open(prepared, inspector, forward.as_ref())?;
             }
-            Request::Enter(config) => {
+            Request::Enter { config, kernels } => {
                 let (_, prepared) = self.present.as_ref().ok_or_else(out_of_turn)?;
                 let program = kernels::program(&prepared.inputs.problem, &config, &self.facts.target())?;
+                if hash_of_kernels(&program)? != kernels {
+                    return Err(error!(Unavailable, "the worker is of another build; run it again").into());
+                }
                 return Ok(json!(
                     self.rig.enter(&config, &Code::new(program, attachments)?).map_err(fault)??
                 ));

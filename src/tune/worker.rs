@@ -206,7 +206,7 @@ impl Process {
             true => error!(Unavailable, "a worker did not start within {limit:.0?}; check nvidia-smi"),
             false => error!(Unavailable, "a worker ended as it started ({})", self.ending()),
         })?;
-        let (theirs, ours) = (&hello.release, channel::release());
+        let (theirs, ours) = (&hello.release, channel::RELEASE);
         ensure!(
             *theirs == ours,
             Unavailable,

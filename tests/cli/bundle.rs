@@ -5,8 +5,8 @@ use sdpa_tune::{Causal, Operand, Problem, internals::db::Dispatcher};
 use super::*;
 
 fn kernel_names(listed: &Value, arch: &str) -> Vec<String> {
-    let identities = listed["kernels"].as_array().unwrap().iter().map(|kernel| &kernel["identity"]);
-    identities.filter(|it| it["arch"] == arch).map(|it| it["name"].as_str().unwrap().to_owned()).collect()
+    let kernels = listed["kernels"].as_array().unwrap().iter();
+    kernels.filter(|it| it["arch"] == arch).map(|it| it["name"].as_str().unwrap().to_owned()).collect()
 }
 
 #[test]
@@ -51,9 +51,10 @@ fn a_bundle_replaces_only_a_bundle() {
 #[test]
 fn a_version_1_bundle_can_be_upgraded_and_a_second_upgrade_changes_nothing() {
     let sandbox = Sandbox::new();
-    fs::write(sandbox.path("old"), include_bytes!("../formats/bundle-1.bundle")).unwrap();
+    fs::write(sandbox.path("old"), RELEASED_BUNDLE).unwrap();
     sandbox.run("bundle --upgrade old --out new").succeeded();
     sandbox.run("bundle --verify new").succeeded();
+    assert!(fs::read(sandbox.path("old")).unwrap() == RELEASED_BUNDLE && !sandbox.path("old.v1").exists());
     sandbox.run("bundle --upgrade new --out newer").succeeded();
     assert!(fs::read(sandbox.path("new")).unwrap() == fs::read(sandbox.path("newer")).unwrap());
 }
@@ -128,7 +129,7 @@ fn the_command_in_the_error_of_a_miss_adds_the_kernel() {
 #[test]
 fn a_damaged_bundle_is_named_and_left_alone() {
     let sandbox = Sandbox::new();
-    let mut bytes = include_bytes!("../formats/bundle-1.bundle").to_vec();
+    let mut bytes = RELEASED_BUNDLE.to_vec();
     *bytes.iter_mut().nth_back(200).unwrap() ^= 4;
     fs::write(sandbox.path("bad"), &bytes).unwrap();
     for flag in ["--list", "--verify", "--upgrade", "--out"] {

@@ -96,11 +96,11 @@ fn writers_of_one_bundle_take_turns() {
 fn kept_shapes_get_the_kernels_of_this_release() {
     let sandbox = Sandbox::faked();
     sandbox.add_nvrtc("quick/libnvrtc.so.13", "13.7");
-    fs::write(sandbox.path("old"), include_bytes!("../formats/bundle-1.bundle")).unwrap();
+    fs::write(sandbox.path("old"), RELEASED_BUNDLE).unwrap();
     let before = Bundle::read(&sandbox.path("old")).unwrap();
     let packed = sandbox.run_on_fakes(&format!("bundle --gpu sm_90 {ONE} 5 --out old")).succeeded();
-    assert!(packed.notes.contains("Keeping 3 other shapes of old"), "{}", packed.notes);
-    assert_eq!(sandbox.shapes_in("old").len(), 4);
+    assert!(packed.notes.contains("Keeping 8 other shapes of old"), "{}", packed.notes);
+    assert_eq!(sandbox.shapes_in("old").len(), 9);
     let after = Bundle::read(&sandbox.path("old")).unwrap();
     assert!(before.database().records().all(|record| after.database().contains(record)));
     assert!(after.listings().all(|listing| listing.nvrtc == "13.7"));
@@ -137,7 +137,7 @@ fn a_winner_in_a_bundle_outlives_that_of_another_gpu_and_a_shipped_one() {
 
 #[test]
 fn tuning_stops_before_its_work_at_a_bundle_that_it_cannot_read() {
-    let (sandbox, cut) = (Sandbox::faked(), &include_bytes!("../formats/bundle-1.bundle")[..999]);
+    let (sandbox, cut) = (Sandbox::faked(), &RELEASED_BUNDLE[..999]);
     fs::create_dir(sandbox.path("out")).unwrap();
     fs::write(sandbox.path("out/sm_90.bundle"), cut).unwrap();
     sandbox.run_on_fakes(PROBLEM).refused("It is left as it is");

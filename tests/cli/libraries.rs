@@ -1,25 +1,15 @@
 //! Which driver, NVRTC, architecture and context are used, on fake ones.
 
-use std::{ptr, thread};
+use std::ptr;
 
 use sdpa_tune::{Problem, RawTensors, Runtime, cudarc::driver::sys};
 
 use super::{
-    fakes::{MISMATCHED, NO_GPU, STUB},
+    fakes::{IS_PROGRAM, MISMATCHED, NO_GPU, STUB},
     *,
 };
 
-/// Set for a test that runs itself again as a program, as the loader reads its path only at the start.
-const IS_PROGRAM: &str = "CLI_TEST_IS_PROGRAM";
-
 impl Sandbox {
-    /// The running test, in a process of its own.
-    fn program(&self, nvrtc: &str) -> Command {
-        let mut command = self.environment(env::current_exe().unwrap().to_str().unwrap());
-        command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env(IS_PROGRAM, "1");
-        self.isolate(command, nvrtc)
-    }
-
     /// The version that compiles for `gpu`, with `nvrtc` for `SDPA_TUNE_NVRTC`.
     fn compiling(&self, gpu: &str, nvrtc: &str, variables: &[(&str, &str)]) -> String {
         let mut command = self.isolate(self.command(&format!("bundle --gpu {gpu} {TINY} --out one")), nvrtc);
@@ -74,7 +64,7 @@ fn a_gpu_is_compiled_for_by_its_own_architecture_or_refused() {
         sandbox.add_driver(13000, 0, sm);
         sandbox.run_on_fakes(&format!("bundle {TINY} --out {arch}")).succeeded();
         let bundle = Bundle::read(&sandbox.path(arch)).unwrap();
-        assert_eq!(bundle.listings().next().unwrap().identity.arch.to_string(), arch);
+        assert_eq!(bundle.listings().next().unwrap().arch.to_string(), arch);
     }
     for sm in [91, 101, 130] {
         sandbox.add_driver(13000, 0, sm);

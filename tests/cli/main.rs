@@ -7,6 +7,7 @@ mod keeping;
 mod libraries;
 mod memory;
 mod report;
+mod stored;
 
 use std::{
     env, fs,
@@ -18,7 +19,7 @@ use sdpa_tune::{
     Causal, DType,
     internals::{
         arch::{Arch, Target},
-        bundle::{Bundle, Shape},
+        bundle::{Bundle, PackedShape},
         cuda::Compiler,
         db::{Database, Machine, Record},
         kernels::{self, Config},
@@ -31,6 +32,7 @@ use tempfile::TempDir;
 const PROBLEM: &str = "--gpu sm_90 --batch 2 --heads 8 --len-q 2000 --head-dim 64 --causal";
 /// Quick to compile.
 const TINY: &str = "--batch 1 --heads 2 --len-q 16 --head-dim 16";
+const RELEASED_BUNDLE: &[u8] = include_bytes!("../formats/released/bundle-1.bundle");
 
 fn workload() -> Workload {
     Workload { causal: Some(Causal::TopLeft), ..Workload::new(DType::Bf16, [2, 8, 2000, 64]) }

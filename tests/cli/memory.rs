@@ -48,11 +48,10 @@ fn a_large_suite_is_read_or_refused() {
 #[test]
 fn a_large_manifest_is_read_in_a_few_times_its_size() {
     let sandbox = Sandbox::new();
-    let mut bundle =
-        Bundle::from_bytes(&include_bytes!("../formats/bundle-1.bundle")[..], "fixture").unwrap();
+    let mut bundle = Bundle::from_bytes(RELEASED_BUNDLE, "fixture").unwrap();
     let shape = bundle.shapes().first().unwrap().clone();
     let count = BYTES / 64;
-    let numbered = |number: usize| Shape {
+    let numbered = |number: usize| PackedShape {
         name: number.to_string(),
         call: String::new(),
         config: String::new(),

@@ -1,13 +1,13 @@
-//! The file formats: those of version 1 stay readable, damage is refused, and size costs little.
+//! The file formats: every version stays readable, damage is refused, and size costs little.
 
-use std::{hint::black_box, time::Duration};
+use std::{fs, hint::black_box, time::Duration};
 
 use proptest::{prelude::*, sample::Index};
 use sdpa_tune::{
     ErrorKind, Result,
     internals::{
         arch::{Arch, Target},
-        bundle::{Bundle, Shape},
+        bundle::{Bundle, PackedShape},
         db::{Database, Dispatcher, Record, Source},
         workload::{Workload, suite},
     },
@@ -15,7 +15,12 @@ use sdpa_tune::{
 
 const DATABASE: &str = include_str!("database-1.toml");
 const SUITE: &str = include_str!("suite-1.toml");
-const BUNDLE: &[u8] = include_bytes!("bundle-1.bundle");
+/// Written with `sdpa-tune bundle`. Every later release must read it, so never write it anew.
+const BUNDLE: &[u8] = include_bytes!("bundle-2.bundle");
+/// The input and the outputs of a run of release 0.1.0 on an H100.
+const RELEASED_SUITE: &str = include_str!("released/suite-1.toml");
+const RELEASED_DATABASE: &str = include_str!("released/database-1.toml");
+const RELEASED_BUNDLE: &[u8] = include_bytes!("released/bundle-1.bundle");
 
 #[test]
 fn a_version_1_database_is_read_whole() {
@@ -39,31 +44,68 @@ fn a_version_1_suite_keeps_its_meaning() {
 }
 
 #[test]
-fn a_version_1_bundle_opens_and_its_shapes_can_be_rebuilt() {
-    let bundle = Bundle::from_bytes(BUNDLE, "fixture").unwrap();
-    bundle.check_cubins().unwrap();
-    assert_eq!(bundle.database().records().len(), 1);
-    assert_eq!(bundle.shapes().len(), 3);
-    assert!(bundle.listings().count() >= 3);
-    for shape in bundle.shapes() {
-        shape.programs().unwrap();
+fn the_released_suite_keeps_its_meaning() {
+    let workloads = suite::parse(RELEASED_SUITE.as_bytes(), "fixture").unwrap();
+    let shapes = [
+        "bf16 b1 h21/3 s35 d160 dropout backward",
+        "bf16 b5 h49/7 s40 d192 backward",
+        "bf16 b5 h20/4 s2500 d128 causal",
+        "bf16 b5 h20/4 s2500 d128 causal backward",
+        "bf16 b38 h4/2 s92 d64 causal",
+        "bf16 b12 h16 s1370 d80",
+    ];
+    assert_eq!(workloads.iter().map(Workload::to_string).collect::<Vec<_>>(), shapes);
+}
+
+#[test]
+fn the_released_database_serves_its_suite_though_stale_and_a_rewrite_loses_nothing() {
+    let database = Database::parse(RELEASED_DATABASE, "fixture").unwrap();
+    assert!(database.records().len() == 6 && database.records().all(Record::is_stale));
+    let dispatcher = dispatcher(&database);
+    for workload in suite::parse(RELEASED_SUITE.as_bytes(), "fixture").unwrap() {
+        let choice = dispatcher.lookup(&workload.problem().unwrap(), None).unwrap();
+        let record = database.records().find(|record| record.workload == workload).unwrap();
+        assert!(choice.origin.is_exact() && choice.config == record.checked().unwrap().1, "{workload}");
+    }
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("tuning.toml");
+    fs::write(&path, RELEASED_DATABASE).unwrap();
+    Database::update(&path, |_| ()).unwrap();
+    assert_eq!(fs::read_to_string(&path).unwrap(), RELEASED_DATABASE);
+}
+
+/// `tests/cli/stored.rs` serves their shapes.
+#[test]
+fn a_bundle_of_any_version_opens_whole() {
+    for (bytes, counts) in [(RELEASED_BUNDLE, [8, 7, 15]), (BUNDLE, [2, 1, 2])] {
+        let bundle = Bundle::from_bytes(bytes, "fixture").unwrap();
+        bundle.check_cubins().unwrap();
+        let usable_records = bundle.database().records().filter(|record| record.checked().is_ok());
+        assert_eq!(
+            [bundle.packed(Arch::SM_90).count(), usable_records.count(), bundle.listings().count()],
+            counts
+        );
+        for shape in bundle.shapes() {
+            let programs = shape.programs().unwrap();
+            let mut launches = programs.iter().flat_map(|program| program.launches());
+            assert!(bytes == BUNDLE || !launches.any(|launch| bundle.has(launch)), "{}", shape.name);
+        }
     }
 }
 
 #[test]
 fn a_later_version_says_to_upgrade() {
     let later = |text: &str| text.replace("format = 1", "format = 2\nnovelty = true");
-    let refusals = [
-        Database::parse(later(DATABASE), "theirs").unwrap_err(),
-        suite::parse(later(SUITE).as_bytes(), "theirs").unwrap_err(),
-        Bundle::from_bytes(with_tar(|tar| replace(tar, b"format = 1", b"format = 2")), "theirs").unwrap_err(),
-    ];
-    for refusal in refusals.map(|refusal| refusal.to_string()) {
-        assert!(
-            refusal.starts_with("theirs")
-                && refusal.ends_with("has format 2, and this release reads 1; upgrade sdpa-tune"),
-            "{refusal}"
-        );
+    let bundle = with_tar(BUNDLE, |tar| replace(tar, b"format = 2", b"format = 3"));
+    for (refusal, known) in [
+        (Database::parse(later(DATABASE), "theirs").unwrap_err(), 1),
+        (suite::parse(later(SUITE).as_bytes(), "theirs").unwrap_err(), 1),
+        (Bundle::from_bytes(bundle, "theirs").unwrap_err(), 2),
+    ] {
+        let ending = format!("has format {}, and this release reads {known}; upgrade sdpa-tune", known + 1);
+        let refusal = refusal.to_string();
+        assert!(refusal.starts_with("theirs") && refusal.ends_with(&ending), "{refusal}");
     }
 }
 
@@ -73,8 +115,8 @@ fn replace(bytes: &mut [u8], old: &[u8], new: &[u8]) {
 }
 
 /// The bundle, changed beneath its compression and seal, so that they do not catch it.
-fn with_tar(change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
-    let mut tar = zstd::decode_all(BUNDLE).unwrap();
+fn with_tar(bundle: &[u8], change: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut tar = zstd::decode_all(bundle).unwrap();
     change(&mut tar);
     zstd::encode_all(&tar[..], 1).unwrap()
 }
@@ -175,7 +217,8 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_bundle_is_refused_or_gives_only_the_cubins_that_were_packed(damages in damages(), beneath: bool) {
+    fn a_damaged_bundle_is_refused_or_gives_only_the_cubins_that_were_packed(damages in damages(), beneath: bool, is_released in prop::bool::weighted(0.2)) {
+        let packed = if is_released { RELEASED_BUNDLE } else { BUNDLE };
         // Beneath, the damage goes to the manifest and the records, which is where the parsing is.
         let in_texts = |tar: &mut Vec<u8>| {
             let end = tar.windows(8).position(|window| window == b"kernels/").unwrap();
@@ -183,10 +226,10 @@ proptest! {
             texts.resize(end, 0);
             tar[..end].copy_from_slice(&texts);
         };
-        let bytes = if beneath { with_tar(in_texts) } else { damaged(BUNDLE, &damages) };
+        let bytes = if beneath { with_tar(packed, in_texts) } else { damaged(packed, &damages) };
         let Some(bundle) = unless_refused(Bundle::from_bytes(bytes, "theirs")) else { return Ok(()) };
         bundle.check_cubins().unwrap();
-        let whole = Bundle::from_bytes(BUNDLE, "fixture").unwrap();
+        let whole = Bundle::from_bytes(packed, "fixture").unwrap();
         prop_assert!(bundle.listings().all(|it| whole.listings().any(|packed| packed.checksum == it.checksum)));
         prop_assert!(beneath || bundle.listings().eq(whole.listings()) && bundle.shapes() == whole.shapes());
         let dispatcher = dispatcher(bundle.database()).with_packed(bundle.packed(Arch::SM_90));
@@ -233,7 +276,7 @@ fn loading_100_000_records_is_linear_and_warm_lookup_does_not_notice_them() {
 #[test]
 fn a_bundle_of_500_shapes_and_kernels_opens_in_a_part_of_a_first_call() {
     let mut bundle = Bundle::from_bytes(BUNDLE, "fixture").unwrap();
-    let shape = bundle.shapes().iter().find(|shape| shape.arch == Arch::SM_90).unwrap().clone();
+    let shape = bundle.shapes().iter().find(|shape| shape.config.starts_with("hopper")).unwrap().clone();
     let (config, launch) =
         (shape.config().unwrap(), shape.programs().unwrap()[0].launches().next().unwrap().clone());
     let record = bundle.database().records().next().unwrap().clone();
@@ -246,10 +289,15 @@ fn a_bundle_of_500_shapes_and_kernels_opens_in_a_part_of_a_first_call() {
     let mut cubin = [0; 8 << 10];
     for number in 0..500 {
         let workload = Workload { len_k: 3000 + number, ..record.workload };
-        bundle.shapes_mut().insert(Shape::new(workload, Arch::SM_90, &workload.problem().unwrap(), &config));
+        bundle.shapes_mut().insert(PackedShape::new(
+            workload,
+            Arch::SM_90,
+            &workload.problem().unwrap(),
+            &config,
+        ));
         bundle.database_mut().insert(Record { workload, ..record.clone() });
         fastrand::fill(&mut cubin);
-        bundle.add(&numbered(number), &cubin, "13.0");
+        bundle.add(&numbered(number), &cubin, "13.0").unwrap();
     }
     let bytes = bundle.to_bytes().unwrap();
 

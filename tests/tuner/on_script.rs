@@ -208,8 +208,10 @@ fn an_exhaustive_search_is_not_satisfied_by_a_usual_one() {
     }
     // Nor by a search on another GPU, or of other kernels.
     tune(&sandbox, &gpus(&["Other A100"]), "").succeeded().says("Tuned 1 shape");
-    let (path, templates) = (sandbox.path("user.toml"), sdpa_tune::internals::render::templates_hash());
-    fs::write(&path, fs::read_to_string(&path).unwrap().replace(templates, "0123")).unwrap();
+    let (path, records) = (sandbox.path("user.toml"), sandbox.records("user.toml"));
+    assert!(!records.iter().any(|record| record.is_stale()));
+    fs::write(&path, fs::read_to_string(&path).unwrap().replace("templates = \"", "templates = \"0"))
+        .unwrap();
     tune(&sandbox, &Script::default(), "").succeeded().says("Tuned 1 shape");
 }
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::Destination;
 use crate::{
     arch::Arch,
-    bundle::{Bundle, Listing, Shape, call},
+    bundle::{Bundle, Listing, PackedShape, call},
     cli::{options::Options, output},
     db::{Database, Dispatcher, Source},
     error::{Result, ensure},
@@ -26,20 +26,20 @@ pub fn list(options: &Options, path: &Path) -> Result<()> {
     }
     let mut shapes: Vec<_> = bundle.shapes().iter().collect();
     shapes.sort_by_key(|shape| (shape.arch, &shape.name));
-    let shape = |it: &Shape| [it.arch.to_string(), printable(&it.name), printable(&it.config)];
+    let shape = |it: &PackedShape| [it.arch.to_string(), printable(&it.name), printable(&it.config)];
     output::print_table(["GPU", "shape", "config"], shapes.into_iter().map(shape))?;
     output::print("")?;
-    let kernel = |Listing { checksum, nvrtc, identity, interface }: &Listing| {
+    let kernel = |it: &Listing| {
         [
-            identity.arch.to_string(),
-            printable(&identity.name),
-            interface.threads.to_string(),
-            output::size(interface.shared_bytes.into()),
-            printable(nvrtc),
-            printable(checksum).chars().take(12).collect(),
+            it.arch.to_string(),
+            printable(&it.name),
+            it.threads.to_string(),
+            output::size(it.shared_bytes.into()),
+            printable(&it.nvrtc),
+            it.id.map_or("none, so never run".to_owned(), |id| id.to_string()[..12].to_owned()),
         ]
     };
-    let headings = ["GPU", "kernel", ">threads", ">shared memory", "NVRTC", "checksum"];
+    let headings = ["GPU", "kernel", ">threads", ">shared memory", "NVRTC", "id"];
     output::print_table(headings, bundle.listings().map(kernel))?;
     output::print(format_args!("\n{} holds {}.", path.display(), super::contents(&bundle)))
 }
@@ -117,9 +117,9 @@ pub fn unserved_contents(bundle: &Bundle) -> Vec<String> {
     let of_records =
         bundle.database().records().filter(|_| bundle.shapes().is_empty()).filter_map(|record| {
             let (problem, config) = record.checked().ok()?;
-            Some(Shape::new(record.workload, record.measured_on.arch, &problem, &config))
+            Some(PackedShape::new(record.workload, record.measured_on.arch, &problem, &config))
         });
-    let unserved = |shape: Shape| {
+    let unserved = |shape: PackedShape| {
         let why = match shape.programs() {
             Ok(programs) => programs.iter().find_map(|program| lack(bundle, program))?,
             Err(cause) => cause.to_string(),
@@ -130,5 +130,7 @@ pub fn unserved_contents(bundle: &Bundle) -> Vec<String> {
 }
 
 fn lack(bundle: &Bundle, program: &Program) -> Option<String> {
-    program.launches().find(|launch| !bundle.has(launch)).map(|it| format!("{} is missing", it.kernel.name))
+    let launch = program.launches().find(|launch| !bundle.has(launch))?;
+    let state = if bundle.has_outdated(launch) { "of another release" } else { "missing" };
+    Some(format!("{} is {state}", launch.kernel.name))
 }

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     arch::{Arch, Target},
-    bundle::{Bundle, Shape, call},
+    bundle::{Bundle, MAX_BYTES, PackedShape, call},
     cli::output,
     db::{Choice, Database, Dispatcher, Record, Source},
     error::{Result, error},
@@ -30,7 +30,7 @@ pub struct Packer<'a> {
     user: &'a Database,
     dispatchers: HashMap<Destination, Dispatcher>,
     /// These replace the bundle's of the same [`key`].
-    shapes: BTreeSet<Shape>,
+    shapes: BTreeSet<PackedShape>,
     records: Database,
     /// The forward calls that the backward ones among `shapes` need.
     forwards: Vec<(String, Problem, Destination)>,
@@ -41,7 +41,7 @@ impl<'a> Packer<'a> {
     pub fn new(bundle: Bundle, user: &'a Database) -> Result<Self> {
         let (shapes, records) = (bundle.shapes().clone(), bundle.database().clone());
         let mut packer = Self {
-            bundle,
+            bundle: bundle.in_current_format(),
             user,
             dispatchers: HashMap::new(),
             shapes: BTreeSet::new(),
@@ -59,7 +59,7 @@ impl<'a> Packer<'a> {
     }
 
     /// With another config, if its own is no longer legal.
-    fn add_shape(&mut self, shape: &Shape) -> Result<()> {
+    fn add_shape(&mut self, shape: &PackedShape) -> Result<()> {
         let Err(cause) = shape.programs() else {
             self.shapes.insert(shape.clone());
             return Ok(());
@@ -116,7 +116,7 @@ impl<'a> Packer<'a> {
                 destination.clone(),
             ));
         }
-        self.shapes.insert(Shape::new(name, destination.target.arch, problem, config));
+        self.shapes.insert(PackedShape::new(name, destination.target.arch, problem, config));
         // A near shape may borrow the shipped record of one that the user has tuned.
         let displaces_own =
             |record| self.records.rival_of(record).is_some_and(|held| self.user.contains(held));
@@ -137,7 +137,7 @@ impl<'a> Packer<'a> {
         Ok(())
     }
 
-    fn all_shapes(&self) -> impl Iterator<Item = &Shape> {
+    fn all_shapes(&self) -> impl Iterator<Item = &PackedShape> {
         self.shapes.iter().chain(self.bundle.shapes())
     }
 
@@ -162,9 +162,7 @@ impl<'a> Packer<'a> {
         let shipped = Database::shipped()?;
         for record in earlier.database().records() {
             // A shipped record gives way to what the user measured with these kernels.
-            let gives_way = |new: &Record| {
-                new != record && shipped.contains(new) && record.measured_on.has_current_templates()
-            };
+            let gives_way = |new: &Record| new != record && shipped.contains(new) && !record.is_stale();
             if self.records.rival_of(record).or(self.bundle.database().rival_of(record)).is_none_or(gives_way)
             {
                 self.records.insert(record.clone());
@@ -191,6 +189,7 @@ impl<'a> Packer<'a> {
                 "cannot keep what {file} has: {cause}. It is left as it is: remove it, or give --out"
             )
         })?;
+        let replaces_format_1 = earlier.is_format_1();
         drop(earlier);
         if kept > 0 {
             let shapes = output::count(kept, "other shape");
@@ -198,6 +197,13 @@ impl<'a> Packer<'a> {
         }
         let toolchain = toolchain(self.all_shapes().map(|shape| shape.arch).collect())?;
         let bundle = self.finish(toolchain)?;
+        if replaces_format_1 {
+            let copy = files::copy_beside(path, "v1", MAX_BYTES)?;
+            output::note(format_args!(
+                "Kept the old file as {}, for machines with sdpa-tune 0.1.0, which cannot read the new one.",
+                copy.display()
+            ));
+        }
         bundle.write(path)?;
         Ok(bundle)
     }
@@ -212,13 +218,13 @@ impl<'a> Packer<'a> {
             let (problem, config) = record.checked().ok()?;
             Some((record.measured_on.arch, call::spell(&problem), config))
         };
-        let served = |shape: &Shape| Some((shape.arch, shape.call.clone(), shape.config().ok()?));
+        let served = |shape: &PackedShape| Some((shape.arch, shape.call.clone(), shape.config().ok()?));
         let mut winners: HashSet<_> = bundle.database().records().filter_map(won).collect();
         for replacement in self.shapes.iter().filter_map(served) {
             winners.remove(&replacement);
         }
         let added: HashSet<_> = self.shapes.iter().map(key).collect();
-        let is_winner = |shape: &Shape| served(shape).is_some_and(|it| winners.contains(&it));
+        let is_winner = |shape: &PackedShape| served(shape).is_some_and(|it| winners.contains(&it));
         bundle.shapes_mut().retain(|shape| !added.contains(&key(shape)) || is_winner(shape));
         bundle.shapes_mut().extend(self.shapes);
 
@@ -238,7 +244,7 @@ impl<'a> Packer<'a> {
         for (name, program) in &lacking {
             let built = builder.build(program).map_err(|cause| cause.about(name))?;
             for launch in program.launches() {
-                bundle.add(launch, &built.cubin(launch).bytes, toolchain.compiler.version());
+                bundle.add(launch, &built.cubin(launch).bytes, toolchain.compiler.version())?;
             }
         }
         Ok(bundle)
@@ -246,6 +252,6 @@ impl<'a> Packer<'a> {
 }
 
 /// With the name, as shapes that differ in what their mask holds have one call.
-fn key(shape: &Shape) -> (Arch, String, String) {
+fn key(shape: &PackedShape) -> (Arch, String, String) {
     (shape.arch, shape.call.clone(), shape.name.clone())
 }

@@ -148,11 +148,11 @@ impl Section {
             facts.push(Fact::new("largest gain", format_args!("×{most:.3}")));
         }
         let timed = records.iter().map(|record| u64::from(record.candidates.timed)).sum();
-        let older = records.iter().filter(|record| !record.measured_on.has_current_templates()).count();
+        let older = records.iter().filter(|record| record.is_stale()).count();
         let counts = [
             ("candidates timed", timed),
             ("rejected", rejected.values().sum()),
-            ("measured on other templates", older as u64),
+            ("measured on other kernels", older as u64),
         ];
         facts
             .extend(counts.into_iter().filter(|&(_, count)| count > 0).map(|(name, it)| Fact::new(name, it)));

@@ -198,7 +198,6 @@ fn finish_queries(call: &Call<'_>, block_q: u32) -> Step {
     let blocks = problem.batch() * problem.heads() * row_blocks;
     arguments.launch(
         "finish_queries",
-        1,
         call.target,
         Geometry { blocks, threads: 32 * CONSUMER_WARPS, shared_bytes: 0 },
     )
@@ -325,7 +324,7 @@ impl Family for HopperBackward {
                     threads: 128 + 32 * CONSUMER_WARPS,
                     shared_bytes,
                 };
-                arguments.launch("hopper_backward", 2, target, geometry)
+                arguments.launch("hopper_backward", target, geometry)
             })?;
         }
         if knobs.one_pass {

@@ -71,7 +71,7 @@ impl Destination {
             ("heads", Value::Divisor(heads)),
         ]);
         let geometry = Geometry { blocks: count.div_ceil(THREADS), threads: THREADS, shared_bytes: 0 };
-        program.steps.push(arguments.launch("sum_parts", 1, target, geometry));
+        program.steps.push(arguments.launch("sum_parts", target, geometry));
     }
 
     fn padded(&self) -> [u32; 4] {

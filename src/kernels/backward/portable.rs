@@ -126,7 +126,7 @@ impl Family for PortableBackward {
                 |mut arguments, jobs| {
                     arguments.constants.push(("SLICES", slices.into()));
                     let geometry = pieces.attach(problem, jobs * slices, &mut arguments);
-                    arguments.launch("warp_backward", 2, target, geometry)
+                    arguments.launch("warp_backward", target, geometry)
                 },
             )?;
         }

@@ -79,7 +79,7 @@ impl Prepared {
         ]);
         let blocks = (all as u32).div_ceil(THREADS / lanes / 16);
         let geometry = Geometry { blocks, threads: THREADS, shared_bytes: 0 };
-        program.steps.push(arguments.launch("prepare_backward", 1, target, geometry));
+        program.steps.push(arguments.launch("prepare_backward", target, geometry));
         Ok(prepared)
     }
 

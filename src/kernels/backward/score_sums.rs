@@ -136,7 +136,7 @@ impl Sums {
             ("summed_columns", divisor(summed[3])),
         ]);
         let geometry = pieces.attach(problem, blocks * splits, &mut arguments);
-        program.steps.push(arguments.launch("score_sums", 2, target, geometry));
+        program.steps.push(arguments.launch("score_sums", target, geometry));
         destination.finish(target, program);
         Ok(())
     }

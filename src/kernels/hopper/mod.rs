@@ -247,7 +247,7 @@ impl Family for Hopper {
             threads: 128 * (1 + knobs.groups()),
             shared_bytes,
         };
-        program.steps.push(arguments.launch("hopper_forward", 2, target, geometry));
+        program.steps.push(arguments.launch("hopper_forward", target, geometry));
         Ok(program)
     }
 }

@@ -7,6 +7,9 @@ pub const STUB: u32 = 34;
 pub const NO_GPU: u32 = 100;
 pub const MISMATCHED: u32 = 803;
 
+/// Set for a test that runs itself again as a program, as the loader reads its path only at the start.
+pub const IS_PROGRAM: &str = "CLI_TEST_IS_PROGRAM";
+
 impl Sandbox {
     /// With no GPU, and an NVRTC that takes no time in `quick/`.
     pub fn faked() -> Self {
@@ -63,6 +66,13 @@ impl Sandbox {
         command.env("XDG_CACHE_HOME", self.path("caches")).env("SDPA_TUNE_CACHE", self.path("cache"));
         command.env("SDPA_TUNE_NVRTC", nvrtc).env("PIP_NO_INDEX", "1").env("PIP_FIND_LINKS", "wheels");
         command
+    }
+
+    /// The running test, in a process of its own.
+    pub fn program(&self, nvrtc: &str) -> Command {
+        let mut command = self.environment(env::current_exe().unwrap().to_str().unwrap());
+        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env(IS_PROGRAM, "1");
+        self.isolate(command, nvrtc)
     }
 
     pub fn on_fakes(&self, line: &str) -> Command {

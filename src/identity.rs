@@ -1,0 +1,214 @@
+//! Which kernel a launch runs. This one identity keys the cache, names a bundle's cubins, and tells whether
+//! a record is stale.
+
+use std::{
+    fmt,
+    str::FromStr,
+    sync::{LazyLock, PoisonError, RwLock},
+};
+
+use foldhash::HashMap;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::{
+    arch::Arch,
+    cuda::COMMON_FLAGS,
+    error::{Error, Result, error},
+    files::as_text,
+    plan::{Kernel, Launch, Program},
+    render::render,
+};
+
+/// A hash of a kernel's [code](code_of), its architecture and the compiler's flags. The code declares all
+/// else that a launch must agree on: the parameters, the threads and the layout of shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct KernelId(u128);
+
+impl KernelId {
+    /// This renders each kernel once in a process.
+    pub fn of(launch: &Launch) -> Result<Self> {
+        static KNOWN: LazyLock<RwLock<HashMap<Kernel, KernelId>>> = LazyLock::new(RwLock::default);
+        if let Some(&id) = KNOWN.read().unwrap_or_else(PoisonError::into_inner).get(&launch.kernel) {
+            return Ok(id);
+        }
+        tracing::debug!("identifying {}", launch.kernel.name);
+        let id = Self::of_source(&render(launch)?, launch.kernel.arch);
+        KNOWN.write().unwrap_or_else(PoisonError::into_inner).insert(launch.kernel.clone(), id);
+        Ok(id)
+    }
+
+    pub fn of_source(source: &str, arch: Arch) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(format!("{} {}\n", arch.compiler_target(), COMMON_FLAGS.join(" ")).as_bytes());
+        let mut bytes = [0; 16];
+        hasher.update(&code_of(source)).finalize_xof().fill(&mut bytes);
+        Self(u128::from_be_bytes(bytes))
+    }
+}
+
+/// Changes whenever one of the program's kernels does.
+pub fn hash_of_kernels(program: &Program) -> Result<String> {
+    let mut hasher = blake3::Hasher::new();
+    for launch in program.launches() {
+        hasher.update(&KernelId::of(launch)?.0.to_be_bytes());
+    }
+    Ok(hasher.finalize().to_hex()[..16].to_owned())
+}
+
+/// C++ less its comments, and less the spaces and line breaks that mean nothing. It is for hashing, and need
+/// not compile.
+pub fn code_of(source: &str) -> Vec<u8> {
+    let source = source.replace("\\\n", "");
+    let (mut rest, mut code) = (source.as_bytes(), Vec::with_capacity(source.len()));
+    let (mut is_apart, mut in_directive) = (false, false);
+    while let Some(&first) = rest.first() {
+        let (token, after) = rest.split_at(token_length(rest));
+        rest = after;
+        if first == b'\n' && in_directive {
+            code.push(first);
+            in_directive = false;
+        } else if first.is_ascii_whitespace() || token.starts_with(b"//") || token.starts_with(b"/*") {
+            is_apart = true;
+        } else {
+            match code.last() {
+                // A formatter may break a long string in two.
+                Some(b'"') if first == b'"' => {
+                    code.pop();
+                    code.extend(&token[1..]);
+                }
+                Some(&last) if is_apart && space_matters(last, first, in_directive) => {
+                    code.push(b' ');
+                    code.extend(token);
+                }
+                _ => code.extend(token),
+            }
+            (is_apart, in_directive) = (false, in_directive || first == b'#');
+        }
+    }
+    code
+}
+
+/// That of the comment, literal or word that `text` starts with, or else 1.
+fn token_length(text: &[u8]) -> usize {
+    let end = match text {
+        [b'/', b'/', ..] => text.iter().position(|&byte| byte == b'\n'),
+        [b'/', b'*', rest @ ..] => rest.windows(2).position(|pair| pair == b"*/").map(|at| at + 4),
+        [quote @ (b'"' | b'\''), rest @ ..] => {
+            let mut is_escaped = false;
+            let closes = |byte: &u8| {
+                let closes = byte == quote && !is_escaped;
+                is_escaped = *byte == b'\\' && !is_escaped;
+                closes
+            };
+            rest.iter().position(closes).map(|at| at + 2)
+        }
+        // A quote in a number separates its digits.
+        [b'0'..=b'9', ..] => text.iter().position(|&byte| !is_in_word(byte) && byte != b'\''),
+        [first, ..] if is_in_word(*first) => text.iter().position(|&byte| !is_in_word(byte)),
+        _ => Some(1),
+    };
+    end.unwrap_or(text.len())
+}
+
+/// As in `int x`, `a - -b` and `#define A (1)`.
+fn space_matters(before: u8, after: u8, in_directive: bool) -> bool {
+    match before {
+        b'+' | b'-' | b'&' => after == before,
+        _ => is_in_word(before) && (is_in_word(after) || in_directive && after == b'('),
+    }
+}
+
+fn is_in_word(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'_'
+}
+
+impl fmt::Display for KernelId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:032x}", self.0)
+    }
+}
+
+impl FromStr for KernelId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let number = u128::from_str_radix(text, 16);
+        number.map(Self).map_err(|_| error!(Invalid, "`{text}` is no kernel's id, which is 32 hex digits"))
+    }
+}
+
+impl Serialize for KernelId {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        as_text::serialize(self, serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for KernelId {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        as_text::deserialize(deserializer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        arch::Target,
+        kernels,
+        problem::{DType, Problem},
+        render::{Renderer, templates},
+    };
+
+    #[test]
+    fn comments_and_layout_are_no_code() {
+        for [one, other] in [
+            ["int a = -b; // it's \"one\"\nf(a);", "int /* two */ a=\n    -b;f( a ) ;"],
+            ["int a; // on \\\n and on", "int/**/a;"],
+            ["#define F(x) \\\n  g(x)  // note\nint a;", "  #define F(x) g(x)\n\n int a;"],
+            ["asm(\"one \"\n    \"two\"\n    :\n    : \"r\"(a));", "asm(\"one two\" ::\"r\"(a));"],
+            ["a = 1'000; // one", "a = 1'000; // two"],
+            ["f('\"', \"\\\\\"); // one", "f('\"', \"\\\\\"); // two"],
+        ] {
+            assert_eq!(code_of(one), code_of(other), "{one}");
+        }
+    }
+
+    #[test]
+    fn what_the_compiler_tells_apart_is_other_code() {
+        for [one, other] in [
+            ["int a;", "inta;"],
+            ["a - -b", "a-- - b"],
+            ["a + ++b", "a++ + b"],
+            ["f(\"a b\")", "f(\"a  b\")"],
+            ["f(\"// one\")", "f(\"// two\")"],
+            ["f(\"\\\" /* one */\")", "f(\"\\\" /* two */\")"],
+            ["#define A (x)", "#define A(x)"],
+            ["#define A x\n;", "#define A x;\n"],
+            ["/*/ */ one", "/*/ */ two"],
+        ] {
+            assert_ne!(code_of(one), code_of(other), "{one}");
+        }
+    }
+
+    #[test]
+    fn only_a_kernels_own_code_and_architecture_change_its_id() {
+        let problem = Problem::builder(DType::Bf16, [4, 16, 1024, 64]).build().unwrap();
+        let target = Target::typical(Arch::SM_90);
+        let program = kernels::program(&problem, &"hopper".parse().unwrap(), &target).unwrap();
+        let launch = program.launches().last().unwrap();
+        let id_with = |ending: &str, names: &str, arch| {
+            let edit = |(name, text): (&'static str, &str)| {
+                (name, if name.starts_with(names) { format!("{text}\n{ending}\n") } else { text.to_owned() })
+            };
+            let edited: Vec<_> = templates().into_iter().map(edit).collect();
+            let renderer = Renderer::new(edited.iter().map(|(name, text)| (*name, &text[..]))).unwrap();
+            KernelId::of_source(&renderer.render(launch).unwrap(), arch)
+        };
+        let id = KernelId::of(launch).unwrap();
+        assert_eq!(id_with("  // A comment in every template.", "", Arch::SM_90), id);
+        assert_eq!(id_with("int mended;", "kernels/warp_", Arch::SM_90), id);
+        assert_ne!(id_with("int mended;", "kernels/hopper_", Arch::SM_90), id);
+        assert_ne!(id_with("", "", "sm_80".parse().unwrap()), id);
+        assert_eq!(id.to_string().parse::<KernelId>().unwrap(), id);
+    }
+}
