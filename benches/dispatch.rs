@@ -16,7 +16,7 @@ use sdpa_tune::{
         db::{Database, Dispatcher, Machine, Record},
         kernels,
         plan::Role,
-        workload::Workload,
+        workload::Outline,
     },
 };
 
@@ -36,7 +36,7 @@ fn made_up_database(target: Target) -> sdpa_tune::Result<Database> {
             for (batch, length) in
                 [1, 4, 16].into_iter().flat_map(|batch| (8..16).map(move |log| (batch, 1 << log)))
             {
-                let workload = Workload { causal, ..Workload::new(dtype, [batch, 16, length, head_dim]) };
+                let workload = Outline { causal, ..Outline::new(dtype, [batch, 16, length, head_dim]) };
                 let config = kernels::default_config(&workload.problem()?, &target)?;
                 database.insert(Record::placeholder(workload, &config, Machine::new("none", target, "none")));
             }

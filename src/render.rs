@@ -95,6 +95,8 @@ fn type_name(dtype: DType) -> &'static str {
         DType::F8E4M3 => "E4M3",
         DType::F8E5M2 => "E5M2",
         DType::Bool => "Bool",
+        DType::I32 => "int",
+        DType::U64 => "u64",
     }
 }
 

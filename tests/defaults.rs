@@ -10,29 +10,29 @@ use sdpa_tune::{
         cache::Cache,
         cuda::Compiler,
         kernels::families,
-        workload::Workload,
+        workload::Outline,
     },
 };
 
-fn common_workloads() -> Vec<Workload> {
-    let prefill = |dtype, head_dim| Workload::new(dtype, [4, 16, 4096, head_dim]);
+fn common_workloads() -> Vec<Outline> {
+    let prefill = |dtype, head_dim| Outline::new(dtype, [4, 16, 4096, head_dim]);
     let in_half_precision = [64, 128, 256].into_iter().flat_map(|head_dim| {
         [
             prefill(DType::Bf16, head_dim),
-            Workload { causal: Some(Causal::TopLeft), ..prefill(DType::F16, head_dim) },
-            Workload { len_q: 1, heads_kv: 4, ..prefill(DType::Bf16, head_dim) },
+            Outline { causal: Some(Causal::TopLeft), ..prefill(DType::F16, head_dim) },
+            Outline { len_q: 1, heads_kv: 4, ..prefill(DType::Bf16, head_dim) },
             // Short caches, whose splits share a thread block.
-            Workload { len_q: 1, len_k: 128, ..prefill(DType::Bf16, head_dim) },
-            Workload { len_q: 1, len_k: 512, batch: 12, ..prefill(DType::Bf16, head_dim) },
+            Outline { len_q: 1, len_k: 128, ..prefill(DType::Bf16, head_dim) },
+            Outline { len_q: 1, len_k: 512, batch: 12, ..prefill(DType::Bf16, head_dim) },
         ]
     });
     let forward = in_half_precision.chain([64, 128].map(|head_dim| prefill(DType::F32, head_dim)));
-    let backward = forward.clone().filter(|it| it.len_q > 1).map(|it| Workload { backward: true, ..it });
-    let dropping = Workload { dropout: true, causal: Some(Causal::TopLeft), ..prefill(DType::Bf16, 64) };
+    let backward = forward.clone().filter(|it| it.len_q > 1).map(|it| Outline { backward: true, ..it });
+    let dropping = Outline { dropout: true, causal: Some(Causal::TopLeft), ..prefill(DType::Bf16, 64) };
     let training = [
         dropping,
-        Workload { backward: true, ..dropping },
-        Workload { backward: true, deterministic: true, ..prefill(DType::Bf16, 128) },
+        Outline { backward: true, ..dropping },
+        Outline { backward: true, deterministic: true, ..prefill(DType::Bf16, 128) },
     ];
     forward.chain(backward).chain(training).collect()
 }

@@ -22,7 +22,7 @@ use sdpa_tune::{
         db::{Database, Machine, Record},
         kernels,
         problem::Dropout,
-        workload::Workload,
+        workload::Outline,
     },
 };
 
@@ -51,15 +51,15 @@ fn padding(lengths: [usize; 2]) -> Vec<u8> {
 /// A record that makes dispatch scan the masks of [`padded`], small as they are, or not.
 fn padded_record(device: &Device, scan: bool) -> Result<Record, Failed> {
     let config = kernels::Config::from_names("portable", [("scan", scan.into())])?;
-    let workload = Workload { mask: "padding".parse()?, ..workload() };
+    let workload = Outline { mask: "padding".parse()?, ..workload() };
     record(device, workload, &config)
 }
 
-fn workload() -> Workload {
-    Workload::new(DType::Bf16, SHAPE.map(|size| size as u32))
+fn workload() -> Outline {
+    Outline::new(DType::Bf16, SHAPE.map(|size| size as u32))
 }
 
-fn record(device: &Device, workload: Workload, config: &kernels::Config) -> Result<Record, Failed> {
+fn record(device: &Device, workload: Outline, config: &kernels::Config) -> Result<Record, Failed> {
     let measured_on = Machine::new(device.name(), device.target(), device.compiler()?.version());
     Ok(Record::placeholder(workload, config, measured_on))
 }
@@ -374,7 +374,7 @@ fn a_replay_prepares_the_new_mask() -> Outcome {
 
 fn a_bundle_needs_no_nvrtc() -> Outcome {
     let (device, folder) = (Device::open(0)?, tempfile::tempdir()?);
-    let workload = Workload { causal: Some(Causal::TopLeft), ..workload() };
+    let workload = Outline { causal: Some(Causal::TopLeft), ..workload() };
     let causal =
         record(&device, workload, &kernels::default_config(&workload.problem()?, &device.target())?)?;
     let (path, missing) = (folder.path().join("test.bundle"), folder.path().join("missing"));

@@ -17,7 +17,7 @@ use sdpa_tune::{
         bundle::Bundle,
         cuda::Device,
         plan::Launch,
-        workload::{Workload, suite},
+        workload::{Outline, Workload, suite},
     },
 };
 
@@ -38,7 +38,8 @@ problem = [
 ]";
 
 fn workloads(suite: &Path) -> Result<Vec<Workload>, Failed> {
-    Ok(suite::load(&suite.to_string_lossy())?.iter().flat_map(|it| [it.forward(), *it]).collect())
+    let with_forward = |it: Workload| [it.forward(), Ok(it)];
+    Ok(suite::load(&suite.to_string_lossy())?.into_iter().flat_map(with_forward).collect::<Result<_, _>>()?)
 }
 
 fn outside_the_suite() -> Result<Problem, Failed> {
@@ -98,7 +99,7 @@ fn a_driver_and_a_bundle_serve_the_first_call_within_100_ms() -> Outcome {
 /// Prints the microseconds from a ready context to the end of the first call.
 fn serve(suite: &Path) -> Outcome {
     let (workloads, context) = (workloads(suite)?, CudaContext::new(0)?);
-    let Workload { batch, heads, len_q, head_dim, .. } = workloads[0];
+    let Outline { batch, heads, len_q, head_dim, .. } = *workloads[0];
     let (stream, elements) = (context.default_stream(), (batch * heads * len_q * head_dim) as usize);
     let ones = stream.clone_htod(&vec![bf16::ONE; elements])?;
     let (mut out, mut workspace) =
@@ -129,7 +130,7 @@ fn after_warming_up_a_miss_can_fail_at_once() -> Outcome {
     let runtime = Runtime::builder().warm_up(suite.path()).on_miss(OnMiss::Fail).build()?;
     for workload in workloads(suite.path())? {
         runtime.plan(&workload.problem()?)?;
-        runtime.plan(&Workload { len_k: workload.len_k - 8, ..workload }.problem()?)?;
+        runtime.plan(&Outline { len_k: workload.len_k - 8, ..*workload }.problem()?)?;
     }
     let miss = runtime.plan(&outside_the_suite()?).unwrap_err();
     assert!(miss.kind() == ErrorKind::Unavailable && miss.to_string().contains("OnMiss::Fail"), "{miss}");

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::call;
 use crate::{
     arch::{Arch, Target},
     db::StoredConfig,
@@ -62,7 +61,7 @@ pub fn spell_constants(kernel: &Kernel) -> String {
 pub struct PackedShape {
     #[serde(with = "as_text")]
     pub arch: Arch,
-    /// As [`call::spell`] gives it. It stays text until its architecture is asked for.
+    /// As a [`Problem`] prints. It stays text until its architecture is asked for.
     pub call: String,
     pub config: String,
     /// For people.
@@ -71,11 +70,11 @@ pub struct PackedShape {
 
 impl PackedShape {
     pub fn new(name: impl ToString, arch: Arch, problem: &Problem, config: &Config) -> Self {
-        Self { arch, call: call::spell(problem), config: config.to_string(), name: name.to_string() }
+        Self { arch, call: problem.to_string(), config: config.to_string(), name: name.to_string() }
     }
 
     pub fn problem(&self) -> Result<Problem> {
-        call::parse(&self.call)
+        self.call.parse()
     }
 
     /// Without the knobs that this release has retired.

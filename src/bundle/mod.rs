@@ -4,7 +4,6 @@
 //! of checksum. The same contents always give the same bytes.
 
 mod archive;
-pub mod call;
 mod format_1;
 mod listing;
 #[cfg(test)]
@@ -212,7 +211,7 @@ impl Bundle {
     pub fn miss(&self, launch: &Launch, problem: &Problem, cause: &Error) -> Error {
         let (Kernel { arch, name, .. }, constants) = (&launch.kernel, spell_constants(&launch.kernel));
         let kernel = format!("this call needs {name} for {arch} ({constants})");
-        let shape = format!("--gpu {arch} --call '{}'", call::spell(problem));
+        let shape = format!("--gpu {arch} --call '{problem}'");
         let file = self.path.as_ref().map_or("FILE".to_owned(), |path| quoted(&path.to_string_lossy()));
         let (state, start) = match self.has_outdated(launch) {
             _ if self.name.is_empty() => ("There is no bundle", String::new()),

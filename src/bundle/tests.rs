@@ -7,7 +7,7 @@ use crate::{
     kernels,
     problem::{DType, Operand},
     render::render,
-    workload::Workload,
+    workload::Outline,
 };
 
 fn launch(arch: &str, block_q: u32) -> Launch {
@@ -143,7 +143,7 @@ fn a_header_past_the_limits_is_refused_unread() {
 
 #[test]
 fn a_packed_shape_is_served_at_any_sm_count_with_no_miss() {
-    let step = Workload { len_q: 1, ..Workload::new(DType::Bf16, [24, 16, 4096, 128]) }.problem().unwrap();
+    let step = Outline { len_q: 1, ..Outline::new(DType::Bf16, [24, 16, 4096, 128]) }.problem().unwrap();
     let config = "decode block_k=16 stages=4 tiles_per_sm=4 teams=1";
     let (bundle, mut launch_counts) = (packed_for(&[(step, config)]), HashSet::new());
     for sm_count in [16, 78, 114, 132, 144, 200] {

@@ -36,12 +36,12 @@ pub struct Pick {
 impl Pick {
     pub fn of_config(workload: Workload, config: Config, target: &Target) -> Result<Self> {
         let program = kernels::program(&workload.problem()?, &config, target);
-        let program = Arc::new(program.map_err(|cause| cause.about(workload))?);
+        let program = Arc::new(program.map_err(|cause| cause.about(&workload))?);
         Ok(Self { workload, config, program, record: None })
     }
 
     pub fn of_dispatch(workload: Workload, dispatcher: &Dispatcher) -> Result<Self> {
-        let choice = dispatcher.lookup(&workload.problem()?, None).map_err(|cause| cause.about(workload))?;
+        let choice = dispatcher.lookup(&workload.problem()?, None).map_err(|cause| cause.about(&workload))?;
         let record = choice.origin.record.as_deref().cloned();
         Ok(Self { workload, config: choice.config.clone(), program: choice.program.clone(), record })
     }
@@ -49,7 +49,8 @@ impl Pick {
     /// Records that cannot be used are skipped with a warning.
     pub fn of_records<'a>(records: impl IntoIterator<Item = &'a Record>) -> Vec<Self> {
         let pick = |record: &Record| {
-            let pick = Self::of_config(record.workload, record.checked()?.1, &record.measured_on.target())?;
+            let pick =
+                Self::of_config(record.workload.clone(), record.checked()?.1, &record.measured_on.target())?;
             Ok(Self { record: Some(record.clone()), ..pick })
         };
         let usable = |record: &Record| {
@@ -72,7 +73,7 @@ impl<'a> Artifacts<'a> {
         let progress = output::progress(builder.kernel_count()).with_message("compiling");
         builder.compile_all(|| progress.inc(1));
         let build = |pick: &Pick| {
-            Ok((pick.clone(), builder.build(&pick.program).map_err(|cause| cause.about(pick.workload))?))
+            Ok((pick.clone(), builder.build(&pick.program).map_err(|cause| cause.about(&pick.workload))?))
         };
         Ok(Self { built: picks.iter().map(build).collect::<Result<_>>()?, toolchain })
     }

@@ -87,7 +87,8 @@ impl Fill {
             gpu.possible_names(&user)?.into_iter().map(Some).chain([gpu.name(&user)?]).collect();
         for name in names {
             let dispatcher = options::dispatcher_for(gpu.target, name, &user)?;
-            for workload in workloads.iter().flat_map(|workload| [workload.forward(), *workload]) {
+            let forwards = workloads.iter().map(|it| it.forward()).collect::<Result<Vec<_>>>()?;
+            for workload in forwards.into_iter().chain(workloads.iter().cloned()) {
                 let choice = dispatcher.lookup(&workload.problem()?, None);
                 programs.push(choice.map_err(|cause| cause.about(workload))?.program.clone());
             }

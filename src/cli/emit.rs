@@ -27,8 +27,8 @@ pub struct Arguments {
 pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     let (workload, gpu) = (arguments.grid.one_workload()?, options.find_gpu()?);
     let pick = match &arguments.config {
-        Some(config) => Pick::of_config(workload, config.clone(), &gpu.target)?,
-        None => Pick::of_dispatch(workload, &options.dispatcher(&gpu)?)?,
+        Some(config) => Pick::of_config(workload.clone(), config.clone(), &gpu.target)?,
+        None => Pick::of_dispatch(workload.clone(), &options.dispatcher(&gpu)?)?,
     };
     let launches: Vec<_> = pick.program.launches().collect();
     let names: Vec<_> = launches.iter().map(|launch| launch.kernel.name).collect();

@@ -7,7 +7,7 @@ use crate::{
     files,
     problem::{DType, Layout},
     verify::HostTensor,
-    workload::Workload,
+    workload::Outline,
 };
 
 const EXTENSION: &str = ".safetensors";
@@ -18,7 +18,7 @@ pub fn is_file_name(mask_part: &str) -> bool {
 }
 
 /// `spelling` is `FILE.safetensors`, or `FILE.safetensors:TENSOR` where the file holds several.
-pub fn read(spelling: &str, workload: &Workload) -> Result<HostTensor> {
+pub fn read(spelling: &str, workload: &Outline) -> Result<HostTensor> {
     let (path, name) = match spelling.split_once(&format!("{EXTENSION}:")) {
         Some((stem, name)) => (format!("{stem}{EXTENSION}"), Some(name)),
         None => (spelling.to_owned(), None),
@@ -27,7 +27,7 @@ pub fn read(spelling: &str, workload: &Workload) -> Result<HostTensor> {
     parse(&bytes, name, workload).map_err(|cause| error!(File, "{path}: {cause}"))
 }
 
-fn parse(bytes: &[u8], name: Option<&str>, workload: &Workload) -> Result<HostTensor> {
+fn parse(bytes: &[u8], name: Option<&str>, workload: &Outline) -> Result<HostTensor> {
     let file =
         SafeTensors::deserialize(bytes).map_err(|cause| error!(File, "not a safetensors file: {cause}"))?;
     let mut names = file.names();
@@ -80,8 +80,8 @@ mod tests {
         safetensors::serialize(views, None).unwrap()
     }
 
-    fn workload() -> Workload {
-        Workload { len_k: 5, ..Workload::new(DType::Bf16, [2, 4, 3, 8]) }
+    fn workload() -> Outline {
+        Outline { len_k: 5, ..Outline::new(DType::Bf16, [2, 4, 3, 8]) }
     }
 
     #[test]

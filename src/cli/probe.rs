@@ -13,9 +13,9 @@ use crate::{
     db::Dispatcher,
     error::{Result, ensure},
     kernels::{Config, families_for},
+    problem::Operand,
     tune::{self, Candidate, Job, Limits, Outcome, Rejection, share_of_cells_skipped},
-    verify::Inputs,
-    workload::{Grid, Mask, Workload},
+    workload::{Grid, Mask, Outline},
 };
 
 #[derive(Args, Debug)]
@@ -59,14 +59,14 @@ pub fn run(options: &Options, Arguments { grid }: &Arguments) -> Result<()> {
     let dispatcher =
         options::dispatcher_for(machine.target(), Some(&machine.gpu), &options.database_so_far()?)?;
     let (workload, is_masked) =
-        (masked.workload, masked.own_mask.is_some() || !masked.workload.mask.is_none());
+        (masked.workload.clone(), masked.own_mask.is_some() || !masked.workload.mask.is_none());
 
     let mut variants = Vec::new();
     if is_masked {
         variants.push(Variant::new(&grid.mask[0], masked, &dispatcher)?);
     }
-    let bare = Workload { mask: Mask::default(), ..workload };
-    variants.push(Variant::new("none", Job::new(bare), &dispatcher)?);
+    let bare = Outline { mask: Mask::default(), ..*workload };
+    variants.push(Variant::new("none", Job::new(bare.into()), &dispatcher)?);
 
     let jobs: Vec<_> = variants.iter().map(|variant| variant.job.clone()).collect();
     let (mut lines, mut dispatched_digest) = (Vec::new(), None);
@@ -133,9 +133,10 @@ impl Variant {
         let (mut by_rules, mut with_scan) = (0.0, 0.0);
         // Where none ran, the mask may be too large to make.
         if candidates.iter().any(|candidate| candidate.verdict.is_ok()) {
-            let inputs = self.job.inputs()?;
+            let mut inputs = self.job.inputs()?;
             with_scan = share_of_cells_skipped(&inputs);
-            by_rules = share_of_cells_skipped(&Inputs { mask: None, ..inputs });
+            inputs.tensors.remove(&Operand::Mask);
+            by_rules = share_of_cells_skipped(&inputs);
         }
         let line =
             |kernel, is_dispatched, result| Line { mask: self.mask.clone(), kernel, is_dispatched, result };

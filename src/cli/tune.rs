@@ -59,7 +59,7 @@ fn measure(
     let (mut lines, mut jobs) = (HashMap::new(), Vec::new());
     // A budget that does not reach all goes first to the shapes that have no record.
     let mut in_turn: Vec<_> =
-        workloads.iter().map(|it| (*it, arguments.earlier(&database, &machine, it))).collect();
+        workloads.iter().map(|it| (it.clone(), arguments.earlier(&database, &machine, it))).collect();
     in_turn.sort_by_key(|(_, earlier)| earlier.is_some());
     for (workload, earlier) in in_turn {
         let kept = earlier.filter(|(_, it)| it.candidates.search >= arguments.search());
@@ -67,9 +67,9 @@ fn measure(
             lines.insert(workload, Tuned::kept(config, record));
             continue;
         }
-        match arguments.job(workload, &target, &dispatcher) {
+        match arguments.job(workload.clone(), &target, &dispatcher) {
             Ok(job) => jobs.push(job),
-            Err(cause) => drop(lines.insert(workload, Tuned::without_winner(workload, cause.into()))),
+            Err(cause) => drop(lines.insert(workload.clone(), Tuned::without_winner(workload, cause.into()))),
         }
     }
     if limits.budget.is_some() {
@@ -87,13 +87,13 @@ fn measure(
     let progress = output::progress(jobs.len()).with_message(format!("shapes, on {gpus}"));
     let ended = tune::run(workers, toolchain, &jobs, limits, |outcomes| {
         let measured =
-            |(index, outcome): (usize, _)| Tuned::measured(jobs[index].workload, outcome, &machine);
+            |(index, outcome): (usize, _)| Tuned::measured(jobs[index].workload.clone(), outcome, &machine);
         let finished: Vec<_> = outcomes.into_iter().map(measured).collect();
         progress.suspend(|| finished.iter().for_each(|line| line.warn_of_rejections(&arguments.configs)));
         progress.inc(finished.len() as u64);
         let stored =
             Database::update(&path, |database| finished.iter().for_each(|line| line.store(database)));
-        lines.extend(finished.into_iter().map(|line| (line.workload, line)));
+        lines.extend(finished.into_iter().map(|line| (line.workload.clone(), line)));
         stored
     });
     progress.finish_and_clear();
@@ -103,8 +103,8 @@ fn measure(
     } else {
         Rejection::new(Cause::Untried, "the run failed")
     };
-    let line = |&workload| {
-        lines.remove(&workload).unwrap_or_else(|| Tuned::without_winner(workload, unreached.clone()))
+    let line = |workload: &Workload| {
+        lines.remove(workload).unwrap_or_else(|| Tuned::without_winner(workload.clone(), unreached.clone()))
     };
     let lines: Vec<_> = workloads.iter().map(line).collect();
     if options.json {

@@ -20,13 +20,13 @@ pub struct Tuned {
 
 impl Tuned {
     pub fn measured(workload: Workload, outcome: Outcome, machine: &Machine) -> Self {
-        let winner = outcome.winner(workload, machine);
+        let winner = outcome.winner(workload.clone(), machine);
         Self { workload, winner, candidates: outcome.candidates, is_kept: false }
     }
 
     pub fn kept(config: Config, record: Record) -> Self {
         Self {
-            workload: record.workload,
+            workload: record.workload.clone(),
             winner: Ok((config, record)),
             candidates: Vec::new(),
             is_kept: true,
@@ -74,7 +74,7 @@ impl Tuned {
             tracing::warn!("{}: `{config}` did not race: {rejection}", self.workload);
         }
         if let Some((config, rejection)) = defects.first() {
-            let (workload, defective, all) = (self.workload, defects.len(), self.candidates.len());
+            let (workload, defective, all) = (&self.workload, defects.len(), self.candidates.len());
             tracing::warn!(
                 "{workload}: {defective} of {all} candidates are defective; `{config}` {rejection}"
             );

@@ -48,9 +48,9 @@ pub fn run(
         (chosen, _) if !arguments.configs.is_empty() => {
             let workloads = chosen.map_or_else(|| suite::load("default"), Ok)?;
             let pairs =
-                workloads.iter().flat_map(|&it| arguments.configs.iter().map(move |config| (it, config)));
-            let picks =
-                pairs.map(|(workload, config)| Pick::of_config(workload, config.clone(), &gpu.target));
+                workloads.iter().flat_map(|it| arguments.configs.iter().map(move |config| (it, config)));
+            let picks = pairs
+                .map(|(workload, config)| Pick::of_config(workload.clone(), config.clone(), &gpu.target));
             ("the given configs".to_owned(), picks.collect::<Result<_>>()?)
         }
         (Some(workloads), _) => ("what dispatch picks".to_owned(), dispatched(options, gpu, workloads)?),

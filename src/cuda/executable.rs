@@ -49,6 +49,8 @@ impl Binder for Addresses {
             DType::Bf16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
             DType::F32 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
             DType::F8E4M3 | DType::F8E5M2 | DType::Bool => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            DType::I32 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_INT32,
+            DType::U64 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
         };
         // The driver counts axes from the innermost, whose stride it takes to be one element.
         let [batch, heads, rows, columns] = layout.sizes.map(u64::from);

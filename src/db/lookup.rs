@@ -193,16 +193,7 @@ impl Dispatcher {
     }
 
     fn slot(&self, problem: &Problem, family: Option<&str>) -> MutexGuard<'_, Option<Box<Remembered>>> {
-        let Problem { q, k, v, out, mask, mask_prepared, rules, weights, backward, .. } = problem;
-        let numbers = [problem.scale, problem.v_scale, problem.softcap.unwrap_or(0.0), problem.dropout];
-        let tensors = (q, k, v, out, mask, weights, backward);
-        let hash = FixedState::default().hash_one((
-            tensors,
-            mask_prepared,
-            rules,
-            numbers.map(f32::to_bits),
-            family,
-        ));
+        let hash = FixedState::default().hash_one((problem, family));
         self.memo[hash as usize % MEMO_SLOTS].lock().unwrap_or_else(PoisonError::into_inner)
     }
 

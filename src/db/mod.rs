@@ -145,7 +145,7 @@ impl Database {
 
     /// That of the machine's kind of GPU.
     pub fn record_of(&self, machine: &Machine, workload: &Workload) -> Option<&Record> {
-        self.0.get(&(machine.arch, machine.gpu.clone(), *workload)).map(Arc::as_ref)
+        self.0.get(&(machine.arch, machine.gpu.clone(), workload.clone())).map(Arc::as_ref)
     }
 
     pub fn records(&self) -> impl ExactSizeIterator<Item = &Record> {
@@ -154,7 +154,7 @@ impl Database {
 }
 
 fn key(record: &Record) -> Key {
-    (record.measured_on.arch, record.measured_on.gpu.clone(), record.workload)
+    (record.measured_on.arch, record.measured_on.gpu.clone(), record.workload.clone())
 }
 
 impl FromIterator<Record> for Database {

@@ -121,10 +121,10 @@ impl Machine {
 impl Record {
     /// For tests and benchmarks of lookup, which reads no time. This one was never measured.
     #[cfg(feature = "internals")]
-    pub fn placeholder(workload: Workload, config: &Config, measured_on: Machine) -> Self {
+    pub fn placeholder(workload: impl Into<Workload>, config: &Config, measured_on: Machine) -> Self {
         let (config, candidates) = (config.into(), Candidates::default());
         let record = Self {
-            workload,
+            workload: workload.into(),
             config,
             time_us: 1.0,
             runner_up_us: None,
@@ -179,7 +179,7 @@ impl fmt::Display for Record {
             writeln!(formatter, "{key} = {text}")
         }
         writeln!(formatter, "[[record]]")?;
-        line(formatter, "problem", self.workload)?;
+        line(formatter, "problem", &self.workload)?;
         line(formatter, "config", &self.config)?;
         let times = [
             ("time_us", Some(self.time_us)),

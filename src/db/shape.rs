@@ -5,7 +5,7 @@
 use crate::{
     arch::Target,
     kernels::{self, Config},
-    problem::{Causal, DType, Problem},
+    problem::{Causal, DType, Operand, Problem},
 };
 
 /// Problems of different regimes never share a record.
@@ -29,7 +29,7 @@ pub struct Regime {
 }
 
 /// What lookup compares. A mask's contents are not known at dispatch, and strides only decide
-/// whether a config is legal.
+/// which configs are legal.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub regime: Regime,
@@ -52,23 +52,25 @@ pub struct Shape {
     cut_short: bool,
     key_lengths: bool,
     softcap: bool,
+    /// Whether its rows' alignment or a gradient of the weights rules out the fastest kernels.
+    is_hampered: bool,
 }
 
 impl Shape {
     pub fn of(problem: &Problem, target: &Target) -> Self {
-        let Problem { q, k, v, mask, rules, backward, .. } = problem;
+        let Problem { q, k, v, mask, rules, options, .. } = problem;
         let (len_q, len_k) = (problem.len_q(), problem.len_k());
         let group = u64::from(problem.heads() / k.sizes[1].max(v.sizes[1]).max(1)).max(1);
-        let decode_like = backward.is_none() && (len_q <= 8 || u64::from(len_q) * group <= 64);
+        let decode_like = !options.backward && (len_q <= 8 || u64::from(len_q) * group <= 64);
         let packed = if decode_like { group } else { 1 };
         let lengths = [u64::from(len_q) * packed, len_k.into()];
         let heads = u64::from(problem.batch()) * u64::from(problem.heads()) / packed;
         let head_dims = [problem.head_dim(), problem.head_dim_v()];
         Self {
             regime: Regime {
-                backward: backward.is_some(),
-                deterministic: backward.is_some_and(|it| it.deterministic),
-                dropout: problem.dropout > 0.0,
+                backward: options.backward,
+                deterministic: options.deterministic,
+                dropout: problem.dropout() > 0.0,
                 widths: head_dims.map(|dim| dim.max(64).next_power_of_two()),
                 element_bytes: [q.dtype.bytes(), k.dtype.bytes()],
                 // From the bottom right, so few queries see nearly all keys.
@@ -93,7 +95,11 @@ impl Shape {
             cut_short: rules.causal.is_some()
                 && rules.visible(len_q.saturating_sub(1), len_q, len_k).end < len_k / 2,
             key_lengths: rules.key_lengths,
-            softcap: problem.softcap.is_some(),
+            softcap: problem.softcap().is_some(),
+            is_hampered: [Operand::Q, Operand::K, Operand::V, Operand::Out, Operand::OutGrad]
+                .into_iter()
+                .any(|operand| problem.layout(operand).is_some_and(|it| it.vector_bytes() < 16))
+                || problem.layout(Operand::WeightsGrad).is_some(),
         }
     }
 
@@ -139,6 +145,8 @@ impl Shape {
             (self.softcap != other.softcap, 0.75),
             (self.cut_short != other.cut_short, 2.0),
             (mask_bytes(self) != mask_bytes(other), 0.5),
+            // What won without the fastest kernels says nothing where they run.
+            (other.is_hampered && !self.is_hampered, f32::INFINITY),
             (broadcast(0), 0.25),
             (broadcast(1), 0.5),
             // One row for all queries hides nothing from some of them, as a matrix does.

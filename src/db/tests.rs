@@ -5,7 +5,7 @@ use crate::{
     arch::Target,
     kernels::{self, Config},
     problem::{Causal, DType, Operand, Problem},
-    workload::suite,
+    workload::{Outline, suite},
 };
 
 const GPU: &str = "Test GPU";
@@ -15,19 +15,19 @@ fn target() -> Target {
     Target::typical(Arch::SM_90)
 }
 
-fn square(length: u32) -> Workload {
-    Workload::new(DType::Bf16, [4, 16, length, 128])
+fn square(length: u32) -> Outline {
+    Outline::new(DType::Bf16, [4, 16, length, 128])
 }
 
 fn tiled(block_k: u32) -> Config {
     Config::from_names("hopper", [("block_q", 128), ("block_k", block_k)]).unwrap()
 }
 
-fn record(workload: Workload) -> Record {
+fn record(workload: Outline) -> Record {
     let config = (&tiled(128)).into();
     let measured_on = Machine::new(GPU, target(), "13.0");
     Record {
-        workload,
+        workload: workload.into(),
         config,
         time_us: 10.0,
         runner_up_us: Some(11.5),
@@ -48,9 +48,9 @@ fn dispatcher(records: impl IntoIterator<Item = Record>) -> Dispatcher {
 }
 
 /// The workload of the record that lookup takes.
-fn found(dispatcher: &Dispatcher, workload: Workload) -> Option<Workload> {
+fn found(dispatcher: &Dispatcher, workload: Outline) -> Option<Outline> {
     let choice = dispatcher.lookup(&workload.problem().unwrap(), None).unwrap();
-    choice.origin.record.as_ref().map(|record| record.workload)
+    choice.origin.record.as_ref().map(|record| *record.workload)
 }
 
 #[test]
@@ -201,9 +201,9 @@ fn sources_and_gpus_have_their_order() {
 
 #[test]
 fn a_few_queries_at_the_end_of_a_cache_are_like_unmasked_ones() {
-    let plain = Workload { len_q: 4, ..square(8192) };
+    let plain = Outline { len_q: 4, ..square(8192) };
     let [top_left, bottom_right] =
-        [Causal::TopLeft, Causal::BottomRight].map(|corner| Workload { causal: Some(corner), ..plain });
+        [Causal::TopLeft, Causal::BottomRight].map(|corner| Outline { causal: Some(corner), ..plain });
     let borrowing = dispatcher([record(plain)]);
     assert_eq!([top_left, bottom_right].map(|it| found(&borrowing, it)), [None, Some(plain)]);
     let tuned = dispatcher([plain, bottom_right].map(record));
@@ -225,19 +225,19 @@ fn only_near_shapes_of_like_regime_are_borrowed() {
     assert_eq!(found(&dispatcher, near), Some(square(1024)));
     assert_eq!(found(&dispatcher, square(4096)), Some(square(8192)));
     for like in [
-        Workload { dtype: DType::F16, kv_dtype: DType::F16, ..near },
-        Workload { softcap: true, heads_kv: 4, ..near },
-        Workload { mask: "key-lengths".parse().unwrap(), ..near },
-        Workload { head_dim: 112, head_dim_v: 96, ..near },
+        Outline { dtype: DType::F16, kv_dtype: DType::F16, ..near },
+        Outline { softcap: true, heads_kv: 4, ..near },
+        Outline { mask: "key-lengths".parse().unwrap(), ..near },
+        Outline { head_dim: 112, head_dim_v: 96, ..near },
     ] {
         assert_eq!(found(&dispatcher, like), Some(square(1024)), "{like}");
     }
     for unlike in [
         square(1 << 17),
-        Workload { causal: Some(Causal::TopLeft), ..near },
-        Workload { head_dim_v: 64, ..near },
-        Workload { mask: "window:256".parse().unwrap(), ..near },
-        Workload { len_q: 1, ..near },
+        Outline { causal: Some(Causal::TopLeft), ..near },
+        Outline { head_dim_v: 64, ..near },
+        Outline { mask: "window:256".parse().unwrap(), ..near },
+        Outline { len_q: 1, ..near },
     ] {
         assert_eq!(found(&dispatcher, unlike), None, "{unlike}");
     }
@@ -245,7 +245,7 @@ fn only_near_shapes_of_like_regime_are_borrowed() {
 
 #[test]
 fn a_head_dim_borrows_from_the_next_wider_one_that_has_its_tiles() {
-    let of = |dim| Workload::new(DType::Bf16, [4, 16, 1024, dim]);
+    let of = |dim| Outline::new(DType::Bf16, [4, 16, 1024, dim]);
     let dispatcher = dispatcher([80, 96, 128].map(of).map(record));
     let lenders = [64, 72, 88, 104, 136].map(|dim| found(&dispatcher, of(dim)));
     assert_eq!(lenders, [None, Some(of(80)), Some(of(96)), Some(of(128)), None]);
@@ -256,7 +256,7 @@ fn a_head_dim_borrows_from_the_next_wider_one_that_has_its_tiles() {
 #[test]
 fn tiles_that_would_pad_lose_to_a_farther_record() {
     let hopper = |block_k| SHORT.replace("block_k=128", &format!("block_k={block_k}"));
-    let of = |len_q, len_k| Workload { len_k, ..Workload::new(DType::Bf16, [33, 16, len_q, 128]) };
+    let of = |len_q, len_k| Outline { len_k, ..Outline::new(DType::Bf16, [33, 16, len_q, 128]) };
     let dispatcher = dispatcher([won_by(of(256, 288), &hopper(96)), won_by(of(256, 384), &hopper(128))]);
     assert_eq!(found(&dispatcher, of(256, 192)), Some(of(256, 288)));
     assert_eq!(found(&dispatcher, of(256, 256)), Some(of(256, 384)));
@@ -264,13 +264,13 @@ fn tiles_that_would_pad_lose_to_a_farther_record() {
 
 #[test]
 fn padding_counts_in_a_family_with_no_estimate_too() {
-    let of = |length| Workload::new(DType::F32, [32, 16, length, 64]);
+    let of = |length| Outline::new(DType::F32, [32, 16, length, 64]);
     let dispatcher =
         dispatcher([won_by(of(256), "portable block_q=128"), won_by(of(448), "portable block_q=64")]);
     assert_eq!([250, 300].map(|length| found(&dispatcher, of(length))), [Some(of(256)), Some(of(448))]);
 }
 
-fn won_by(workload: Workload, config: &str) -> Record {
+fn won_by(workload: Outline, config: &str) -> Record {
     Record { config: (&config.parse::<Config>().unwrap()).into(), ..record(workload) }
 }
 
@@ -279,7 +279,7 @@ const SHORT: &str = "hopper block_q=128 block_k=128 q_stages=2 o_shared pingpong
 
 #[test]
 fn tiles_that_would_leave_a_wave_nearly_empty_lose_to_a_farther_record() {
-    let of = |heads| Workload::new(DType::Bf16, [1, heads, 1152, 128]);
+    let of = |heads| Outline::new(DType::Bf16, [1, heads, 1152, 128]);
     let dispatcher = dispatcher([won_by(of(14), SHORT), won_by(of(22), TALL)]);
     // Nine short tiles a head, or six tall ones, on 132 SMs.
     assert_eq!([13, 15].map(|heads| found(&dispatcher, of(heads))), [Some(of(14)), Some(of(22))]);
@@ -287,7 +287,7 @@ fn tiles_that_would_leave_a_wave_nearly_empty_lose_to_a_farther_record() {
 
 #[test]
 fn a_measurement_outweighs_the_estimate_near_its_shape() {
-    let of = |length| Workload::new(DType::Bf16, [64, 16, length, 128]);
+    let of = |length| Outline::new(DType::Bf16, [64, 16, length, 128]);
     let estimate =
         |config: &str| kernels::estimate(&of(250).problem().unwrap(), &config.parse().unwrap(), &target());
     assert!(estimate(TALL).unwrap() > 1.1 * estimate(SHORT).unwrap());
@@ -298,7 +298,7 @@ fn a_measurement_outweighs_the_estimate_near_its_shape() {
 #[test]
 fn a_decoding_step_borrows_only_from_close_by_and_only_splits_that_suit_it() {
     let step =
-        |batch, len_k| Workload { len_k, heads_kv: 8, ..Workload::new(DType::Bf16, [batch, 32, 1, 128]) };
+        |batch, len_k| Outline { len_k, heads_kv: 8, ..Outline::new(DType::Bf16, [batch, 32, 1, 128]) };
     let dispatcher =
         dispatcher([won_by(step(32, 4096), "decode block_k=32 stages=4 tiles_per_sm=2 teams=1")]);
     assert_eq!(found(&dispatcher, step(32, 5000)), Some(step(32, 4096)));
@@ -310,7 +310,7 @@ fn a_decoding_step_borrows_only_from_close_by_and_only_splits_that_suit_it() {
 #[test]
 fn a_record_that_is_illegal_for_the_problem_displaces_no_other() {
     let step =
-        |len_q, len_k| Workload { len_k, heads_kv: 1, ..Workload::new(DType::Bf16, [16, 32, len_q, 64]) };
+        |len_q, len_k| Outline { len_k, heads_kv: 1, ..Outline::new(DType::Bf16, [16, 32, len_q, 64]) };
     let legal = won_by(step(2, 1024), "decode block_k=32 stages=3 tiles_per_sm=2 teams=2");
     let too_many_warps = won_by(step(1, 512), "decode block_k=32 stages=3 tiles_per_sm=4 teams=4");
     assert_eq!(found(&dispatcher([legal, too_many_warps]), step(2, 512)), Some(step(2, 1024)));
@@ -330,12 +330,12 @@ fn each_shipped_gpu_finds_its_own_record_of_the_whole_default_suite() {
 
 #[test]
 fn a_prepared_mask_changes_no_choice_and_needs_no_other_kernel() {
-    let workload = |length| Workload { mask: "causal-tensor".parse().unwrap(), ..square(length) };
+    let workload = |length| Outline { mask: "causal-tensor".parse().unwrap(), ..square(length) };
     let scanning = Config::from_names("hopper", [("block_q", 128), ("block_k", 64), ("scan", 1)]).unwrap();
     let dispatcher = dispatcher([Record { config: (&scanning).into(), ..record(workload(1024)) }]);
     for (length, source) in [(1024, Source::User), (2048, Source::User), (1 << 16, Source::RuleOfThumb)] {
         let plain = workload(length).problem().unwrap();
-        let prepared = Problem { mask_prepared: true, ..plain };
+        let prepared = plain.with_prepared_mask();
         let scan = kernels::scan_program(&prepared, &target()).unwrap();
         let [plain, prepared] = [plain, prepared].map(|problem| dispatcher.lookup(&problem, None).unwrap());
         assert_eq!((&prepared.config, prepared.origin.source()), (&plain.config, source));
@@ -356,10 +356,10 @@ fn a_growing_cache_needs_few_kernels() {
         for (batch, head_dim) in
             [1, 2, 3, 4, 8, 20, 32, 64].into_iter().flat_map(|batch| [(batch, 64), (batch, 128)])
         {
-            let step = Workload { heads_kv: 8, ..Workload::new(DType::Bf16, [batch, 32, 1, head_dim]) };
+            let step = Outline { heads_kv: 8, ..Outline::new(DType::Bf16, [batch, 32, 1, head_dim]) };
             let (mut kernels, mut firsts) = (HashSet::new(), Vec::new());
             for len_k in 1..=8192 {
-                let choice = dispatcher.lookup(&Workload { len_k, ..step }.problem().unwrap(), None).unwrap();
+                let choice = dispatcher.lookup(&Outline { len_k, ..step }.problem().unwrap(), None).unwrap();
                 for launch in choice.program.launches().filter(|it| kernels.insert(it.kernel.clone())) {
                     firsts.push(format!("{} of `{}` at {len_k} keys", launch.kernel.name, choice.config));
                 }

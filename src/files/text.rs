@@ -40,8 +40,13 @@ pub fn toml_complaint(cause: &toml::de::Error) -> String {
         Some((key, known)) if message.starts_with("unknown field") => {
             format!("unknown key `{key}`; {}", suggestion(key, known))
         }
+        Some((value, known)) if message.starts_with("unknown variant") => {
+            format!("unknown value `{value}`; {}", suggestion(value, known))
+        }
         _ => message
             .replace("expected u32", "expected a whole number")
+            .replace("expected usize", "expected a whole number")
+            .replace("expected f32", "expected a number")
             .replace("expected f64", "expected a number"),
     }
 }

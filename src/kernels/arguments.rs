@@ -153,25 +153,25 @@ impl Arguments {
     fn scores(&mut self, problem: &Problem) {
         // The softmax folds the scale into its exponentials only if that keeps the order of
         // scores, and leaves minus infinity what it is.
-        let prescale = problem.softcap.is_none() && !(1e-20..1e20).contains(&problem.scale);
+        let prescale = problem.softcap().is_none() && !(1e-20..1e20).contains(&problem.scale);
         // A cap past 1e18 changes no score that a softmax can tell apart, and would overflow.
-        let (prescale_by, gain) = match problem.softcap.map(|cap| cap.min(1e18)) {
+        let (prescale_by, gain) = match problem.softcap().map(|cap| cap.min(1e18)) {
             Some(cap) => (problem.scale / cap, cap),
             None if prescale => (problem.scale, 1.0),
             None => (1.0, problem.scale),
         };
         self.constants.extend([
             ("HEAD_DIM", problem.head_dim().into()),
-            ("SOFTCAP", problem.softcap.is_some().into()),
+            ("SOFTCAP", problem.softcap().is_some().into()),
             ("PRESCALE", prescale.into()),
         ]);
         self.params.extend([("prescale", Value::Float(prescale_by)), ("gain", Value::Float(gain))]);
     }
 
     fn dropout(&mut self, problem: &Problem) {
-        self.constants.push(("DROPOUT", (problem.dropout > 0.0).into()));
-        if problem.dropout > 0.0 {
-            let dropout = Dropout::of(problem.dropout);
+        self.constants.push(("DROPOUT", (problem.dropout() > 0.0).into()));
+        if problem.dropout() > 0.0 {
+            let dropout = Dropout::of(problem.dropout());
             self.params.extend([
                 ("seed", Value::Pointer(Role::Seed.into())),
                 ("drop_below", Value::count(dropout.threshold)),

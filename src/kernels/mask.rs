@@ -175,7 +175,7 @@ impl<'a> MaskSource<'a> {
         let mut source = Self { problem, target, summary: None, listed: None };
         if let Some(mask) = problem.mask.filter(|mask| scan && can_scan(problem) && !mask.is_empty()) {
             let summary = Summary::of(mask);
-            let at = if problem.mask_prepared {
+            let at = if problem.options.mask_prepared {
                 program.summary_bytes = summary.bytes;
                 Role::MaskSummary.into()
             } else {
@@ -245,7 +245,7 @@ impl<'a> MaskSource<'a> {
         arguments.params.extend([
             ("lists", lists),
             ("anchored", anchored),
-            ("fewest_blocks", Value::Int(problem.backward.is_none().into())),
+            ("fewest_blocks", Value::Int((!problem.is_backward()).into())),
         ]);
         // A decoding step has few lists and long ones, and waits for each round of their loads.
         let long = summary.distinct[2] * tiling.pack <= CELL && tiling.column_blocks(problem) > THREADS;

@@ -89,21 +89,21 @@ pub fn families() -> &'static [&'static dyn Family] {
 
 /// The families of the problem's direction, forward or backward.
 pub fn families_for(problem: &Problem) -> impl Iterator<Item = &'static dyn Family> + Clone + use<> {
-    let backward = problem.backward.is_some();
+    let backward = problem.is_backward();
     families().iter().copied().filter(move |family| family.is_backward() == backward)
 }
 
 /// Like [`family`], but for a backward problem the name of a forward family stands for its counterpart.
 pub fn family_for(name: &str, problem: &Problem) -> Result<&'static dyn Family> {
     let named = family(name)?;
-    let found = if named.is_backward() || problem.backward.is_none() { named } else { named.for_backward() };
+    let found = if named.is_backward() || !problem.is_backward() { named } else { named.for_backward() };
     check_direction(found, problem)?;
     Ok(found)
 }
 
 fn check_direction(family: &dyn Family, problem: &Problem) -> Result<()> {
-    let direction = if problem.backward.is_some() { "backward" } else { "forward" };
-    let fits = family.is_backward() == problem.backward.is_some();
+    let direction = if problem.is_backward() { "backward" } else { "forward" };
+    let fits = family.is_backward() == problem.is_backward();
     ensure!(fits, Unsupported, "{} serves no {direction} problems", family.name());
     Ok(())
 }
@@ -129,7 +129,7 @@ pub fn program(problem: &Problem, config: &Config, target: &Target) -> Result<Pr
 
 /// Whether there is nothing for a family to do. Backward may have zeros to write even with no queries.
 fn is_empty(problem: &Problem) -> bool {
-    problem.rows() == 0 && problem.backward.is_none()
+    problem.rows() == 0 && !problem.is_backward()
 }
 
 /// What dispatch uses when no measurement applies.

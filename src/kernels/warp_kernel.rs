@@ -220,7 +220,7 @@ fn partial_params(problem: &Problem, [values, stats]: [Address; 2]) -> [(&'stati
     [
         ("partials", Value::Pointer(values)),
         ("partial_stats", Value::Pointer(stats)),
-        ("v_scale", Value::Float(problem.v_scale * Dropout::of(problem.dropout).gain)),
+        ("v_scale", Value::Float(problem.v_scale() * Dropout::of(problem.dropout()).gain)),
     ]
 }
 

@@ -4,44 +4,8 @@ mod params;
 
 pub use params::{Binder, PackedParams, Params, TensorMap, Value};
 
+pub use crate::problem::Operand as Role;
 use crate::{arch::Arch, problem::DType};
-
-/// A buffer that the caller supplies at run time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Role {
-    Q,
-    K,
-    V,
-    Out,
-    Mask,
-    /// One `i32` for each batch entry.
-    KeyLengths,
-    /// `f32` of shape (batch, heads, len_q, 2): a maximum `m` in natural units and the sum of
-    /// `exp(score - m)`. Backward reads it. Forward takes a null address for none, unless it returns
-    /// the weights.
-    Stats,
-    /// Scratch memory of any contents, aligned to 16 bytes.
-    Workspace,
-    /// What a scan found in a prepared mask. Aligned to 16 bytes.
-    MaskSummary,
-    /// `f32` of shape (batch, heads, len_q): the log-sum-exp, which forward writes. Null for none.
-    Lse,
-    /// Its gradient, which backward reads. Null for zeros.
-    LseGrad,
-    /// Two `u64` for dropout: a seed and an offset.
-    Seed,
-    Weights,
-    OutGrad,
-    WeightsGrad,
-    QGrad,
-    KGrad,
-    VGrad,
-    MaskGrad,
-}
-
-impl Role {
-    pub const COUNT: usize = Self::MaskGrad as usize + 1;
-}
 
 /// A byte offset into a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

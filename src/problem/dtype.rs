@@ -2,7 +2,12 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::error::{Error, error, suggestion};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::{
+    error::{Error, error, suggestion},
+    files::as_text,
+};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -20,14 +25,20 @@ pub enum DType {
     F8E5M2,
     /// One byte, zero or not. For masks only.
     Bool,
+    /// For lengths only.
+    I32,
+    /// For dropout's seed only.
+    U64,
 }
 
 impl DType {
+    /// Those that a call may name.
     const ALL: [Self; 6] = [Self::F16, Self::Bf16, Self::F32, Self::F8E4M3, Self::F8E5M2, Self::Bool];
 
     pub(crate) fn bytes(self) -> u32 {
         match self {
-            Self::F32 => 4,
+            Self::U64 => 8,
+            Self::F32 | Self::I32 => 4,
             Self::F16 | Self::Bf16 => 2,
             Self::F8E4M3 | Self::F8E5M2 | Self::Bool => 1,
         }
@@ -50,6 +61,8 @@ impl DType {
             Self::F8E4M3 => &["e4m3", "fp8_e4m3", "float8_e4m3fn"],
             Self::F8E5M2 => &["e5m2", "fp8_e5m2", "float8_e5m2"],
             Self::Bool => &["bool", "boolean"],
+            Self::I32 => &["i32"],
+            Self::U64 => &["u64"],
         }
     }
 }
@@ -70,6 +83,18 @@ impl FromStr for DType {
             let known = Self::ALL.map(|dtype| dtype.spellings()[0]);
             error!(Invalid, "unknown dtype `{text}`; {}", suggestion(name, &known))
         })
+    }
+}
+
+impl Serialize for DType {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        as_text::serialize(self, serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for DType {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        as_text::deserialize(deserializer)
     }
 }
 

@@ -1,73 +1,27 @@
 //! What to compute: shapes, strides, dtypes and masks, validated once.
 
-mod builder;
+mod call;
 mod dropout;
 mod dtype;
 mod layout;
+mod operand;
 mod rule;
+mod spec;
+mod spelling;
+mod validate;
 
-pub use builder::{ProblemBuilder, usual_scale};
+use std::hash::{Hash, Hasher};
+
+pub use call::{Call, Options, ProblemBuilder, Weights};
 pub use dropout::Dropout;
 pub use dtype::DType;
 pub use layout::Layout;
+pub use operand::Operand;
+pub(crate) use operand::tensors;
 pub use rule::{Causal, Rules};
+pub use spec::{Axis, Element, Spec, Use};
 
-/// One of the tensors of a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Operand {
-    /// Queries: (batch, heads, len_q, head_dim).
-    Q,
-    /// Keys: (batch, K's heads, len_k, head_dim).
-    K,
-    /// Values: (batch, V's heads, len_k, head_dim_v).
-    V,
-    /// The result: (batch, heads, len_q, head_dim_v).
-    Out,
-    /// A mask tensor: (batch, heads, len_q, len_k), with stride 0 where it is broadcast.
-    Mask,
-    /// The attention weights: (batch, heads, len_q, len_k), with one head if they are averaged.
-    Weights,
-    /// The gradient of the output, of its shape. An input of backward.
-    OutGrad,
-    /// The gradient of the weights, of their shape. An input of backward.
-    WeightsGrad,
-    /// The gradient of Q, of its shape.
-    QGrad,
-    /// The gradient of K, of its shape.
-    KGrad,
-    /// The gradient of V, of its shape.
-    VGrad,
-    /// The gradient of a float mask, of the shape given to [`ProblemBuilder::mask_grad`].
-    MaskGrad,
-}
-
-impl Operand {
-    pub(crate) const COUNT: usize = Self::MaskGrad as usize + 1;
-}
-
-/// Which attention weights a call returns. They are those that multiply V, so dropout shows in them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Weights {
-    /// A matrix for each head.
-    PerHead,
-    /// Their mean over the heads, computed without storing each head's.
-    Averaged,
-}
-
-/// What makes a problem a backward one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Backward {
-    pub out_grad: Layout,
-    pub weights_grad: Option<Layout>,
-    pub q_grad: Layout,
-    pub k_grad: Layout,
-    pub v_grad: Layout,
-    /// Summed over its axes of size 1.
-    pub mask_grad: Option<Layout>,
-    pub deterministic: bool,
-}
+use crate::error::Result;
 
 /// A validated description of `softmax(scale · Q Kᵀ + mask) V`, or of its gradients. It holds no data.
 ///
@@ -77,51 +31,118 @@ pub struct Backward {
 /// let problem = Problem::builder(DType::Bf16, [2, 32, 1024, 128]).heads_kv(8).causal(Causal::TopLeft).build()?;
 /// # Ok::<(), sdpa_tune::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy)]
 pub struct Problem {
+    /// Spelled one way for all calls that mean the same.
+    pub(crate) options: Options,
+    layouts: [Option<Layout>; Operand::COUNT],
+    // The rest follows from those two, and is read often.
     pub(crate) q: Layout,
     pub(crate) k: Layout,
     pub(crate) v: Layout,
     pub(crate) out: Layout,
     pub(crate) mask: Option<Layout>,
-    /// The caller supplies the mask's summary, so no call scans it.
-    pub(crate) mask_prepared: bool,
     pub(crate) rules: Rules,
     /// Includes the scale of fp8 keys.
     pub(crate) scale: f32,
-    /// The scale of fp8 values.
-    pub(crate) v_scale: f32,
-    pub(crate) softcap: Option<f32>,
-    /// The share of weights that are dropped, or 0.
-    pub(crate) dropout: f32,
-    /// Only in a forward problem. With fewer heads than Q, they are averaged.
-    pub(crate) weights: Option<Layout>,
-    pub(crate) backward: Option<Backward>,
+}
+
+impl PartialEq for Problem {
+    fn eq(&self, other: &Self) -> bool {
+        self.options == other.options && self.layouts == other.layouts
+    }
+}
+
+impl Eq for Problem {}
+
+impl Hash for Problem {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.options.hash(state);
+        self.strided().for_each(|(_, layout)| (layout.strides, layout.alignment).hash(state));
+    }
+}
+
+impl std::fmt::Debug for Problem {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Problem {self}")
+    }
 }
 
 impl Problem {
     /// Starts from Q's dtype and shape, `[batch, heads, len_q, head_dim]`. Until told otherwise, K
     /// and V are like Q, every tensor is contiguous and 16-byte aligned, and nothing is masked.
     pub fn builder(dtype: DType, q_shape: [usize; 4]) -> ProblemBuilder {
-        ProblemBuilder::new(dtype, q_shape)
+        ProblemBuilder(Options::new(dtype, q_shape).into())
     }
 
-    pub(crate) fn layout(&self, operand: Operand) -> Option<&Layout> {
-        let backward = self.backward.as_ref();
-        match operand {
-            Operand::Q => Some(&self.q),
-            Operand::K => Some(&self.k),
-            Operand::V => Some(&self.v),
-            Operand::Out => Some(&self.out),
-            Operand::Mask => self.mask.as_ref(),
-            Operand::Weights => self.weights.as_ref(),
-            Operand::OutGrad => backward.map(|it| &it.out_grad),
-            Operand::WeightsGrad => backward.and_then(|it| it.weights_grad.as_ref()),
-            Operand::QGrad => backward.map(|it| &it.q_grad),
-            Operand::KGrad => backward.map(|it| &it.k_grad),
-            Operand::VGrad => backward.map(|it| &it.v_grad),
-            Operand::MaskGrad => backward.and_then(|it| it.mask_grad.as_ref()),
+    /// The shortest call that builds it.
+    pub(crate) fn call(&self) -> Call {
+        let mut call = Call::from(self.options);
+        for (operand, layout) in self.strided() {
+            let usual = Layout::new(layout.dtype, layout.sizes, Layout::contiguous_strides(layout.sizes), 16);
+            if layout.strides != usual.strides {
+                call.strides.insert(operand, layout.strides.map(|stride| stride as usize));
+            }
+            if layout.alignment != usual.alignment {
+                call.alignment.insert(operand, layout.alignment as usize);
+            }
         }
+        call
+    }
+
+    /// The same call, but for a change.
+    pub(crate) fn changed(&self, change: impl FnOnce(&mut Options)) -> Result<Self> {
+        ProblemBuilder(self.call()).with(change).build()
+    }
+
+    /// The call that has to come before a backward one. A forward problem is its own.
+    pub(crate) fn forward(&self) -> Result<Self> {
+        self.changed(|it| it.backward = false)
+    }
+
+    /// Where the caller supplies the mask's summary, so that no call scans it.
+    pub(crate) fn with_prepared_mask(mut self) -> Self {
+        self.options.mask_prepared = self.mask.is_some();
+        self
+    }
+
+    /// `None` for a tensor that the call lacks, or that is opaque.
+    pub(crate) fn layout(&self, operand: Operand) -> Option<&Layout> {
+        self.layouts[operand as usize].as_ref()
+    }
+
+    /// Of a tensor that every call of this direction has.
+    pub(crate) fn tensor(&self, operand: Operand) -> Layout {
+        *self.layout(operand).unwrap_or_else(|| panic!("{self:?} has no {operand:?}"))
+    }
+
+    pub(crate) fn layouts(&self) -> impl Iterator<Item = (Operand, &Layout)> {
+        Operand::ALL
+            .iter()
+            .zip(&self.layouts)
+            .filter_map(|(&operand, layout)| Some((operand, layout.as_ref()?)))
+    }
+
+    fn strided(&self) -> impl Iterator<Item = (Operand, &Layout)> {
+        self.layouts().filter(|(operand, _)| operand.spec().is_strided)
+    }
+
+    pub(crate) fn is_backward(&self) -> bool {
+        self.options.backward
+    }
+
+    pub(crate) fn softcap(&self) -> Option<f32> {
+        self.options.softcap.map(f32::from)
+    }
+
+    /// The share of weights that are dropped, or 0.
+    pub(crate) fn dropout(&self) -> f32 {
+        *self.options.dropout
+    }
+
+    /// The scale of fp8 values.
+    pub(crate) fn v_scale(&self) -> f32 {
+        self.options.v_scale.map_or(1.0, f32::from)
     }
 
     pub(crate) fn dtype(&self) -> DType {
@@ -155,10 +176,5 @@ impl Problem {
     /// Query rows over all batch entries and heads.
     pub(crate) fn rows(&self) -> u64 {
         u64::from(self.batch()) * u64::from(self.heads()) * u64::from(self.len_q())
-    }
-
-    /// The size of the row statistics: a maximum and a sum for each row, as `f32`.
-    pub(crate) fn stats_bytes(&self) -> u64 {
-        8 * self.rows()
     }
 }

@@ -2,13 +2,20 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
+use super::{Options, validate::MAX_COUNT};
+
 /// The corner of the score matrix that the causal diagonal starts from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Causal {
     /// Query `i` sees keys `0..=i`, as with PyTorch's `is_causal`.
+    #[serde(alias = "top_left")]
     TopLeft,
     /// The last query sees every key, as when queries continue a cache.
+    #[serde(alias = "bottom_right")]
     BottomRight,
 }
 
@@ -22,6 +29,12 @@ pub struct Rules {
 }
 
 impl Rules {
+    pub fn of(options: &Options) -> Self {
+        let bounded = |keys: usize| keys.min(MAX_COUNT) as u32;
+        let window = options.window.map(|[before, after]| (bounded(before), bounded(after)));
+        Self { causal: options.causal, window, key_lengths: options.key_lengths }
+    }
+
     pub fn keys_before(&self) -> Option<u32> {
         self.window.map(|(before, _)| before)
     }

@@ -6,20 +6,11 @@
 use rayon::prelude::*;
 
 use super::{
-    Elements, Number, Row, Rows, add_row,
+    Elements, Number, Results, Row, add_row,
     softmax::{Head, Score, by_head},
     summed_row,
 };
 use crate::problem::{Operand, Problem};
-
-/// Each holds what the queries that were asked about add to it. A row that is missing is zeros.
-#[derive(Clone, Debug, Default)]
-pub struct Gradients {
-    pub q: Rows,
-    pub k: Rows,
-    pub v: Rows,
-    pub mask: Rows,
-}
 
 /// What a forward call left for one query.
 pub struct Saved {
@@ -28,18 +19,17 @@ pub struct Saved {
     pub sum: f32,
 }
 
-/// Every gradient, from the queries `rows`, among which those of one head should be neighbours.
-pub fn gradients(problem: &Problem, elements: &impl Elements, rows: &[Row]) -> Gradients {
+/// What the queries `rows` add to every gradient. Those of one head should be neighbours.
+pub fn gradients(problem: &Problem, elements: &impl Elements, rows: &[Row]) -> Results {
     let heads = by_head(problem, elements, rows, |head, rows| {
         let queries: Vec<_> = rows.par_iter().map(|&row| Query::of_all_keys(head, row)).collect();
-        let Gradients { k, v, .. } = sum_over_queries(head, &queries);
-        Gradients { k, v, ..sum_over_keys(head, &queries) }
+        sum_over_queries(head, &queries).into_iter().chain(sum_over_keys(head, &queries)).collect()
     });
     sum_over_heads(problem, heads)
 }
 
 /// Like [`gradients`], but only those of Q and the mask.
-pub fn row_gradients(problem: &Problem, elements: &impl Elements, rows: &[Row]) -> Gradients {
+pub fn row_gradients(problem: &Problem, elements: &impl Elements, rows: &[Row]) -> Results {
     let heads = by_head(problem, elements, rows, |head, rows| {
         sum_over_keys(head, &rows.par_iter().map(|&row| Query::of_all_keys(head, row)).collect::<Vec<_>>())
     });
@@ -54,7 +44,7 @@ pub fn key_gradients(
     heads: &[[u32; 2]],
     keys: &[u32],
     saved: impl Fn(Row) -> Saved + Sync,
-) -> Gradients {
+) -> Results {
     let of_head = |&[batch, index]: &[u32; 2]| {
         let head = Head::read(problem, elements, [batch, index], keys.to_vec());
         let rows = (0..problem.len_q()).into_par_iter().map(|query| [batch, index, query]);
@@ -140,7 +130,8 @@ impl Query {
         share_grads: &[Number],
         delta: Number,
     ) -> Self {
-        let (dtype, lse_grad) = (head.problem.dtype(), f64::from(head.elements.lse_grad(self.row)));
+        let dtype = head.problem.dtype();
+        let lse_grad = head.elements.row(Operand::LseGrad, self.row, 0..1).pop().map_or(0.0, f64::from);
         let term = |(score, &(mut grad)): (&Score, &Number)| {
             grad += delta.scaled(-1.0);
             grad += Number::new(lse_grad, lse_grad);
@@ -158,7 +149,7 @@ impl Query {
 }
 
 /// The gradients of Q and of the mask.
-fn sum_over_keys(head: &Head<impl Elements>, queries: &[Query]) -> Gradients {
+fn sum_over_keys(head: &Head<impl Elements>, queries: &[Query]) -> Results {
     let q_grad = |query: &Query| {
         let mut sums = vec![Number::ZERO; query.query.len()];
         query
@@ -167,21 +158,21 @@ fn sum_over_keys(head: &Head<impl Elements>, queries: &[Query]) -> Gradients {
             .for_each(|term| term.product_grad.add_multiple(&head.keys[term.place].key, &mut sums));
         (query.row, sums)
     };
-    let mut gradients = Gradients { q: queries.par_iter().map(q_grad).collect(), ..Gradients::default() };
+    let mut gradients = Results::from([(Operand::QGrad, queries.par_iter().map(q_grad).collect())]);
     let Some(layout) = head.problem.layout(Operand::MaskGrad) else { return gradients };
     for query in queries {
         let mut sums = vec![Number::ZERO; layout.sizes[3] as usize];
         for term in &query.terms {
             sums[if layout.sizes[3] == 1 { 0 } else { term.place }] += term.score_grad;
         }
-        add_row(&mut gradients.mask, summed_row(layout, query.row), &sums);
+        add_row(&mut gradients, Operand::MaskGrad, summed_row(layout, query.row), &sums);
     }
     gradients
 }
 
 /// One query head's part of the gradients of K and V.
-fn sum_over_queries(head: &Head<impl Elements>, queries: &[Query]) -> Gradients {
-    let Some(&Query { row: [batch, index, _], .. }) = queries.first() else { return Gradients::default() };
+fn sum_over_queries(head: &Head<impl Elements>, queries: &[Query]) -> Results {
+    let Some(&Query { row: [batch, index, _], .. }) = queries.first() else { return Results::default() };
     let problem = head.problem;
     let zeros = |dim: u32| vec![vec![Number::ZERO; dim as usize]; head.keys.len()];
     let (mut k, mut v) = (zeros(problem.head_dim()), zeros(problem.head_dim_v()));
@@ -195,23 +186,19 @@ fn sum_over_queries(head: &Head<impl Elements>, queries: &[Query]) -> Gradients 
         sums.iter_mut().flatten().for_each(|sum| *sum = sum.rounded(problem.dtype()));
         head.keys.iter().map(|key| [batch, index / (problem.heads() / heads), key.index]).zip(sums).collect()
     };
-    Gradients { k: rows(k, problem.k.sizes[1]), v: rows(v, problem.v.sizes[1]), ..Gradients::default() }
+    [(Operand::KGrad, rows(k, problem.k.sizes[1])), (Operand::VGrad, rows(v, problem.v.sizes[1]))].into()
 }
 
-fn sum_over_heads(problem: &Problem, heads: Vec<Gradients>) -> Gradients {
-    let sum = |part: fn(&Gradients) -> &Rows, dtype| {
-        let mut sums = Rows::new();
-        heads.iter().flat_map(part).for_each(|(&row, numbers)| add_row(&mut sums, row, numbers));
-        sums.values_mut().flatten().for_each(|sum| *sum = sum.rounded(dtype));
-        sums
-    };
-    let dtype = problem.dtype();
-    Gradients {
-        q: sum(|it| &it.q, dtype),
-        k: sum(|it| &it.k, dtype),
-        v: sum(|it| &it.v, dtype),
-        mask: sum(|it| &it.mask, problem.mask.map_or(dtype, |mask| mask.dtype)),
+fn sum_over_heads(problem: &Problem, heads: Vec<Results>) -> Results {
+    let mut sums = Results::new();
+    for (&operand, rows) in heads.iter().flatten() {
+        rows.iter().for_each(|(&row, numbers)| add_row(&mut sums, operand, row, numbers));
     }
+    for (&operand, rows) in &mut sums {
+        let dtype = problem.tensor(operand).dtype;
+        rows.values_mut().flatten().for_each(|sum| *sum = sum.rounded(dtype));
+    }
+    sums
 }
 
 #[cfg(test)]
@@ -220,7 +207,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        problem::{Causal, DType, ProblemBuilder, Weights},
+        problem::{Causal, DType, ProblemBuilder, Use, Weights},
         reference::{attend, unit_roundoff},
     };
 
@@ -249,17 +236,19 @@ mod tests {
         fn loss(&self, forward: &Problem) -> f64 {
             let attended = attend(forward, self, &all_rows(forward));
             let mut loss = 0.0;
-            for (operand, rows) in
-                [(Operand::OutGrad, &attended.out), (Operand::WeightsGrad, &attended.weights)]
+            for (result, operand) in
+                [(Operand::Out, Operand::OutGrad), (Operand::Weights, Operand::WeightsGrad)]
             {
-                for (&row, numbers) in rows {
+                for (&row, numbers) in attended.results.get(&result).into_iter().flatten() {
                     let grads = self.row(operand, row, 0..numbers.len() as u32);
                     loss +=
                         numbers.iter().zip(grads).map(|(it, grad)| it.exact * f64::from(grad)).sum::<f64>();
                 }
             }
             let seeing = attended.statistics.iter().filter(|it| it.sum > 0.0);
-            loss + seeing.map(|it| (it.maximum + it.sum.ln()) * f64::from(self.lse_grad(it.row))).sum::<f64>()
+            loss + seeing
+                .map(|it| (it.maximum + it.sum.ln()) * f64::from(self.element(Operand::LseGrad, it.row, 0)))
+                .sum::<f64>()
         }
     }
 
@@ -274,10 +263,6 @@ mod tests {
 
         fn seed(&self) -> [u64; 2] {
             [3, 4]
-        }
-
-        fn lse_grad(&self, row: Row) -> f32 {
-            self.element(Operand::Out, row, 0)
         }
     }
 
@@ -304,12 +289,9 @@ mod tests {
         ] {
             let (forward, problem) = (builder.build().unwrap(), &builder.clone().backward().build().unwrap());
             let found = gradients(problem, &Nudged { problem, nudge: None }, &all_rows(problem));
-            let inputs = [Operand::Q, Operand::K, Operand::V, Operand::Mask];
-            let outputs = [Operand::QGrad, Operand::KGrad, Operand::VGrad, Operand::MaskGrad];
-            for ((input, output), found) in
-                inputs.into_iter().zip(outputs).zip([found.q, found.k, found.v, found.mask])
-            {
-                let sizes = problem.layout(output).map_or([0; 4], |layout| layout.sizes);
+            for (output, layout) in problem.layouts().filter(|(it, _)| it.spec().backward == Use::Write) {
+                let (input, sizes, found) =
+                    (output.spec().gradient_of.unwrap(), layout.sizes, &found[&output]);
                 for (row, column) in rows_of(sizes).flat_map(|row| (0..sizes[3]).map(move |it| (row, it))) {
                     let loss =
                         |step| Nudged { problem, nudge: Some((input, row, column, step)) }.loss(&forward);
@@ -335,7 +317,7 @@ mod tests {
         let attended = attend(&forward, &elements, &rows);
         let saved = |row| {
             let statistics = attended.statistics.iter().find(|it| it.row == row).unwrap();
-            let out = attended.out[&row].iter().map(|it| it.exact as f32).collect();
+            let out = attended.results[&Operand::Out][&row].iter().map(|it| it.exact as f32).collect();
             // As with a kernel's, the maximum need not be the row's.
             Saved {
                 out,
@@ -348,8 +330,8 @@ mod tests {
             key_gradients(problem, &elements, &heads, &[0, 1, 4], saved),
             gradients(problem, &elements, &rows),
         );
-        assert_eq!((few.k.len(), few.v.len()), (2 * 5, 3 * 5));
-        for (few, all) in [(few.k, all.k), (few.v, all.v)] {
+        assert_eq!((few[&Operand::KGrad].len(), few[&Operand::VGrad].len()), (2 * 5, 3 * 5));
+        for (few, all) in [Operand::KGrad, Operand::VGrad].map(|it| (&few[&it], &all[&it])) {
             let mut pairs = few.iter().flat_map(|(row, numbers)| numbers.iter().zip(&all[row]));
             assert!(pairs.all(|(few, all)| (few.exact - all.exact).abs() < 1e-5));
         }

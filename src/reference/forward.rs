@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::{
-    Elements, Number, Row, Rows, Statistics, add_row,
+    Elements, Number, Results, Row, Statistics, add_row,
     softmax::{Head, by_head},
     summed_row,
 };
@@ -11,9 +11,8 @@ use crate::problem::{Operand, Problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct Attended {
-    pub out: Rows,
-    /// If the problem asks for them. An averaged row is complete only if it was computed for every head.
-    pub weights: Rows,
+    /// A row of averaged weights is complete only if it was computed for every head.
+    pub results: Results,
     pub statistics: Vec<Statistics>,
 }
 
@@ -24,15 +23,15 @@ pub fn attend(problem: &Problem, elements: &impl Elements, rows: &[Row]) -> Atte
     });
     let mut attended = Attended::default();
     for (out, weights, statistics) in heads.into_iter().flatten() {
-        attended.out.insert(statistics.row, out);
+        attended.results.entry(Operand::Out).or_default().insert(statistics.row, out);
         attended.statistics.push(statistics);
-        if let Some(layout) = &problem.weights {
-            add_row(&mut attended.weights, summed_row(layout, statistics.row), &weights);
+        if let Some(layout) = problem.layout(Operand::Weights) {
+            add_row(&mut attended.results, Operand::Weights, summed_row(layout, statistics.row), &weights);
         }
     }
-    if let Some(layout) = problem.weights {
+    if let Some(layout) = problem.layout(Operand::Weights) {
         let share = f64::from(layout.sizes[1]) / f64::from(problem.heads());
-        let weights = attended.weights.values_mut().flatten();
+        let weights = attended.results.entry(Operand::Weights).or_default().values_mut().flatten();
         weights.for_each(|weight| *weight = weight.scaled(share).rounded(layout.dtype));
     }
     attended
@@ -42,13 +41,14 @@ fn attend_row(head: &Head<impl Elements>, row: Row) -> (Vec<Number>, Vec<Number>
     let (problem, dtype) = (head.problem, head.problem.dtype());
     let (scores, statistics) = head.softmax(row, &head.elements.row(Operand::Q, row, 0..problem.head_dim()));
     let mut out = vec![Number::ZERO; problem.head_dim_v() as usize];
-    let mut weights = vec![Number::ZERO; problem.weights.map_or(0, |layout| layout.sizes[3] as usize)];
+    let mut weights =
+        vec![Number::ZERO; problem.layout(Operand::Weights).map_or(0, |layout| layout.sizes[3] as usize)];
     for score in &scores {
         let weight = score.dropped(score.share, dtype);
         weight.add_multiple(&head.keys[score.place].value, &mut out);
         weights.get_mut(score.place).into_iter().for_each(|it| *it = weight);
     }
-    out.iter_mut().for_each(|sum| *sum = sum.scaled(problem.v_scale.into()).rounded(dtype));
+    out.iter_mut().for_each(|sum| *sum = sum.scaled(problem.v_scale().into()).rounded(dtype));
     (out, weights, statistics)
 }
 
@@ -82,10 +82,6 @@ mod tests {
         fn seed(&self) -> [u64; 2] {
             [5, 7]
         }
-
-        fn lse_grad(&self, _: Row) -> f32 {
-            0.0
-        }
     }
 
     fn three_keys() -> ProblemBuilder {
@@ -94,7 +90,7 @@ mod tests {
 
     #[track_caller]
     fn assert_output(builder: ProblemBuilder, ramp: Ramp, row: Row, expected: f64) {
-        let found = attend(&builder.build().unwrap(), &ramp, &[row]).out[&row][0].exact;
+        let found = attend(&builder.build().unwrap(), &ramp, &[row]).results[&Operand::Out][&row][0].exact;
         assert!((found - expected).abs() < 1e-6, "{found} is not {expected}");
     }
 
@@ -137,17 +133,17 @@ mod tests {
         for key in 0..3 {
             let weight = |head| {
                 let is_kept = Dropout::of(0.5).keeps(ramp.seed(), head)(1, key as u32);
-                let found = each.weights[&[0, head, 1]][key];
+                let found = each.results[&Operand::Weights][&[0, head, 1]][key];
                 assert!((found.exact - f64::from(is_kept) * (key + 1) as f64 / 3.0).abs() < 1e-6);
                 assert_eq!(found.has_terms, is_kept);
                 found.exact
             };
             let mean = (0..4).map(weight).sum::<f64>() / 4.0;
-            assert!((averaged.weights[&[0, 0, 1]][key].exact - mean).abs() < 1e-12);
+            assert!((averaged.results[&Operand::Weights][&[0, 0, 1]][key].exact - mean).abs() < 1e-12);
         }
-        let weights = &each.weights[&[0, 1, 1]];
+        let weights = &each.results[&Operand::Weights][&[0, 1, 1]];
         let out: f64 = (0..3).map(|key| weights[key].exact * (100 + key) as f64).sum();
-        assert!((each.out[&[0, 1, 1]][0].exact - out).abs() < 1e-9);
+        assert!((each.results[&Operand::Out][&[0, 1, 1]][0].exact - out).abs() < 1e-9);
         assert!(
             each.statistics.iter().all(|it| (it.sum - 2.0).abs() < 1e-6),
             "they are those before dropout"

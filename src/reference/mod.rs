@@ -7,7 +7,7 @@ mod softmax;
 
 use std::collections::BTreeMap;
 
-pub use backward::{Gradients, Saved, gradients, key_gradients, row_gradients};
+pub use backward::{Saved, gradients, key_gradients, row_gradients};
 pub use forward::attend;
 pub use number::{Number, rounded, unit_roundoff};
 pub use softmax::{SWALLOWING_SIZE, Statistics};
@@ -20,9 +20,12 @@ pub type Row = [u32; 3];
 /// Some rows of a result.
 pub type Rows = BTreeMap<Row, Vec<Number>>;
 
+/// Some rows of each result. A row that is missing is zeros.
+pub type Results = BTreeMap<Operand, Rows>;
+
 /// The contents of a call's tensors, which need not exist anywhere in full.
 pub trait Elements: Sync {
-    /// Some elements of a row. A boolean is 0 or 1.
+    /// Some elements of a row, or none of an optional tensor that is not given. A boolean is 0 or 1.
     fn row(&self, operand: Operand, row: Row, columns: std::ops::Range<u32>) -> Vec<f32>;
 
     /// A batch entry's number of keys, before clamping. Asked only where the problem has that rule.
@@ -30,9 +33,6 @@ pub trait Elements: Sync {
 
     /// The seed and offset of dropout.
     fn seed(&self) -> [u64; 2];
-
-    /// The gradient of a row's log-sum-exp.
-    fn lse_grad(&self, row: Row) -> f32;
 }
 
 /// Where a row of scores lies in a tensor that is summed over its axes of size 1.
@@ -41,7 +41,8 @@ fn summed_row(layout: &Layout, row: Row) -> Row {
 }
 
 /// Adds to a row, which starts as zeros.
-fn add_row(rows: &mut Rows, row: Row, numbers: &[Number]) {
-    let sums = rows.entry(row).or_insert_with(|| vec![Number::ZERO; numbers.len()]);
+fn add_row(results: &mut Results, operand: Operand, row: Row, numbers: &[Number]) {
+    let sums =
+        results.entry(operand).or_default().entry(row).or_insert_with(|| vec![Number::ZERO; numbers.len()]);
     sums.iter_mut().zip(numbers).for_each(|(sum, &number)| *sum += number);
 }

@@ -88,7 +88,7 @@ impl<'a, E: Elements> Head<'a, E> {
             key: read(Operand::K, problem.k.sizes, index),
             value: read(Operand::V, problem.v.sizes, index),
         });
-        let keeps = Dropout::of(problem.dropout).keeps(elements.seed(), batch * problem.heads() + head);
+        let keeps = Dropout::of(problem.dropout()).keeps(elements.seed(), batch * problem.heads() + head);
         Self { problem, elements, length, keys: keys.collect(), keeps: Box::new(keeps) }
     }
 
@@ -111,10 +111,10 @@ impl<'a, E: Elements> Head<'a, E> {
     pub fn scores(&self, row: Row, query: &[f32]) -> Vec<Score> {
         let problem = self.problem;
         let round = |value| rounded(problem.dtype(), value);
-        let softcap = problem.softcap.map(f64::from);
+        let softcap = problem.softcap().map(f64::from);
         let cap = |score: f64| softcap.map_or(score, |cap| cap * (score / cap).tanh());
         let slope = |capped: f64| softcap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2));
-        let (scale, gain) = (f64::from(problem.scale), f64::from(Dropout::of(problem.dropout).gain));
+        let (scale, gain) = (f64::from(problem.scale), f64::from(Dropout::of(problem.dropout()).gain));
         let visible = problem.rules.visible(row[2], problem.len_q(), self.length);
         let [first, end] =
             [visible.start, visible.end].map(|bound| self.keys.partition_point(|key| key.index < bound));
@@ -130,7 +130,7 @@ impl<'a, E: Elements> Head<'a, E> {
                 plain: round(plain + bias),
                 bias,
                 slope: Number::new(slope(exact), slope(plain)),
-                gain: if problem.dropout == 0.0 || (self.keeps)(row[2], key.index) { gain } else { 0.0 },
+                gain: if problem.dropout() == 0.0 || (self.keeps)(row[2], key.index) { gain } else { 0.0 },
                 share: Number::ZERO,
             }
         };

@@ -53,7 +53,7 @@ impl MaskScan {
     pub(super) fn new(problem: &Problem, executable: Executable) -> Result<Self> {
         let no_mask = || error!(Invalid, "the problem has no mask tensor; declare it in the builder");
         let layout = problem.mask.ok_or_else(no_mask)?;
-        Ok(Self { problem: Problem { mask_prepared: true, ..*problem }, layout, executable })
+        Ok(Self { problem: problem.with_prepared_mask(), layout, executable })
     }
 
     /// The size of a summary: about a bit for each element that is not broadcast. It is 0 where no

@@ -115,8 +115,8 @@ impl Runtime {
     /// Loads the kernels of each workload, and of the forward call before a backward one.
     fn warm_up(&self, workloads: &[Workload]) -> Result<()> {
         let warm = |workload: &Workload| {
-            let plan = |it: Workload| self.plan(&it.problem()?);
-            let planned = plan(workload.forward()).and_then(|_| plan(*workload));
+            let planned =
+                workload.problem().and_then(|it| self.plan(&it.forward()?).and_then(|_| self.plan(&it)));
             planned.map(drop).map_err(|cause| cause.about(format_args!("warming up {workload}")))
         };
         // A pool of our own, so that no threads stay behind in the caller's process.

@@ -3,31 +3,9 @@
 use crate::{
     cuda::Addresses,
     error::{Result, ensure, error},
-    plan::{Binder, Role},
-    problem::{DType, Layout, Operand, Problem},
+    plan::Binder,
+    problem::{DType, Layout, Operand, Problem, Use, tensors},
 };
-
-pub(super) const ROLES: [Role; Role::COUNT] = [
-    Role::Q,
-    Role::K,
-    Role::V,
-    Role::Out,
-    Role::Mask,
-    Role::KeyLengths,
-    Role::Stats,
-    Role::Workspace,
-    Role::MaskSummary,
-    Role::Lse,
-    Role::LseGrad,
-    Role::Seed,
-    Role::Weights,
-    Role::OutGrad,
-    Role::WeightsGrad,
-    Role::QGrad,
-    Role::KGrad,
-    Role::VGrad,
-    Role::MaskGrad,
-];
 
 /// The device addresses of a call, for [`Plan::run_raw`](super::Plan::run_raw). 0 stands for none.
 /// [`Tensors`](super::Tensors) says what each holds.
@@ -42,89 +20,66 @@ pub struct RawTensors {
 impl RawTensors {
     /// The addresses of the first elements of Q, K, V and the output.
     pub fn new(q: u64, k: u64, v: u64, out: u64) -> Self {
-        let addresses = [(Role::Q, q), (Role::K, k), (Role::V, v), (Role::Out, out)].into_iter().collect();
+        let addresses =
+            [(Operand::Q, q), (Operand::K, k), (Operand::V, v), (Operand::Out, out)].into_iter().collect();
         Self { addresses, workspace_bytes: 0, summary_bytes: 0 }
     }
 
     /// For a backward problem: the forward call's inputs, output and row statistics, and the output's
     /// gradient. It also needs [`grads`](Self::grads).
     pub fn backward([q, k, v]: [u64; 3], out: u64, stats: u64, out_grad: u64) -> Self {
-        Self::new(q, k, v, out).stats(stats).with(Role::OutGrad, out_grad)
+        Self::new(q, k, v, out).stats(stats).with(Operand::OutGrad, out_grad)
     }
 
     /// Where to write the gradients of Q, K and V.
     pub fn grads(self, q: u64, k: u64, v: u64) -> Self {
-        self.with(Role::QGrad, q).with(Role::KGrad, k).with(Role::VGrad, v)
+        self.with(Operand::QGrad, q).with(Operand::KGrad, k).with(Operand::VGrad, v)
     }
 
     /// The mask tensor.
     pub fn mask(self, address: u64) -> Self {
-        self.with(Role::Mask, address)
+        self.with(Operand::Mask, address)
     }
 
     /// What [`MaskScan::run_raw`](super::MaskScan::run_raw) wrote for the mask, and its size. The call
     /// needs the [`mask`](Self::mask) too. With the summary of another, its result is unspecified.
     pub fn mask_summary(self, address: u64, bytes: usize) -> Self {
-        Self { summary_bytes: bytes, ..self.with(Role::MaskSummary, address) }
-    }
-
-    /// The number of keys of each batch entry.
-    pub fn key_lengths(self, address: u64) -> Self {
-        self.with(Role::KeyLengths, address)
-    }
-
-    /// Where to write the row statistics.
-    pub fn stats(self, address: u64) -> Self {
-        self.with(Role::Stats, address)
-    }
-
-    /// Where to write the log-sum-exp.
-    pub fn lse(self, address: u64) -> Self {
-        self.with(Role::Lse, address)
-    }
-
-    /// The gradient of the log-sum-exp.
-    pub fn lse_grad(self, address: u64) -> Self {
-        self.with(Role::LseGrad, address)
-    }
-
-    /// Dropout's seed and offset.
-    pub fn seed(self, address: u64) -> Self {
-        self.with(Role::Seed, address)
-    }
-
-    /// Where to write the attention weights.
-    pub fn weights(self, address: u64) -> Self {
-        self.with(Role::Weights, address)
-    }
-
-    /// The gradient of the attention weights.
-    pub fn weights_grad(self, address: u64) -> Self {
-        self.with(Role::WeightsGrad, address)
-    }
-
-    /// Where to write the mask's gradient.
-    pub fn mask_grad(self, address: u64) -> Self {
-        self.with(Role::MaskGrad, address)
+        Self { summary_bytes: bytes, ..self.with(Operand::MaskSummary, address) }
     }
 
     /// Scratch memory, and its size.
     pub fn workspace(self, address: u64, bytes: usize) -> Self {
-        Self { workspace_bytes: bytes, ..self.with(Role::Workspace, address) }
+        Self { workspace_bytes: bytes, ..self.with(Operand::Workspace, address) }
     }
 
-    fn with(mut self, role: Role, address: u64) -> Self {
-        self.addresses.set(role, address);
+    /// Any tensor of the table.
+    #[doc(hidden)]
+    pub fn with(mut self, operand: Operand, address: u64) -> Self {
+        self.addresses.set(operand, address);
         self
     }
 
     pub(super) fn checked(&self, needs: &Needs<'_>) -> Result<&Addresses> {
-        needs.check_size(Role::Workspace, self.workspace_bytes)?;
-        needs.check_size(Role::MaskSummary, self.summary_bytes)?;
-        ROLES.into_iter().try_for_each(|role| needs.check_address(role, self.addresses.address(role)))?;
+        needs.check_size(Operand::Workspace, self.workspace_bytes)?;
+        needs.check_size(Operand::MaskSummary, self.summary_bytes)?;
+        Operand::ALL.into_iter().try_for_each(|it| needs.check_address(it, self.addresses.address(it)))?;
         Ok(&self.addresses)
     }
 }
+
+macro_rules! declare_setters {
+    ($($(#[$doc:meta])* $variant:ident $name:ident $(: $access:ident $type:ident)? = $spec:expr;)*) => {
+        impl RawTensors {
+            $($(
+                #[doc = concat!("The address of what [`Tensors::", stringify!($name), "`](super::Tensors::", stringify!($name), ") takes, which the call ", stringify!($access), ".")]
+                pub fn $name(self, address: u64) -> Self {
+                    self.with(Operand::$variant, address)
+                }
+            )?)*
+        }
+    };
+}
+tensors!(declare_setters);
 
 /// What a plan needs of the buffers of a run.
 pub(super) struct Needs<'a> {
@@ -134,48 +89,12 @@ pub(super) struct Needs<'a> {
 }
 
 impl Needs<'_> {
-    fn layout(&self, role: Role) -> Option<&Layout> {
-        self.problem.layout(match role {
-            Role::Q => Operand::Q,
-            Role::K => Operand::K,
-            Role::V => Operand::V,
-            Role::Out => Operand::Out,
-            Role::Mask => Operand::Mask,
-            Role::Weights => Operand::Weights,
-            Role::OutGrad => Operand::OutGrad,
-            Role::WeightsGrad => Operand::WeightsGrad,
-            Role::QGrad => Operand::QGrad,
-            Role::KGrad => Operand::KGrad,
-            Role::VGrad => Operand::VGrad,
-            Role::MaskGrad => Operand::MaskGrad,
-            _ => return None,
-        })
-    }
-
-    fn is_backward(&self) -> bool {
-        self.problem.backward.is_some()
-    }
-
-    fn is_optional(&self, role: Role) -> bool {
-        match role {
-            Role::Stats => !self.is_backward() && self.problem.weights.is_none(),
-            _ => matches!(role, Role::Lse | Role::LseGrad),
-        }
-    }
-
-    /// The size and alignment of a buffer, unless the problem has no place for one.
-    fn memory(&self, role: Role) -> Option<(u64, u32)> {
-        match role {
-            Role::KeyLengths => {
-                self.problem.rules.key_lengths.then(|| (4 * u64::from(self.problem.batch()), 4))
-            }
-            Role::Stats => Some((self.problem.stats_bytes(), 8)),
-            Role::Lse => (!self.is_backward()).then(|| (4 * self.problem.rows(), 4)),
-            Role::LseGrad => self.is_backward().then(|| (4 * self.problem.rows(), 4)),
-            Role::Seed => (self.problem.dropout > 0.0).then_some((16, 8)),
-            Role::Workspace => Some((self.workspace_bytes, 16)),
-            Role::MaskSummary => self.problem.mask_prepared.then_some((self.summary_bytes, 16)),
-            _ => self.layout(role).map(|layout| (layout.span_bytes(), layout.alignment)),
+    /// The size of a buffer, unless the problem has no place for one.
+    fn bytes(&self, operand: Operand) -> Option<u64> {
+        match operand {
+            Operand::Workspace => Some(self.workspace_bytes),
+            Operand::MaskSummary => self.problem.options.mask_prepared.then_some(self.summary_bytes),
+            _ => self.problem.layout(operand).map(Layout::span_bytes),
         }
     }
 
@@ -184,30 +103,31 @@ impl Needs<'_> {
         let (theirs, remedy) =
             if backward { ("forward", "Tensors::new") } else { ("backward", "Tensors::backward") };
         ensure!(
-            backward == self.is_backward(),
+            backward == self.problem.is_backward(),
             Invalid,
             "the problem is a {theirs} one; start from `{remedy}`"
         );
         Ok(())
     }
 
-    pub fn check_dtype(&self, role: Role, holds: &[DType], type_name: &str) -> Result<()> {
-        match self.layout(role).map(|layout| layout.dtype) {
+    pub fn check_dtype(&self, operand: Operand, holds: &[DType], type_name: &str) -> Result<()> {
+        match self.problem.layout(operand).map(|layout| layout.dtype) {
             Some(dtype) if !holds.contains(&dtype) => Err(error!(
                 Invalid,
-                "{role:?} is a slice of {type_name}, and the problem has it as {dtype}; make them agree"
+                "{operand:?} is a slice of {type_name}, and the problem has it as {dtype}; make them agree"
             )),
             _ => Ok(()),
         }
     }
 
-    pub fn check_size(&self, role: Role, bytes: usize) -> Result<()> {
-        let needed = self.memory(role).map_or(0, |(needed, _)| needed);
+    pub fn check_size(&self, operand: Operand, bytes: usize) -> Result<()> {
+        let needed = self.bytes(operand).unwrap_or(0);
         ensure!(
             bytes as u64 >= needed,
             Invalid,
-            "{role:?} has {bytes} bytes and needs {needed}{}; pass a buffer that large",
-            self.layout(role)
+            "{operand:?} has {bytes} bytes and needs {needed}{}; pass a buffer that large",
+            self.problem
+                .layout(operand)
                 .map(|it| format!(" for shape {:?} and strides {:?}", it.sizes, it.strides))
                 .unwrap_or_default()
         );
@@ -217,7 +137,7 @@ impl Needs<'_> {
     /// `prepared` is the layout that the call's mask was prepared with, if it was. This holds whether
     /// or not the config reads the summary, so that no new record can turn a call into an error.
     pub fn check_prepared(&self, prepared: Option<&Layout>) -> Result<()> {
-        let wanted = self.problem.mask.filter(|_| self.problem.mask_prepared);
+        let wanted = self.problem.mask.filter(|_| self.problem.options.mask_prepared);
         let describe =
             |it: &Layout| format!("{} of shape {:?} and strides {:?}", it.dtype, it.sizes, it.strides);
         match (prepared, &wanted) {
@@ -237,29 +157,33 @@ impl Needs<'_> {
         }
     }
 
-    pub fn check_address(&self, role: Role, address: u64) -> Result<()> {
-        let Some((bytes, alignment)) = self.memory(role) else {
-            let remedy = match role {
-                Role::Lse | Role::Weights if self.is_backward() => "a backward call takes only its gradient",
-                _ => "declare it in the builder",
-            };
-            ensure!(address == 0, Invalid, "{role:?} is given, and the problem has none; {remedy}");
+    pub fn check_address(&self, operand: Operand, address: u64) -> Result<()> {
+        let (spec, layout) = (operand.spec(), self.problem.layout(operand));
+        let Some(bytes) = self.bytes(operand) else {
+            let is_result = spec.forward == Use::Write && self.problem.is_backward();
+            ensure!(
+                address == 0,
+                Invalid,
+                "{operand:?} is given, and the problem has none; {}",
+                if is_result {
+                    "a backward call takes only its gradient, if any"
+                } else {
+                    "declare it in the builder"
+                }
+            );
             return Ok(());
         };
         ensure!(
-            address != 0 || bytes == 0 || self.is_optional(role),
+            address != 0 || bytes == 0 || spec.is_optional(&self.problem.options),
             Invalid,
-            "{role:?} is missing; the problem needs it"
+            "{operand:?} is missing; the problem needs it"
         );
+        let alignment = layout.map_or(spec.alignment, |layout| layout.alignment);
         ensure!(
-            address.is_multiple_of(alignment.into()) || bytes == 0,
+            address & u64::from(alignment - 1) == 0 || bytes == 0,
             Invalid,
-            "{role:?} at {address:#x} is not aligned to {alignment} bytes; {}",
-            if self.layout(role).is_some() {
-                "move it, or state its alignment in the builder"
-            } else {
-                "move it"
-            }
+            "{operand:?} at {address:#x} is not aligned to {alignment} bytes; move it{}",
+            if spec.is_strided { ", or state its alignment in the builder" } else { "" }
         );
         Ok(())
     }
@@ -281,8 +205,8 @@ mod tests {
         let good = RawTensors::new(256, 512, 770, 1024).key_lengths(2052).workspace(4096, 64);
         assert!(good.checked(&needs).is_ok() && good.stats(8).checked(&needs).is_ok());
         for (tensors, words) in [
-            (good.with(Role::K, 514), "K at 0x202 is not aligned to 16"),
-            (good.with(Role::Out, 0), "Out is missing"),
+            (good.with(Operand::K, 514), "K at 0x202 is not aligned to 16"),
+            (good.with(Operand::Out, 0), "Out is missing"),
             (good.key_lengths(0), "KeyLengths is missing"),
             (good.mask(256), "Mask is given"),
             (good.mask_summary(256, 16), "MaskSummary is given"),
@@ -327,18 +251,20 @@ mod tests {
             let message = tensors.checked(needs).unwrap_err().to_string();
             assert!(message.contains(words), "{message}");
         }
-        for (role, needs, bytes) in [
-            (Role::Seed, &forward, 16),
-            (Role::Lse, &forward, 120),
-            (Role::Weights, &forward, 100),
-            (Role::LseGrad, &backward, 120),
-            (Role::VGrad, &backward, 480),
-            (Role::MaskGrad, &backward, 60),
+        for (operand, needs, bytes) in [
+            (Operand::Seed, &forward, 16),
+            (Operand::Lse, &forward, 120),
+            (Operand::Weights, &forward, 100),
+            (Operand::LseGrad, &backward, 120),
+            (Operand::VGrad, &backward, 480),
+            (Operand::MaskGrad, &backward, 60),
         ] {
-            assert!(needs.check_size(role, bytes).is_ok() && needs.check_size(role, bytes - 1).is_err());
+            assert!(
+                needs.check_size(operand, bytes).is_ok() && needs.check_size(operand, bytes - 1).is_err()
+            );
         }
         assert!(forward.check_direction(true).is_err() && backward.check_direction(false).is_err());
-        assert!(backward.check_dtype(Role::MaskGrad, &[DType::Bf16], "bf16").is_err());
+        assert!(backward.check_dtype(Operand::MaskGrad, &[DType::Bf16], "bf16").is_err());
     }
 
     #[test]
@@ -371,13 +297,15 @@ mod tests {
     #[test]
     fn a_slice_covers_its_strides_in_its_dtype() {
         let needs = Needs { problem: &problem(), workspace_bytes: 0, summary_bytes: 0 };
-        for (role, bytes) in [(Role::K, 2 * (100 + 64 + 8)), (Role::KeyLengths, 8), (Role::Stats, 80)] {
+        for (operand, bytes) in
+            [(Operand::K, 2 * (100 + 64 + 8)), (Operand::KeyLengths, 8), (Operand::Stats, 80)]
+        {
             assert!(
-                needs.check_size(role, bytes).is_ok() && needs.check_size(role, bytes - 1).is_err(),
-                "{role:?}"
+                needs.check_size(operand, bytes).is_ok() && needs.check_size(operand, bytes - 1).is_err(),
+                "{operand:?}"
             );
         }
-        assert!(needs.check_dtype(Role::Q, &[DType::Bf16], "bf16").is_ok());
-        assert!(needs.check_dtype(Role::Q, &[DType::F16], "f16").is_err());
+        assert!(needs.check_dtype(Operand::Q, &[DType::Bf16], "bf16").is_ok());
+        assert!(needs.check_dtype(Operand::Q, &[DType::F16], "f16").is_err());
     }
 }

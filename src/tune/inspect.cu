@@ -1,4 +1,4 @@
-// Inspects a dense output where it lies: looks for elements that are not finite, digests its bits,
+// Inspects an output where it lies: looks for elements that are not finite, digests its bits,
 // and gathers the sampled rows. Everything is counted in 16-bit words, whatever the dtype.
 
 using u16 = unsigned short;
@@ -7,6 +7,7 @@ using u64 = unsigned long long;
 struct Request {
   u64 words;
   u64 words_per_row;
+  u64 words_per_column;  // from an element to the next of its row
   // 1 where an element is two words, of which the second holds the exponent; otherwise 0.
   u64 exponent_word;
   u64 exponent_bits;
@@ -50,7 +51,9 @@ extern "C" __global__ void inspect(Params params) {
   if (digest > 0) atomicAdd(&params.findings->digest, digest);
 
   for (u64 at = first; at < request.sampled_rows * request.words_per_row; at += threads) {
-    const u64 row = at / request.words_per_row, column = at % request.words_per_row;
-    params.gathered[at] = params.out[params.row_starts[row] + column];
+    const u64 row = at / request.words_per_row, word = at % request.words_per_row;
+    const u64 column = word >> request.exponent_word;
+    params.gathered[at] =
+        params.out[params.row_starts[row] + column * request.words_per_column + (word & request.exponent_word)];
   }
 }

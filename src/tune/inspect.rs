@@ -16,7 +16,7 @@ pub const SOURCE: &str = include_str!("inspect.cu");
 
 const WORD_BYTES: u64 = 2;
 /// The sizes of `Request` and `Findings` in the kernel.
-const REQUEST_BYTES: u64 = 40;
+const REQUEST_BYTES: u64 = 48;
 const FINDINGS_BYTES: u64 = 16;
 
 /// What is known of outputs that are right.
@@ -39,7 +39,7 @@ struct Station {
 }
 
 impl Inspector {
-    /// The outputs have no gaps, and `cubin` is of [`SOURCE`].
+    /// The outputs start as poison, and `cubin` is of [`SOURCE`].
     pub fn new(stream: &Stream, cubin: &[u8], expected: &Expected) -> Result<Self> {
         let station = |output: &Output| {
             let rows: Vec<Row> = output.rows().collect();
@@ -87,8 +87,15 @@ fn judge(expected: &Expected, reports: &[Vec<u8>]) -> Result<Inspected, Mismatch
         let ((findings, rows), gathered) = (report.split_at(FINDINGS_BYTES as usize), gathered(output));
         let [not_finite, digest] = bytemuck::pod_read_unaligned::<[u64; 2]>(findings);
         let row = |index| read_row(&gathered, rows, [0, 0, index]).collect();
-        let unwritten = format!("{not_finite} elements of {:?} are unwritten or not finite", output.role);
-        match (output.check_rows((0..gathered.sizes[2]).map(row)), not_finite) {
+        // The gaps between elements must still hold poison, which is not finite.
+        let Layout { dtype, sizes, .. } = output.layout;
+        let gaps = output.layout.span_bytes() / u64::from(dtype.bytes())
+            - sizes.map(u64::from).iter().product::<u64>();
+        let unwritten = match not_finite.checked_sub(gaps) {
+            Some(count) => format!("{count} elements of {:?} are unwritten or not finite", output.role),
+            None => format!("gaps in {:?} are written", output.role),
+        };
+        match (output.check_rows((0..gathered.sizes[2]).map(row)), not_finite.abs_diff(gaps)) {
             (Ok(accuracy), 0) => all.error = all.error.max(accuracy.error),
             (Ok(_), _) => return Err(Mismatch(unwritten)),
             (Err(mismatch), 0) => return Err(mismatch),
@@ -107,6 +114,7 @@ fn request(out: &Layout, rows: &[Row]) -> Vec<u64> {
     let header = [
         out.span_bytes() / WORD_BYTES,
         u64::from(out.sizes[3]) * words_per_element,
+        out.strides[3] * words_per_element,
         words_per_element - 1,
         if out.dtype == DType::F16 { 0x7c00 } else { 0x7f80 },
         rows.len() as u64,
@@ -140,14 +148,14 @@ fn program(role: Role, gathered: &Layout, target: &Target) -> (Program, usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{arch::Arch, cuda::Compiler, tune::Job, verify::HostTensor, workload::Workload};
+    use crate::{arch::Arch, cuda::Compiler, tune::Job, verify::HostTensor, workload::Outline};
 
     #[test]
     fn only_right_and_finite_outputs_pass() {
         // With one key, the output is V.
-        let job = Job::new(Workload { len_k: 1, ..Workload::new(DType::Bf16, [1, 1, 4, 8]) });
+        let job = Job::new(Outline { len_k: 1, ..Outline::new(DType::Bf16, [1, 1, 4, 8]) }.into());
         let prepared = job.prepare(u64::MAX).unwrap();
-        let (expected, values) = (&prepared.expected, prepared.inputs.v.row([0, 0, 0], 8));
+        let (expected, values) = (&prepared.expected, prepared.inputs.tensors[&Role::V].row([0, 0, 0], 8));
         let verdict = |not_finite: u64, slip: f32| {
             let element =
                 |[_, _, row, column]: [u32; 4]| values[column as usize] + slip * f32::from(row == 3);
@@ -170,7 +178,7 @@ mod tests {
     #[test]
     fn a_request_counts_in_words() {
         let out = |dtype| Layout::new(dtype, [2, 3, 5, 8], [120, 8, 24, 1], 16);
-        assert_eq!(request(&out(DType::F16), &[[0, 1, 0], [1, 0, 2]]), [240, 8, 0, 0x7c00, 2, 8, 168]);
-        assert_eq!(request(&out(DType::F32), &[[1, 0, 2]]), [480, 16, 1, 0x7f80, 1, 336]);
+        assert_eq!(request(&out(DType::F16), &[[0, 1, 0], [1, 0, 2]]), [240, 8, 1, 0, 0x7c00, 2, 8, 168]);
+        assert_eq!(request(&out(DType::F32), &[[1, 0, 2]]), [480, 16, 2, 1, 0x7f80, 1, 336]);
     }
 }

@@ -8,7 +8,7 @@ use crate::{
     error::{Result, ensure},
     kernels::{self, Config},
     plan::Program,
-    problem::{Layout, Problem},
+    problem::{Operand, Problem, ProblemBuilder},
     verify::{Expected, HostTensor, Inputs, forward_program},
     workload::Workload,
 };
@@ -40,7 +40,9 @@ impl Job {
 
     pub fn problem(&self) -> Result<Problem> {
         let problem = self.workload.problem()?;
-        Ok(Problem { mask: self.own_mask.as_ref().map(|mask| *mask.layout()).or(problem.mask), ..problem })
+        let Some(mask) = self.own_mask.as_ref().map(HostTensor::layout) else { return Ok(problem) };
+        let strides = mask.strides.map(|stride| stride as usize);
+        ProblemBuilder(problem.call()).mask(mask.dtype).strides(Operand::Mask, strides).build()
     }
 
     /// The call that gives a backward problem its output and row statistics.
@@ -49,17 +51,15 @@ impl Job {
     }
 
     pub fn inputs(&self) -> Result<Inputs> {
-        let inputs = Inputs::of_workload(&self.workload, INPUT_SEED)?;
-        Ok(Inputs { problem: self.problem()?, mask: self.own_mask.clone().or(inputs.mask), ..inputs })
+        let mut inputs = Inputs::of_workload(&self.workload, INPUT_SEED)?;
+        inputs.tensors.extend(self.own_mask.clone().map(|mask| (Operand::Mask, mask)));
+        Ok(Inputs { problem: self.problem()?, ..inputs })
     }
 
     /// Tensors that the GPU cannot hold are refused before they are made, as they might exhaust the
     /// host's memory first.
     pub(super) fn prepare(&self, gpu_bytes: u64) -> Result<Prepared> {
-        let Problem { q, k, v, out, mask, backward, .. } = self.problem()?;
-        let gradients = backward.into_iter().flat_map(|it| [it.out_grad, it.q_grad, it.k_grad, it.v_grad]);
-        let tensors: Vec<_> = [q, k, v, out].into_iter().chain(mask).chain(gradients).collect();
-        let bytes: u64 = tensors.iter().map(Layout::span_bytes).sum();
+        let bytes: u64 = self.problem()?.layouts().map(|(_, layout)| layout.span_bytes()).sum();
         ensure!(
             bytes <= gpu_bytes,
             OutOfMemory,
@@ -111,13 +111,13 @@ fn knobs_apart(one: &Config, other: &Config) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{arch::Arch, error::ErrorKind, problem::DType};
+    use crate::{arch::Arch, error::ErrorKind, problem::DType, workload::Outline};
 
     #[test]
     fn a_mask_past_the_gpus_memory_is_never_made() {
         let job = |length| {
-            let workload = Workload::new(DType::Bf16, [1, 1, length, 8]);
-            Job::new(Workload { mask: "random".parse().unwrap(), ..workload })
+            let workload = Outline::new(DType::Bf16, [1, 1, length, 8]);
+            Job::new(Outline { mask: "random".parse().unwrap(), ..workload }.into())
         };
         let refusal = |length| job(length).prepare(80 << 30).err().map(|cause| cause.kind());
         assert_eq!((refusal(64), refusal(1_000_000)), (None, Some(ErrorKind::OutOfMemory)));
@@ -125,12 +125,11 @@ mod tests {
 
     #[test]
     fn a_search_spreads_out_from_its_starters_and_leaves_nobody_out() {
-        let (workload, target) =
-            (Workload::new(DType::Bf16, [4, 16, 4096, 64]), Target::typical(Arch::SM_90));
+        let (workload, target) = (Outline::new(DType::Bf16, [4, 16, 4096, 64]), Target::typical(Arch::SM_90));
         let all = kernels::candidates(&workload.problem().unwrap(), &target).unwrap();
         let mut hoppers = all.iter().filter(|it| it.family().name() == "hopper").cloned();
         let starters = vec![hoppers.next().unwrap(), hoppers.next_back().unwrap()];
-        let job = Job { starters: starters.clone(), search: Search::Usual, ..Job::new(workload) };
+        let job = Job { starters: starters.clone(), search: Search::Usual, ..Job::new(workload.into()) };
         let configs = job.configs(&target).unwrap();
         assert!(configs.len() == all.len() && all.iter().all(|it| configs.contains(it)));
         let nearest = |config| starters.iter().filter_map(|starter| knobs_apart(config, starter)).min();

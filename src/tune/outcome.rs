@@ -177,12 +177,13 @@ mod tests {
         arch::{Arch, Target},
         kernels,
         problem::DType,
+        workload::Outline,
     };
 
     #[test]
     fn a_spread_is_on_the_clock_of_the_final() {
         let (workload, target) =
-            (Workload::new(DType::Bf16, [4, 16, 4096, 64]), Target::typical(Arch::SM_90));
+            (Workload::from(Outline::new(DType::Bf16, [4, 16, 4096, 64])), Target::typical(Arch::SM_90));
         let configs = kernels::candidates(&workload.problem().unwrap(), &target).unwrap();
         let candidate = |(config, (heat_us, final_us))| Candidate {
             config,

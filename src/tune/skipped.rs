@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use crate::{
-    problem::DType,
-    reference::SWALLOWING_SIZE,
+    problem::{DType, Operand},
+    reference::{Elements, SWALLOWING_SIZE},
     verify::{Inputs, lowest},
 };
 
@@ -31,13 +31,12 @@ pub fn share_of_cells_skipped(inputs: &Inputs) -> f64 {
 fn live_cells(inputs: &Inputs, batch: u32, head: u32, band: u32) -> u64 {
     let problem = &inputs.problem;
     let (len_q, len_k) = (problem.len_q(), problem.len_k());
-    let keys =
-        inputs.key_lengths.as_ref().map_or(len_k, |all| (all[batch as usize].max(0) as u32).min(len_k));
+    let keys = (inputs.key_length(batch).max(0) as u32).min(len_k);
     let mut live = vec![false; len_k.div_ceil(CELL) as usize];
     for query in band * CELL..len_q.min((band + 1) * CELL) {
         let visible = problem.rules.visible(query, len_q, keys);
         let mark = |key: u32| live[(key / CELL) as usize] = true;
-        match &inputs.mask {
+        match inputs.tensors.get(&Operand::Mask) {
             None => visible.clone().step_by(CELL as usize).chain(visible.clone().next_back()).for_each(mark),
             Some(mask) => {
                 let (values, dtype) = (mask.row([batch, head, query], visible.end), mask.layout().dtype);
@@ -65,13 +64,13 @@ fn hidden_up_to(dtype: DType, mut row: impl Iterator<Item = f32>) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::workload::Workload;
+    use crate::workload::Outline;
 
     fn share(mask: &str, causal: bool) -> f64 {
         let causal = causal.then_some(crate::Causal::TopLeft);
         let workload =
-            Workload { mask: mask.parse().unwrap(), causal, ..Workload::new(DType::F16, [2, 2, 256, 8]) };
-        share_of_cells_skipped(&Inputs::of_workload(&workload, 0).unwrap())
+            Outline { mask: mask.parse().unwrap(), causal, ..Outline::new(DType::F16, [2, 2, 256, 8]) };
+        share_of_cells_skipped(&Inputs::of_workload(&workload.into(), 0).unwrap())
     }
 
     #[test]

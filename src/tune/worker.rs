@@ -116,7 +116,11 @@ impl Worker {
             let layout = job.own_mask.as_ref().map(|mask| *mask.layout());
             let own_mask = layout.map(|it| MaskLayout { dtype: it.dtype, strides: it.strides });
             let bytes: Vec<_> = job.own_mask.iter().map(|mask| mask.period()).collect();
-            self.ask::<()>(&Request::Prepare { workload: job.workload, own_mask }, &bytes, HOST_LIMIT)?;
+            self.ask::<()>(
+                &Request::Prepare { workload: job.workload.clone(), own_mask },
+                &bytes,
+                HOST_LIMIT,
+            )?;
             self.process()?.ahead = Some(index);
         }
         Ok(())

@@ -1,15 +1,15 @@
 //! A problem together with what its tensors hold.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    inputs::{Inputs, Noise, dropout_seed},
+    inputs::{Inputs, Noise, usual_element},
     tensor::HostTensor,
 };
 use crate::{
     arch::{Arch, Target},
     error::Result,
-    problem::{DType, Layout, Operand, Problem, ProblemBuilder},
+    problem::{Layout, Operand, Problem, ProblemBuilder},
 };
 
 /// Makes an element from its index and a standard normal number.
@@ -20,7 +20,7 @@ type Element = Arc<dyn Fn([u32; 4], f32) -> f32 + Send + Sync>;
 pub struct Case {
     pub name: String,
     builder: ProblemBuilder,
-    elements: [Option<Element>; Operand::COUNT],
+    elements: BTreeMap<Operand, Element>,
     key_lengths: Vec<i32>,
     /// So few that each block of a persistent kernel takes several tiles.
     pub sm_count: u32,
@@ -126,7 +126,7 @@ impl Case {
         operand: Operand,
         element: impl Fn([u32; 4], f32) -> f32 + Send + Sync + 'static,
     ) -> Self {
-        self.elements[operand as usize] = Some(Arc::new(element));
+        self.elements.insert(operand, Arc::new(element));
         self
     }
 
@@ -151,41 +151,24 @@ impl Case {
         if self.is_huge {
             return Ok(Inputs::random(&problem, seed));
         }
-        let key_lengths: Option<Vec<i32>> = problem
-            .rules
-            .key_lengths
-            .then(|| self.key_lengths.iter().copied().cycle().take(problem.batch() as usize).collect());
         let tensor = |operand, layout: Layout| {
-            let noise = Noise::new(seed, operand);
+            let (noise, lengths) = (Noise::new(seed, operand), &self.key_lengths);
             // Memory that batch entries or keys share is needed by some of them.
             let unshared = (0..3).step_by(2).all(|axis| layout.strides[axis] != 0 || layout.sizes[axis] == 1);
-            let lengths =
-                key_lengths.as_ref().filter(|_| unshared && matches!(operand, Operand::K | Operand::V));
+            let is_cut = problem.rules.key_lengths && unshared && matches!(operand, Operand::K | Operand::V);
+            let element = self.elements.get(&operand);
             HostTensor::from_fn(layout, |index @ [batch, _, row, _]| {
                 let normal = noise.normal(Noise::position(index));
-                match &self.elements[operand as usize] {
-                    _ if lengths.is_some_and(|lengths| row as i32 >= lengths[batch as usize]) => f32::NAN,
+                match element {
+                    _ if is_cut && row as i32 >= lengths[batch as usize % lengths.len()] => f32::NAN,
                     Some(element) => element(index, normal),
-                    None if layout.dtype == DType::Bool => f32::from(normal > 0.0),
-                    None => normal,
+                    None => usual_element(&layout, normal),
                 }
             })
         };
-        let optional = |operand| problem.layout(operand).map(|&layout| tensor(operand, layout));
-        let lse_sizes = [problem.batch(), problem.heads(), problem.len_q(), 1];
-        let lse = Layout::new(DType::F32, lse_sizes, Layout::contiguous_strides(lse_sizes), 4);
-        Ok(Inputs {
-            problem,
-            q: tensor(Operand::Q, problem.q),
-            k: tensor(Operand::K, problem.k),
-            v: tensor(Operand::V, problem.v),
-            mask: optional(Operand::Mask),
-            mask_summary: None,
-            seed: dropout_seed(seed),
-            out_grad: optional(Operand::OutGrad),
-            weights_grad: optional(Operand::WeightsGrad),
-            lse_grad: self.has_lse_grad.then(|| tensor(Operand::Out, lse)),
-            key_lengths,
-        })
+        let mut inputs = Inputs::new(&problem, seed, &self.key_lengths, tensor);
+        let lse_grad = problem.layout(Operand::LseGrad).filter(|_| self.has_lse_grad);
+        inputs.tensors.extend(lse_grad.map(|&layout| (Operand::LseGrad, tensor(Operand::LseGrad, layout))));
+        Ok(inputs)
     }
 }

@@ -21,7 +21,6 @@ use crate::{
     error::Result,
     kernels::{self, Config},
     plan::Program,
-    problem::{Layout, Operand, Problem},
 };
 
 /// A case, and its inputs and reference once some family's check has needed them.
@@ -159,7 +158,7 @@ impl Check {
         let (inputs, expected) = prepared.as_ref().map_err(Clone::clone)?;
         body(inputs, expected).map_err(|stop| match stop {
             Stop::Failed(reason) => {
-                let (problem, sms) = (describe(&inputs.problem), case.sm_count);
+                let (problem, sms) = (&inputs.problem, case.sm_count);
                 Stop::Failed(format!(
                     "{reason}\n  config: {config}, planned for {sms} SMs\n  problem: {problem}"
                 ))
@@ -190,10 +189,7 @@ impl Check {
             same_bits(inputs, "a second run (with the next seed, and no optional outputs)")?;
         }
         if let Some(twin) = &case.twin {
-            same_bits(
-                &Inputs { problem: twin.build()?, mask: None, ..inputs.clone() },
-                "the call with no mask",
-            )?;
+            same_bits(&inputs.for_problem(twin.build()?), "the call with no mask")?;
         }
         if case.also_prepared {
             let prepared = runner.with_prepared_mask(inputs).map_err(|stop| stop.during("the scan"))?;
@@ -209,18 +205,6 @@ impl Check {
         }
         Ok(accuracy)
     }
-}
-
-fn describe(problem: &Problem) -> String {
-    use Operand::{K, KGrad, Mask, MaskGrad, Out, OutGrad, Q, QGrad, V, VGrad, Weights, WeightsGrad};
-    let line = |operand| {
-        let Layout { dtype, sizes, strides, alignment } = problem.layout(operand)?;
-        Some(format!("\n    {operand:?}: {dtype} {sizes:?}, strides {strides:?}, aligned to {alignment}"))
-    };
-    let lines = [Q, K, V, Out, Mask, Weights, OutGrad, WeightsGrad, QGrad, KGrad, VGrad, MaskGrad].map(line);
-    let Problem { rules, scale, softcap, dropout, .. } = problem;
-    let lines: String = lines.into_iter().flatten().collect();
-    format!("scale {scale}, softcap {softcap:?}, dropout {dropout}, {rules:?}{lines}")
 }
 
 #[cfg(test)]

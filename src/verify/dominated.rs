@@ -13,11 +13,13 @@ const SCORES: [f32; 4] = [20.0, 24.0, 30.0, 60.0];
 
 impl Inputs {
     /// Points a quarter of the [sampled](super::Expected::sampled_rows) queries at one key each, as trained
-    /// models do. They are too few to change a timing. Q's rows must be contiguous.
+    /// models do. They are too few to change a timing.
     ///
-    /// A backward problem stays as it is: the large gradients of such rows would excuse errors in the rest.
+    /// A backward problem stays as it is: the large gradients of such rows would excuse errors in the rest. So
+    /// does a Q whose rows cannot be replaced one by one.
     pub fn with_dominated_rows(self) -> Self {
-        if self.problem.backward.is_some() {
+        let q = self.problem.q;
+        if self.problem.is_backward() || q.strides[3] != 1 || q.may_overlap_itself() {
             return self;
         }
         let mut random = Rng::with_seed(self.problem.rows());
@@ -44,7 +46,8 @@ impl Inputs {
     }
 
     fn with_queries(mut self, queries: &[(Row, Vec<f32>)]) -> Self {
-        queries.iter().for_each(|(row, query)| self.q.replace_row(*row, query.iter().copied()));
+        let q = self.tensors.get_mut(&Operand::Q).expect("every call has queries");
+        queries.iter().for_each(|(row, query)| q.replace_row(*row, query.iter().copied()));
         self
     }
 }

@@ -6,7 +6,7 @@ use super::tensor::{HostTensor, POISON, lowest};
 use crate::{
     error::Result,
     plan::Role,
-    problem::{DType, Layout, Operand, Problem},
+    problem::{DType, Layout, Operand, Problem, Use},
     reference::{Elements, Row},
     workload::{Fill, MaskTensor, Pattern, Workload},
 };
@@ -15,20 +15,10 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Inputs {
     pub problem: Problem,
-    pub q: HostTensor,
-    pub k: HostTensor,
-    pub v: HostTensor,
-    pub mask: Option<HostTensor>,
+    /// An optional one may be missing.
+    pub tensors: BTreeMap<Operand, HostTensor>,
     /// What a scan wrote, where the mask is prepared.
     pub mask_summary: Option<Vec<u8>>,
-    /// One for each batch entry, where the problem has that rule.
-    pub key_lengths: Option<Vec<i32>>,
-    /// The seed and offset of dropout.
-    pub seed: [u64; 2],
-    pub out_grad: Option<HostTensor>,
-    pub weights_grad: Option<HostTensor>,
-    /// With one column. A backward call may do without.
-    pub lse_grad: Option<HostTensor>,
 }
 
 /// One buffer of a call, and what it holds beforehand.
@@ -55,129 +45,125 @@ pub enum Writer {
 }
 
 /// The tensors that a call writes, but for the statistics and the log-sum-exp.
-pub fn written(problem: &Problem) -> impl Iterator<Item = (Role, Layout)> {
-    let out = problem.backward.is_none().then_some((Role::Out, problem.out));
-    let others = [
-        (Role::Weights, Operand::Weights),
-        (Role::QGrad, Operand::QGrad),
-        (Role::KGrad, Operand::KGrad),
-        (Role::VGrad, Operand::VGrad),
-        (Role::MaskGrad, Operand::MaskGrad),
-    ];
-    out.into_iter().chain(others.into_iter().filter_map(|(role, it)| Some((role, *problem.layout(it)?))))
+pub fn written(problem: &Problem) -> impl Iterator<Item = (Operand, Layout)> {
+    let is_wanted =
+        |it: Operand| writer(problem, it) == Writer::Call && !matches!(it, Operand::Stats | Operand::Lse);
+    problem.layouts().filter(move |&(it, _)| is_wanted(it)).map(|(it, &layout)| (it, layout))
+}
+
+/// The tensors that the host must fill.
+pub fn needed(problem: &Problem) -> impl Iterator<Item = (Operand, Layout)> {
+    let is_needed =
+        |it: Operand| writer(problem, it) == Writer::Host && !it.spec().is_optional(&problem.options);
+    problem.layouts().filter(move |&(it, _)| is_needed(it)).map(|(it, &layout)| (it, layout))
+}
+
+fn writer(problem: &Problem, operand: Operand) -> Writer {
+    match (operand.spec().use_in(&problem.options), operand.spec().forward) {
+        (Use::Write, _) => Writer::Call,
+        (_, Use::Write) => Writer::Forward,
+        _ => Writer::Host,
+    }
+}
+
+/// A tensor's usual element, from a standard normal number.
+pub fn usual_element(layout: &Layout, normal: f32) -> f32 {
+    if layout.dtype == DType::Bool { f32::from(normal > 0.0) } else { normal }
 }
 
 impl Inputs {
-    /// Cheap at any size: normal values, a random mask, and key lengths from a quarter to all.
-    pub fn random(problem: &Problem, seed: u64) -> Self {
-        let noise = |operand| Noise::new(seed, operand);
-        let normal = |operand, layout| HostTensor::repeating(layout, |at| noise(operand).normal(at));
-        let mask = |layout: Layout| match layout.dtype {
-            DType::Bool => {
-                HostTensor::repeating(layout, |at| f32::from(noise(Operand::Mask).chance(at, 0.5)))
-            }
-            _ => normal(Operand::Mask, layout),
+    /// `floats` makes every tensor that does not hold integers. `key_lengths` is repeated over the batch.
+    pub fn new(
+        problem: &Problem,
+        seed: u64,
+        key_lengths: &[i32],
+        floats: impl Fn(Operand, Layout) -> HostTensor,
+    ) -> Self {
+        let tensor = |(operand, layout): (Operand, Layout)| {
+            let bytes = match operand {
+                Operand::Seed => {
+                    let mut random = fastrand::Rng::with_seed(seed);
+                    bytemuck::bytes_of(&[random.u64(..), random.u64(..)]).to_vec()
+                }
+                Operand::KeyLengths => {
+                    let lengths = key_lengths.iter().cycle().take(problem.batch() as usize);
+                    lengths.flat_map(|length| length.to_ne_bytes()).collect()
+                }
+                _ => return (operand, floats(operand, layout)),
+            };
+            (operand, HostTensor::from_bytes(layout, bytes))
         };
-        let optional = |operand| problem.layout(operand).map(|&layout| normal(operand, layout));
-        let key_length = |batch| padded_length(batch, problem.batch(), problem.len_k()) as i32;
-        Self {
-            problem: *problem,
-            q: normal(Operand::Q, problem.q),
-            k: normal(Operand::K, problem.k),
-            v: normal(Operand::V, problem.v),
-            mask: problem.mask.map(mask),
-            mask_summary: None,
-            key_lengths: problem.rules.key_lengths.then(|| (0..problem.batch()).map(key_length).collect()),
-            seed: dropout_seed(seed),
-            out_grad: optional(Operand::OutGrad),
-            weights_grad: optional(Operand::WeightsGrad),
-            lse_grad: None,
-        }
+        Self { problem: *problem, tensors: needed(problem).map(tensor).collect(), mask_summary: None }
     }
 
-    /// The inputs of the forward call that comes before a backward one.
+    /// Cheap at any size: normal values, a random mask, and key lengths from a quarter to all.
+    pub fn random(problem: &Problem, seed: u64) -> Self {
+        let batches = if problem.rules.key_lengths { problem.batch() } else { 0 };
+        let lengths = (0..batches).map(|batch| padded_length(batch, batches, problem.len_k()) as i32);
+        Self::new(problem, seed, &lengths.collect::<Vec<_>>(), |operand, layout| {
+            let noise = Noise::new(seed, operand);
+            HostTensor::repeating(layout, |at| usual_element(&layout, noise.normal(at)))
+        })
+    }
+
+    /// The inputs of the [forward call](forward_of) that comes before a backward one.
     pub fn forward(&self) -> Self {
-        let problem = Problem { backward: None, ..self.problem };
-        Self { problem, out_grad: None, weights_grad: None, lse_grad: None, ..self.clone() }
+        self.for_problem(forward_of(&self.problem).expect("the output of a tested call can be written"))
+    }
+
+    /// Those of the same tensors that another problem has.
+    pub fn for_problem(&self, problem: Problem) -> Self {
+        let mut inputs = Self { problem, ..self.clone() };
+        inputs.tensors.retain(|&operand, _| problem.layout(operand).is_some());
+        inputs
     }
 
     /// Like [`random`](Self::random), with the workload's own mask.
     pub fn of_workload(workload: &Workload, seed: u64) -> Result<Self> {
         let mut inputs = Self::random(&workload.problem()?, seed);
-        let generate = |(tensor, layout)| generated_mask(tensor, layout, Noise::new(seed, Operand::Mask));
-        inputs.mask = workload.mask.tensor.zip(inputs.problem.mask).map(generate);
+        if let Some((tensor, layout)) = workload.mask.tensor.zip(inputs.problem.mask) {
+            inputs
+                .tensors
+                .insert(Operand::Mask, generated_mask(tensor, layout, Noise::new(seed, Operand::Mask)));
+        }
         Ok(inputs)
     }
 
-    /// Every buffer of a call. A forward call gets those of the statistics and the log-sum-exp only
-    /// `with_stats`, or where it needs them.
+    /// Every buffer of a call. Those that it writes on request are there only `with_stats`.
     pub fn buffers(&self, workspace_bytes: u64, with_stats: bool) -> Vec<Contents<'_>> {
         static NO_PATCHES: BTreeMap<u64, Vec<u8>> = BTreeMap::new();
-        let problem = &self.problem;
-        let given = |role, period| Contents {
+        let poisoned = |role, bytes, writer| Contents {
             role,
-            bytes: <[u8]>::len(period) as u64,
-            period,
+            bytes,
+            period: &[POISON],
             patches: &NO_PATCHES,
             misalignment: 0,
-            writer: Writer::Host,
+            writer,
         };
-        let poisoned = |role, bytes, writer| Contents { bytes, writer, ..given(role, &[POISON]) };
-        let laid_out = |layout: &Layout, contents| Contents {
-            bytes: layout.span_bytes(),
-            misalignment: layout.alignment % 16,
-            ..contents
-        };
-        let tensors = [
-            (Role::Q, Some(&self.q)),
-            (Role::K, Some(&self.k)),
-            (Role::V, Some(&self.v)),
-            (Role::Mask, self.mask.as_ref()),
-            (Role::OutGrad, self.out_grad.as_ref()),
-            (Role::WeightsGrad, self.weights_grad.as_ref()),
-            (Role::LseGrad, self.lse_grad.as_ref()),
-        ];
-        let tensors = tensors.into_iter().filter_map(|(role, tensor)| Some((role, tensor?)));
-        let mut buffers: Vec<_> = tensors
-            .map(|(role, it)| {
-                laid_out(it.layout(), Contents { patches: it.patches(), ..given(role, it.period()) })
+        let laid_out = |(operand, layout): (Operand, &Layout)| {
+            let blank = poisoned(operand, layout.span_bytes(), writer(&self.problem, operand));
+            let blank = Contents { misalignment: layout.alignment % 16, ..blank };
+            if blank.writer != Writer::Host {
+                return (with_stats || !operand.spec().is_optional(&self.problem.options)).then_some(blank);
+            }
+            self.tensors.get(&operand).map(|it| Contents {
+                period: it.period(),
+                patches: it.patches(),
+                ..blank
             })
-            .collect();
-        buffers.extend(self.mask_summary.iter().map(|summary| given(Role::MaskSummary, summary)));
-        buffers.extend(self.key_lengths.iter().map(|it| given(Role::KeyLengths, bytemuck::cast_slice(it))));
-        buffers.extend((problem.dropout > 0.0).then(|| given(Role::Seed, bytemuck::cast_slice(&self.seed))));
-
-        buffers.extend(written(problem).map(|(role, it)| laid_out(&it, poisoned(role, 0, Writer::Call))));
-        buffers.push(poisoned(Role::Workspace, workspace_bytes, Writer::Call));
-        let stats = |writer| poisoned(Role::Stats, problem.stats_bytes(), writer);
-        if problem.backward.is_some() {
-            let out = laid_out(&problem.out, poisoned(Role::Out, 0, Writer::Forward));
-            buffers.extend([out, stats(Writer::Forward)]);
-        } else {
-            buffers.extend((with_stats || problem.weights.is_some()).then(|| stats(Writer::Call)));
-            buffers.extend(with_stats.then(|| poisoned(Role::Lse, 4 * problem.rows(), Writer::Call)));
-        }
-        buffers
-    }
-
-    /// `None` for what a call writes, and for what the problem lacks.
-    pub fn tensor(&self, operand: Operand) -> Option<&HostTensor> {
-        match operand {
-            Operand::Q => Some(&self.q),
-            Operand::K => Some(&self.k),
-            Operand::V => Some(&self.v),
-            Operand::Mask => self.mask.as_ref(),
-            Operand::OutGrad => self.out_grad.as_ref(),
-            Operand::WeightsGrad => self.weights_grad.as_ref(),
-            _ => None,
-        }
+        };
+        let summary = self.mask_summary.iter().map(|period| Contents {
+            period,
+            ..poisoned(Operand::MaskSummary, period.len() as u64, Writer::Host)
+        });
+        let workspace = poisoned(Operand::Workspace, workspace_bytes, Writer::Call);
+        self.problem.layouts().filter_map(laid_out).chain(summary).chain([workspace]).collect()
     }
 }
 
-/// With bits in both halves of both words.
-pub fn dropout_seed(seed: u64) -> [u64; 2] {
-    let mut random = fastrand::Rng::with_seed(seed);
-    [random.u64(..), random.u64(..)]
+/// The least that leaves a backward problem its output and statistics.
+pub fn forward_of(problem: &Problem) -> Result<Problem> {
+    problem.changed(|it| (it.backward, it.weights) = (false, None))
 }
 
 /// From a quarter of the keys in the first batch entry to all in the last.
@@ -231,19 +217,16 @@ fn generated_mask(tensor: MaskTensor, layout: Layout, noise: Noise) -> HostTenso
 
 impl Elements for Inputs {
     fn row(&self, operand: Operand, row: Row, columns: Range<u32>) -> Vec<f32> {
-        self.tensor(operand).map_or_else(Vec::new, |tensor| tensor.columns(row, columns))
+        self.tensors.get(&operand).map_or_else(Vec::new, |tensor| tensor.columns(row, columns))
     }
 
     fn key_length(&self, batch: u32) -> i32 {
-        self.key_lengths.as_ref().map_or(i32::MAX, |lengths| lengths[batch as usize])
+        let lengths = self.tensors.get(&Operand::KeyLengths);
+        lengths.map_or(i32::MAX, |it| bytemuck::pod_read_unaligned(&it.period()[4 * batch as usize..][..4]))
     }
 
     fn seed(&self) -> [u64; 2] {
-        self.seed
-    }
-
-    fn lse_grad(&self, row: Row) -> f32 {
-        self.lse_grad.as_ref().map_or(0.0, |tensor| tensor.row(row, 1)[0])
+        self.tensors.get(&Operand::Seed).map_or([0; 2], |it| bytemuck::pod_read_unaligned(it.period()))
     }
 }
 
@@ -268,10 +251,6 @@ impl Noise {
         (-2.0 * (1.0 - random.f32()).ln()).sqrt() * (std::f32::consts::TAU * random.f32()).cos()
     }
 
-    pub fn chance(self, position: u64, probability: f32) -> bool {
-        self.at(position).f32() < probability
-    }
-
     fn at(self, position: u64) -> fastrand::Rng {
         // The generator mixes neighbouring seeds poorly in its first output.
         fastrand::Rng::with_seed(self.0 ^ position.wrapping_mul(0x9e37_79b9_7f4a_7c15)).fork()
@@ -281,13 +260,13 @@ impl Noise {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::workload::Outline;
 
     #[test]
     fn workloads_get_their_mask_patterns() {
         let row = |mask: &str, row| {
-            let workload =
-                Workload { mask: mask.parse().unwrap(), ..Workload::new(DType::F16, [2, 3, 8, 8]) };
-            Inputs::of_workload(&workload, 0).unwrap().row(Operand::Mask, row, 0..6)
+            let workload = Outline { mask: mask.parse().unwrap(), ..Outline::new(DType::F16, [2, 3, 8, 8]) };
+            Inputs::of_workload(&workload.into(), 0).unwrap().row(Operand::Mask, row, 0..6)
         };
         assert_eq!(row("window-tensor:2", [1, 2, 3]), [0.0, 0.0, 1.0, 1.0, 0.0, 0.0]);
         assert_eq!(row("documents:2", [0, 0, 2]), [1.0, 1.0, 1.0, 0.0, 0.0, 0.0]);

@@ -5,7 +5,7 @@ use super::{
     output::{Mismatch, Output},
     tensor::{HostTensor, row_bytes},
 };
-use crate::problem::Problem;
+use crate::problem::{Operand, Problem};
 
 /// Such rows share their warps with both later and disturbed ones.
 fn is_watched(problem: &Problem, query: u32) -> bool {
@@ -17,18 +17,25 @@ fn is_watched(problem: &Problem, query: u32) -> bool {
 pub fn disturbed(inputs: &Inputs) -> Inputs {
     let problem = &inputs.problem;
     let seen = problem.rules.visible(problem.len_q() / 2, problem.len_q(), problem.len_k());
-    let changed = |tensor: &HostTensor, factor: &(dyn Fn(u32) -> f32 + Sync)| {
-        HostTensor::from_fn(*tensor.layout(), |[batch, head, row, column]| {
+    let changed = |operand, factor: &(dyn Fn(u32) -> f32 + Sync)| {
+        let tensor = &inputs.tensors[&operand];
+        let element = |[batch, head, row, column]: [u32; 4]| {
             tensor.columns([batch, head, row], column..column + 1)[0] * factor(row)
-        })
+        };
+        (operand, HostTensor::from_fn(*tensor.layout(), element))
     };
     let of_query = |query| match is_watched(problem, query) {
         true => 1.0,
         false => [-3.0, 8.0, 700.0][query as usize / 16 % 3],
     };
     let of_key = |key| if key < seen.end { 1.0 } else { -20.0 };
-    let (q, k, v) = (changed(&inputs.q, &of_query), changed(&inputs.k, &of_key), changed(&inputs.v, &of_key));
-    Inputs { q, k, v, ..inputs.clone() }
+    let mut disturbed = inputs.clone();
+    disturbed.tensors.extend([
+        changed(Operand::Q, &of_query),
+        changed(Operand::K, &of_key),
+        changed(Operand::V, &of_key),
+    ]);
+    disturbed
 }
 
 /// Compares the watched rows in the spans of an output that has one for each query.

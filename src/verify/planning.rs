@@ -178,13 +178,12 @@ fn fits_a_gpu(problem: &Problem) -> bool {
     let mask_rows =
         problem.mask.filter(|it| !it.is_empty()).map_or(0, |it| distinct_rows(it.sizes, it.strides));
     let written_bytes: u64 = written(problem).map(|(_, layout)| layout.span_bytes()).sum();
-    let has_scores = problem.weights.is_some()
-        || problem.backward.is_some_and(|it| it.weights_grad.is_some() || it.mask_grad.is_some());
+    let has_scores = problem.options.weights.is_some() || problem.options.mask_grad.is_some();
     let cells =
         [problem.batch(), problem.heads(), problem.len_q().div_ceil(16), problem.len_k().div_ceil(16)];
     let longer = problem.len_q().max(problem.len_k()).div_ceil(16).max(1);
     let fits_a_pass = u64::from(problem.batch() * problem.heads()) * u64::from(longer) < 1 << 27;
-    (problem.backward.is_none() || fits_a_pass)
+    (!problem.is_backward() || fits_a_pass)
         && (!has_scores || cells.into_iter().fold(1, u32::saturating_mul) < 1 << 30)
         && written_bytes.max(problem.out.span_bytes()) < 1 << 39
         && mask_rows * u64::from(problem.len_k().div_ceil(512)) < 1 << 31

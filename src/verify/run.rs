@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{
     expected::{Expected, Piece},
-    inputs::Inputs,
+    inputs::{Inputs, forward_of},
     output::{Accuracy, Mismatch, Output},
     tensor::{POISON, decode_row, row_bytes, rows},
 };
@@ -73,9 +73,8 @@ pub trait Backend: Sync {
 /// The steps that leave a backward problem its output and statistics, under the default config. A forward
 /// problem has none.
 pub fn forward_program(problem: &Problem, target: &Target) -> Result<Option<Program>> {
-    let forward = Problem { backward: None, ..*problem };
-    let program = || kernels::program(&forward, &kernels::default_config(&forward, target)?, target);
-    problem.backward.is_some().then(program).transpose()
+    let program = |forward| kernels::program(&forward, &kernels::default_config(&forward, target)?, target);
+    problem.is_backward().then(|| forward_of(problem).and_then(program)).transpose()
 }
 
 /// A config, and where it runs.
@@ -96,7 +95,7 @@ impl Runner<'_> {
     pub fn with_prepared_mask(&self, inputs: &Inputs) -> Result<Inputs, Stop> {
         let program = &kernels::scan_program(&inputs.problem, &self.target)?;
         let summary = self.alone(program, inputs, &[(Role::Workspace, 0..program.workspace_bytes)])?.concat();
-        let problem = Problem { mask_prepared: true, ..inputs.problem };
+        let problem = inputs.problem.with_prepared_mask();
         Ok(Inputs { problem, mask_summary: Some(summary), ..inputs.clone() })
     }
 
@@ -108,8 +107,8 @@ impl Runner<'_> {
     ) -> Result<(Vec<Vec<u8>>, Accuracy), Stop> {
         let (problem, outputs) = (&inputs.problem, expected.outputs());
         let mut fetch: Vec<_> = outputs.iter().map(whole).collect();
-        if problem.backward.is_none() {
-            fetch.extend([(Role::Stats, 0..problem.stats_bytes()), (Role::Lse, 0..4 * problem.rows())]);
+        if !problem.is_backward() {
+            fetch.extend([Role::Stats, Role::Lse].map(|it| (it, 0..problem.tensor(it).span_bytes())));
         }
         let mut spans = self.call(inputs, true, 0, &fetch)?;
         let accuracy = expected.check(&spans)?;

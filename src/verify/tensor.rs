@@ -157,6 +157,7 @@ fn encode(dtype: DType, value: f32, bytes: &mut [u8]) {
         DType::F8E4M3 => bytes[0] = if value.is_nan() { POISON } else { F8E4M3::from_f32(value).to_bits() },
         DType::F8E5M2 => bytes[0] = if value.is_nan() { POISON } else { F8E5M2::from_f32(value).to_bits() },
         DType::Bool => bytes[0] = value as u8,
+        DType::I32 | DType::U64 => unreachable!("integers are given as bytes"),
     }
 }
 
@@ -170,6 +171,7 @@ fn decode(dtype: DType, bytes: &[u8]) -> f32 {
         // E5M2 is the upper byte of an fp16.
         DType::F8E5M2 => f16::from_bits(u16::from(bytes[0]) << 8).to_f32(),
         DType::Bool => f32::from(bytes[0] != 0),
+        DType::I32 | DType::U64 => unreachable!("integers are read as bytes"),
     }
 }
 

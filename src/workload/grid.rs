@@ -4,114 +4,125 @@ use std::{fmt::Display, str::FromStr};
 
 use serde::{Deserialize, Deserializer, de::Error as _};
 
-use super::{Causality, Mask, Workload};
+use super::{Causality, Mask, Outline, Workload, switches::switches};
 use crate::{
     error::{Result, ensure, error},
-    problem::DType,
+    problem::{Call, DType},
 };
 
 pub const MAX_WORKLOADS: usize = 100_000;
 
-/// An empty list is a field that was not given.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
-#[cfg_attr(feature = "cli", derive(clap::Args))]
-#[cfg_attr(feature = "cli", command(next_help_heading = "Problem"))]
-#[serde(default, deny_unknown_fields)]
-pub struct Grid {
-    /// Batch entries [default: 4]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    batch: Vec<u32>,
+macro_rules! declare_grid {
+    ($($(#[$help:meta])* $switch:ident: $set:expr, $is_on:expr;)*) => {
+        /// An empty list is a field that was not given.
+        #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+        #[cfg_attr(feature = "cli", derive(clap::Args))]
+        #[cfg_attr(feature = "cli", command(next_help_heading = "Problem"))]
+        #[serde(default, deny_unknown_fields)]
+        pub struct Grid {
+            /// Batch entries [default: 4]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            batch: Vec<u32>,
 
-    /// In place of --batch: batch × len_q
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    tokens: Vec<u32>,
+            /// In place of --batch: batch × len_q
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            tokens: Vec<u32>,
 
-    /// Query heads [default: 16]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    heads: Vec<u32>,
+            /// Query heads [default: 16]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            heads: Vec<u32>,
 
-    /// In place of --heads: heads × head_dim
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    hidden: Vec<u32>,
+            /// In place of --heads: heads × head_dim
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            hidden: Vec<u32>,
 
-    /// Heads of K and V [default: as Q]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    heads_kv: Vec<u32>,
+            /// Heads of K and V [default: as Q]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            heads_kv: Vec<u32>,
 
-    /// Queries [default: 4096]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    len_q: Vec<u32>,
+            /// Queries [default: 4096]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            len_q: Vec<u32>,
 
-    /// Keys [default: as queries]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    len_k: Vec<u32>,
+            /// Keys [default: as queries]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            len_k: Vec<u32>,
 
-    /// Head dim of Q and K [default: 128]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    head_dim: Vec<u32>,
+            /// Head dim of Q and K [default: 128]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            head_dim: Vec<u32>,
 
-    /// Head dim of V [default: as Q]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    head_dim_v: Vec<u32>,
+            /// Head dim of V [default: as Q]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            head_dim_v: Vec<u32>,
 
-    /// fp16, bf16 or fp32 [default: bf16]
-    #[cfg_attr(feature = "cli", arg(long, value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    dtype: Vec<DType>,
+            /// fp16, bf16 or fp32 [default: bf16]
+            #[cfg_attr(feature = "cli", arg(long, value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            dtype: Vec<DType>,
 
-    /// e4m3 or e5m2, for K and V in 8 bits [default: as Q]
-    #[cfg_attr(feature = "cli", arg(long, value_name = "DTYPE", value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    kv_dtype: Vec<DType>,
+            /// e4m3 or e5m2, for K and V in 8 bits [default: as Q]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "DTYPE", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            kv_dtype: Vec<DType>,
 
-    /// Rules and a generated tensor, joined by +
-    ///
-    /// Rules: window:W, window:BEFORE:AFTER, key-lengths. Tensors: all-true, window-tensor:W,
-    /// causal-tensor, padding, documents:N, random, bias; boolean unless followed by :additive or :min.
-    /// For probe, a part may also be a safetensors file: FILE.safetensors or FILE.safetensors:TENSOR.
-    #[cfg_attr(feature = "cli", arg(long, value_delimiter = ','))]
-    #[serde(deserialize_with = "values")]
-    pub mask: Vec<String>,
+            /// Rules and a generated tensor, joined by +
+            ///
+            /// Rules: window:W, window:BEFORE:AFTER, key-lengths. Tensors: all-true, window-tensor:W,
+            /// causal-tensor, padding, documents:N, random, bias; boolean unless followed by :additive or :min.
+            /// For probe, a part may also be a safetensors file: FILE.safetensors or FILE.safetensors:TENSOR.
+            #[cfg_attr(feature = "cli", arg(long, value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            pub mask: Vec<String>,
 
-    /// Query i sees keys 0 to i; with --causal=bottom-right, the last query sees them all
-    #[cfg_attr(feature = "cli", arg(long, value_name = "CORNER", value_delimiter = ','))]
-    #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
-    #[serde(deserialize_with = "values")]
-    causal: Vec<Causality>,
+            /// Query i sees keys 0 to i; with --causal=bottom-right, the last query sees them all
+            #[cfg_attr(feature = "cli", arg(long, value_name = "CORNER", value_delimiter = ','))]
+            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
+            #[serde(deserialize_with = "values")]
+            causal: Vec<Causality>,
 
-    /// Scores pass through tanh
-    #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
-    #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
-    #[serde(deserialize_with = "values")]
-    softcap: Vec<bool>,
+            $(
+                $(#[$help])*
+                #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
+                #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
+                #[serde(deserialize_with = "values")]
+                $switch: Vec<bool>,
+            )*
 
-    /// Some weights are dropped
-    #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
-    #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
-    #[serde(deserialize_with = "values")]
-    dropout: Vec<bool>,
+            /// The gradients of Q, K and V, in place of the output
+            #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
+            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
+            #[serde(deserialize_with = "values")]
+            backward: Vec<bool>,
 
-    /// The gradients of Q, K and V, in place of the output
-    #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
-    #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
-    #[serde(deserialize_with = "values")]
-    backward: Vec<bool>,
+            /// Backward gives the same bits every time, as forward always does
+            #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
+            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
+            #[serde(deserialize_with = "values")]
+            deterministic: Vec<bool>,
 
-    /// Backward gives the same bits every time, as forward always does
-    #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
-    #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
-    #[serde(deserialize_with = "values")]
-    deterministic: Vec<bool>,
+            /// In a suite, in place of all keys but `mask`
+            #[cfg_attr(feature = "cli", arg(skip))]
+            call: Option<Call>,
+        }
+
+        impl Grid {
+            fn times_switches(&self, product: Product) -> Result<Product> {
+                Ok(product$(.times(&self.$switch, |it, $switch| Outline { $switch, ..it })?)*)
+            }
+        }
+    };
 }
+switches!(declare_grid);
 
 /// One value or a list of them, each spelled as on the command line.
 fn values<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
@@ -152,43 +163,46 @@ impl Grid {
 
     /// For the commands that take a single problem.
     pub fn one_workload(&self) -> Result<Workload> {
-        match self.workloads_with_defaults()?[..] {
-            [workload] => Ok(workload),
-            ref many => {
-                Err(error!(Invalid, "the flags describe {} problems; give each one value", many.len()))
-            }
+        match &self.workloads_with_defaults()?[..] {
+            [workload] => Ok(workload.clone()),
+            many => Err(error!(Invalid, "the flags describe {} problems; give each one value", many.len())),
         }
     }
 
     /// Every combination, each a valid problem. Those that share kernels are neighbours.
     pub fn workloads(&self) -> Result<Vec<Workload>> {
+        let mut masks = self.mask.iter().map(|mask| mask.parse()).collect::<Result<Vec<Mask>>>()?;
+        if let Some(call) = &self.call {
+            let is_alone = Self { call: None, mask: Vec::new(), ..self.clone() }.is_empty();
+            masks.resize(masks.len().max(1), Mask::default());
+            return masks.into_iter().map(|mask| Workload::of_call(call, mask, is_alone)).collect();
+        }
         self.check_sizes()?;
-        let masks = self.mask.iter().map(|mask| mask.parse()).collect::<Result<Vec<Mask>>>()?;
         let share = |whole: u32, part: u32| (whole / part).max(1);
         // A field that has a default sets it too, for a later step to replace.
-        let product = Product(vec![Workload::new(DType::Bf16, [0; 4])])
-            .times(&self.backward, |it, backward| Workload { backward, ..it })?
-            .times(&self.deterministic, |it, asked| Workload { deterministic: asked && it.backward, ..it })?
-            .times(&self.dropout, |it, dropout| Workload { dropout, ..it })?
-            .times(&self.dtype, |it, dtype| Workload { dtype, kv_dtype: dtype, ..it })?
-            .times(&self.kv_dtype, |it, kv_dtype| Workload { kv_dtype, ..it })?
-            .times(&self.head_dim, |it, head_dim| Workload { head_dim, head_dim_v: head_dim, ..it })?
-            .times(&self.head_dim_v, |it, head_dim_v| Workload { head_dim_v, ..it })?
-            .times(&masks, |it, mask| Workload { mask, ..it })?
-            .times(&self.softcap, |it, softcap| Workload { softcap, ..it })?
-            .times(&self.causal, |it, Causality(causal)| Workload { causal, ..it })?
-            .times(&self.len_q, |it, len_q| Workload { len_q, len_k: len_q, ..it })?
-            .times(&self.len_k, |it, len_k| Workload { len_k, ..it })?
-            .times(&self.batch, |it, batch| Workload { batch, ..it })?
-            .times(&self.tokens, |it, tokens| Workload { batch: share(tokens, it.len_q), ..it })?
-            .times(&self.heads, |it, heads| Workload { heads, heads_kv: heads, ..it })?
+        let product = Product(vec![Outline::new(DType::Bf16, [0; 4])])
+            .times(&self.backward, |it, backward| Outline { backward, ..it })?
+            .times(&self.deterministic, |it, asked| Outline { deterministic: asked && it.backward, ..it })?;
+        let product = self
+            .times_switches(product)?
+            .times(&self.dtype, |it, dtype| Outline { dtype, kv_dtype: dtype, ..it })?
+            .times(&self.kv_dtype, |it, kv_dtype| Outline { kv_dtype, ..it })?
+            .times(&self.head_dim, |it, head_dim| Outline { head_dim, head_dim_v: head_dim, ..it })?
+            .times(&self.head_dim_v, |it, head_dim_v| Outline { head_dim_v, ..it })?
+            .times(&masks, |it, mask| Outline { mask, ..it })?
+            .times(&self.causal, |it, Causality(causal)| Outline { causal, ..it })?
+            .times(&self.len_q, |it, len_q| Outline { len_q, len_k: len_q, ..it })?
+            .times(&self.len_k, |it, len_k| Outline { len_k, ..it })?
+            .times(&self.batch, |it, batch| Outline { batch, ..it })?
+            .times(&self.tokens, |it, tokens| Outline { batch: share(tokens, it.len_q), ..it })?
+            .times(&self.heads, |it, heads| Outline { heads, heads_kv: heads, ..it })?
             .times(&self.hidden, |it, hidden| {
                 let heads = share(hidden, it.head_dim);
-                Workload { heads, heads_kv: heads, ..it }
+                Outline { heads, heads_kv: heads, ..it }
             })?
-            .times(&self.heads_kv, |it, heads_kv| Workload { heads_kv, ..it })?;
+            .times(&self.heads_kv, |it, heads_kv| Outline { heads_kv, ..it })?;
         product.0.iter().try_for_each(|workload| workload.problem().map(drop))?;
-        Ok(product.0)
+        Ok(product.0.into_iter().map(Workload::from).collect())
     }
 
     fn check_sizes(&self) -> Result<()> {
@@ -221,10 +235,10 @@ impl Grid {
     }
 }
 
-struct Product(Vec<Workload>);
+struct Product(Vec<Outline>);
 
 impl Product {
-    fn times<T: Copy>(self, values: &[T], with: impl Fn(Workload, T) -> Workload) -> Result<Self> {
+    fn times<T: Copy>(self, values: &[T], with: impl Fn(Outline, T) -> Outline) -> Result<Self> {
         if values.is_empty() {
             return Ok(self);
         }

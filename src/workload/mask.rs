@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use crate::{
     error::{Error, Result, ensure, error, suggestion},
-    problem::DType,
+    problem::{DType, Layout, Options},
 };
 
 /// Rules and a generated tensor, spelled as `none` or as parts joined by `+`.
@@ -54,6 +54,17 @@ pub enum Fill {
 }
 
 impl MaskTensor {
+    /// The pattern that masks with such strides usually hold.
+    pub fn guess(mask: &Layout) -> Self {
+        let fill = if mask.dtype == DType::Bool { Fill::Boolean } else { Fill::Additive };
+        let pattern = match mask.strides {
+            [_, head, ..] if head != 0 && fill == Fill::Additive => Pattern::Bias,
+            [_, _, 0, _] => Pattern::Padding,
+            _ => Pattern::Random,
+        };
+        Self { pattern, fill }
+    }
+
     pub fn dtype(&self, q_dtype: DType) -> DType {
         if self.fill == Fill::Boolean { DType::Bool } else { q_dtype }
     }
@@ -76,6 +87,11 @@ impl Mask {
 
     pub fn is_none(&self) -> bool {
         *self == Self::default()
+    }
+
+    pub(super) fn set_rules(&self, options: &mut Options) {
+        options.window = self.window.map(|(before, after)| [before as usize, after as usize]);
+        options.key_lengths = self.key_lengths;
     }
 
     fn add(&mut self, part: &str) -> Result<()> {

@@ -72,7 +72,7 @@ pub fn parse(bytes: &[u8], name: &str) -> Result<Vec<Workload>> {
 
 pub fn distinct(mut workloads: Vec<Workload>) -> Vec<Workload> {
     let mut seen = HashSet::new();
-    workloads.retain(|workload| seen.insert(*workload));
+    workloads.retain(|workload| seen.insert(workload.clone()));
     workloads
 }
 
@@ -132,6 +132,21 @@ mod tests {
         assert_eq!(workloads[2].problem().unwrap().rules.visible(0, 64, 256), 0..193);
         for workload in workloads {
             assert_eq!(toml::from_str(&toml::to_string(&workload).unwrap()), Ok(workload));
+        }
+    }
+
+    #[test]
+    fn a_problem_may_be_an_exact_call() {
+        let call = "call = { dtype = 'fp16', shape = [1, 2, 9, 8], mask = 'fp32', weights = 'averaged' }";
+        let text = format!("[[problem]]\n{call}\nmask = ['bias', 'documents:2:min']");
+        assert_eq!(shapes(&text), ["fp16 b1 h2 s9 d8 bias exact", "fp16 b1 h2 s9 d8 documents:2:min exact"]);
+        for (more, words) in [
+            ("batch = 2", "line 1: a `call` says it all"),
+            ("mask = 'window:3'", "only the pattern"),
+            ("mask = 'padding'", "no mask of the kind of `padding`"),
+        ] {
+            let refusal = parse(format!("[[problem]]\n{call}\n{more}").as_bytes(), "mine").unwrap_err();
+            assert!(refusal.to_string().contains(words), "{refusal}");
         }
     }
 

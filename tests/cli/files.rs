@@ -15,7 +15,7 @@ impl Sandbox {
     fn write_records(&self, name: &str, lengths: impl Iterator<Item = u32>) {
         let mine = Database::read(&self.path("mine.toml")).unwrap();
         let record = mine.records().next().unwrap();
-        let with = |len_k| Record { workload: Workload { len_k, ..workload() }, ..record.clone() };
+        let with = |len_k| Record { workload: Outline { len_k, ..workload() }.into(), ..record.clone() };
         fs::write(self.path(name), lengths.map(with).collect::<Database>().to_string()).unwrap();
     }
 

@@ -13,7 +13,7 @@ impl Sandbox {
         bundle.shapes().iter().map(|shape| format!("{} {}", shape.arch, shape.name)).collect()
     }
 
-    fn write_record(&self, file: &str, gpu: &str, workload: Workload, config: &Config) -> Record {
+    fn write_record(&self, file: &str, gpu: &str, workload: Outline, config: &Config) -> Record {
         let record = Record::placeholder(workload, config, Machine::new(gpu, target(), "13.0"));
         Database::update(&self.path(file), |database| database.insert(record.clone())).unwrap();
         record
@@ -115,7 +115,7 @@ fn a_winner_in_a_bundle_outlives_that_of_another_gpu_and_a_shipped_one() {
     let (problem, gpu) = (shipped.workload.problem().unwrap(), &shipped.measured_on.gpu);
     let configs = [32, 64].map(|block_k| Config::from_names("portable", [("block_k", block_k)]).unwrap());
     let records = [("one", gpu.as_str(), &configs[0]), ("two", "another", &configs[1])]
-        .map(|(file, gpu, config)| sandbox.write_record(file, gpu, shipped.workload, config));
+        .map(|(file, gpu, config)| sandbox.write_record(file, gpu, *shipped.workload, config));
     for database in ["--db one", "--db two", ""] {
         sandbox
             .run_on_fakes(&format!("bundle --gpu H100 --suite shape.toml --out all {database}"))
@@ -149,7 +149,7 @@ fn tuning_stops_before_its_work_at_a_bundle_that_it_cannot_read() {
 /// A record of so many queries, whose lines are the canonical ones.
 fn record(len_q: u32, time_us: f64) -> String {
     let record = Record::placeholder(
-        Workload { len_q, ..workload() },
+        Outline { len_q, ..workload() },
         &other_config(),
         Machine::new("a", target(), "13.0"),
     );

@@ -23,7 +23,7 @@ use sdpa_tune::{
         cuda::Compiler,
         db::{Database, Machine, Record},
         kernels::{self, Config},
-        workload::Workload,
+        workload::Outline,
     },
 };
 use serde_json::Value;
@@ -34,8 +34,8 @@ const PROBLEM: &str = "--gpu sm_90 --batch 2 --heads 8 --len-q 2000 --head-dim 6
 const TINY: &str = "--batch 1 --heads 2 --len-q 16 --head-dim 16";
 const RELEASED_BUNDLE: &[u8] = include_bytes!("../formats/released/bundle-1.bundle");
 
-fn workload() -> Workload {
-    Workload { causal: Some(Causal::TopLeft), ..Workload::new(DType::Bf16, [2, 8, 2000, 64]) }
+fn workload() -> Outline {
+    Outline { causal: Some(Causal::TopLeft), ..Outline::new(DType::Bf16, [2, 8, 2000, 64]) }
 }
 
 fn target() -> Target {

@@ -9,7 +9,7 @@ use sdpa_tune::{
         arch::{Arch, Target},
         bundle::{Bundle, PackedShape},
         db::{Database, Dispatcher, Record, Source},
-        workload::{Workload, suite},
+        workload::{Outline, Workload, suite},
     },
 };
 
@@ -205,7 +205,7 @@ proptest! {
         prop_assert_eq!(Database::parse(&text, "ours").unwrap().to_string(), text);
         let dispatcher = dispatcher(&database);
         for record in Database::parse(DATABASE, "fixture").unwrap().records() {
-            dispatcher.lookup(&record.workload.forward().problem().unwrap(), None).unwrap();
+            dispatcher.lookup(&record.workload.forward().unwrap().problem().unwrap(), None).unwrap();
         }
     }
 
@@ -251,7 +251,7 @@ fn loading_100_000_records_is_linear_and_warm_lookup_does_not_notice_them() {
     let problem = record.workload.problem().unwrap();
     let [(few, _), (many, lookup)] = [10_000, 100_000].map(|count| {
         let longer = |more: u32| Record {
-            workload: Workload { len_k: 2000 + more, ..record.workload },
+            workload: Outline { len_k: 2000 + more, ..*record.workload }.into(),
             ..record.clone()
         };
         let text = (0..count).map(longer).collect::<Database>().to_string();
@@ -288,14 +288,14 @@ fn a_bundle_of_500_shapes_and_kernels_opens_in_a_part_of_a_first_call() {
     // Noise of the size that a cubin has when it is compressed.
     let mut cubin = [0; 8 << 10];
     for number in 0..500 {
-        let workload = Workload { len_k: 3000 + number, ..record.workload };
+        let workload = Outline { len_k: 3000 + number, ..*record.workload };
         bundle.shapes_mut().insert(PackedShape::new(
             workload,
             Arch::SM_90,
             &workload.problem().unwrap(),
             &config,
         ));
-        bundle.database_mut().insert(Record { workload, ..record.clone() });
+        bundle.database_mut().insert(Record { workload: workload.into(), ..record.clone() });
         fastrand::fill(&mut cubin);
         bundle.add(&numbered(number), &cubin, "13.0").unwrap();
     }

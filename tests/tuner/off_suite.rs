@@ -8,7 +8,7 @@ use sdpa_tune::{
         arch::{Arch, Target},
         db::{Database, Dispatcher, Machine, Record, Source},
         kernels,
-        workload::{Workload, suite},
+        workload::{Outline, Workload, suite},
     },
 };
 
@@ -21,7 +21,7 @@ const HEAD_DIMS: [[u32; 12]; 2] = [
 ];
 
 /// Half are plain forward calls. The others decode, train, have a mask tensor or are in fp32.
-fn draw(random: &mut fastrand::Rng) -> Workload {
+fn draw(random: &mut fastrand::Rng) -> Outline {
     let between =
         |random: &mut fastrand::Rng, low: f64, high: f64| (low * (high / low).powf(random.f64())) as u32;
     let (kind, length) = (random.u32(..10), between(random, 200.0, 16000.0));
@@ -29,26 +29,29 @@ fn draw(random: &mut fastrand::Rng) -> Workload {
     let (heads, is_usual) = (4 * random.u32(2..=8), kind >= 5 || random.bool());
     let head_dim = random.choice(HEAD_DIMS[usize::from(!is_usual)]).unwrap();
     let dtype = if kind == 9 { DType::F32 } else { random.choice([DType::Bf16, DType::F16]).unwrap() };
-    let plain = Workload {
+    let plain = Outline {
         heads_kv: heads / random.choice([1, 4]).unwrap(),
-        ..Workload::new(dtype, [batch, heads, length, head_dim])
+        ..Outline::new(dtype, [batch, heads, length, head_dim])
     };
     let causal = random.bool().then_some(Causal::TopLeft);
     match kind {
-        5 => Workload { batch: between(random, 1.0, 64.0), len_q: 1, len_k: length.max(512), ..plain },
-        6 | 7 => Workload { backward: true, causal, ..plain },
+        5 => Outline { batch: between(random, 1.0, 64.0), len_q: 1, len_k: length.max(512), ..plain },
+        6 | 7 => Outline { backward: true, causal, ..plain },
         8 => {
             let mask = random.choice(["padding", "documents:5", "causal-tensor:min"]).unwrap();
-            Workload { mask: mask.parse().unwrap(), ..plain }
+            Outline { mask: mask.parse().unwrap(), ..plain }
         }
-        _ => Workload { causal, ..plain },
+        _ => Outline { causal, ..plain },
     }
 }
 
 fn shapes(count: usize) -> Vec<Workload> {
     let seed = env::var("SDPA_TUNE_TEST_SEED").map_or(0, |seed| seed.parse().unwrap());
     let (mut random, suite) = (fastrand::Rng::with_seed(seed), suite::load("default").unwrap());
-    iter::repeat_with(|| draw(&mut random)).filter(|it| !suite.contains(it)).take(count).collect()
+    iter::repeat_with(|| Workload::from(draw(&mut random)))
+        .filter(|it| !suite.contains(it))
+        .take(count)
+        .collect()
 }
 
 pub fn most_shapes_have_a_neighbour_in_the_default_suite() {
@@ -84,7 +87,7 @@ pub fn lookup_lands_near_tuning(_: Target) {
         let choice = dispatcher.lookup(&shape.problem().unwrap(), None).unwrap();
         let configs = [choice.config.to_string(), tuned.winner(index).to_owned()];
         // Afresh and side by side, as a winner's own time has had luck on its side.
-        write_suite("one.toml", &[*shape]);
+        write_suite("one.toml", &[shape.clone()]);
         let mut command = sandbox.command("--suite one.toml");
         let race = finish(command.args(configs.iter().flat_map(|config| ["--config", config]))).succeeded();
         let [ours, best] = configs.each_ref().map(|it| race.candidate(0, it)["final_us"].as_f64().unwrap());

@@ -11,7 +11,7 @@ use sdpa_tune::{
         kernels::{self, Config},
         plan::Program,
         tune::{Admitted, Code, GpuFacts, GpuRig, Prepared, Rejection, Rig},
-        workload::Workload,
+        workload::Outline,
     },
 };
 
@@ -41,8 +41,8 @@ const PLANTS: [(&str, Option<&str>); 4] = [
     ),
 ];
 
-fn workload() -> Workload {
-    Workload::new(DType::Bf16, [2, 8, 2048, 64])
+fn workload() -> Outline {
+    Outline::new(DType::Bf16, [2, 8, 2048, 64])
 }
 
 /// The configs to race: one for each plant, and then one that is left alone.
@@ -52,7 +52,7 @@ fn configs(target: &Target) -> Vec<Config> {
 
 /// Twice as fast and finite, as it leaves out half the keys.
 fn hasty_program(config: &Config, target: &Target) -> Program {
-    kernels::program(&Workload { len_k: 1024, ..workload() }.problem().unwrap(), config, target).unwrap()
+    kernels::program(&Outline { len_k: 1024, ..workload() }.problem().unwrap(), config, target).unwrap()
 }
 
 fn planted_cubin(program: &Program, body: &str, arch: Arch) -> Vec<u8> {

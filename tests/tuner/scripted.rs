@@ -12,7 +12,7 @@ use std::{
 };
 
 use sdpa_tune::{
-    Error, Result,
+    Error, Operand, Result,
     internals::{
         cuda::Device,
         kernels::Config,
@@ -119,10 +119,13 @@ impl Rig for Scripted {
 
     fn open(&mut self, job: &Arc<Prepared>, inspector: &[u8], forward: Option<&Code>) -> Result<()> {
         assert!(inspector.starts_with(b"\x7fELF"));
-        assert_eq!(forward.is_some(), job.inputs.out_grad.is_some());
-        let batch = job.inputs.q.layout().sizes[0];
-        let mask_bytes =
-            job.inputs.mask.as_ref().map_or(0, |mask| mask.period().iter().map(|&it| it as u64).sum());
+        assert_eq!(forward.is_some(), job.inputs.tensors.contains_key(&Operand::OutGrad));
+        let batch = job.inputs.tensors[&Operand::Q].layout().sizes[0];
+        let mask_bytes = job
+            .inputs
+            .tensors
+            .get(&Operand::Mask)
+            .map_or(0, |mask| mask.period().iter().map(|&it| it as u64).sum());
         self.log(&format!("open batch={batch} mask={mask_bytes}"));
         if self.script.stuck_at_batch == Some(batch) {
             hang();

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::Destination;
 use crate::{
     arch::Arch,
-    bundle::{Bundle, Listing, PackedShape, call},
+    bundle::{Bundle, Listing, PackedShape},
     cli::{options::Options, output},
     db::{Database, Dispatcher, Source},
     error::{Result, ensure},
@@ -18,7 +18,7 @@ use crate::{
 pub fn list(options: &Options, path: &Path) -> Result<()> {
     let bundle = Bundle::read(path)?;
     if options.json {
-        let workloads: Vec<_> = bundle.database().records().map(|record| record.workload).collect();
+        let workloads: Vec<_> = bundle.database().records().map(|record| &record.workload).collect();
         let kernels: Vec<_> = bundle.listings().collect();
         return output::print_json(
             &json!({ "shapes": bundle.shapes(), "records": workloads, "kernels": kernels }),
@@ -68,7 +68,7 @@ pub fn verify(
         let dispatcher = Dispatcher::new(*target, gpu.as_deref(), databases);
         let dispatcher = dispatcher.with_packed(bundle.packed(target.arch));
         for (name, problem) in asked {
-            for problem in [call::forward_of(problem)?, *problem] {
+            for problem in [problem.forward()?, *problem] {
                 if dispatcher.settle(&problem, None, |launch| bundle.has(launch)).is_none() {
                     let why = match dispatcher.lookup(&problem, None) {
                         Ok(choice) => lack(&bundle, &choice.program).unwrap_or_default(),
@@ -117,7 +117,7 @@ pub fn unserved_contents(bundle: &Bundle) -> Vec<String> {
     let of_records =
         bundle.database().records().filter(|_| bundle.shapes().is_empty()).filter_map(|record| {
             let (problem, config) = record.checked().ok()?;
-            Some(PackedShape::new(record.workload, record.measured_on.arch, &problem, &config))
+            Some(PackedShape::new(&record.workload, record.measured_on.arch, &problem, &config))
         });
     let unserved = |shape: PackedShape| {
         let why = match shape.programs() {

@@ -13,7 +13,7 @@ use serde_json::json;
 use super::{nvrtc, options::Options, output, suite::Selection};
 use crate::{
     arch::{Arch, Target},
-    bundle::{Bundle, call},
+    bundle::Bundle,
     cuda::Compiler,
     db::{Database, Record},
     error::{Result, ensure},
@@ -47,7 +47,7 @@ pub struct Arguments {
     verify: Option<PathBuf>,
 
     /// A problem as the error about a missing kernel spells it; may be repeated
-    #[arg(long, value_name = "TOML", value_parser = call::parse)]
+    #[arg(long, value_name = "TOML")]
     call: Vec<Problem>,
 
     #[command(flatten)]
@@ -58,7 +58,7 @@ impl Arguments {
     /// Each with a name for people.
     fn problems(&self) -> Result<Vec<(String, Problem)>> {
         let workloads = self.selection.workloads()?.into_iter().flatten();
-        let calls = self.call.iter().map(|problem| Ok((call::spell(problem), *problem)));
+        let calls = self.call.iter().map(|problem| Ok((problem.to_string(), *problem)));
         workloads.map(|workload| Ok((workload.to_string(), workload.problem()?))).chain(calls).collect()
     }
 

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     arch::{Arch, Target},
-    bundle::{Bundle, MAX_BYTES, PackedShape, call},
+    bundle::{Bundle, MAX_BYTES, PackedShape},
     cli::output,
     db::{Choice, Database, Dispatcher, Record, Source},
     error::{Result, error},
@@ -93,7 +93,7 @@ impl<'a> Packer<'a> {
         // A fleet may have several kinds of GPU of one architecture, each with its own winner.
         let is_own = |choice: &Choice| choice.origin.is_exact() && choice.origin.source() == Source::User;
         let others: Vec<_> = dispatcher.choices(problem, None).take_while(is_own).skip(1).collect();
-        let workload = |choice: &Choice| choice.origin.record.as_ref().map(|record| record.workload);
+        let workload = |choice: &Choice| choice.origin.record.as_ref().map(|record| record.workload.clone());
         for other in others.iter().filter(|other| workload(other) == workload(&choice)) {
             self.add_config(name, problem, &other.config, other.origin.record.as_deref(), destination)?;
         }
@@ -109,12 +109,8 @@ impl<'a> Packer<'a> {
         record: Option<&Record>,
         destination: &Destination,
     ) -> Result<()> {
-        if problem.backward.is_some() {
-            self.forwards.push((
-                format!("forward of {name}"),
-                call::forward_of(problem)?,
-                destination.clone(),
-            ));
+        if problem.is_backward() {
+            self.forwards.push((format!("forward of {name}"), problem.forward()?, destination.clone()));
         }
         self.shapes.insert(PackedShape::new(name, destination.target.arch, problem, config));
         // A near shape may borrow the shipped record of one that the user has tuned.
@@ -130,7 +126,7 @@ impl<'a> Packer<'a> {
         let mut added: HashSet<_> =
             self.shapes.iter().map(|shape| (shape.arch, shape.call.clone())).collect();
         for (name, problem, destination) in std::mem::take(&mut self.forwards) {
-            if added.insert((destination.target.arch, call::spell(&problem))) {
+            if added.insert((destination.target.arch, problem.to_string())) {
                 self.add_problem(&name, &problem, &destination)?;
             }
         }
@@ -155,7 +151,7 @@ impl<'a> Packer<'a> {
         // Dispatch puts the record of a shape first, as on another kind of GPU than the one just tuned.
         let lacks_kernels = |record: &Record| {
             record.checked().is_ok_and(|(problem, config)| {
-                let packed = configs.get(&(record.measured_on.arch, call::spell(&problem)));
+                let packed = configs.get(&(record.measured_on.arch, problem.to_string()));
                 packed.map_or(earlier.shapes().is_empty(), |packed| !packed.contains(&config))
             })
         };
@@ -216,7 +212,7 @@ impl<'a> Packer<'a> {
         // A shape stays beside its replacement while it is the winner of another kind of GPU.
         let won = |record: &Record| {
             let (problem, config) = record.checked().ok()?;
-            Some((record.measured_on.arch, call::spell(&problem), config))
+            Some((record.measured_on.arch, problem.to_string(), config))
         };
         let served = |shape: &PackedShape| Some((shape.arch, shape.call.clone(), shape.config().ok()?));
         let mut winners: HashSet<_> = bundle.database().records().filter_map(won).collect();

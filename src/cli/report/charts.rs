@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::{
     error::{Result, error},
-    workload::{Causality, Workload},
+    workload::{Outline, Workload},
 };
 
 /// Told apart with any kind of colour vision.
@@ -78,7 +78,7 @@ pub fn all(points: &[Point]) -> Result<Vec<Chart>> {
 }
 
 fn title(workload: &Workload) -> String {
-    let Workload { dtype, kv_dtype, head_dim, head_dim_v, .. } = *workload;
+    let Outline { dtype, kv_dtype, head_dim, head_dim_v, .. } = **workload;
     let direction = if workload.backward { "Backward" } else { "Forward" };
     let kv = if kv_dtype == dtype { String::new() } else { format!(" on {kv_dtype}") };
     let v = if head_dim_v == head_dim { String::new() } else { format!("/{head_dim_v}") };
@@ -87,17 +87,10 @@ fn title(workload: &Workload) -> String {
 
 /// The curves that a workload may lie on: each label names all that stays fixed within a chart.
 fn curve_labels(workload: &Workload) -> Vec<String> {
-    let Workload { batch, heads, heads_kv, len_q, len_k, mask, .. } = *workload;
+    let Outline { batch, heads, heads_kv, len_q, len_k, .. } = **workload;
     let mut traits =
         vec![if heads == heads_kv { format!("{heads} heads") } else { format!("{heads}/{heads_kv} heads") }];
-    traits.extend(Causality(workload.causal).label().map(str::to_owned));
-    let switches = [
-        (workload.softcap, "softcap"),
-        (workload.dropout, "dropout"),
-        (workload.deterministic, "deterministic"),
-    ];
-    traits.extend(switches.into_iter().filter(|&(is_on, _)| is_on).map(|(_, name)| name.to_owned()));
-    traits.extend((!mask.is_none()).then(|| mask.to_string()));
+    traits.extend(workload.traits().chain(workload.deterministic.then(|| "deterministic".to_owned())));
     let mut fixed = vec![format!("batch {batch}, len_q {len_q}")];
     if len_q == len_k {
         fixed.extend([format!("batch {batch}"), format!("{} tokens", u64::from(batch) * u64::from(len_q))]);

@@ -128,13 +128,13 @@ impl Section {
             let config = match record.checked() {
                 Ok((_, config)) => config,
                 Err(cause) => {
-                    unusable.push(Fact::new(record.workload, cause));
+                    unusable.push(Fact::new(&record.workload, cause));
                     continue;
                 }
             };
             let rate = output::teraflops(record.workload.flops(), record.time_us);
             rows.push(Row::of(record, &config, rate));
-            points.push(Point { workload: record.workload, family: config.family().name(), rate });
+            points.push(Point { workload: record.workload.clone(), family: config.family().name(), rate });
             gains.extend(record.gain());
             for (cause, &count) in &record.candidates.rejected {
                 *rejected.entry(cause).or_default() += u64::from(count);

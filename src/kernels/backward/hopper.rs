@@ -1,7 +1,6 @@
 //! The `hopper-backward` family: gradients on warpgroup products, on sm_90.
 
 use super::{
-    gradients,
     pass::{Call, Deal, Pass},
     prepared::GROUP_BYTES,
 };
@@ -73,7 +72,7 @@ fn one_pass_columns(problem: &Problem) -> u32 {
 
 fn allows_one_pass(problem: &Problem) -> bool {
     let fits = accumulators(problem, Pass::KeysAndValues, one_pass_columns(problem)) <= MOST_ACCUMULATORS;
-    fits && problem.head_dim().max(problem.head_dim_v()) <= 128 && !gradients(problem).deterministic
+    fits && problem.head_dim().max(problem.head_dim_v()) <= 128 && !problem.options.deterministic
 }
 
 /// Whether this family has the problem to itself, so that others need not be timed.
@@ -162,7 +161,7 @@ impl Kernel {
 
     fn maps(&self, problem: &Problem) -> [(&'static str, Value); 6] {
         let map = |(role, layout), box_rows| Value::Map(TensorMap { role, layout, box_rows });
-        let queries = [(Role::Q, problem.q), (Role::OutGrad, gradients(problem).out_grad)];
+        let queries = [(Role::Q, problem.q), (Role::OutGrad, problem.tensor(Role::OutGrad))];
         let keys = [(Role::K, problem.k), (Role::V, problem.v)];
         let ([a, c], [b, d]) = if self.pass == Pass::Queries { (queries, keys) } else { (keys, queries) };
         let [a_grad, c_grad] = self.pass.outputs(problem).map(|output| output.unwrap_or(a));
@@ -188,7 +187,7 @@ fn finish_queries(call: &Call<'_>, block_q: u32) -> Step {
         ("DQ_COLUMNS", dq_columns(problem).into()),
     ]);
     arguments.params.extend([
-        ("q_grad", Value::tensor(Role::QGrad, &gradients(problem).q_grad)),
+        ("q_grad", Value::tensor(Role::QGrad, &problem.tensor(Role::QGrad))),
         ("sums", Value::Pointer(call.prepared.sums)),
         ("scale", Value::Float(problem.scale)),
         ("len_q", Value::count(problem.len_q())),
@@ -231,7 +230,7 @@ impl Family for HopperBackward {
             "hopper's backward needs as many heads in K as in V, not {heads_k} and {heads_v}"
         );
         ensure!(
-            gradients(problem).weights_grad.is_none(),
+            problem.layout(Role::WeightsGrad).is_none(),
             Unsupported,
             "hopper takes no gradient of the weights"
         );
@@ -244,12 +243,12 @@ impl Family for HopperBackward {
 
     fn default_config(&self, problem: &Problem, _: &Target) -> Config {
         let (one_pass, narrow) = (allows_one_pass(problem), problem.head_dim() <= 64);
-        let plain = problem.mask.is_none() && problem.dropout == 0.0;
+        let plain = problem.mask.is_none() && problem.dropout() == 0.0;
         let knobs = Knobs {
             one_pass,
             block_columns: if plain || one_pass { 128 } else { 64 },
             late_dq: one_pass && narrow,
-            late_send: one_pass && (narrow || problem.dropout == 0.0),
+            late_send: one_pass && (narrow || problem.dropout() == 0.0),
             early_stats: if plain && !narrow { 4 } else { 0 },
             hold: !one_pass,
             section_mib: 8,

@@ -14,10 +14,3 @@ mod score_sums;
 pub use hopper::HopperBackward;
 pub use portable::PortableBackward;
 pub use score_sums::add_weights;
-
-use crate::problem::{Backward, Problem};
-
-/// The gradients' layouts, of a problem that a backward family was given.
-fn gradients(problem: &Problem) -> &Backward {
-    problem.backward.as_ref().expect("a family is asked only about problems of its direction")
-}

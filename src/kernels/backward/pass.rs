@@ -1,6 +1,6 @@
 //! One pass over the scores, as far as the families agree on it.
 
-use super::{gradients, parts::Destination, prepared::Prepared};
+use super::{parts::Destination, prepared::Prepared};
 use crate::{
     arch::Target,
     error::{Result, ensure},
@@ -46,9 +46,9 @@ impl Pass {
 
     /// dA and dC.
     pub fn outputs(self, problem: &Problem) -> [Option<(Role, Layout)>; 2] {
-        let all = gradients(problem);
-        let a = if self == Self::Queries { (Role::QGrad, all.q_grad) } else { (Role::KGrad, all.k_grad) };
-        [self.makes_a().then_some(a), self.makes_c().then_some((Role::VGrad, all.v_grad))]
+        let a = if self == Self::Queries { Role::QGrad } else { Role::KGrad };
+        [(self.makes_a(), a), (self.makes_c(), Role::VGrad)]
+            .map(|(makes, it)| makes.then(|| (it, problem.tensor(it))))
     }
 
     pub fn tiling(self, problem: &Problem, rows: u32, columns: u32) -> Tiling {

@@ -80,10 +80,9 @@ impl Pieces {
     /// Adds the arguments, and returns the geometry of a launch.
     pub fn attach(&self, problem: &Problem, blocks: u32, arguments: &mut Arguments) -> Geometry {
         let [chunk, chunk_v] = self.widths(problem);
-        let backward = problem.backward.as_ref();
-        let out_grad = backward.map_or(problem.q, |it| it.out_grad);
+        let out_grad = *problem.layout(Role::OutGrad).unwrap_or(&problem.q);
         let weights_grad =
-            backward.and_then(|it| it.weights_grad).filter(|_| self.work.needs_dp || !self.work.makes_c);
+            problem.layout(Role::WeightsGrad).copied().filter(|_| self.work.needs_dp || !self.work.makes_c);
         arguments.constants.extend([
             ("KvElement", problem.k.dtype.into()),
             ("TEAM_THREADS", self.threads().into()),

@@ -1,6 +1,5 @@
 //! The first step of backward, and where it leaves its results.
 
-use super::gradients;
 use crate::{
     arch::Target,
     error::{Result, ensure},
@@ -53,7 +52,7 @@ impl Prepared {
             return Ok(prepared);
         }
 
-        let (dtype, out_grad) = (problem.dtype(), gradients(problem).out_grad);
+        let (dtype, out_grad) = (problem.dtype(), problem.tensor(Role::OutGrad));
         let aligned = problem.out.vector_bytes() == 16 && out_grad.vector_bytes() == 16;
         let lanes = if aligned && problem.head_dim_v() * dtype.bytes() <= 32 { 2 } else { 8 };
         let mut arguments = Arguments::new();

@@ -1,7 +1,6 @@
 //! Results of the scores' shape, or summed from it: `templates/kernels/score_sums.cu`.
 
 use super::{
-    gradients,
     parts::Destination,
     pass::Call,
     pieces::{Pieces, Work, head_share},
@@ -38,8 +37,8 @@ struct Sums {
 
 /// Adds the steps that write the weights, after those of a forward call that returns them.
 pub fn add_weights(problem: &Problem, target: &Target, program: &mut Program) -> Result<()> {
-    let Some(layout) = problem.weights else { return Ok(()) };
-    let factor = Dropout::of(problem.dropout).gain * head_share(problem, layout.sizes[1]);
+    let Some(&layout) = problem.layout(Role::Weights) else { return Ok(()) };
+    let factor = Dropout::of(problem.dropout()).gain * head_share(problem, layout.sizes[1]);
     let sums =
         Sums { function: Function::Weights, role: Role::Weights, layout, factor, prepared: Prepared::none() };
     sums.add(problem, target, program)
@@ -49,19 +48,19 @@ impl Call<'_> {
     /// Completes delta where the weights have a gradient. It must come before any pass.
     pub fn add_delta_terms(&mut self) -> Result<()> {
         let problem = self.problem;
-        if gradients(problem).weights_grad.is_none() {
+        if problem.layout(Role::WeightsGrad).is_none() {
             return Ok(());
         }
         let layout =
             Layout::new(DType::F32, [problem.batch(), problem.heads(), problem.len_q(), 1], [0; 4], 4);
-        let (factor, prepared) = (Dropout::of(problem.dropout).gain, self.prepared);
+        let (factor, prepared) = (Dropout::of(problem.dropout()).gain, self.prepared);
         let sums = Sums { function: Function::DeltaTerms, role: Role::Workspace, layout, factor, prepared };
         sums.add(problem, self.target, &mut self.program)
     }
 
     /// Adds the mask's gradient, if it is wanted, and ends the call.
     pub fn finish(mut self) -> Result<Program> {
-        if let Some(layout) = gradients(self.problem).mask_grad {
+        if let Some(&layout) = self.problem.layout(Role::MaskGrad) {
             let prepared = self.prepared;
             let sums = Sums {
                 function: Function::MaskGradient,

@@ -46,7 +46,7 @@ fn sharing_heads(problem: &Problem) -> u32 {
         (a, b) = (b, a % b);
     }
     // Packed rows are numbered in 32 bits, and dropout draws for rows of one head.
-    if problem.dropout == 0.0 && u64::from(a) * u64::from(problem.len_q()) <= 1 << 29 { a } else { 1 }
+    if problem.dropout() == 0.0 && u64::from(a) * u64::from(problem.len_q()) <= 1 << 29 { a } else { 1 }
 }
 
 fn packed_rows(problem: &Problem) -> u32 {
@@ -168,11 +168,11 @@ impl Family for Decode {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{arch::Arch, problem::DType, workload::Workload};
+    use crate::{arch::Arch, problem::DType, workload::Outline};
 
     /// The rule of thumb's splits and launches for one query of each of so many heads.
     fn plan(heads: u32, len_k: u32) -> (u32, usize) {
-        let problem = Workload { len_k, ..Workload::new(DType::Bf16, [1, heads, 1, 64]) }.problem().unwrap();
+        let problem = Outline { len_k, ..Outline::new(DType::Bf16, [1, heads, 1, 64]) }.problem().unwrap();
         let target = Target::typical(Arch::SM_90);
         let kernel = Knobs::of(&Decode.default_config(&problem, &target)).kernel(&problem, &target);
         (kernel.splits(), kernel.program(&problem, &target).unwrap().launches().count())

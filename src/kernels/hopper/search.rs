@@ -23,7 +23,7 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     let only_bits = |mask: Layout| mask.dtype == DType::Bool && scan && !problem.rules.key_lengths;
     let tallest = problem.mask.map_or(256, |mask| if only_bits(mask) { 192 } else { 128 });
     // Nor for dropout's numbers.
-    let tallest = if problem.dropout > 0.0 { 128 } else { tallest };
+    let tallest = if problem.dropout() > 0.0 { 128 } else { tallest };
     let sizes = tile_sizes(problem).iter().filter(|(block_q, _)| *block_q <= tallest);
     let choices = sizes.map(|&(block_q, block_k)| usual_knobs(problem, block_q, block_k));
     let fastest = choices.min_by_key(|knobs| estimate::microseconds(knobs, problem, target).to_bits());

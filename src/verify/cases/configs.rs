@@ -10,7 +10,7 @@ use crate::{
     kernels::{self, Config, Family, Knob},
     problem::{Causal, DType, Operand},
     verify::inputs::mask_element,
-    workload::{Pattern, Workload},
+    workload::{Outline, Pattern},
 };
 
 /// Keeps the suite's time flat as the database grows.
@@ -167,9 +167,9 @@ pub fn winners(arch: Arch) -> Result<Vec<(Case, Config)>> {
     Ok(spaced(forward, MOST_WINNERS).chain(spaced(backward, MOST_BACKWARD_WINNERS)).collect())
 }
 
-fn shrunken(workload: &Workload) -> Result<Case> {
+fn shrunken(workload: &Outline) -> Result<Case> {
     let shape = if workload.backward { MANY_TILES_BACKWARD } else { MANY_TILES };
-    let mut small = Workload {
+    let mut small = Outline {
         batch: workload.batch.min(2),
         heads: workload.heads / workload.heads_kv.max(1),
         heads_kv: 1,
@@ -218,11 +218,11 @@ mod tests {
     #[test]
     fn a_shrunken_workload_keeps_its_kind() {
         let mask = "key-lengths+documents:12:min".parse().unwrap();
-        let workload = Workload {
+        let workload = Outline {
             heads_kv: 8,
             causal: Some(Causal::TopLeft),
             mask,
-            ..Workload::new(DType::F16, [9, 32, 8192, 72])
+            ..Outline::new(DType::F16, [9, 32, 8192, 72])
         };
         let (large, small) =
             (workload.problem().unwrap(), shrunken(&workload).unwrap().inputs().unwrap().problem);

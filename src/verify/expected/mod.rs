@@ -16,7 +16,7 @@ use crate::{
     plan::Role,
     problem::{DType, Operand, Problem},
     reference::{
-        Gradients, Number, Row, Rows, SWALLOWING_SIZE, Saved, Statistics, attend, gradients, key_gradients,
+        Number, Results, Row, Rows, SWALLOWING_SIZE, Saved, Statistics, attend, gradients, key_gradients,
         row_gradients, unit_roundoff,
     },
 };
@@ -37,9 +37,9 @@ impl Expected {
     pub fn all_rows(inputs: &Inputs) -> Self {
         let problem = &inputs.problem;
         let queries: Vec<_> = rows(&problem.q).collect();
-        let mut expected = match problem.backward {
-            None => Self::forward(inputs, &queries),
-            Some(_) => Self::backward(problem, gradients(problem, inputs, &queries)),
+        let mut expected = match problem.is_backward() {
+            false => Self::forward(inputs, &queries),
+            true => Self::backward(problem, gradients(problem, inputs, &queries)),
         };
         for Output { layout, reference, .. } in &mut expected.outputs {
             for row in rows(layout) {
@@ -53,19 +53,22 @@ impl Expected {
     /// problem has none of K's and V's gradients until [`with_sampled_keys`](Self::with_sampled_keys).
     pub fn sampled_rows(inputs: &Inputs) -> Self {
         let problem = &inputs.problem;
-        let summed = problem.weights.as_ref().or(problem.layout(Operand::MaskGrad));
+        let summed = problem.layout(Operand::Weights).or(problem.layout(Operand::MaskGrad));
         let (sums, sources) = summed.map(|layout| sample::sums(problem, layout)).unwrap_or_default();
         let mut queries = sample::queries(problem);
         queries.extend(sources);
         let queries: Vec<_> = queries.into_iter().collect();
-        let mut expected = match problem.backward {
-            None => Self::forward(inputs, &queries),
-            Some(_) => Self::backward(problem, row_gradients(problem, inputs, &queries)),
+        let mut expected = match problem.is_backward() {
+            false => Self::forward(inputs, &queries),
+            true => Self::backward(problem, row_gradients(problem, inputs, &queries)),
         };
-        for output in
-            expected.outputs.iter_mut().filter(|it| matches!(it.role, Role::Weights | Role::MaskGrad))
-        {
-            output.reference.retain(|row, _| sums.contains(row));
+        // What is gathered from many queries is right only where the sample has them all.
+        for Output { role, reference, .. } in &mut expected.outputs {
+            match role {
+                Role::Weights | Role::MaskGrad => reference.retain(|row, _| sums.contains(row)),
+                _ if role.spec().is_per_head() => reference.clear(),
+                _ => {}
+            }
         }
         expected.with_tolerances()
     }
@@ -80,7 +83,7 @@ impl Expected {
         read: impl FnOnce(&[Piece]) -> Result<Vec<Vec<u8>>, E>,
     ) -> Result<Self, E> {
         let problem = &inputs.problem;
-        if problem.backward.is_none_or(|it| it.weights_grad.is_some()) {
+        if !problem.is_backward() || problem.layout(Operand::WeightsGrad).is_some() {
             return Ok(self);
         }
         let heads = sample::groups(problem);
@@ -98,28 +101,28 @@ impl Expected {
         }
 
         let keys = key_gradients(problem, inputs, &heads, &sample::keys(problem), |row| fetched.saved(row));
-        self.set([(Role::KGrad, keys.k), (Role::VGrad, keys.v)]);
+        self.set(keys);
         Ok(self.with_tolerances())
     }
 
     fn forward(inputs: &Inputs, queries: &[Row]) -> Self {
         let attended = attend(&inputs.problem, inputs, queries);
         let mut expected = Self { statistics: attended.statistics, ..Self::empty(&inputs.problem) };
-        expected.set([(Role::Out, attended.out), (Role::Weights, attended.weights)]);
+        expected.set(attended.results);
         let dominated = expected.statistics.iter().filter(|it| it.is_dominated());
         expected.outputs[0].dominated = dominated.map(|it| (it.row, it.sum - 1.0)).collect();
         expected
     }
 
-    fn backward(problem: &Problem, Gradients { q, k, v, mask }: Gradients) -> Self {
+    fn backward(problem: &Problem, gradients: Results) -> Self {
         let mut expected = Self::empty(problem);
-        expected.set([(Role::QGrad, q), (Role::KGrad, k), (Role::VGrad, v), (Role::MaskGrad, mask)]);
+        expected.set(gradients);
         expected
     }
 
     fn empty(problem: &Problem) -> Self {
         let output = |(role, layout)| {
-            let repeats = role != Role::QGrad || problem.backward.is_some_and(|it| it.deterministic);
+            let repeats = role != Role::QGrad || problem.options.deterministic;
             Output {
                 role,
                 layout,
@@ -132,7 +135,7 @@ impl Expected {
         Self { problem: *problem, outputs: written(problem).map(output).collect(), statistics: Vec::new() }
     }
 
-    fn set(&mut self, references: impl IntoIterator<Item = (Role, Rows)>) {
+    fn set(&mut self, references: Results) {
         for (role, rows) in references {
             if let Some(output) = self.outputs.iter_mut().find(|it| it.role == role) {
                 output.reference = rows;
@@ -149,12 +152,13 @@ impl Expected {
             usual.flat_map(|(_, numbers)| numbers).map(size).fold(0.0, f64::max)
         };
         let largest_of = |output: &Output| most(output, |it| it.exact.abs()).max(0.1);
-        // A gradient may cancel to zero, so the largest of them all counts.
+        // A gradient may cancel to zero, so the largest of them all counts, but for sums over whole heads.
+        let by_rows = self.outputs.iter().filter(|it| !it.role.spec().is_per_head());
         let largest_gradient =
-            self.problem.backward.map(|_| self.outputs.iter().map(largest_of).fold(0.0, f64::max));
+            self.problem.is_backward().then(|| by_rows.map(largest_of).fold(0.0, f64::max));
         for output in &mut self.outputs {
             let plain_error = most(output, |it| (it.exact - f64::from(it.plain)).abs());
-            let largest = largest_gradient.unwrap_or_else(|| largest_of(output));
+            let largest = largest_of(output).max(largest_gradient.unwrap_or(0.0));
             output.tolerance = match self.problem.dtype() {
                 DType::F32 => 4.0 * plain_error + 2e-6 * largest,
                 half if largest_gradient.is_some() => 3.0 * plain_error + unit_roundoff(half) * largest,
@@ -187,7 +191,7 @@ impl Expected {
     /// How far a row's maximum may be off, and the logarithm of its sum.
     fn slack(&self, reference: &Statistics) -> (f64, f64) {
         // The hardware's tanh is good to 11 bits.
-        let of_scores = reference.score_size * if self.problem.softcap.is_some() { 1e-3 } else { 4e-6 };
+        let of_scores = reference.score_size * if self.problem.softcap().is_some() { 1e-3 } else { 4e-6 };
         (of_scores, unit_roundoff(self.problem.dtype()) + 1e-4)
     }
 

@@ -1,0 +1,235 @@
+//! The one description of a call, and its setters. Python, suites, bundles and the tuner all pass it.
+
+use std::collections::BTreeMap;
+
+use ordered_float::OrderedFloat;
+use serde::{Deserialize, Serialize};
+
+use super::{Causal, DType, Operand, Problem};
+use crate::error::Result;
+
+/// A number that sorts and hashes, so that calls do.
+pub type Real = OrderedFloat<f32>;
+
+/// Which attention weights a call returns. They are those that multiply V, so dropout shows in them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Weights {
+    /// A matrix for each head.
+    #[serde(alias = "per_head")]
+    PerHead,
+    /// Their mean over the heads, computed without storing each head's.
+    Averaged,
+}
+
+/// Declares `Options`. Each has its type's default until it is set, and is then left out of files.
+macro_rules! options {
+    ($($(#[$attribute:meta])* $name:ident: $type:ty,)*) => {
+        /// All of a call but where its tensors' elements lie. [`ProblemBuilder`] says what each means.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub struct Options {
+            pub dtype: DType,
+            /// Q's.
+            pub shape: [usize; 4],
+            $($(#[$attribute])* #[serde(default, skip_serializing_if = "is_default")] pub $name: $type,)*
+        }
+
+        impl Options {
+            pub fn new(dtype: DType, shape: [usize; 4]) -> Self {
+                Self { dtype, shape, $($name: Default::default(),)* }
+            }
+        }
+    };
+}
+
+options! {
+    heads_k: Option<usize>,
+    heads_v: Option<usize>,
+    len_k: Option<usize>,
+    head_dim_v: Option<usize>,
+    kv_dtype: Option<DType>,
+    /// In a [`Problem`], `scale` includes it.
+    k_scale: Option<Real>,
+    v_scale: Option<Real>,
+    scale: Option<Real>,
+    softcap: Option<Real>,
+    dropout: Real,
+    causal: Option<Causal>,
+    window: Option<[usize; 2]>,
+    key_lengths: bool,
+    mask: Option<DType>,
+    mask_prepared: bool,
+    weights: Option<Weights>,
+    backward: bool,
+    deterministic: bool,
+    mask_grad: Option<[usize; 4]>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Unchecked. [`build`](Self::build) checks it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Call {
+    pub options: Options,
+    /// In elements. A tensor that has none here is contiguous.
+    pub strides: BTreeMap<Operand, [usize; 4]>,
+    /// In bytes. A tensor that has none here is aligned to 16.
+    pub alignment: BTreeMap<Operand, usize>,
+}
+
+impl From<Options> for Call {
+    fn from(options: Options) -> Self {
+        Self { options, strides: BTreeMap::new(), alignment: BTreeMap::new() }
+    }
+}
+
+/// Describes a [`Problem`]. Nothing is checked until [`build`](Self::build).
+///
+/// What concerns only the other direction, or a tensor that the problem lacks, is ignored. So one builder
+/// can describe a forward call and, with [`backward`](Self::backward), its gradients.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ProblemBuilder(pub(crate) Call);
+
+impl ProblemBuilder {
+    /// The number of heads of K and of V. Consecutive query heads share one.
+    pub fn heads_kv(self, heads: usize) -> Self {
+        self.heads_k_and_v(heads, heads)
+    }
+
+    /// Like [`heads_kv`](Self::heads_kv), where K and V differ.
+    pub fn heads_k_and_v(self, heads_k: usize, heads_v: usize) -> Self {
+        self.with(|it| (it.heads_k, it.heads_v) = (Some(heads_k), Some(heads_v)))
+    }
+
+    /// The number of keys and values.
+    pub fn len_k(self, len_k: usize) -> Self {
+        self.with(|it| it.len_k = Some(len_k))
+    }
+
+    /// The head dim of V and of the output.
+    pub fn head_dim_v(self, head_dim_v: usize) -> Self {
+        self.with(|it| it.head_dim_v = Some(head_dim_v))
+    }
+
+    /// K and V are stored in an 8-bit float `dtype`, and stand for their elements times these scales.
+    pub fn allow_lowp_kv(self, dtype: DType, k_scale: f32, v_scale: f32) -> Self {
+        self.with(|it| {
+            (it.kv_dtype, it.k_scale, it.v_scale) = (Some(dtype), Some(k_scale.into()), Some(v_scale.into()))
+        })
+    }
+
+    /// Hides the keys after each query's diagonal.
+    pub fn causal(self, corner: Causal) -> Self {
+        self.with(|it| it.causal = Some(corner))
+    }
+
+    /// Each query sees the key on its diagonal, `before` earlier keys and `after` later ones. The
+    /// diagonal starts at the top left. With [`causal`](Self::causal) it starts at that corner, and no later
+    /// key is seen.
+    pub fn window(self, before: usize, after: usize) -> Self {
+        self.with(|it| it.window = Some([before, after]))
+    }
+
+    /// Each batch entry has its own number of keys, read at run time from an `i32` array on the
+    /// device and clamped to `0..=len_k`.
+    pub fn key_lengths(self) -> Self {
+        self.with(|it| it.key_lengths = true)
+    }
+
+    /// The call has a mask tensor: [`DType::Bool`], where true attends, or floats to add to the
+    /// scores, as `f32` or in Q's dtype. Broadcast it with zeros in its [`strides`](Self::strides).
+    pub fn mask(self, dtype: DType) -> Self {
+        self.with(|it| (it.mask, it.mask_prepared) = (Some(dtype), false))
+    }
+
+    /// Like [`mask`](Self::mask), for a mask that a [`MaskScan`](crate::MaskScan) reads once for many
+    /// calls. The config and the result's bits are the same.
+    pub fn prepared_mask(self, dtype: DType) -> Self {
+        self.mask(dtype).with(|it| it.mask_prepared = true)
+    }
+
+    /// Multiplies `Q Kᵀ`. The default is `1 / sqrt(head_dim)`.
+    pub fn scale(self, scale: f32) -> Self {
+        self.with(|it| it.scale = Some(scale.into()))
+    }
+
+    /// Replaces each scaled score `s` by `cap · tanh(s / cap)`, before any mask.
+    pub fn softcap(self, cap: f32) -> Self {
+        self.with(|it| it.softcap = Some(cap.into()))
+    }
+
+    /// Drops this share of the weights, and divides the rest by `1 - rate`. Which ones depends only
+    /// on a seed and an offset in device memory, and on the batch entry, head, query and key.
+    pub fn dropout(self, rate: f32) -> Self {
+        self.with(|it| it.dropout = rate.into())
+    }
+
+    /// The call also returns the attention weights, in Q's dtype. A [`backward`](Self::backward) call
+    /// takes their gradient instead.
+    ///
+    /// ```no_run
+    /// use sdpa_tune::{DType, Problem, Runtime, Tensors, Weights};
+    ///
+    /// let runtime = Runtime::new(0)?;
+    /// let problem = Problem::builder(DType::F32, [32, 8, 20, 64]).len_k(10).weights(Weights::Averaged);
+    /// let plan = runtime.plan(&problem.build()?)?;
+    ///
+    /// let stream = runtime.context().default_stream();
+    /// let floats = |per_entry: usize| stream.alloc_zeros::<f32>(32 * per_entry);
+    /// let (q, kv, mut out) = (floats(8 * 20 * 64)?, floats(8 * 10 * 64)?, floats(8 * 20 * 64)?);
+    /// let (mut stats, mut weights) = (floats(8 * 20 * 2)?, floats(20 * 10)?);
+    /// let mut workspace = stream.alloc_zeros::<u8>(plan.workspace_bytes().max(1))?;
+    /// let tensors = Tensors::new(&q, &kv, &kv, &mut out).stats(&mut stats).weights(&mut weights);
+    /// plan.run(&stream, tensors.workspace(&mut workspace))?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn weights(self, weights: Weights) -> Self {
+        self.with(|it| it.weights = Some(weights))
+    }
+
+    /// Computes the gradients of Q, K and V, from the forward call's output and row statistics and
+    /// the output's gradient.
+    pub fn backward(self) -> Self {
+        self.with(|it| it.backward = true)
+    }
+
+    /// A backward call gives the same bits every time, as a forward call always does.
+    pub fn deterministic(self) -> Self {
+        self.with(|it| it.deterministic = true)
+    }
+
+    /// A backward call also computes the gradient of its float mask, in the mask's dtype. It is summed
+    /// over the axes on which `shape` is 1.
+    pub fn mask_grad(self, shape: [usize; 4]) -> Self {
+        self.with(|it| it.mask_grad = Some(shape))
+    }
+
+    /// A tensor's strides in elements, in the order of its shape.
+    pub fn strides(mut self, operand: Operand, strides: [usize; 4]) -> Self {
+        self.0.strides.insert(operand, strides);
+        self
+    }
+
+    /// What a tensor's address will be a multiple of, in bytes. Only powers of two count, so the
+    /// address itself will do. The default, 16, is what the fastest kernels need.
+    pub fn alignment(mut self, operand: Operand, bytes: usize) -> Self {
+        self.0.alignment.insert(operand, bytes);
+        self
+    }
+
+    /// Checks the description. One that contradicts itself is [`Invalid`](crate::ErrorKind::Invalid), and
+    /// one past a limit [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn build(&self) -> Result<Problem> {
+        self.0.build()
+    }
+
+    pub(crate) fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
+        change(&mut self.0.options);
+        self
+    }
+}

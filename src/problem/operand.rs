@@ -1,0 +1,120 @@
+//! The table of a call's tensors. Validation, binding, test buffers and Python's operands all follow it.
+
+use super::{
+    Options,
+    spec::{Axis::*, Element::*, Spec, Use::*},
+};
+use crate::problem::DType::{F32, I32, U64};
+
+/// Hands the table to `$declare`. A row is a variant of [`Operand`], the tensor's name, and its [`Spec`]. With
+/// `reads` or `writes` and an element type, `Tensors` and `RawTensors` get a setter of that name.
+macro_rules! tensors {
+    ($declare:ident) => {
+        $declare! {
+            /// Queries: (batch, heads, len_q, head_dim).
+            Q q = Spec::input(OfQ, [Batch, Heads, Queries, Dim]).strided();
+            /// Keys: (batch, K's heads, len_k, head_dim).
+            K k = Spec::input(OfKv, [Batch, KeyHeads, Keys, Dim]).strided();
+            /// Values: (batch, V's heads, len_k, head_dim_v).
+            V v = Spec::input(OfKv, [Batch, ValueHeads, Keys, ValueDim]).strided();
+            /// The result: (batch, heads, len_q, head_dim_v).
+            Out out = Spec::result(OfQ, [Batch, Heads, Queries, ValueDim]).strided().in_backward(Read);
+            /// A mask tensor: (batch, heads, len_q, len_k), with stride 0 where it is broadcast.
+            Mask mask = Spec::input(OfMask, [Batch, Heads, Queries, Keys]).strided().when(|it| it.mask.is_some());
+            /// The attention weights that a forward call [returns](crate::ProblemBuilder::weights): (batch,
+            /// heads, len_q, len_k), with one head if they are averaged.
+            Weights weights: writes T =
+                Spec::result(OfQ, [Batch, WeightHeads, Queries, Keys]).strided().when(|it| it.weights.is_some());
+            /// The gradient of the output, of its shape. An input of backward.
+            OutGrad out_grad = Spec::gradient(Operand::Out);
+            /// The gradient of the weights, of their shape, if a backward problem has them.
+            WeightsGrad weights_grad: reads T = Spec::gradient(Operand::Weights);
+            /// The gradient of Q, of its shape.
+            QGrad q_grad = Spec::gradient(Operand::Q);
+            /// The gradient of K, of its shape.
+            KGrad k_grad = Spec::gradient(Operand::K);
+            /// The gradient of V, of its shape.
+            VGrad v_grad = Spec::gradient(Operand::V);
+            /// The gradient of a float mask, of the shape given to
+            /// [`ProblemBuilder::mask_grad`](crate::ProblemBuilder::mask_grad).
+            MaskGrad mask_grad: writes T = Spec::gradient(Operand::Mask).when(|it| it.mask_grad.is_some());
+
+            /// The number of keys of each batch entry, if the problem
+            /// [has them](crate::ProblemBuilder::key_lengths).
+            KeyLengths key_lengths: reads i32 =
+                Spec::input(Fixed(I32), [Batch, One, One, One]).when(|it| it.key_lengths);
+            /// A seed and an offset, if the problem has dropout. The same two numbers drop the same weights, so
+            /// change either between steps. They are read on the device, where a graph's replay can change them.
+            Seed seed: reads u64 = Spec::input(Fixed(U64), [One, One, One, Two]).when(|it| *it.dropout > 0.0);
+            /// The row statistics, contiguous as (batch, heads, len_q, 2): a maximum `m` and the sum of
+            /// `exp(score - m)`. A row's log-sum-exp is `m + ln(sum)`. A forward call writes them on request,
+            /// and needs them if it returns the weights. Backward reads them.
+            Stats stats: writes f32 = Spec::result(Fixed(F32), [Batch, Heads, Queries, Two])
+                .aligned(8)
+                .in_backward(Read)
+                .optional(|it| !it.backward && it.weights.is_none());
+            /// Each row's log-sum-exp, contiguous as (batch, heads, len_q), which a forward call writes on
+            /// request. It is that of the scores before dropout, and `-inf` for a row that sees no key.
+            Lse lse: writes f32 = Spec::result(Fixed(F32), [Batch, Heads, Queries, One]).optional(|_| true);
+            /// For a backward call, the gradient of the log-sum-exp, of its shape. The default is zeros.
+            LseGrad lse_grad: reads f32 = Spec::gradient(Operand::Lse);
+
+            /// What a [`MaskScan`](crate::MaskScan) found in a prepared mask.
+            MaskSummary mask_summary = Spec::opaque(Read).when(|it| it.mask_prepared);
+            /// Scratch memory of any contents.
+            Workspace workspace = Spec::opaque(Write);
+        }
+    };
+}
+pub(crate) use tensors;
+
+macro_rules! declare_operands {
+    ($($(#[$doc:meta])* $variant:ident $name:ident $(: $access:ident $type:ident)? = $spec:expr;)*) => {
+        /// One of the tensors of a call.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[non_exhaustive]
+        pub enum Operand {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Operand {
+            pub(crate) const COUNT: usize = [$(Self::$variant),*].len();
+            #[doc(hidden)]
+            pub const ALL: [Self; Self::COUNT] = [$(Self::$variant),*];
+            pub(super) const NAMES: [&str; Self::COUNT] = [$(stringify!($name)),*];
+
+            pub(super) const fn declared(self) -> Spec {
+                match self {
+                    $(Self::$variant => $spec,)*
+                }
+            }
+        }
+    };
+}
+tensors!(declare_operands);
+
+impl Operand {
+    #[doc(hidden)]
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+
+    #[doc(hidden)]
+    pub fn spec(self) -> &'static Spec {
+        static SPECS: [Spec; Operand::COUNT] = {
+            let (mut specs, mut index) = ([Operand::Q.declared(); Operand::COUNT], 0);
+            while index < Operand::COUNT {
+                specs[index] = Operand::ALL[index].declared();
+                index += 1;
+            }
+            specs
+        };
+        &SPECS[self as usize]
+    }
+
+    /// Its four sizes in a call. They mean nothing if it is opaque.
+    pub(crate) fn shape(self, options: &Options) -> [usize; 4] {
+        let summed = options.mask_grad.filter(|_| self == Self::MaskGrad);
+        summed.unwrap_or_else(|| self.spec().axes.map(|axis| axis.size(options)))
+    }
+}

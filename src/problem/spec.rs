@@ -1,0 +1,156 @@
+//! What the [table of tensors](super::operand) says of each.
+
+use super::{DType, Operand, Options, Weights};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Spec {
+    pub element: Element,
+    pub axes: [Axis; 4],
+    /// Whether a call gives its strides and alignment. Otherwise it is contiguous.
+    pub is_strided: bool,
+    /// Of a contiguous one, in bytes, where that is more than an element's size.
+    pub alignment: u32,
+    pub forward: Use,
+    pub backward: Use,
+    pub gradient_of: Option<Operand>,
+    is_declared: fn(&Options) -> bool,
+    may_be_null: fn(&Options) -> bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    OfQ,
+    OfKv,
+    OfMask,
+    Fixed(DType),
+    /// Bytes that only kernels understand. The program says how many.
+    Opaque,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Axis {
+    One,
+    Two,
+    Batch,
+    Heads,
+    KeyHeads,
+    ValueHeads,
+    /// Q's heads, or one if the weights are averaged.
+    WeightHeads,
+    Queries,
+    Keys,
+    Dim,
+    ValueDim,
+}
+
+/// What a call of one direction does with a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Use {
+    Unused,
+    Read,
+    Write,
+}
+
+impl Spec {
+    /// Both directions read it.
+    pub(super) const fn input(element: Element, axes: [Axis; 4]) -> Self {
+        Self {
+            element,
+            axes,
+            is_strided: false,
+            alignment: 1,
+            forward: Use::Read,
+            backward: Use::Read,
+            gradient_of: None,
+            is_declared: |_| true,
+            may_be_null: |_| false,
+        }
+    }
+
+    /// Forward writes it.
+    pub(super) const fn result(element: Element, axes: [Axis; 4]) -> Self {
+        Self { forward: Use::Write, backward: Use::Unused, ..Self::input(element, axes) }
+    }
+
+    /// Backward writes that of an input, and reads that of a result. In all else it is like `of`.
+    pub(super) const fn gradient(of: Operand) -> Self {
+        let theirs = of.declared();
+        let backward = if matches!(theirs.forward, Use::Read) { Use::Write } else { Use::Read };
+        Self { forward: Use::Unused, backward, gradient_of: Some(of), ..theirs }
+    }
+
+    pub(super) const fn opaque(both: Use) -> Self {
+        Self { forward: both, backward: both, ..Self::input(Element::Opaque, [Axis::One; 4]).aligned(16) }
+    }
+
+    pub(super) const fn strided(self) -> Self {
+        Self { is_strided: true, ..self }
+    }
+
+    pub(super) const fn aligned(self, alignment: u32) -> Self {
+        Self { alignment, ..self }
+    }
+
+    pub(super) const fn in_backward(self, backward: Use) -> Self {
+        Self { backward, ..self }
+    }
+
+    /// Only such calls have it.
+    pub(super) const fn when(self, is_declared: fn(&Options) -> bool) -> Self {
+        Self { is_declared, ..self }
+    }
+
+    /// A run of such calls may do without it.
+    pub(super) const fn optional(self, may_be_null: fn(&Options) -> bool) -> Self {
+        Self { may_be_null, ..self }
+    }
+
+    /// [`Use::Unused`] if the call has no place for it.
+    pub fn use_in(&self, options: &Options) -> Use {
+        match options.backward {
+            _ if !(self.is_declared)(options) => Use::Unused,
+            true => self.backward,
+            false => self.forward,
+        }
+    }
+
+    pub fn is_optional(&self, options: &Options) -> bool {
+        (self.may_be_null)(options)
+    }
+
+    /// Whether it has one row for all of a head's queries and keys.
+    pub fn is_per_head(&self) -> bool {
+        self.axes[2] == Axis::One
+    }
+}
+
+impl Element {
+    pub fn dtype(self, options: &Options) -> Option<DType> {
+        match self {
+            Self::OfQ => Some(options.dtype),
+            Self::OfKv => Some(options.kv_dtype.unwrap_or(options.dtype)),
+            Self::OfMask => options.mask,
+            Self::Fixed(dtype) => Some(dtype),
+            Self::Opaque => None,
+        }
+    }
+}
+
+impl Axis {
+    pub fn size(self, options: &Options) -> usize {
+        let [batch, heads, len_q, head_dim] = options.shape;
+        match self {
+            Self::One => 1,
+            Self::Two => 2,
+            Self::Batch => batch,
+            Self::WeightHeads if options.weights == Some(Weights::Averaged) => 1,
+            Self::Heads | Self::WeightHeads => heads,
+            Self::KeyHeads => options.heads_k.unwrap_or(heads),
+            Self::ValueHeads => options.heads_v.unwrap_or(heads),
+            Self::Queries => len_q,
+            Self::Keys => options.len_k.unwrap_or(len_q),
+            Self::Dim => head_dim,
+            Self::ValueDim => options.head_dim_v.unwrap_or(head_dim),
+        }
+    }
+}

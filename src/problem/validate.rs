@@ -1,0 +1,247 @@
+//! From a [`Call`] to a [`Problem`]: the checks, and one spelling for calls that mean the same.
+
+use super::{Axis, Call, DType, Layout, Operand, Options, Problem, Rules, Use};
+use crate::error::{Result, ensure};
+
+/// Kernels index rows, keys and tiles with 32-bit integers, and add a few of them.
+pub(super) const MAX_COUNT: usize = 1 << 29;
+const MAX_HEAD_DIM: usize = 1024;
+/// The copy engine's limit for a stride, and more than any GPU's memory.
+const MAX_SPAN_BYTES: u64 = 1 << 40;
+
+fn usual_scale(head_dim: usize) -> f32 {
+    (head_dim.max(1) as f64).sqrt().recip() as f32
+}
+
+impl Call {
+    pub fn build(&self) -> Result<Problem> {
+        self.options.check_sizes()?;
+        self.options.check_dtypes()?;
+        self.options.check_numbers()?;
+        let options = self.options.normalised();
+        options.check_gradients()?;
+        let placed = self.strides.keys().chain(self.alignment.keys());
+        for operand in placed {
+            let is_strided = operand.spec().is_strided;
+            ensure!(is_strided, Invalid, "{operand:?} is always contiguous; give it no strides or alignment");
+        }
+        let mut layouts = [None; Operand::COUNT];
+        for operand in Operand::ALL {
+            layouts[operand as usize] = self.layout(operand, &options)?;
+        }
+        let always = |operand: Operand| layouts[operand as usize].expect("every call has it");
+        Ok(Problem {
+            options,
+            q: always(Operand::Q),
+            k: always(Operand::K),
+            v: always(Operand::V),
+            out: always(Operand::Out),
+            mask: layouts[Operand::Mask as usize],
+            rules: Rules::of(&options),
+            scale: options.scale(),
+            layouts,
+        })
+    }
+
+    fn layout(&self, operand: Operand, options: &Options) -> Result<Option<Layout>> {
+        let spec = operand.spec();
+        let (access @ (Use::Read | Use::Write), Some(dtype)) =
+            (spec.use_in(options), spec.element.dtype(options))
+        else {
+            return Ok(None);
+        };
+        let shape = operand.shape(options);
+        let sizes = shape.map(|size| size as u32);
+        let contiguous = Layout::contiguous_strides(sizes);
+        if !spec.is_strided {
+            return Ok(Some(Layout::new(dtype, sizes, contiguous, spec.alignment)));
+        }
+        let strides = self.strides.get(&operand).map_or(contiguous, |it| it.map(|stride| stride as u64));
+        let alignment = 1 << (self.alignment.get(&operand).unwrap_or(&0) | 16).trailing_zeros();
+        ensure!(
+            alignment >= dtype.bytes(),
+            Invalid,
+            "{operand:?} is aligned to {alignment} bytes; {dtype} elements need {}",
+            dtype.bytes()
+        );
+        let layout = Layout::new(dtype, sizes, strides, alignment);
+        ensure!(
+            layout.span_bytes() < MAX_SPAN_BYTES,
+            Unsupported,
+            "{operand:?} of shape {shape:?} and strides {strides:?} spans 1 TiB or more; check the strides"
+        );
+        ensure!(
+            access == Use::Read || !layout.may_overlap_itself(),
+            Invalid,
+            "{operand:?} of shape {shape:?} overlaps itself with strides {:?}; give each element its own address",
+            layout.strides
+        );
+        Ok(Some(layout))
+    }
+}
+
+impl Options {
+    /// With that of fp8 keys.
+    fn scale(&self) -> f32 {
+        let k_scale = self.kv_dtype.and(self.k_scale).map_or(1.0, f32::from);
+        self.scale.map_or(usual_scale(self.shape[3]), f32::from) * k_scale
+    }
+
+    /// Without what equals its default or has no effect.
+    fn normalised(&self) -> Self {
+        let [_, heads, len_q, head_dim] = self.shape;
+        let unless = |size: Option<usize>, default| size.filter(|&size| size != default);
+        Self {
+            heads_k: unless(self.heads_k, heads),
+            heads_v: unless(self.heads_v, heads),
+            len_k: unless(self.len_k, len_q),
+            head_dim_v: unless(self.head_dim_v, head_dim),
+            k_scale: None,
+            v_scale: self.kv_dtype.and(self.v_scale).filter(|&scale| scale != 1.0),
+            scale: (self.scale() != usual_scale(head_dim)).then(|| self.scale().into()),
+            window: self.window.map(|sides| sides.map(|keys| keys.min(MAX_COUNT))),
+            mask_prepared: self.mask_prepared && self.mask.is_some(),
+            deterministic: self.deterministic && self.backward,
+            mask_grad: self.mask_grad.filter(|_| self.backward),
+            ..*self
+        }
+    }
+
+    fn check_sizes(&self) -> Result<()> {
+        let [batch, heads, len_q, head_dim] = self.shape;
+        let [_, heads_v, len_k, head_dim_v] = Operand::V.shape(self);
+        for (name, count) in [("batch", batch), ("heads", heads), ("len_q", len_q), ("len_k", len_k)] {
+            ensure!(
+                count <= MAX_COUNT,
+                Unsupported,
+                "{name} is {count}; split the call to keep it within 2^29"
+            );
+        }
+        for (name, dim) in [("head_dim", head_dim), ("head_dim_v", head_dim_v)] {
+            ensure!(dim <= MAX_HEAD_DIM, Unsupported, "{name} is {dim}; the most is {MAX_HEAD_DIM}");
+        }
+        ensure!(
+            (batch * heads).saturating_mul(len_q.div_ceil(16).max(1)) <= MAX_COUNT,
+            Unsupported,
+            "batch {batch} × heads {heads} × len_q {len_q} is more than 2^29 tiles of 16 rows; split the batch"
+        );
+        for (name, shared) in [("K", Axis::KeyHeads.size(self)), ("V", heads_v)] {
+            ensure!(
+                heads.is_multiple_of(shared) && shared <= MAX_COUNT,
+                Invalid,
+                "Q has {heads} heads and {name} has {shared}; {name}'s count must divide Q's"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_dtypes(&self) -> Result<()> {
+        let dtype = self.dtype;
+        ensure!(dtype.is_half() || dtype == DType::F32, Invalid, "Q is {dtype}; use fp16, bf16 or fp32");
+        if let Some(kv_dtype) = self.kv_dtype {
+            ensure!(
+                kv_dtype.is_fp8() && dtype.is_half(),
+                Invalid,
+                "K and V are {kv_dtype} under a Q of {dtype}; allow_lowp_kv takes e4m3 or e5m2 under fp16 or bf16"
+            );
+        }
+        if let Some(mask) = self.mask {
+            ensure!(
+                [DType::Bool, DType::F32, dtype].contains(&mask),
+                Invalid,
+                "the mask is {mask} and Q is {dtype}; make the mask bool, fp32 or {dtype}"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_numbers(&self) -> Result<()> {
+        let v_scale = self.kv_dtype.and(self.v_scale);
+        for (name, value) in
+            [("scale", self.scale), ("k_scale", Some(self.scale().into())), ("v_scale", v_scale)]
+        {
+            let value = value.unwrap_or_default();
+            ensure!(value.is_finite(), Invalid, "{name} is {value}; give a finite number");
+        }
+        if let Some(cap) = self.softcap {
+            ensure!(cap.is_normal() && *cap > 0.0, Invalid, "softcap is {cap}; give a finite number above 0");
+        }
+        let rate = *self.dropout;
+        ensure!((0.0..=1.0).contains(&rate), Invalid, "the dropout rate is {rate}; give one from 0 to 1");
+        Ok(())
+    }
+
+    fn check_gradients(&self) -> Result<()> {
+        if let Some(kv_dtype) = self.kv_dtype {
+            ensure!(
+                !self.backward,
+                Unsupported,
+                "K and V are {kv_dtype}, which has no gradients; convert them to {}",
+                self.dtype
+            );
+        }
+        let Some(shape) = self.mask_grad else { return Ok(()) };
+        let is_float = self.mask.is_some_and(|dtype| dtype != DType::Bool);
+        ensure!(is_float, Invalid, "only a float mask has a gradient; declare one");
+        let scores = Operand::Mask.shape(self);
+        ensure!(
+            shape.iter().zip(scores).all(|(&size, full)| size == 1 || size == full),
+            Invalid,
+            "the mask's gradient has shape {shape:?} and the scores {scores:?}; make each size equal, or 1"
+        );
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        error::ErrorKind::{self, Invalid, Unsupported},
+        problem::ProblemBuilder,
+    };
+
+    fn plain() -> ProblemBuilder {
+        Problem::builder(DType::Bf16, [2, 8, 100, 64])
+    }
+
+    #[test]
+    fn refusals_name_the_value() {
+        let cases: &[(ProblemBuilder, ErrorKind, &str)] = &[
+            (Problem::builder(DType::Bf16, [65536, 65536, 0, 64]).backward(), Unsupported, "split the batch"),
+            (plain().heads_kv(3), Invalid, "Q has 8 heads and K has 3"),
+            (plain().heads_k_and_v(2, 0), Invalid, "V has 0"),
+            (plain().head_dim_v(1025), Unsupported, "head_dim_v is 1025"),
+            (plain().len_k(usize::MAX), Unsupported, "len_k is"),
+            (plain().scale(f32::NAN), Invalid, "scale is NaN"),
+            (plain().softcap(0.0), Invalid, "softcap is 0"),
+            (plain().mask(DType::F16), Invalid, "the mask is fp16"),
+            (plain().allow_lowp_kv(DType::F16, 1.0, 1.0), Invalid, "K and V are fp16"),
+            (plain().strides(Operand::Out, [0, 6400, 64, 1]), Invalid, "overlaps itself"),
+            (plain().strides(Operand::K, [usize::MAX, 0, 64, 1]), Unsupported, "K of shape"),
+            (plain().dropout(1.5), Invalid, "rate is 1.5"),
+            (plain().dropout(f32::NAN), Invalid, "rate is NaN"),
+            (plain().backward().strides(Operand::KGrad, [0, 6400, 64, 1]), Invalid, "KGrad of shape"),
+            (plain().backward().allow_lowp_kv(DType::F8E4M3, 1.0, 1.0), Unsupported, "has no gradients"),
+            (plain().backward().mask(DType::Bool).mask_grad([1; 4]), Invalid, "only a float mask"),
+            (plain().backward().mask(DType::F32).mask_grad([1, 4, 1, 1]), Invalid, "shape [1, 4, 1, 1]"),
+            (plain().alignment(Operand::V, 1), Invalid, "V is aligned to 1 bytes"),
+            (plain().strides(Operand::Lse, [0, 0, 2, 1]), Invalid, "Lse is always contiguous"),
+        ];
+        for (builder, kind, words) in cases {
+            let error = builder.build().unwrap_err();
+            assert!(error.kind() == *kind && error.to_string().contains(words), "{error:?}");
+        }
+    }
+
+    #[test]
+    fn the_default_scale_uses_the_head_dim_of_q() {
+        assert_eq!(plain().head_dim_v(256).build().unwrap().scale, 0.125);
+    }
+
+    #[test]
+    fn an_address_gives_its_alignment() {
+        assert_eq!(plain().alignment(Operand::Q, 0x7f00_0004).build().unwrap().q.alignment, 4);
+        assert_eq!(plain().alignment(Operand::Q, 0).build().unwrap().q.alignment, 16);
+    }
+}

@@ -1,0 +1,130 @@
+//! A workload in a file: the keys of its outline, less those at their default, or else an exact `call`.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Causality, Mask, Outline, Workload, switches::switches};
+use crate::{
+    error::{Error, Result, error},
+    files::as_text,
+    problem::{Call, DType},
+};
+
+macro_rules! declare_spelled {
+    ($($(#[$help:meta])* $switch:ident: $set:expr, $is_on:expr;)*) => {
+        #[derive(Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct Spelled {
+            #[serde(skip_serializing_if = "Option::is_none")]
+            call: Option<Box<Call>>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            batch: Option<u32>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            heads: Option<u32>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            heads_kv: Option<u32>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            len_q: Option<u32>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            len_k: Option<u32>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            head_dim: Option<u32>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            head_dim_v: Option<u32>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            dtype: Option<DType>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            kv_dtype: Option<DType>,
+            #[serde(skip_serializing_if = "Causality::is_none")]
+            causal: Causality,
+            #[serde(skip_serializing_if = "Mask::is_none", with = "as_text")]
+            mask: Mask,
+            $(#[serde(skip_serializing_if = "std::ops::Not::not")] $switch: bool,)*
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            backward: bool,
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            deterministic: bool,
+        }
+
+        impl Spelled {
+            fn of_switches(outline: &Outline) -> Self {
+                Self { $($switch: outline.$switch,)* ..Self::default() }
+            }
+
+            fn set_switches(&self, outline: Outline) -> Outline {
+                Outline { $($switch: self.$switch,)* ..outline }
+            }
+        }
+    };
+}
+switches!(declare_spelled);
+
+impl Workload {
+    /// Of a file's `call` and `mask`. `is_alone` says that it has no other key.
+    pub(super) fn of_call(call: &Call, mask: Mask, is_alone: bool) -> Result<Self> {
+        if !is_alone || mask != (Mask { tensor: mask.tensor, ..Mask::default() }) {
+            return Err(error!(
+                Invalid,
+                "a `call` says it all; beside it give only the pattern of its `mask`"
+            ));
+        }
+        Self::exact(&call.build()?, mask.tensor)
+    }
+}
+
+impl TryFrom<Spelled> for Workload {
+    type Error = Error;
+
+    fn try_from(mut spelled: Spelled) -> Result<Self> {
+        if let Some(call) = spelled.call.take() {
+            return Self::of_call(
+                &call,
+                spelled.mask,
+                spelled == Spelled { mask: spelled.mask, ..Spelled::default() },
+            );
+        }
+        let required =
+            |name, size: Option<u32>| size.ok_or_else(|| error!(Invalid, "missing field `{name}`"));
+        let (batch, heads) = (required("batch", spelled.batch)?, required("heads", spelled.heads)?);
+        let (len_q, head_dim) = (required("len_q", spelled.len_q)?, required("head_dim", spelled.head_dim)?);
+        let dtype = spelled.dtype.unwrap_or(DType::Bf16);
+        let outline = Outline {
+            kv_dtype: spelled.kv_dtype.unwrap_or(dtype),
+            head_dim_v: spelled.head_dim_v.unwrap_or(head_dim),
+            len_k: spelled.len_k.unwrap_or(len_q),
+            heads_kv: spelled.heads_kv.unwrap_or(heads),
+            mask: spelled.mask,
+            causal: spelled.causal.0,
+            backward: spelled.backward,
+            deterministic: spelled.backward && spelled.deterministic,
+            ..Outline::new(dtype, [batch, heads, len_q, head_dim])
+        };
+        Ok(spelled.set_switches(outline).into())
+    }
+}
+
+impl From<Workload> for Spelled {
+    fn from(Workload { outline, exact }: Workload) -> Self {
+        if let Some(call) = exact {
+            let mask = Mask { tensor: outline.mask.tensor, ..Mask::default() };
+            return Self { call: Some(Box::new(Call::clone(&call))), mask, ..Self::default() };
+        }
+        let Outline { batch, heads, len_q, head_dim, dtype, kv_dtype, mask, backward, .. } = outline;
+        let unless = |value: u32, default: u32| (value != default).then_some(value);
+        Self {
+            batch: Some(batch),
+            heads: Some(heads),
+            heads_kv: unless(outline.heads_kv, heads),
+            len_q: Some(len_q),
+            len_k: unless(outline.len_k, len_q),
+            head_dim: Some(head_dim),
+            head_dim_v: unless(outline.head_dim_v, head_dim),
+            dtype: Some(dtype),
+            kv_dtype: (kv_dtype != dtype).then_some(kv_dtype),
+            causal: Causality(outline.causal),
+            mask,
+            backward,
+            deterministic: outline.deterministic,
+            ..Self::of_switches(&outline)
+        }
+    }
+}
