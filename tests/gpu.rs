@@ -40,7 +40,7 @@ const LEFT_OVER: &str = "SDPA_TUNE_TEST_LEFT_OVER";
 const RESTARTS: &str = "SDPA_TUNE_TEST_RESTARTS";
 
 static SIMULATOR: LazyLock<Result<Simulator, String>> =
-    LazyLock::new(|| Simulator::new(harness::seed()?, Box::new(Ok)));
+    LazyLock::new(|| Ok(Simulator::new(simulated_gpu::seed()?, Box::new(Ok))));
 
 struct Suite {
     /// Or why there is none.

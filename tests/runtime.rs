@@ -1,4 +1,4 @@
-//! The public API on a GPU. Without one, these tests show as ignored.
+//! The public API on a GPU. Without one, it runs on the simulated driver.
 
 use std::{
     env, mem,
@@ -410,26 +410,30 @@ fn with_only_a_bundle() -> Outcome {
     buffers.check_padded([7, 131])
 }
 
-fn main() {
+fn main() -> Outcome {
     if env::var_os(BUNDLE_ONLY).is_some() {
-        return with_only_a_bundle().unwrap();
+        return with_only_a_bundle();
     }
-    let no_gpu = !Device::count().is_ok_and(|count| count > 0);
+    if !Device::count().is_ok_and(|count| count > 0) {
+        return Err(simulated_gpu::restart_on_it().into());
+    }
     macro_rules! trials {
-        ($($test:ident,)*) => { vec![$(Trial::test(stringify!($test), $test).with_ignored_flag(no_gpu)),*] };
+        ($($test:ident,)*) => { vec![$(Trial::test(stringify!($test), $test)),*] };
     }
-    let trials = trials![
+    let mut trials = trials![
         key_lengths_go_in_and_stats_come_out,
         dropout_is_the_same_in_the_weights_and_in_backward,
         gradients_flow_from_the_weights_and_lse_to_the_mask,
         bad_slices_are_refused_and_the_next_call_works,
         a_fresh_thread_is_left_without_a_context,
-        a_call_keeps_to_the_sms_of_a_green_context,
         a_cold_call_can_be_captured,
         a_prepared_mask_serves_every_problem_that_has_it,
         a_replay_prepares_the_new_mask,
         a_bundle_needs_no_nvrtc,
     ];
+    let is_simulated = Device::open(0)?.name() == simulated_gpu::NAME;
+    let timed = trials![a_call_keeps_to_the_sms_of_a_green_context,];
+    trials.extend(timed.into_iter().map(|trial| trial.with_ignored_flag(is_simulated)));
     // A capture in global mode forbids other threads to allocate or wait.
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials).exit();
 }

@@ -188,7 +188,7 @@ impl Fault {
         let checks = Check::all_under(Arch::SM_90, &self.config.parse()?);
         let check = checks.iter().find(|check| check.name() == self.check).expect("a fault names a check");
         check.run(sound)?;
-        let faulty = Simulator::new(seed, Box::new(|source| self.plant(&source))).map_err(Stop::Failed)?;
+        let faulty = Simulator::new(seed, Box::new(|source| self.plant(&source)));
         check.program()?.launches().try_for_each(|launch| faulty.compile(launch))?;
         match check.run(&faulty) {
             Err(Stop::Failed(report)) if report.contains(self.report) => Ok(()),
@@ -198,8 +198,8 @@ impl Fault {
 }
 
 fn main() -> Result<ExitCode, Box<dyn Error>> {
-    let (arguments, seed) = (Arguments::from_args(), harness::seed()?);
-    let simulator = Arc::new(Simulator::new(seed, Box::new(Ok))?);
+    let (arguments, seed) = (Arguments::from_args(), simulated_gpu::seed()?);
+    let simulator = Arc::new(Simulator::new(seed, Box::new(Ok)));
     let test = |name: String, check: Check| {
         let (simulator, own) = (simulator.clone(), check.clone());
         let with_seed = move |stop| match stop {

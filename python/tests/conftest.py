@@ -7,9 +7,9 @@ from typing import Any
 import pytest
 import torch
 
-pytest.register_assert_rewrite("support", "stand_in")
+pytest.register_assert_rewrite("support")
 
-import stand_in  # noqa: E402
+import simulator  # noqa: E402
 from sdpa_tune._problem import Description  # noqa: E402
 from sdpa_tune.torch import _calls, _devices, stats  # noqa: E402
 
@@ -18,7 +18,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 if not torch.cuda.is_available():
-    stand_in.install()
+    simulator.install()
 
 # These compile most of the kernels, which the Rust tests check too.
 KERNEL_MODULES = ("test_scores", "test_masks", "test_layout")
@@ -66,7 +66,7 @@ def lenient(isolated: None, monkeypatch: pytest.MonkeyPatch) -> None:
 
 @pytest.fixture
 def cpu_unserved(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(_devices, "obstacle", stand_in.real_obstacle)
+    monkeypatch.setattr(_devices, "obstacle", simulator.real_obstacle)
     _calls.forget()
 
 

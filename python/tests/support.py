@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sdpa_tune.torch import attention, scaled_dot_product_attention
 
-# Without a GPU, `stand_in` serves CPU tensors.
+# Without a GPU, `simulator` serves CPU tensors.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -15,7 +15,7 @@ import sdpa_tune
 from support import DEVICE
 
 PACKAGE = [sys.executable, "-m", "sdpa_tune"]
-# An ordinary program, but for the stand-in.
+# An ordinary program, but for the simulator.
 PROGRAM = f"""
 import os, sys, torch, neighbour
 import torch.nn.functional as F
@@ -23,8 +23,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 assert not torch.cuda.is_initialized()
 if {DEVICE == "cpu"}:
     sys.path.append({str(Path(__file__).parent)!r})
-    import stand_in
-    stand_in.install()
+    import simulator
+    simulator.install()
 
 def work(length):
     q = torch.ones(2, 3, length, 16, device={DEVICE!r})

@@ -1,4 +1,4 @@
-"""Two ranks on one machine, joined by gloo. Their tensors are the CPU's, which the stand-in serves."""
+"""Two ranks on one machine, joined by gloo. Their tensors are the CPU's, which the simulator serves."""
 
 import os
 import subprocess
@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import stand_in
+import simulator
 from sdpa_tune import UnsupportedError
 from sdpa_tune.torch import Stats, attention, patch, scaled_dot_product_attention, stats
 from support import FP32, assert_same, plain
@@ -149,7 +149,7 @@ def test_on_two_ranks(check: str, reports: list[str]) -> None:
 
 
 def run_rank(rank: int, store: Path) -> None:
-    stand_in.install()
+    simulator.install()
     dist.init_process_group("gloo", store.as_uri(), timedelta(seconds=100), RANKS, rank)
     for check in CHECKS:
         torch.manual_seed(0)

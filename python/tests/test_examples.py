@@ -1,4 +1,4 @@
-"""The programs in examples/. Without a GPU they run smaller, on the stand-in."""
+"""The programs in examples/. Without a GPU they run smaller, on the simulator."""
 
 import runpy
 from pathlib import Path

@@ -16,7 +16,7 @@ from sdpa_tune.torch._shapes import View, output_shape
 from support import DEVICE, FP32, check, check_training, normal, plain, stored_as
 
 # On a GPU, each draw would compile kernels for its own alignments.
-on_the_stand_in = pytest.mark.skipif(DEVICE != "cpu", reason="compiles too many kernels")
+on_the_simulator = pytest.mark.skipif(DEVICE != "cpu", reason="compiles too many kernels")
 
 
 def meta(*shape: int) -> Tensor:
@@ -41,7 +41,7 @@ def scrambled(rng: random.Random, shape: list[int], tidy: bool) -> Tensor:
     return tensor[tuple(slice(-size, None) for size in shape)].expand(shape)
 
 
-@on_the_stand_in
+@on_the_simulator
 @pytest.mark.parametrize("enable_gqa", [False, True])
 @pytest.mark.parametrize("tidy", [False, True])
 def test_any_ranks_broadcasts_and_strides(enable_gqa: bool, tidy: bool) -> None:

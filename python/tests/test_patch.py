@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sdpa_tune import UnsupportedError, _native
 from sdpa_tune.torch import Stats, _calls, _devices, attention, patch, scaled_dot_product_attention, stats
-from stand_in import real_obstacle
+from simulator import real_obstacle
 from support import BF16, DEVICE, FP32, assert_same, check_training, inputs, normal, plain, small
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*nested tensors")

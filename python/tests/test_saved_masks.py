@@ -1,8 +1,10 @@
 """Backward sees the mask and the key lengths as forward did, whatever has happened to them since."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-import stand_in
-from sdpa_tune.torch import _calls, attention, patch, prepare_mask
+from sdpa_tune.torch import _calls, _devices, _summary, attention, patch, prepare_mask
 from sdpa_tune.torch import scaled_dot_product_attention as sdpa
 from support import BF16, DEVICE, FP32, assert_same, check_training, normal, plain, small
 
@@ -134,12 +135,27 @@ def test_backward_is_given_the_summary_alone(launched: list[Any]) -> None:
     assert launched[1][4] == saved[0].data_ptr()
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="only an edited record has such a config")
-def test_a_config_that_does_not_scan_gets_the_mask_back(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(stand_in.Plan, "most_keys_unscanned", MANY)
+NOT_SCANNING = f"""format = 1
+[[record]]
+problem = {{ batch = 2, heads = 3, len_q = 9, len_k = {MANY}, head_dim = 16, dtype = "fp32", mask = "random", backward = true }}
+config = {{ family = "portable-backward", block_columns = 32, scan = false, stages = 2, tile_rows = 64, warp_rows = 16 }}
+time_us = 1.0
+measured_on = {{ gpu = "Made up", arch = "sm_90", sm_count = 132, nvrtc = "13.0", templates = "0123456789abcdef" }}
+"""  # noqa: E501
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the record is for the simulated GPU")
+def test_a_config_that_does_not_scan_gets_the_mask_back(
+    monkeypatch: pytest.MonkeyPatch, tmp_path: Path
+) -> None:
+    (database := tmp_path / "edited.toml").write_text(NOT_SCANNING)
+    monkeypatch.setenv("SDPA_TUNE_DB", str(database))
+    monkeypatch.setattr(_devices, "_runtime", cache(_devices._runtime.__wrapped__))
+    monkeypatch.setattr(_summary, "boolean_mask", restore := Mock(wraps=_summary.boolean_mask))
     monkeypatch.setattr(_calls, "_planned", {})
     monkeypatch.setattr(_calls, "_recent", {})
     check_training(*small(len_k=MANY), booleans(9, MANY), call=then_changed(sdpa))
+    restore.assert_called_once()
 
 
 @both_sizes

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import stand_in
+import simulator
 from sdpa_tune import UnsupportedError
 from sdpa_tune.torch import stats
 from support import assert_same
@@ -25,7 +25,7 @@ def run_rank(rank, store):
         options = {"attention_mask": torch.ones_like(tokens), "use_cache": False} | options
         return model(tokens, position_ids=positions, **options).last_hidden_state
 
-    stand_in.install()
+    simulator.install()
     dist.init_process_group("gloo", store.as_uri(), timedelta(seconds=100), RANKS, rank)
     (encoder, eager), (decoder, _), (with_sinks, _) = (
         pair("llama", is_causal=False),

@@ -16,14 +16,6 @@ pub fn checks(arch: Arch) -> sdpa_tune::Result<Vec<Check>> {
     }
 }
 
-/// The simulator's first seed: `SDPA_TUNE_TEST_SEED`, or 0.
-pub fn seed() -> Result<u64, String> {
-    let parse = |text: String| {
-        text.parse().map_err(|_| format!("SDPA_TUNE_TEST_SEED is `{text}`; give a whole number"))
-    };
-    env::var("SDPA_TUNE_TEST_SEED").map_or(Ok(0), parse)
-}
-
 pub fn trial<T>(name: String, run: impl FnOnce() -> Result<T, Stop> + Send + 'static) -> Trial {
     Trial::ignorable_test(name, move || match run() {
         Ok(_) => Ok(Completion::Completed),

@@ -1,56 +1,12 @@
-//! The part of the driver: memory, tensor maps and launches, with the checks that it makes.
+//! A call's memory, with a buffer for each tensor, and launches on it.
 
-use std::{
-    ffi::{CString, c_char},
-    ops::Range,
-};
+use std::{ffi::CString, ops::Range};
 
 use sdpa_tune::internals::{
     plan::{self, Binder, Role, Value},
     verify::{Contents, Writer},
 };
-
-pub type KernelEntry = unsafe extern "C" fn(params: *const u8);
-pub type MachineEntry =
-    unsafe extern "C" fn(launch: *const Launch, message: *mut u8, capacity: usize) -> usize;
-
-/// More would only repeat the interleavings that this many give.
-const RESIDENT_BLOCKS: u32 = 3;
-
-// These three match the structs of the same names in `machine/state.h`.
-#[repr(C)]
-struct Buffer {
-    name: *const c_char,
-    memory: *mut u8,
-    address: u64,
-    bytes: u64,
-    writable: bool,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct TensorMap {
-    signature: [u8; 8],
-    address: u64,
-    byte_strides: [u64; 4],
-    sizes: [u32; 4],
-    box_rows: u32,
-    unused: [u32; 15],
-}
-
-#[repr(C)]
-pub struct Launch {
-    kernel: KernelEntry,
-    params: *const u8,
-    buffers: *const Buffer,
-    seed: u64,
-    buffer_count: u32,
-    blocks: u32,
-    threads: u32,
-    shared_bytes: u32,
-    resident_blocks: u32,
-    starts_early: bool,
-}
+use simulated_gpu::{Buffer, Grid, Kernel, TensorMap};
 
 struct Allocation {
     role: Role,
@@ -98,23 +54,14 @@ impl Memory {
         bytes.ok_or_else(|| format!("bytes {range:?} lie outside {role:?}"))
     }
 
-    /// The limits of `cuTensorMapEncodeTiled`.
-    fn check(&self, map: &plan::TensorMap) -> Result<(), String> {
-        let [batch, head, row, _] = map.layout.byte_strides();
-        let rules = [
-            (self.address(map.role).is_multiple_of(16), "an address aligned to 16 bytes"),
-            (
-                [batch, head, row].iter().all(|it| it % 16 == 0 && it >> 40 == 0),
-                "strides of 16 n bytes, below 2^40",
-            ),
-            (map.layout.strides[3] == 1, "contiguous rows"),
-            (!map.layout.is_empty(), "no empty axis"),
-            ((1..=256).contains(&map.box_rows), "a box of 1 to 256 rows"),
-        ];
-        rules
-            .iter()
-            .find(|(holds, _)| !holds)
-            .map_or(Ok(()), |(_, rule)| Err(format!("{map:?} needs {rule}")))
+    fn encoded(&self, map: &plan::TensorMap) -> Result<[u8; 128], String> {
+        if map.layout.strides[3] != 1 {
+            return Err(format!("{map:?} needs contiguous rows"));
+        }
+        let (mut byte_strides, mut sizes) = (map.layout.byte_strides(), map.layout.sizes);
+        byte_strides.reverse();
+        sizes.reverse();
+        TensorMap { address: self.address(map.role), byte_strides, sizes, box_rows: map.box_rows }.encode()
     }
 }
 
@@ -124,33 +71,18 @@ impl Binder for Memory {
     }
 
     fn encode(&self, map: &plan::TensorMap) -> sdpa_tune::Result<[u8; 128]> {
-        let (mut byte_strides, mut sizes) = (map.layout.byte_strides(), map.layout.sizes);
-        byte_strides.reverse();
-        sizes.reverse();
-        let (address, box_rows) = (self.address(map.role), map.box_rows);
-        let map =
-            TensorMap { signature: *b"tensor m", address, byte_strides, sizes, box_rows, unused: [0; 15] };
-        // SAFETY: the struct is 128 bytes of integers, with no padding.
-        Ok(unsafe { std::mem::transmute::<TensorMap, [u8; 128]>(map) })
+        Ok(self.encoded(map).expect("`run` has checked each map"))
     }
 }
 
-pub fn run(
-    machine: MachineEntry,
-    kernel: KernelEntry,
-    launch: &plan::Launch,
-    memory: &mut Memory,
-    seed: u64,
-) -> Result<(), String> {
+pub fn run(kernel: Kernel, launch: &plan::Launch, memory: &mut Memory, seed: u64) -> Result<(), String> {
     let plan::Kernel { arch, threads, shared_bytes, .. } = launch.kernel;
-    if !(1..=1024).contains(&threads) || threads % 32 != 0 || shared_bytes > arch.shared_bytes() {
-        return Err(format!(
-            "{arch} runs no block of {threads} threads and {shared_bytes} bytes of shared memory"
-        ));
+    if shared_bytes > arch.shared_bytes() {
+        return Err(format!("{arch} runs no block of {shared_bytes} bytes of shared memory"));
     }
     for (_, value) in &launch.params.0 {
         if let Value::Map(map) = value {
-            memory.check(map)?;
+            memory.encoded(map)?;
         }
     }
     let params = launch.params.pack(memory).map_err(|error| error.to_string())?;
@@ -162,22 +94,8 @@ pub fn run(
         writable: it.writable,
     };
     let buffers: Vec<_> = memory.0.iter_mut().map(describe).collect();
-    let launch = Launch {
-        kernel,
-        params: params.bytes.as_ptr(),
-        buffers: buffers.as_ptr(),
-        seed,
-        buffer_count: buffers.len() as u32,
-        blocks: launch.blocks,
-        threads,
-        shared_bytes,
-        resident_blocks: RESIDENT_BLOCKS,
-        starts_early: arch.has_dependent_launch(),
-    };
-    let mut message = [0; 4096];
-    // SAFETY: all that `launch` points to outlives the call, and the machine checks each access.
-    match unsafe { machine(&launch, message.as_mut_ptr(), message.len()) } {
-        0 => Ok(()),
-        length => Err(String::from_utf8_lossy(&message[..length]).into_owned()),
-    }
+    let starts_early = arch.has_dependent_launch();
+    let grid = Grid { blocks: launch.blocks, threads, shared_bytes, starts_early, reaches_host: false };
+    // SAFETY: `memory` is borrowed until the launch ends.
+    unsafe { kernel.launch(grid, &params.bytes, &buffers, seed) }
 }

@@ -1,29 +1,45 @@
-//! Runs programs with no GPU: each kernel's own source, compiled for the host against `machine/`.
-//!
-//! `docs/testing.md` says what is modelled.
+//! Runs checks on the simulated GPU of `gpu/`, with no driver between, so that each tensor has its bounds.
 
-mod compiler;
 pub mod harness;
 mod launch;
 
-use sdpa_tune::internals::{
-    plan::{Launch, Program, Step},
-    verify::{Backend, Call, Piece, Stop},
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, OnceLock},
 };
 
-pub use self::compiler::Edit;
-use self::{compiler::Compiler, launch::Memory};
+use sdpa_tune::internals::{
+    plan::{self, Launch, Program, Step},
+    render::render,
+    verify::{Backend, Call, Piece, Stop},
+};
+use simulated_gpu::{Kernel, with_plain_instructions};
+
+use self::launch::Memory;
+
+pub type Edit = Box<dyn Fn(String) -> Result<String, String> + Send + Sync>;
+type Slot = Arc<OnceLock<Result<Kernel, String>>>;
 
 pub struct Simulator {
-    compiler: Compiler,
+    edit: Edit,
+    kernels: Mutex<HashMap<plan::Kernel, Slot>>,
     /// Added to each call's seed.
     seed: u64,
 }
 
 impl Simulator {
     /// `edit` changes each kernel's source before it is compiled.
-    pub fn new(seed: u64, edit: Edit) -> Result<Self, String> {
-        Ok(Self { compiler: Compiler::new(edit)?, seed })
+    pub fn new(seed: u64, edit: Edit) -> Self {
+        Self { edit, kernels: Mutex::default(), seed }
+    }
+
+    fn kernel(&self, launch: &Launch) -> Result<Kernel, String> {
+        let compile = || {
+            let rendered = render(launch).map_err(|error| error.to_string())?;
+            Kernel::compile(launch.kernel.name, &(self.edit)(with_plain_instructions(&rendered)?)?)
+        };
+        let slot = self.kernels.lock().unwrap().entry(launch.kernel.clone()).or_default().clone();
+        slot.get_or_init(compile).clone()
     }
 
     fn execute(&self, program: &Program, memory: &mut Memory, seed: u64) -> Result<(), Stop> {
@@ -31,8 +47,8 @@ impl Simulator {
             Step::Zero { at, bytes } => {
                 memory.bytes(at.role, at.offset..at.offset + bytes).map(|it| it.fill(0))
             }
-            Step::Launch(launch) => self.compiler.kernel(launch).and_then(|kernel| {
-                let ran = launch::run(self.compiler.machine(), kernel, launch, memory, seed);
+            Step::Launch(launch) => self.kernel(launch).and_then(|kernel| {
+                let ran = launch::run(kernel, launch, memory, seed);
                 ran.map_err(|fault| format!("{}: {fault}", launch.kernel.name))
             }),
         };
@@ -42,7 +58,7 @@ impl Simulator {
 
 impl Backend for Simulator {
     fn compile(&self, launch: &Launch) -> Result<(), Stop> {
-        self.compiler.kernel(launch).map(drop).map_err(Stop::Failed)
+        self.kernel(launch).map(drop).map_err(Stop::Failed)
     }
 
     fn run(&self, call: &Call) -> Result<Vec<Vec<u8>>, Stop> {

@@ -1,5 +1,8 @@
 // Shared and global memory, with every access checked.
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "state.h"
 
 namespace sim {
@@ -40,12 +43,26 @@ u8* shared_at(u32 address, u32 bytes, u32 alignment, Access access) {
 // Buffers lie so far apart that the upper bits of a stray address still say which one was meant.
 constexpr int BUFFER_SHIFT = 44;
 
+// The host's own tensors have no bounds that the machine knows, but a wild address need not be a crash.
+static bool is_mapped(u64 address) {
+  static const u64 PAGE_BYTES = sysconf(_SC_PAGESIZE);
+  const u64 page = address & -PAGE_BYTES;
+  u8 is_resident;
+  return !machine->mapped_pages.insert(page).second ||
+         mincore(reinterpret_cast<void*>(page), 1, &is_resident) == 0;
+}
+
 u8* global_at(const void* pointer, u64 bytes, u32 alignment, Access access) {
   const u64 address = reinterpret_cast<u64>(pointer);
   const Buffer *first = machine->launch.buffers, *end = first + machine->launch.buffer_count;
   const Buffer* buffer =
       std::find_if(first, end, [&](const Buffer& it) { return (it.address ^ address) >> BUFFER_SHIFT == 0; });
-  if (buffer == end) fault("%s address %#llx, outside every buffer", verb(access), address);
+  const Buffer host = {"the host's memory", nullptr, 0, ~0ull, true};
+  if (buffer == end) {
+    if (!machine->launch.reaches_host || !is_mapped(address))
+      fault("%s address %#llx, outside every buffer", verb(access), address);
+    buffer = &host;
+  }
   const u64 offset = address - buffer->address;
   auto refuse = [&](const std::string& reason) {
     fault("%s %llu bytes at offset %lld of %s, %s", verb(access), bytes, offset, buffer->name,
@@ -56,7 +73,7 @@ u8* global_at(const void* pointer, u64 bytes, u32 alignment, Access access) {
   if (address & (alignment - 1)) refuse(formatted("which is not aligned to %u bytes", alignment));
   if (access == WRITE && !buffer->writable) refuse("which is an input");
   if (!own_block().predecessor_done) refuse("before the block has waited for the previous kernel");
-  return buffer->memory + offset;
+  return reinterpret_cast<u8*>(reinterpret_cast<u64>(buffer->memory) + offset);
 }
 
 void load_shared(void* to, u32 address, u32 bytes, u32 alignment) {

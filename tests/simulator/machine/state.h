@@ -10,6 +10,7 @@
 #include <memory>
 #include <string>
 #include <tuple>
+#include <unordered_set>
 #include <vector>
 
 #include "fiber.h"
@@ -22,7 +23,7 @@ namespace sim {
 constexpr u8 POISON = 0xff;
 constexpr u32 WARPGROUP = 4 * WARP;
 
-// These three match the structs of the same names in `launch.rs`.
+// These three match the structs of the same names in `gpu/src/launch.rs`.
 struct Buffer {
   const char* name;
   u8* memory;
@@ -43,8 +44,9 @@ struct Launch {
   const void* params;
   const Buffer* buffers;
   u64 seed;
-  u32 buffer_count, blocks, threads, shared_bytes, resident_blocks;
+  u32 buffer_count, resident_blocks, blocks, threads, shared_bytes;
   bool starts_early;  // Whether it may start before the previous kernel has finished.
+  bool reaches_host;  // Whether an address outside the buffers may be one of this process.
 };
 
 struct Thread;
@@ -179,6 +181,7 @@ struct Machine {
   std::array<u32, ENGINES> latencies;
   std::vector<std::unique_ptr<Block>> blocks;
   std::vector<Pending> pending;
+  std::unordered_set<u64> mapped_pages;
   std::string fault;
 
   u32 random_below(u64 limit);
