@@ -126,6 +126,12 @@ impl Dispatcher {
     ) -> Self {
         let mut regimes = HashMap::<_, Vec<_>>::default();
         for (source, database) in databases {
+            // People edit this one, and a knob may be misspelt beyond recognition.
+            if source == Source::User {
+                for knob in database.retired_knobs() {
+                    tracing::warn!("ignoring `{knob}` in {source}, as this release has no such knob");
+                }
+            }
             for record in database.0.values().filter(|record| record.measured_on.arch == target.arch) {
                 match Entry::new(record, source, &target, gpu) {
                     Ok(entry) => regimes.entry(entry.shape.regime).or_default().push(entry),

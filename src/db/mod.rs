@@ -11,7 +11,7 @@ mod shape;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     fmt,
     path::Path,
     sync::{Arc, LazyLock},
@@ -146,6 +146,11 @@ impl Database {
     /// That of the machine's kind of GPU.
     pub fn record_of(&self, machine: &Machine, workload: &Workload) -> Option<&Record> {
         self.0.get(&(machine.arch, machine.gpu.clone(), workload.clone())).map(Arc::as_ref)
+    }
+
+    /// The knobs of its records that this release lacks and ignores.
+    pub fn retired_knobs(&self) -> BTreeSet<&str> {
+        self.records().flat_map(|record| record.config.retired_knobs()).collect()
     }
 
     pub fn records(&self) -> impl ExactSizeIterator<Item = &Record> {

@@ -162,6 +162,16 @@ fn an_edited_record_is_skipped_with_a_warning() {
 }
 
 #[test]
+fn a_knob_that_this_release_lacks_is_ignored_and_named() {
+    let sandbox = Sandbox::with_record();
+    let text = fs::read_to_string(sandbox.path("mine.toml")).unwrap();
+    fs::write(sandbox.path("mine.toml"), text.replace(" stages = ", " bygone = 1, stages = ")).unwrap();
+    let explained = sandbox.run(&format!("explain {PROBLEM} --db mine.toml")).succeeded();
+    assert!(explained.notes.contains("ignoring `bygone`") && explained.out.contains("user's database"));
+    assert!(sandbox.run("doctor --db mine.toml").out.contains("1 record; knobs that this release lacks"));
+}
+
+#[test]
 fn the_slurm_job_compiles_in_shards_and_then_merges_and_packs() {
     let sandbox = Sandbox::with_record();
     let suite = "problem = [{ batch = 1, heads = 2, len_q = 16, head_dim = [16, 32] }]";
