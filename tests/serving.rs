@@ -14,8 +14,10 @@ use sdpa_tune::{
     cudarc::driver::CudaContext,
     half::bf16,
     internals::{
+        arch::Arch,
         bundle::Bundle,
         cuda::Device,
+        kernels::Config,
         plan::Launch,
         workload::{Outline, Workload, suite},
     },
@@ -25,6 +27,9 @@ type Outcome = Result<(), Failed>;
 
 /// Set to the suite's file for the child process that has only a driver and a bundle.
 const SERVER: &str = "SERVING_TEST_SUITE";
+/// Set for the child process that serves the released bundle.
+const RELEASED_SERVER: &str = "SERVING_TEST_RELEASED";
+const RELEASED_BUNDLE: &[u8] = include_bytes!("formats/released/bundle-1.bundle");
 const FIRST_CALL: Duration = Duration::from_millis(100);
 /// About what the default suite takes on every architecture.
 const LARGE: u32 = 300;
@@ -137,7 +142,56 @@ fn after_warming_up_a_miss_can_fail_at_once() -> Outcome {
     Ok(())
 }
 
+fn the_released_bundle_serves_through_nvrtc_and_once_upgraded_without() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let [bundle, records, nowhere] =
+        ["released.bundle", "none.toml", "nowhere"].map(|it| folder.path().join(it));
+    fs::write(&bundle, RELEASED_BUNDLE)?;
+    fs::write(&records, "")?;
+    let serve = |has_nvrtc: bool| -> Result<_, Failed> {
+        let mut server = Command::new(env::current_exe()?);
+        server.env(RELEASED_SERVER, "1").env("SDPA_TUNE_BUNDLE", &bundle).env("SDPA_TUNE_DB", &records);
+        let served = server.envs((!has_nvrtc).then_some(("SDPA_TUNE_NVRTC", &nowhere))).output()?;
+        Ok(if served.status.success() { Ok(()) } else { Err(String::from_utf8(served.stderr)?) })
+    };
+    assert_eq!(serve(true)?, Ok(()));
+    let refusal = serve(false)?.unwrap_err();
+    assert!(refusal.contains("sdpa-tune bundle --upgrade"), "{refusal}");
+    let line = ["sdpa-tune", "bundle", "--upgrade", &bundle.to_string_lossy()];
+    assert_eq!(sdpa_tune::command_line(env::current_exe().ok(), line), 0);
+    assert_eq!(serve(false)?, Ok(()));
+    assert!(fs::read(folder.path().join("released.bundle.v1"))? == RELEASED_BUNDLE);
+    Ok(())
+}
+
+/// Plans every shape of the released bundle, and runs those that need only Q, K and V.
+fn serve_released() -> Outcome {
+    let (runtime, bundle) = (Runtime::new(0)?, Bundle::from_bytes(RELEASED_BUNDLE, "the fixture")?);
+    let stream = runtime.context().default_stream();
+    for shape in bundle.shapes() {
+        let plan = runtime.plan(&shape.problem()?)?;
+        assert_eq!(Config::from_names(plan.family(), plan.knobs())?, shape.config()?, "{}", shape.name);
+        let call: toml::Value = shape.call.parse()?;
+        if call.get("backward").or(call.get("dropout")).is_some() {
+            continue;
+        }
+        // K and V are no larger than Q.
+        let q_shape: [usize; 4] = call["shape"].clone().try_into()?;
+        let elements = q_shape.iter().product();
+        let ones = stream.clone_htod(&vec![bf16::ONE; elements])?;
+        let mut out = stream.alloc_zeros::<bf16>(elements)?;
+        let mut workspace = stream.alloc_zeros::<u8>(plan.workspace_bytes().max(1))?;
+        plan.run(&stream, Tensors::new(&ones, &ones, &ones, &mut out).workspace(&mut workspace))?;
+        let out = stream.clone_dtoh(&out)?;
+        assert!(out.iter().all(|value| (value.to_f32() - 1.0).abs() < 0.01), "{}", shape.name);
+    }
+    Ok(())
+}
+
 fn main() {
+    if env::var_os(RELEASED_SERVER).is_some() {
+        return serve_released().unwrap();
+    }
     if let Some(suite) = env::var_os(SERVER) {
         return serve(suite.as_ref()).unwrap();
     }
@@ -149,7 +203,12 @@ fn main() {
         ),
         Trial::test("after_warming_up_a_miss_can_fail_at_once", after_warming_up_a_miss_can_fail_at_once),
     ];
-    let trials = trials.map(|trial| trial.with_ignored_flag(no_gpu)).into();
+    let mut trials = Vec::from(trials.map(|trial| trial.with_ignored_flag(no_gpu)));
+    let released = Trial::test(
+        "the_released_bundle_serves_through_nvrtc_and_once_upgraded_without",
+        the_released_bundle_serves_through_nvrtc_and_once_upgraded_without,
+    );
+    trials.push(released.with_ignored_flag(!Device::arch_of(0).is_ok_and(|arch| arch == Arch::SM_90)));
     // One is timed.
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials).exit();
 }

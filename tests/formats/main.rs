@@ -1,5 +1,7 @@
 //! The file formats: every version stays readable, damage is refused, and size costs little.
 
+mod examples;
+
 use std::{fs, hint::black_box, time::Duration};
 
 use proptest::{prelude::*, sample::Index};
