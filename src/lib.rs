@@ -40,6 +40,8 @@ mod error;
 mod files;
 mod identity;
 mod kernels;
+#[cfg(feature = "cli")]
+mod log;
 mod plan;
 mod problem;
 #[cfg(feature = "cli")]
@@ -59,6 +61,10 @@ mod workload;
 pub use cli::command_line;
 pub use db::{Origin, Source};
 pub use error::{Error, ErrorKind, Result};
+/// For our own Python package. It may change in any release.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use log::start_logging;
 pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder, Weights};
 /// For our own Python package. It may change in any release.
 #[doc(hidden)]

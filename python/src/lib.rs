@@ -9,7 +9,6 @@ use std::ffi::{OsString, c_void};
 use problem::Problem;
 use pyo3::{import_exception, prelude::*};
 use sdpa_tune::{ErrorKind, RawTensors};
-use tracing_subscriber::filter::LevelFilter;
 
 import_exception!(sdpa_tune._errors, Error);
 import_exception!(sdpa_tune._errors, InvalidInputError);
@@ -33,7 +32,7 @@ struct Runtime(sdpa_tune::Runtime);
 impl Runtime {
     #[new]
     fn new(python: Python<'_>, device: usize) -> PyResult<Self> {
-        log_to_stderr();
+        sdpa_tune::start_logging(true);
         python.detach(|| sdpa_tune::Runtime::new(device)).map(Self).map_err(exception)
     }
 
@@ -48,18 +47,6 @@ impl Runtime {
     fn plan_mask_scan(&self, python: Python<'_>, problem: &Problem) -> PyResult<MaskScan> {
         python.detach(|| self.0.plan_mask_scan(&problem.inner)).map(MaskScan).map_err(exception)
     }
-}
-
-/// At the level that `SDPA_TUNE_LOG` names, or else warnings.
-fn log_to_stderr() {
-    let asked = std::env::var("SDPA_TUNE_LOG").ok().filter(|level| !level.is_empty());
-    let level = asked.and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::WARN);
-    // This fails from the second GPU on, as the first one's subscriber is in place.
-    let _ = tracing_subscriber::fmt()
-        .with_max_level(level)
-        .with_writer(std::io::stderr)
-        .without_time()
-        .try_init();
 }
 
 #[pyclass(frozen, module = "sdpa_tune._native")]

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     bundle::{Destination, Packer, contents},
-    output,
+    nvrtc, output,
 };
 use crate::{
     arch::Target,
@@ -19,7 +19,7 @@ use crate::{
     kernels::{self, Config},
     plan::Program,
     render::render,
-    tune::{Builder, Built, Toolchain},
+    tune::{Built, Toolchain, distinct_launches},
     workload::Workload,
 };
 
@@ -69,9 +69,8 @@ pub struct Artifacts<'a> {
 
 impl<'a> Artifacts<'a> {
     pub fn compile(toolchain: Toolchain<'a>, picks: &[Pick]) -> Result<Self> {
-        let builder = Builder::new(toolchain, picks.iter().map(|pick| &*pick.program));
-        let progress = output::progress(builder.kernel_count()).with_message("compiling");
-        builder.compile_all(|| progress.inc(1));
+        let builder =
+            nvrtc::compile_all(toolchain, &distinct_launches(picks.iter().map(|pick| &*pick.program)));
         let build = |pick: &Pick| {
             Ok((pick.clone(), builder.build(&pick.program).map_err(|cause| cause.about(&pick.workload))?))
         };

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     error::{Result, ensure, error},
     kernels,
-    tune::{Builder, INSPECTOR_SOURCE},
+    tune::{INSPECTOR_SOURCE, distinct_launches},
     verify::{Check, forward_program},
 };
 
@@ -111,10 +111,9 @@ impl Fill {
         if self.candidates {
             toolchain.cache.compile(toolchain.compiler, INSPECTOR_SOURCE, gpu.target.arch)?;
         }
-        let builder = Builder::new(toolchain, programs.iter().map(Arc::as_ref));
-        output::note(format_args!("Compiling {}.", output::count(builder.kernel_count(), "kernel")));
-        let progress = output::progress(builder.kernel_count());
-        builder.compile_all(|| progress.inc(1));
+        let launches = distinct_launches(programs.iter().map(Arc::as_ref));
+        output::note(format_args!("Compiling {}.", output::count(launches.len(), "kernel")));
+        let builder = nvrtc::compile_all(toolchain, &launches);
         programs.iter().try_for_each(|program| builder.build(program).map(drop))?;
         let unwritten = nvrtc::cache().unwritten_count();
         ensure!(

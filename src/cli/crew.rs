@@ -1,7 +1,8 @@
 //! The worker processes on the GPUs that `--gpu` names.
 
-use super::{nvrtc, options::Options};
+use super::{gpu, nvrtc, options::Options};
 use crate::{
+    arch::Arch,
     cuda::{Compiler, check_driver},
     db::Machine,
     error::{ErrorKind, Result, ensure},
@@ -24,25 +25,26 @@ pub enum Size {
 impl Crew {
     /// The inner error says why no such GPU is here.
     pub fn gather(options: &Options, size: Size) -> Result<Result<Self>> {
-        let is_wanted =
-            |it: &GpuFacts| options.gpu.as_ref().is_none_or(|name| name.describes(it.arch, &it.name));
-        let mut found = Worker::start_all(&options.own_command, |it| size == Size::One && is_wanted(it))?;
-        let describe = |(ordinal, worker): (usize, &Result<Worker>)| match worker.as_ref().map(Worker::facts)
-        {
-            Ok(facts) => format!("GPU {ordinal} is {}, {}", facts.name, facts.arch),
-            Err(cause) => format!("GPU {ordinal}: {cause}"),
-        };
-        let descriptions: Vec<_> = found.iter().enumerate().map(describe).collect();
-        let Some(first) = found.iter().flatten().map(Worker::facts).find(|it| is_wanted(it)).cloned() else {
-            // It may be the one, and a job that measured nothing on it must not pass for done.
-            let is_broken =
-                |it: &Result<Worker>| it.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::Driver);
-            ensure!(!found.iter().any(is_broken), Driver, "{}; check nvidia-smi", descriptions.join("; "));
-            check_driver()?;
-            return Ok(Err(match (found.swap_remove(0), &options.gpu) {
-                (Err(cause), name) if descriptions.len() == 1 || name.is_none() => cause,
-                (_, name) => name.as_ref().expect("any GPU would have done").absence(&descriptions),
-            }));
+        let wanted = options.gpu.as_ref();
+        let is_wanted = |it: &GpuFacts| gpu::is_wanted(wanted, label(it));
+        let found = Worker::start_all(&options.own_command, |it| size == Size::One && is_wanted(it))?;
+        let facts: Vec<_> = found.iter().map(|it| it.as_ref().map(Worker::facts)).collect();
+        let descriptions: Vec<_> =
+            (0..).zip(&facts).map(|(ordinal, it)| gpu::describe(ordinal, it.map(label))).collect();
+        let first = match gpu::first_wanted(
+            wanted,
+            facts.iter().map(|it| it.cloned().map_err(Clone::clone)),
+            label,
+        ) {
+            Ok(first) => first,
+            Err(absence) => {
+                // It may be the one, and a job that measured nothing on it must not pass for done.
+                let is_broken =
+                    facts.iter().any(|it| it.is_err_and(|cause| cause.kind() == ErrorKind::Driver));
+                ensure!(!is_broken, Driver, "{}; check nvidia-smi", descriptions.join("; "));
+                check_driver()?;
+                return Ok(Err(absence));
+            }
         };
 
         let mut workers = Vec::new();
@@ -61,4 +63,8 @@ impl Crew {
         let machine = Machine::new(&first.name, first.target(), toolchain.compiler.version());
         Ok(Ok(Self { workers, toolchain, machine }))
     }
+}
+
+fn label(facts: &GpuFacts) -> (Arch, &str) {
+    (facts.arch, &facts.name)
 }

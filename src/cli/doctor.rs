@@ -1,17 +1,15 @@
 //! `sdpa-tune doctor`: what is here, what is missing, and the remedy.
 
-use std::collections::BTreeSet;
-
 use serde_json::json;
 
-use super::{bundle::unserved_contents, cache, log_level, options::Options, output, suite};
+use super::{bundle::unserved_contents, cache, options::Options, output, suite};
 use crate::{
     bundle::Bundle,
     cache::limit_mib,
     cuda::{Compiler, Device, driver_version},
     db::Database,
     error::{Result, ensure, error},
-    files, kernels,
+    files, kernels, log,
     runtime::OnMiss,
 };
 
@@ -87,7 +85,7 @@ fn variables(device: Option<&Device>) -> Vec<Result<String>> {
     let warm_up = files::path_variable("SDPA_TUNE_WARM_UP").map_or(Ok(0), |suite| {
         count_served(&suite.to_string_lossy(), device).map_err(|cause| cause.about("SDPA_TUNE_WARM_UP"))
     });
-    match (on_miss, warm_up, limit_mib(), log_level()) {
+    match (on_miss, warm_up, limit_mib(), log::level()) {
         (Ok(on_miss), Ok(shapes), Ok(_), Ok(_)) => {
             vec![Ok(format!(
                 "a program warms up {}, and {on_miss} on a miss",
@@ -128,7 +126,7 @@ fn survey(database: &Database, name: &str) -> Result<String> {
     if stale > 0 {
         findings += &format!(", {stale} measured on other kernels and used as hints");
     }
-    let retired: BTreeSet<_> = database.records().flat_map(|record| record.config.retired_knobs()).collect();
+    let retired = database.retired_knobs();
     if !retired.is_empty() {
         findings += &format!("; knobs that this release lacks are ignored: {retired:?}");
     }

@@ -31,33 +31,52 @@ impl FromStr for GpuName {
 }
 
 impl GpuName {
-    pub fn describes(&self, arch: Arch, device_name: &str) -> bool {
+    fn describes(&self, arch: Arch, device_name: &str) -> bool {
         let words = words(device_name);
         let is_named = |product: &String| {
             words.contains(product) || words.windows(2).any(|pair| pair.concat() == *product)
         };
         arch == self.arch && self.product.as_ref().is_none_or(is_named)
     }
+}
 
-    pub fn find(&self) -> Result<Device> {
-        let mut others = Vec::new();
-        for ordinal in 0..Device::count()? {
-            match Device::open(ordinal) {
-                Ok(device) if self.describes(device.target().arch, device.name()) => return Ok(device),
-                Ok(device) => {
-                    others.push(format!("GPU {ordinal} is {}, {}", device.name(), device.target().arch))
-                }
-                Err(cause) => others.push(format!("GPU {ordinal}: {cause}")),
-            }
+/// Whether `--gpu` admits a GPU of this architecture and name. Without the flag any will do.
+pub fn is_wanted(wanted: Option<&GpuName>, (arch, name): (Arch, &str)) -> bool {
+    wanted.is_none_or(|wanted| wanted.describes(arch, name))
+}
+
+/// What a visible GPU is, or why it cannot be used.
+pub fn describe(ordinal: usize, gpu: Result<(Arch, &str), &Error>) -> String {
+    match gpu {
+        Ok((arch, name)) => format!("GPU {ordinal} is {name}, {arch}"),
+        Err(cause) => format!("GPU {ordinal}: {cause}"),
+    }
+}
+
+/// The first wanted one of the `visible` GPUs, which come in order of their ordinals. `label` gives a GPU's
+/// architecture and name.
+pub fn first_wanted<T>(
+    wanted: Option<&GpuName>,
+    visible: impl IntoIterator<Item = Result<T>>,
+    label: impl Fn(&T) -> (Arch, &str),
+) -> Result<T> {
+    let (mut others, mut failure) = (Vec::new(), None);
+    for (ordinal, gpu) in visible.into_iter().enumerate() {
+        others.push(describe(ordinal, gpu.as_ref().map(&label)));
+        match gpu {
+            Ok(gpu) if is_wanted(wanted, label(&gpu)) => return Ok(gpu),
+            other => failure = failure.or(other.err()),
         }
-        Err(self.absence(&others))
     }
-
-    /// `others` says what each visible GPU is instead.
-    pub fn absence(&self, others: &[String]) -> Error {
-        let wanted = self.product.clone().unwrap_or_else(|| self.arch.to_string());
-        error!(Unavailable, "no visible GPU is {wanted} ({})", others.join("; "))
-    }
+    Err(failure.filter(|_| wanted.is_none() || others.len() == 1).unwrap_or_else(|| {
+        let wanted = wanted.map(|it| it.product.clone().unwrap_or_else(|| it.arch.to_string()));
+        error!(
+            Unavailable,
+            "no visible GPU is {} ({})",
+            wanted.as_deref().unwrap_or("usable"),
+            others.join("; ")
+        )
+    }))
 }
 
 fn words(name: &str) -> Vec<String> {

@@ -23,14 +23,14 @@ mod tuned;
 mod untimed;
 mod verify;
 
-use std::{env, ffi::OsString, io};
+use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use options::Options;
-use tracing::level_filters::LevelFilter;
 
 use crate::{
-    error::{Result, ensure, error},
+    error::{Result, ensure},
+    log::start_logging,
     tune::{GpuRig, is_worker, serve},
     workload::Grid,
 };
@@ -82,7 +82,7 @@ pub fn command_line(
     arguments: impl IntoIterator<Item = impl Into<OsString>>,
 ) -> u8 {
     if is_worker() {
-        start_logging();
+        start_logging(false);
         return exit_status(serve::<GpuRig>());
     }
     let mut line = match CommandLine::try_parse_from(arguments.into_iter().map(Into::into)) {
@@ -94,7 +94,7 @@ pub fn command_line(
         }
     };
     line.options.own_command = own_command.into_iter().map(Into::into).collect();
-    start_logging();
+    start_logging(false);
     exit_status(run(line))
 }
 
@@ -134,29 +134,6 @@ fn run(CommandLine { command, options, tune }: CommandLine) -> Result<()> {
             output::print(String::from_utf8_lossy(&script).trim_end())
         }
     }
-}
-
-/// The least severe level that reaches standard error.
-fn log_level() -> Result<LevelFilter> {
-    let asked = env::var("SDPA_TUNE_LOG").unwrap_or_default();
-    let level = if asked.is_empty() { Ok(LevelFilter::WARN) } else { asked.trim().parse() };
-    level.map_err(|_| {
-        error!(Invalid, "SDPA_TUNE_LOG is `{asked}`; use off, error, warn, info, debug or trace")
-    })
-}
-
-fn start_logging() {
-    let level = log_level().unwrap_or_else(|cause| {
-        output::note(cause);
-        LevelFilter::WARN
-    });
-    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).with_target(false);
-    // A program that calls us may have set up its own, which then stays.
-    let _ = if level > LevelFilter::WARN {
-        log.with_timer(tracing_subscriber::fmt::time::uptime()).try_init()
-    } else {
-        log.without_time().try_init()
-    };
 }
 
 #[cfg(test)]

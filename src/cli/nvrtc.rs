@@ -15,7 +15,8 @@ use crate::{
     cuda::{Compiler, Demand, Fit, Wheel},
     error::{Result, ensure, error},
     files,
-    tune::Toolchain,
+    plan::Launch,
+    tune::{Builder, Toolchain},
 };
 
 /// `python3 -m`, with no module from the working folder. Python stays in it, as pip's settings may have
@@ -26,6 +27,14 @@ const RUN_MODULE: &str = "import os, sys; \
 
 pub fn toolchain(compiler: Result<&'static Compiler>) -> Result<Toolchain<'static>> {
     Ok(Toolchain { compiler: compiler?, cache: cache() })
+}
+
+/// A builder that has compiled these kernels, under a progress bar.
+pub fn compile_all<'a>(toolchain: Toolchain<'a>, launches: &[&Launch]) -> Builder<'a> {
+    let (builder, progress) =
+        (Builder::new(toolchain), output::progress(launches.len()).with_message("compiling"));
+    builder.compile_all(launches, || progress.inc(1));
+    builder
 }
 
 pub fn cache() -> &'static Cache {

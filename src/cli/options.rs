@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::PathBuf};
 
 use clap::Args;
 
-use super::gpu::{Gpu, GpuName};
+use super::gpu::{Gpu, GpuName, first_wanted};
 use crate::{
     arch::{Arch, Target},
     bundle::Bundle,
@@ -40,7 +40,9 @@ pub struct Options {
 
 impl Options {
     pub fn device(&self) -> Result<Device> {
-        self.gpu.as_ref().map_or_else(|| Device::open(0), GpuName::find)
+        // Where there is none, opening the first says why.
+        let visible = (0..Device::count().unwrap_or(0).max(1)).map(Device::open);
+        first_wanted(self.gpu.as_ref(), visible, |device| (device.target().arch, device.name()))
     }
 
     /// The architecture that `--gpu` names, or else those of the GPUs that are here.

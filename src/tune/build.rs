@@ -1,8 +1,9 @@
 //! Compiles many programs, and each distinct kernel of theirs once.
 
 use std::{
-    collections::HashMap,
-    sync::{Arc, OnceLock},
+    collections::{HashMap, HashSet},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    time::{Duration, Instant},
 };
 
 use rayon::prelude::*;
@@ -30,7 +31,7 @@ pub struct Built {
 }
 
 impl Built {
-    pub(super) fn new(program: &Arc<Program>, cubin: impl Fn(&Launch) -> Result<Arc<Cubin>>) -> Result<Self> {
+    fn new(program: &Arc<Program>, cubin: impl Fn(&Launch) -> Result<Arc<Cubin>>) -> Result<Self> {
         let cubins = program.launches().map(|launch| Ok((launch.kernel.clone(), cubin(launch)?)));
         Ok(Self { program: program.clone(), cubins: cubins.collect::<Result<_>>()? })
     }
@@ -70,41 +71,75 @@ impl Built {
     }
 }
 
-/// The kernels of some programs, compiled in the order that the programs came in.
+/// The first launch of each kernel of these programs, in order.
+pub fn distinct_launches<'a>(programs: impl IntoIterator<Item = &'a Program>) -> Vec<&'a Launch> {
+    let mut kernels = HashSet::new();
+    programs.into_iter().flat_map(Program::launches).filter(|launch| kernels.insert(&launch.kernel)).collect()
+}
+
+type Cell = Arc<OnceLock<Result<Arc<Cubin>>>>;
+
+/// Threads may share one, and none then compiles a kernel that another has started on.
 pub struct Builder<'a> {
     toolchain: Toolchain<'a>,
-    queue: Vec<&'a Launch>,
-    cubins: HashMap<&'a Kernel, OnceLock<Result<Arc<Cubin>>>>,
+    /// Every kernel that some thread has started on.
+    cells: Mutex<HashMap<Kernel, Cell>>,
+    /// How long the slower of the latest kernels took.
+    pace: Mutex<Duration>,
+}
+
+/// The guarded values here are whole at every moment, so a panic elsewhere spoils none.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(toolchain: Toolchain<'a>, programs: impl IntoIterator<Item = &'a Program>) -> Self {
-        let mut cubins = HashMap::new();
-        let launches = programs.into_iter().flat_map(Program::launches);
-        let queue =
-            launches.filter(|launch| cubins.insert(&launch.kernel, OnceLock::new()).is_none()).collect();
-        Self { toolchain, queue, cubins }
+    pub fn new(toolchain: Toolchain<'a>) -> Self {
+        Self { toolchain, cells: Mutex::default(), pace: Mutex::default() }
     }
 
-    pub fn kernel_count(&self) -> usize {
-        self.queue.len()
-    }
-
-    /// Works through the queue on all cores, telling `advance` of each kernel.
-    pub fn compile_all(&self, advance: impl Fn() + Sync) {
-        self.queue.par_iter().with_max_len(1).for_each(|launch| {
-            self.cubin(launch);
+    /// Compiles these on all cores, telling `advance` of each.
+    pub fn compile_all(&self, launches: &[&Launch], advance: impl Fn() + Sync) {
+        launches.par_iter().with_max_len(1).for_each(|launch| {
+            self.compile_ahead(launch, None);
             advance();
         });
     }
 
-    /// One of the programs. This waits for kernels that are under way, and compiles any that are not.
-    pub fn build(&self, program: &Arc<Program>) -> Result<Built> {
-        Built::new(program, |launch| self.cubin(launch).clone())
+    /// Compiles the kernel, unless another thread has started on it or it would be ready too late.
+    pub fn compile_ahead(&self, launch: &Launch, needed_by: Option<Instant>) {
+        let is_started = lock(&self.cells).contains_key(&launch.kernel);
+        if !is_started && needed_by.is_none_or(|moment| self.could_compile_by(moment)) {
+            // Whoever needs the kernel gets the error.
+            let _ = self.cubin(launch);
+        }
     }
 
-    fn cubin(&self, launch: &Launch) -> &Result<Arc<Cubin>> {
-        let Toolchain { compiler, cache } = self.toolchain;
-        self.cubins[&launch.kernel].get_or_init(|| cache.cubin(compiler, launch).map(Arc::new))
+    /// NVRTC cannot be interrupted, so this is asked beforehand.
+    pub fn could_compile_by(&self, moment: Instant) -> bool {
+        Instant::now() + *lock(&self.pace) < moment
+    }
+
+    /// Whether [`build`](Self::build) would return at once.
+    pub fn is_ready(&self, program: &Program) -> bool {
+        let cells = lock(&self.cells);
+        program.launches().all(|launch| cells.get(&launch.kernel).is_some_and(|cell| cell.get().is_some()))
+    }
+
+    /// Waits for kernels that are under way, and compiles any that are not.
+    pub fn build(&self, program: &Arc<Program>) -> Result<Built> {
+        Built::new(program, |launch| self.cubin(launch))
+    }
+
+    fn cubin(&self, launch: &Launch) -> Result<Arc<Cubin>> {
+        let cell = lock(&self.cells).entry(launch.kernel.clone()).or_default().clone();
+        let compile = || {
+            let (Toolchain { compiler, cache }, start) = (self.toolchain, Instant::now());
+            let cubin = cache.cubin(compiler, launch).map(Arc::new);
+            let mut pace = lock(&self.pace);
+            *pace = start.elapsed().max(pace.mul_f64(0.9));
+            cubin
+        };
+        cell.get_or_init(compile).clone()
     }
 }

@@ -11,9 +11,8 @@ use std::{
 };
 
 use super::{
-    build::Built,
+    build::{Builder, Built},
     channel::Request,
-    forge::Forge,
     job::Job,
     outcome::{Candidate, Cause, Outcome, Rejection},
     race::{self, ROUND_US, Rules, Track},
@@ -41,7 +40,7 @@ pub struct Venue<'a> {
 
 pub struct Contest<'a> {
     venue: Venue<'a>,
-    forge: &'a Forge<'a>,
+    builder: &'a Builder<'a>,
     slot: Option<Slot>,
     candidates: Vec<Candidate>,
     /// The candidates that are still to be checked, by index and in order.
@@ -62,7 +61,7 @@ struct Entrant {
 }
 
 impl<'a> Contest<'a> {
-    pub fn new(venue: Venue<'a>, forge: &'a Forge<'a>, slot: Option<Slot>) -> Result<Self, Setback> {
+    pub fn new(venue: Venue<'a>, builder: &'a Builder<'a>, slot: Option<Slot>) -> Result<Self, Setback> {
         let (job, target) = (venue.job.1, venue.worker.facts().target());
         let (problem, mut candidates, mut waiting) = (job.problem()?, Vec::new(), Vec::new());
         for (index, config) in job.configs(&target)?.into_iter().enumerate() {
@@ -74,7 +73,7 @@ impl<'a> Contest<'a> {
         let (entrants, returning) = (Vec::new(), Vec::new());
         Ok(Self {
             venue,
-            forge,
+            builder,
             slot,
             candidates,
             waiting,
@@ -129,7 +128,7 @@ impl<'a> Contest<'a> {
             });
             // A job with no sound starter goes on until it has an entrant.
             let has_entrant = !(self.entrants.is_empty() && self.returning.is_empty());
-            let place = match self.waiting.iter().position(|(_, program)| self.forge.is_ready(program)) {
+            let place = match self.waiting.iter().position(|(_, program)| self.builder.is_ready(program)) {
                 // The first entrant sets the length of everyone's graphs.
                 _ if first == 0 || is_closed && is_starter => 0,
                 _ if is_closed && has_entrant => return None,
@@ -165,11 +164,11 @@ impl<'a> Contest<'a> {
     }
 
     fn build(&self, program: &Arc<Program>) -> Result<Result<Built, Rejection>, Setback> {
-        let is_too_late = |end| !self.forge.is_ready(program) && !self.forge.could_compile_by(end);
+        let is_too_late = |end| !self.builder.is_ready(program) && !self.builder.could_compile_by(end);
         if self.venue.worker.deadline.is_some_and(is_too_late) {
             return Err(Setback::OutOfTime);
         }
-        Ok(self.forge.build(program).map_err(Rejection::from))
+        Ok(self.builder.build(program).map_err(Rejection::from))
     }
 
     fn given_up(&self, index: usize) -> Option<Rejection> {

@@ -8,7 +8,6 @@ mod bench;
 mod build;
 mod channel;
 mod contest;
-mod forge;
 mod inspect;
 mod job;
 mod neighbours;
@@ -23,7 +22,7 @@ mod watch;
 mod worker;
 
 pub use bench::GpuRig;
-pub use build::{Builder, Built, Toolchain};
+pub use build::{Builder, Built, Toolchain, distinct_launches};
 pub use channel::GpuFacts;
 pub use inspect::SOURCE as INSPECTOR_SOURCE;
 pub use job::Job;

@@ -5,7 +5,7 @@ use std::{
     sync::{Condvar, Mutex, PoisonError},
 };
 
-use super::forge::lock;
+use super::build::lock;
 
 pub struct Queue {
     state: Mutex<State>,

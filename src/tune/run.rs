@@ -12,9 +12,8 @@ use std::{
 };
 
 use super::{
-    build::Toolchain,
+    build::{Builder, Toolchain, lock},
     contest::{Contest, Venue},
-    forge::{Forge, lock},
     inspect,
     job::Job,
     neighbours::Neighbours,
@@ -57,7 +56,7 @@ pub fn run(
         target,
         limits,
         schedule: limits.budget.map(|budget| Schedule::new(budget, Instant::now(), jobs.len(), gpus)),
-        forge: Forge::new(toolchain),
+        builder: Builder::new(toolchain),
         inspector: &inspector.bytes,
         neighbours: Mutex::default(),
         is_over: AtomicBool::new(false),
@@ -99,7 +98,7 @@ struct Run<'a> {
     target: Target,
     limits: Limits,
     schedule: Option<Schedule>,
-    forge: Forge<'a>,
+    builder: Builder<'a>,
     inspector: &'a [u8],
     neighbours: Mutex<Neighbours>,
     is_over: AtomicBool,
@@ -137,7 +136,7 @@ impl Run<'_> {
         // On Linux this is the thread's alone. Without it the search is only slower.
         let _ = rustix::process::nice(COMPILING_NICENESS);
         for (launch, needed_by) in kernels.take_while(|_| !self.is_over.load(Ordering::Relaxed)) {
-            self.forge.compile_ahead(&launch, needed_by);
+            self.builder.compile_ahead(&launch, needed_by);
         }
     }
 
@@ -187,7 +186,7 @@ impl Run<'_> {
             time_limit: self.limits.candidate.unwrap_or_else(|| job.time_limit()),
         };
         let outcome =
-            Contest::new(venue, &self.forge, self.schedule.map(|schedule| schedule.slot(index)))?.run()?;
+            Contest::new(venue, &self.builder, self.schedule.map(|schedule| schedule.slot(index)))?.run()?;
         if let Some(&(winner, _)) = outcome.finalists().first() {
             lock(&self.neighbours).add(&problem, winner.clone(), &self.target);
         }

@@ -9,13 +9,13 @@ use std::{
 use crate::{
     arch::{Arch, Target},
     bundle::{Bundle, MAX_BYTES, PackedShape},
-    cli::output,
+    cli::{nvrtc, output},
     db::{Choice, Database, Dispatcher, Record, Source},
     error::{Result, error},
     files,
     kernels::Config,
     problem::Problem,
-    tune::{Builder, Toolchain},
+    tune::{Toolchain, distinct_launches},
 };
 
 /// The GPU to pick configs for, with its name if that is known.
@@ -123,8 +123,7 @@ impl<'a> Packer<'a> {
     }
 
     fn add_forwards(&mut self) -> Result<()> {
-        let mut added: HashSet<_> =
-            self.shapes.iter().map(|shape| (shape.arch, shape.call.clone())).collect();
+        let mut added: HashSet<_> = self.shapes.iter().map(call_of).collect();
         for (name, problem, destination) in std::mem::take(&mut self.forwards) {
             if added.insert((destination.target.arch, problem.to_string())) {
                 self.add_problem(&name, &problem, &destination)?;
@@ -144,17 +143,6 @@ impl<'a> Packer<'a> {
         let kept: Vec<_> = earlier.shapes().iter().filter(|shape| !replaced.contains(&key(shape))).collect();
         kept.iter().try_for_each(|shape| self.add_shape(shape))?;
 
-        let mut configs = HashMap::<_, Vec<_>>::new();
-        for shape in self.all_shapes() {
-            configs.entry((shape.arch, shape.call.clone())).or_default().extend(shape.config());
-        }
-        // Dispatch puts the record of a shape first, as on another kind of GPU than the one just tuned.
-        let lacks_kernels = |record: &Record| {
-            record.checked().is_ok_and(|(problem, config)| {
-                let packed = configs.get(&(record.measured_on.arch, problem.to_string()));
-                packed.map_or(earlier.shapes().is_empty(), |packed| !packed.contains(&config))
-            })
-        };
         let shipped = Database::shipped()?;
         for record in earlier.database().records() {
             // A shipped record gives way to what the user measured with these kernels.
@@ -162,7 +150,7 @@ impl<'a> Packer<'a> {
             if self.records.rival_of(record).or(self.bundle.database().rival_of(record)).is_none_or(gives_way)
             {
                 self.records.insert(record.clone());
-                if lacks_kernels(record) {
+                if earlier.shapes().is_empty() {
                     self.add_record(record);
                 }
             }
@@ -209,35 +197,20 @@ impl<'a> Packer<'a> {
         self.add_forwards()?;
         let mut bundle = self.bundle;
         self.records.records().for_each(|record| bundle.database_mut().insert(record.clone()));
-        // A shape stays beside its replacement while it is the winner of another kind of GPU.
-        let won = |record: &Record| {
-            let (problem, config) = record.checked().ok()?;
-            Some((record.measured_on.arch, problem.to_string(), config))
-        };
-        let served = |shape: &PackedShape| Some((shape.arch, shape.call.clone(), shape.config().ok()?));
-        let mut winners: HashSet<_> = bundle.database().records().filter_map(won).collect();
-        for replacement in self.shapes.iter().filter_map(served) {
-            winners.remove(&replacement);
-        }
-        let added: HashSet<_> = self.shapes.iter().map(key).collect();
-        let is_winner = |shape: &PackedShape| served(shape).is_some_and(|it| winners.contains(&it));
-        bundle.shapes_mut().retain(|shape| !added.contains(&key(shape)) || is_winner(shape));
+        let replaced: HashSet<_> = self.shapes.iter().map(key).collect();
+        bundle.shapes_mut().retain(|shape| !replaced.contains(&key(shape)));
         bundle.shapes_mut().extend(self.shapes);
+        add_winners(&mut bundle);
 
-        let (mut lacking, mut kernels) = (Vec::new(), HashSet::new());
+        let mut programs = Vec::new();
         for shape in bundle.shapes() {
-            for program in shape.programs().map_err(|cause| cause.about(&shape.name))? {
-                let new =
-                    program.launches().filter(|it| kernels.insert(it.kernel.clone()) && !bundle.has(it));
-                if new.count() > 0 {
-                    lacking.push((shape.name.clone(), Arc::new(program)));
-                }
-            }
+            let own = shape.programs().map_err(|cause| cause.about(&shape.name))?;
+            let lacking =
+                own.into_iter().filter(|program| !program.launches().all(|launch| bundle.has(launch)));
+            programs.extend(lacking.map(|program| (shape.name.clone(), Arc::new(program))));
         }
-        let builder = Builder::new(toolchain, lacking.iter().map(|(_, program)| &**program));
-        let progress = output::progress(builder.kernel_count()).with_message("compiling");
-        builder.compile_all(|| progress.inc(1));
-        for (name, program) in &lacking {
+        let builder = nvrtc::compile_all(toolchain, &distinct_launches(programs.iter().map(|(_, it)| &**it)));
+        for (name, program) in &programs {
             let built = builder.build(program).map_err(|cause| cause.about(name))?;
             for launch in program.launches() {
                 bundle.add(launch, &built.cubin(launch).bytes, toolchain.compiler.version())?;
@@ -247,7 +220,28 @@ impl<'a> Packer<'a> {
     }
 }
 
+/// Dispatch puts the record of a call before any config that was packed for it. So the winner of each kind of
+/// GPU needs a shape, also where that of another kind has just replaced it.
+fn add_winners(bundle: &mut Bundle) {
+    let mut configs = HashMap::<_, Vec<_>>::new();
+    for shape in bundle.shapes() {
+        configs.entry(call_of(shape)).or_default().extend(shape.config());
+    }
+    let lacking = |record: &Record| {
+        let (problem, config) = record.checked().ok()?;
+        let shape = PackedShape::new(&record.workload, record.measured_on.arch, &problem, &config);
+        (!configs.get(&call_of(&shape))?.contains(&config)).then_some(shape)
+    };
+    let winners: Vec<_> = bundle.database().records().filter_map(lacking).collect();
+    bundle.shapes_mut().extend(winners);
+}
+
+/// As this release spells it, whichever packed the shape.
+fn call_of(shape: &PackedShape) -> (Arch, String) {
+    (shape.arch, shape.problem().map_or_else(|_| shape.call.clone(), |problem| problem.to_string()))
+}
+
 /// With the name, as shapes that differ in what their mask holds have one call.
-fn key(shape: &PackedShape) -> (Arch, String, String) {
-    (shape.arch, shape.call.clone(), shape.name.clone())
+fn key(shape: &PackedShape) -> ((Arch, String), String) {
+    (call_of(shape), shape.name.clone())
 }
