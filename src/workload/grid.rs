@@ -98,6 +98,12 @@ macro_rules! declare_grid {
                 $switch: Vec<bool>,
             )*
 
+            /// Some weights are dropped
+            #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
+            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
+            #[serde(deserialize_with = "values")]
+            dropout: Vec<bool>,
+
             /// The gradients of Q, K and V, in place of the output
             #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
             #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
@@ -117,7 +123,7 @@ macro_rules! declare_grid {
 
         impl Grid {
             fn times_switches(&self, product: Product) -> Result<Product> {
-                Ok(product$(.times(&self.$switch, |it, $switch| Outline { $switch, ..it })?)*)
+                Ok(product)$(.and_then(|it| it.times(&self.$switch, |it, $switch| Outline { $switch, ..it })))*
             }
         }
     };
@@ -182,14 +188,15 @@ impl Grid {
         // A field that has a default sets it too, for a later step to replace.
         let product = Product(vec![Outline::new(DType::Bf16, [0; 4])])
             .times(&self.backward, |it, backward| Outline { backward, ..it })?
-            .times(&self.deterministic, |it, asked| Outline { deterministic: asked && it.backward, ..it })?;
-        let product = self
-            .times_switches(product)?
+            .times(&self.deterministic, |it, asked| Outline { deterministic: asked && it.backward, ..it })?
+            .times(&self.dropout, |it, dropout| Outline { dropout, ..it })?
             .times(&self.dtype, |it, dtype| Outline { dtype, kv_dtype: dtype, ..it })?
             .times(&self.kv_dtype, |it, kv_dtype| Outline { kv_dtype, ..it })?
             .times(&self.head_dim, |it, head_dim| Outline { head_dim, head_dim_v: head_dim, ..it })?
             .times(&self.head_dim_v, |it, head_dim_v| Outline { head_dim_v, ..it })?
-            .times(&masks, |it, mask| Outline { mask, ..it })?
+            .times(&masks, |it, mask| Outline { mask, ..it })?;
+        let product = self
+            .times_switches(product)?
             .times(&self.causal, |it, Causality(causal)| Outline { causal, ..it })?
             .times(&self.len_q, |it, len_q| Outline { len_q, len_k: len_q, ..it })?
             .times(&self.len_k, |it, len_k| Outline { len_k, ..it })?

@@ -8,6 +8,8 @@ use crate::{
     problem::{Causal, DType, Operand, Options, Problem, ProblemBuilder, Rules},
 };
 
+/// The rate of a call with `dropout`. It has no bearing on speed.
+const DROPOUT: f32 = 0.1;
 /// Backward makes five products where forward makes two.
 const BACKWARD_FLOPS: f64 = 2.5;
 
@@ -25,13 +27,14 @@ macro_rules! declare_outline {
             pub backward: bool,
             /// Only with `backward`, as forward always is.
             pub deterministic: bool,
-            $(pub $switch: bool,)*
+            pub dropout: bool,
             pub dtype: DType,
             pub kv_dtype: DType,
             pub head_dim: u32,
             pub head_dim_v: u32,
             pub mask: Mask,
             pub causal: Option<Causal>,
+            $(pub $switch: bool,)*
             pub len_q: u32,
             pub len_k: u32,
             pub batch: u32,
@@ -45,6 +48,7 @@ macro_rules! declare_outline {
                 Self {
                     backward: false,
                     deterministic: false,
+                    dropout: false,
                     $($switch: false,)*
                     dtype,
                     kv_dtype: dtype,
@@ -82,6 +86,7 @@ impl Outline {
         Self {
             backward: options.backward,
             deterministic: options.deterministic,
+            dropout: problem.dropout() > 0.0,
             kv_dtype: k.dtype,
             head_dim_v: problem.head_dim_v(),
             mask: Mask { tensor, window: rules.window, key_lengths: rules.key_lengths },
@@ -118,6 +123,7 @@ impl Outline {
         builder = self.switches().fold(builder, |builder, switch| (switch.set)(builder)).with(|it| {
             (it.backward, it.deterministic, it.causal) = (self.backward, self.deterministic, self.causal);
             it.kv_dtype = (self.kv_dtype != self.dtype).then_some(self.kv_dtype);
+            it.dropout = if self.dropout { DROPOUT } else { 0.0 }.into();
             self.mask.set_rules(it);
         });
         if let Some((tensor, shape)) = self.mask.tensor.zip(self.mask_shape()) {
@@ -154,11 +160,12 @@ impl Outline {
         forwards * per_score * scores as f64 * f64::from(self.batch) * f64::from(self.heads)
     }
 
-    /// Its causality, its mask and the switches that are on, a word each.
+    /// Its causality, the switches that are on, its mask and dropout, a word each.
     pub fn traits(&self) -> impl Iterator<Item = String> {
         let causal = Causality(self.causal).label().map(str::to_owned);
         let mask = (!self.mask.is_none()).then(|| self.mask.to_string());
-        causal.into_iter().chain(mask).chain(self.switches().map(|switch| switch.name.replace('_', "-")))
+        let switches = self.switches().map(|switch| switch.name.replace('_', "-"));
+        causal.into_iter().chain(switches).chain(mask).chain(self.dropout.then(|| "dropout".to_owned()))
     }
 }
 

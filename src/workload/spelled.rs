@@ -36,9 +36,11 @@ macro_rules! declare_spelled {
             kv_dtype: Option<DType>,
             #[serde(skip_serializing_if = "Causality::is_none")]
             causal: Causality,
+            $(#[serde(skip_serializing_if = "std::ops::Not::not")] $switch: bool,)*
             #[serde(skip_serializing_if = "Mask::is_none", with = "as_text")]
             mask: Mask,
-            $(#[serde(skip_serializing_if = "std::ops::Not::not")] $switch: bool,)*
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            dropout: bool,
             #[serde(skip_serializing_if = "std::ops::Not::not")]
             backward: bool,
             #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -94,6 +96,7 @@ impl TryFrom<Spelled> for Workload {
             heads_kv: spelled.heads_kv.unwrap_or(heads),
             mask: spelled.mask,
             causal: spelled.causal.0,
+            dropout: spelled.dropout,
             backward: spelled.backward,
             deterministic: spelled.backward && spelled.deterministic,
             ..Outline::new(dtype, [batch, heads, len_q, head_dim])
@@ -122,6 +125,7 @@ impl From<Workload> for Spelled {
             kv_dtype: (kv_dtype != dtype).then_some(kv_dtype),
             causal: Causality(outline.causal),
             mask,
+            dropout: outline.dropout,
             backward,
             deterministic: outline.deterministic,
             ..Self::of_switches(&outline)

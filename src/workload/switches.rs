@@ -1,4 +1,4 @@
-//! The options that are simply on or off in a suite and on the command line.
+//! The options of the scores that are simply on or off in a suite and on the command line.
 
 /// Hands the list to `$declare`. A row is the key's help, its name, how it changes a call, and how a call shows
 /// that it is on. The numbers in it have no bearing on speed.
@@ -7,8 +7,6 @@ macro_rules! switches {
         $declare! {
             /// Scores pass through tanh
             softcap: |call| call.softcap(30.0), |options| options.softcap.is_some();
-            /// Some weights are dropped
-            dropout: |call| call.dropout(0.1), |options| *options.dropout > 0.0;
         }
     };
 }

@@ -87,7 +87,7 @@ pub fn lookup_lands_near_tuning(_: Target) {
         let choice = dispatcher.lookup(&shape.problem().unwrap(), None).unwrap();
         let configs = [choice.config.to_string(), tuned.winner(index).to_owned()];
         // Afresh and side by side, as a winner's own time has had luck on its side.
-        write_suite("one.toml", &[shape.clone()]);
+        write_suite("one.toml", std::slice::from_ref(shape));
         let mut command = sandbox.command("--suite one.toml");
         let race = finish(command.args(configs.iter().flat_map(|config| ["--config", config]))).succeeded();
         let [ours, best] = configs.each_ref().map(|it| race.candidate(0, it)["final_us"].as_f64().unwrap());
