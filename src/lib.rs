@@ -30,6 +30,8 @@
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 mod arch;
+#[doc(hidden)]
+pub mod bindings;
 mod bundle;
 mod cache;
 #[cfg(feature = "cli")]
@@ -66,9 +68,6 @@ pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use log::start_logging;
 pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder, Weights};
-/// For our own Python package. It may change in any release.
-#[doc(hidden)]
-pub use runtime::device_obstacle;
 pub use runtime::{
     Element, MaskScan, OnMiss, Plan, PreparedMask, RawTensors, Runtime, RuntimeBuilder, Tensors,
 };

@@ -21,56 +21,45 @@ struct Access {
 #[pyclass(frozen, module = "sdpa_tune._native")]
 pub struct Launcher {
     access: Access,
-    results: [Option<Allocation>; 4],
-    /// Takes what `Plan::run` does. Without it the results are only allocated.
-    run: Option<Py<PyAny>>,
-    /// Where each operand is among the results and the inputs that follow them.
-    places: [Option<usize>; 15],
+    results: Vec<Allocation>,
+    /// Takes what `Plan::run` does.
+    run: Py<PyAny>,
+    /// Where each of the plan's operands is, among the results and the inputs that follow them.
+    places: Vec<usize>,
     workspace: Option<Allocation>,
-    /// The place and size of a prepared mask's summary, if the plan reads it.
-    summary: Option<(usize, usize)>,
 }
 
 #[pymethods]
 impl Launcher {
     #[new]
-    #[pyo3(signature = (access, results, *, run = None, places = [None; 15], workspace = None, summary = None))]
     fn new(
         access: Access,
-        results: [Option<Allocation>; 4],
-        run: Option<Py<PyAny>>,
-        places: [Option<usize>; 15],
+        results: Vec<Allocation>,
+        run: Py<PyAny>,
+        places: Vec<usize>,
         workspace: Option<Allocation>,
-        summary: Option<(usize, usize)>,
     ) -> Self {
-        Self { access, results, run, places, workspace, summary }
+        Self { access, results, run, places, workspace }
     }
 
     fn __call__<'py>(&self, inputs: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyTuple>> {
         let (python, access) = (inputs.py(), &self.access);
         let is_current = access.current_device.bind(python).call0()?.extract::<i64>()? == access.device;
         let empty = if is_current { &access.empty_if_current } else { &access.empty }.bind(python);
-        let allocate =
-            |it: &Option<Allocation>| it.as_ref().map(|it| empty.call1(it.bind(python))).transpose();
-        let [first, second, third, fourth] = &self.results;
-        let results = [allocate(first)?, allocate(second)?, allocate(third)?, allocate(fourth)?];
-        let Some(run) = &self.run else { return PyTuple::new(python, results) };
-
-        let start = |tensor: Option<&Bound<'py, PyAny>>| tensor.map_or(Ok(0), data_ptr);
-        let start_at = |place: usize| match results.get(place) {
-            Some(result) => start(result.as_ref()),
-            None => start(Some(&inputs.get_item(place - results.len())?).filter(|it| !it.is_none())),
-        };
-        let mut addresses = [0; 15];
-        for (address, place) in addresses.iter_mut().zip(self.places) {
-            *address = place.map_or(Ok(0), start_at)?;
+        let allocate = |it: &Allocation| empty.call1(it.bind(python));
+        let results = self.results.iter().map(allocate).collect::<PyResult<Vec<_>>>()?;
+        let mut addresses = Vec::with_capacity(self.places.len());
+        for &place in &self.places {
+            addresses.push(match results.get(place) {
+                Some(result) => data_ptr(result)?,
+                None => data_ptr(&inputs.get_item(place - results.len())?)?,
+            });
         }
-        let summary =
-            self.summary.map_or(Ok((0, 0)), |(place, bytes)| start_at(place).map(|at| (at, bytes)))?;
         // PyTorch's allocator hands this out again only to later work on the same stream.
-        let workspace = allocate(&self.workspace)?;
+        let workspace = self.workspace.as_ref().map(allocate).transpose()?;
         let stream = access.current_stream.call1(python, (access.device,))?;
-        run.call1(python, (stream, PyTuple::new(python, addresses)?, start(workspace.as_ref())?, summary))?;
+        let scratch = workspace.as_ref().map_or(Ok(0), data_ptr)?;
+        self.run.call1(python, (stream, PyTuple::new(python, addresses)?, scratch))?;
         PyTuple::new(python, results)
     }
 }

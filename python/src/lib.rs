@@ -1,14 +1,15 @@
-//! `sdpa_tune._native`: the public Rust API, on addresses. `_native.pyi` has its types.
+//! `sdpa_tune._native`: the Rust API, on addresses. `_native.pyi` has its types.
 
 mod launcher;
-mod problem;
+mod runs;
+mod table;
 mod tensors;
 
-use std::ffi::{OsString, c_void};
+use std::{ffi::OsString, path::PathBuf};
 
-use problem::Problem;
 use pyo3::{import_exception, prelude::*};
-use sdpa_tune::{ErrorKind, RawTensors};
+use runs::{Plan, Runs, Scans};
+use sdpa_tune::{ErrorKind, bindings};
 
 import_exception!(sdpa_tune._errors, Error);
 import_exception!(sdpa_tune._errors, InvalidInputError);
@@ -36,75 +37,39 @@ impl Runtime {
         python.detach(|| sdpa_tune::Runtime::new(device)).map(Self).map_err(exception)
     }
 
-    fn plan(&self, python: Python<'_>, problem: &Problem, family: Option<&str>) -> PyResult<Plan> {
+    fn plan(&self, python: Python<'_>, runs: Py<Runs>, family: Option<&str>) -> PyResult<Plan> {
+        let problem = runs.get().0.problem();
         let plan = python.detach(|| match family {
-            Some(family) => self.0.plan_with_family(&problem.inner, family),
-            None => self.0.plan(&problem.inner),
+            Some(family) => self.0.plan_with_family(problem, family),
+            None => self.0.plan(problem),
         });
-        Ok(Plan { inner: plan.map_err(exception)?, backward: problem.backward })
+        Ok(Plan { plan: plan.map_err(exception)?, runs })
     }
 
-    fn plan_mask_scan(&self, python: Python<'_>, problem: &Problem) -> PyResult<MaskScan> {
-        python.detach(|| self.0.plan_mask_scan(&problem.inner)).map(MaskScan).map_err(exception)
-    }
-}
-
-#[pyclass(frozen, module = "sdpa_tune._native")]
-struct Plan {
-    inner: sdpa_tune::Plan,
-    backward: bool,
-}
-
-#[pymethods]
-impl Plan {
-    #[getter]
-    fn workspace_bytes(&self) -> usize {
-        self.inner.workspace_bytes()
-    }
-
-    /// `addresses` are in the order of `_problem.py`, with 0 for none. `summary` is the address and the
-    /// size of a prepared mask's.
-    fn run(
+    fn plan_scans(
         &self,
         python: Python<'_>,
-        stream: usize,
-        addresses: [u64; 15],
-        workspace: u64,
-        summary: (u64, usize),
-    ) -> PyResult<()> {
-        let [q, k, v, out, mask, weights, rest @ ..] = addresses;
-        let [out_grad, q_grad, k_grad, v_grad, mask_grad, stats, lse, key_lengths, seed] = rest;
-        let tensors = if self.backward {
-            let tensors = RawTensors::backward([q, k, v], out, stats, out_grad).grads(q_grad, k_grad, v_grad);
-            tensors.mask_grad(mask_grad).weights_grad(weights).lse_grad(lse)
-        } else {
-            RawTensors::new(q, k, v, out).stats(stats).weights(weights).lse(lse)
-        };
-        let tensors = tensors
-            .mask(mask)
-            .mask_summary(summary.0, summary.1)
-            .key_lengths(key_lengths)
-            .seed(seed)
-            .workspace(workspace, self.inner.workspace_bytes());
-        // SAFETY: this module is private to the package, which takes the problem and the addresses
-        // from the same live tensors. Detached, because a launch blocks while the queue is full.
-        python.detach(|| unsafe { self.inner.run_raw(stream as *mut c_void, &tensors) }).map_err(exception)
+        dtype: &str,
+        shape: Vec<usize>,
+        strides: Vec<usize>,
+    ) -> PyResult<Scans> {
+        let mask = bindings::View { shape, strides, address: 0 };
+        python.detach(|| bindings::Scans::new(&self.0, dtype.parse()?, &mask)).map(Scans).map_err(exception)
     }
 }
 
 #[pyclass(frozen, module = "sdpa_tune._native")]
-struct MaskScan(sdpa_tune::MaskScan);
+struct Recorder(bindings::Recorder);
 
 #[pymethods]
-impl MaskScan {
-    #[getter]
-    fn summary_bytes(&self) -> usize {
-        self.0.summary_bytes()
+impl Recorder {
+    #[new]
+    fn new(python: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        python.detach(|| bindings::Recorder::new(&path)).map(Self).map_err(exception)
     }
 
-    fn run(&self, python: Python<'_>, stream: usize, mask: u64, summary: u64) -> PyResult<()> {
-        // SAFETY: as for `Plan::run`.
-        python.detach(|| unsafe { self.0.run_raw(stream as *mut c_void, mask, summary) }).map_err(exception)
+    fn add(&self, python: Python<'_>, runtime: &Runtime, runs: &Runs, pattern: Option<&str>) -> PyResult<()> {
+        python.detach(|| self.0.add(&runtime.0, runs.0.problem(), pattern)).map_err(exception)
     }
 }
 
@@ -117,7 +82,13 @@ fn command_line(python: Python<'_>, own_command: Vec<OsString>, arguments: Vec<O
 /// Why no kernel of ours can run on that GPU, as a phrase that completes "a tensor is".
 #[pyfunction]
 fn device_obstacle(python: Python<'_>, ordinal: usize) -> Option<String> {
-    python.detach(|| sdpa_tune::device_obstacle(ordinal))
+    python.detach(|| bindings::device_obstacle(ordinal))
+}
+
+/// Whether the kernels of a call with so many query rows in all, and keys, scan a boolean mask.
+#[pyfunction]
+fn is_worth_scanning(rows: u64, keys: u64) -> bool {
+    bindings::is_worth_scanning(rows, keys)
 }
 
 #[pymodule]
@@ -125,10 +96,13 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_function(wrap_pyfunction!(device_obstacle, module)?)?;
+    module.add_function(wrap_pyfunction!(is_worth_scanning, module)?)?;
+    module.add_function(wrap_pyfunction!(table::operands, module)?)?;
     module.add_function(wrap_pyfunction!(tensors::first_match, module)?)?;
     module.add_class::<launcher::Launcher>()?;
-    module.add_class::<Problem>()?;
+    module.add_class::<Recorder>()?;
+    module.add_class::<Runs>()?;
     module.add_class::<Runtime>()?;
-    module.add_class::<MaskScan>()?;
+    module.add_class::<Scans>()?;
     module.add_class::<Plan>()
 }

@@ -16,7 +16,7 @@ pub fn first_match<'py>(
     tensors: &Bound<'py, PyTuple>,
     low_bits: u64,
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
-    let (mut places, mut given) = (0_u32, Vec::with_capacity(tensors.len()));
+    let (mut places, mut given) = (0_u64, Vec::with_capacity(tensors.len()));
     for (place, tensor) in tensors.iter().enumerate().filter(|(_, tensor)| !tensor.is_none()) {
         // PyTorch's guard asks for its sizes, and lets the C++ exception end the process.
         let is_nested = tensor.getattr(intern!(tensors.py(), "is_nested"));
@@ -28,7 +28,7 @@ pub fn first_match<'py>(
     }
     let given = PyTuple::new(tensors.py(), given)?;
     for candidate in candidates {
-        let (wanted, accepts, value): (u32, Bound<'py, PyAny>, Bound<'py, PyAny>) = candidate.extract()?;
+        let (wanted, accepts, value): (u64, Bound<'py, PyAny>, Bound<'py, PyAny>) = candidate.extract()?;
         if wanted == places && accepts.call1(&given)?.is_truthy()? {
             let mut bits = 0;
             for tensor in &given {

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import pytest
+import tomllib
 import torch
 
 pytest.register_assert_rewrite("support")
 
 import simulator  # noqa: E402
-from sdpa_tune._problem import Description  # noqa: E402
+from sdpa_tune._native import Runs  # noqa: E402
 from sdpa_tune.torch import _calls, _devices, stats  # noqa: E402
 
 # The tensors on the CPU are small, and the thread pools of several workers would fight for the cores.
@@ -71,13 +72,13 @@ def cpu_unserved(monkeypatch: pytest.MonkeyPatch) -> None:
 
 
 @pytest.fixture
-def planned(monkeypatch: pytest.MonkeyPatch) -> list[tuple[Description, str | None]]:
-    """Each problem that is planned from here on, and the family that it is held to."""
+def planned(monkeypatch: pytest.MonkeyPatch) -> list[tuple[dict[str, Any], str | None]]:
+    """The keys of each call that is planned from here on, and the family that it is held to."""
     seen, plan = [], _devices.plan
 
-    def noting(device: int, problem: Description, family: str | None) -> object:
-        seen.append((problem, family))
-        return plan(device, problem, family)
+    def noting(device: int, runs: Runs, family: str | None) -> object:
+        seen.append((tomllib.loads(f"call = {runs}")["call"], family))
+        return plan(device, runs, family)
 
     monkeypatch.setattr(_devices, "plan", noting)
     monkeypatch.setattr(_calls, "_planned", {})
@@ -86,18 +87,18 @@ def planned(monkeypatch: pytest.MonkeyPatch) -> list[tuple[Description, str | No
 
 
 @pytest.fixture
-def launched(monkeypatch: pytest.MonkeyPatch) -> list[tuple[int, ...]]:
-    """The addresses of each run from here on."""
+def launched(monkeypatch: pytest.MonkeyPatch) -> list[dict[str, int]]:
+    """The addresses of each call from here on, by their tensors' names."""
     seen, load = [], _devices.plan
 
-    def noting(*arguments: Any) -> object:
-        plan = load(*arguments)
+    def noting(device: int, runs: Runs, family: str | None) -> object:
+        plan = load(device, runs, family)
 
-        def run(stream: int, addresses: tuple[int, ...], *rest: Any) -> None:
-            seen.append(addresses)
-            plan.run(stream, addresses, *rest)
+        def run(stream: int, addresses: tuple[int, ...], workspace: int) -> None:
+            seen.append(dict(zip(runs.operands, addresses, strict=True)))
+            plan.run(stream, addresses, workspace)
 
-        return SimpleNamespace(workspace_bytes=plan.workspace_bytes, run=run)
+        return SimpleNamespace(workspace_bytes=plan.workspace_bytes, reads_mask=plan.reads_mask, run=run)
 
     monkeypatch.setattr(_devices, "plan", noting)
     monkeypatch.setattr(_calls, "_planned", {})

@@ -185,9 +185,10 @@ def test_a_windowed_model_trains_with_no_copy_and_no_warning(dropout_p: float, l
     assert all(it.isfinite().all() and it.any() for it in grads)
     # The kernels read and wrote these very tensors.
     addresses = [it.data_ptr() for it in (q, k, v, out, *arrived, *grads)]
-    assert [*launched[1][:4], *launched[1][6:10]] == addresses
+    names = ["q", "k", "v", "out", "out_grad", "q_grad", "k_grad", "v_grad"]
+    assert [launched[1][name] for name in names] == addresses
     # But for a mask that PyTorch would not save, as under dropout on the CPU.
-    assert (launched[1][4] == band.data_ptr()) == (DEVICE == "cuda" or not dropout_p)
+    assert (launched[1]["mask"] == band.data_ptr()) == (DEVICE == "cuda" or not dropout_p)
 
     with torch.random.fork_rng():
         kept = attention(q, k, v, band, dropout_p, return_weights="per_head")[1] != 0 if dropout_p else 1
@@ -209,7 +210,7 @@ def test_deterministic_algorithms_give_the_same_bits(planned: list[Any]) -> None
         torch.use_deterministic_algorithms(False)
     assert all(torch.equal(*pair) for grads in others for pair in zip(grads, first, strict=True))
     torch.autograd.grad(out, tensors, upstream)
-    assert [problem.deterministic for problem, _ in planned if problem.backward] == [True, False]
+    assert ["deterministic" in call for call, _ in planned if "backward" in call] == [True, False]
 
 
 @pytest.mark.parametrize("hook", ["offload", "restride"])
@@ -243,7 +244,7 @@ def test_a_mask_from_inference_mode_is_saved_unexpanded() -> None:
     with torch.inference_mode():
         mask = (torch.rand(2, 1, 1, 14, device=DEVICE) < 0.7).expand(2, 3, 9, 14)
     out = attention(*small(), mask)
-    saved = out.grad_fn.saved_tensors[3]  # type: ignore[union-attr]
+    (saved,) = (it for it in out.grad_fn.saved_tensors if it is not None and it.dtype == torch.bool)  # type: ignore[union-attr]
     assert torch.equal(saved, mask)
     assert saved.untyped_storage().nbytes() == 2 * 14
 

@@ -89,7 +89,7 @@ def test_a_view_of_the_output_of_a_contiguous_fp32_query(
     def call(*tensors: Tensor) -> Tensor:
         out = chosen(*tensors)
         # The kernels wrote it.
-        assert launched[-1][3] == out.data_ptr()
+        assert launched[-1]["out"] == out.data_ptr()
         return out.view(2, 9, 3, 16).transpose(1, 2)
 
     if DEVICE == "cpu":

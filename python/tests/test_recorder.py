@@ -1,11 +1,10 @@
-"""What `run --record` writes."""
+"""What `run --record` writes. The Rust tests have the file's locking and its growth."""
 
 import json
 import os
 import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +14,10 @@ import torch
 from torch import Tensor
 
 from sdpa_tune import Error
-from sdpa_tune._suite_file import MAX_EXACT_SIZES, SuiteFile
 from sdpa_tune.torch import _calls, _planning, _recorder, attention
 from support import BF16, DEVICE, FP32, needs_gpu, normal, small
 
-PLAIN = {
-    "dtype": "fp32",
-    "batch": 2,
-    "heads": 3,
-    "heads_kv": 3,
-    "len_q": 9,
-    "len_k": 14,
-    "head_dim": 16,
-    "head_dim_v": 16,
-}
+PLAIN = {"dtype": "fp32", "batch": 2, "heads": 3, "len_q": 9, "len_k": 14, "head_dim": 16}
 
 
 @pytest.fixture
@@ -59,7 +48,7 @@ def tune(suite: Path, *arguments: str) -> Any:
 def test_the_tuner_reads_what_is_recorded(suite: Path) -> None:
     q, k, v = small()
     for _ in range(2):
-        attention(q, k, v, dropout_p=0.1, is_causal=True).sum().backward()
+        attention(q, k, v, dropout_p=0.1, is_causal=True).backward(torch.ones_like(q))
     attention(q, k, v, window=(3, 1), softcap=1.0, key_lengths=torch.tensor([3, 4], device=DEVICE))
     with torch.no_grad():
         cache = normal(2, 1, 100, 16).to(torch.float8_e4m3fn)
@@ -84,6 +73,51 @@ def test_a_recorded_shape_is_tuned_and_then_found(suite: Path) -> None:
     problem = [f"--{key.replace('_', '-')}={value}" for key, value in PLAIN.items()]
     tune(suite, "--config", command(suite, "explain", *problem)["config"])
     assert command(suite, "explain", *problem)["exact"]
+
+
+# What every process below starts with.
+ON_THIS_GPU = f"""
+import sys
+if {DEVICE == "cpu"}:
+    sys.path.append({str(Path(__file__).parent)!r})
+    import simulator
+    simulator.install()
+"""
+TRAINING = f"""{ON_THIS_GPU}
+import torch
+from sdpa_tune.torch import attention
+
+torch.manual_seed(0)
+q, k, v = (torch.randn(2, 3, 20, 16, device={DEVICE!r}).bfloat16().requires_grad_() for _ in range(3))
+bias = torch.randn(3, 20, 20, device={DEVICE!r}, requires_grad=True)
+out, weights = attention(q, k, v, bias, return_weights="averaged")
+(out.sum() + weights.square().sum()).backward()
+print(bias.grad.abs().sum().item())
+"""
+
+
+def test_a_recorded_program_finds_every_kernel_in_its_bundle(tmp_path: Path) -> None:
+    def python(*arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
+        line, environment = [sys.executable, *arguments], os.environ | variables
+        return subprocess.run(line, capture_output=True, text=True, cwd=tmp_path, env=environment)
+
+    (tmp_path / "train.py").write_text(TRAINING)
+    recorded = python("-m", "sdpa_tune", "run", "--record", "shapes.toml", "train.py")
+    assert recorded.returncode == 0, recorded.stderr
+    calls = [problem["call"] for problem in problems(tmp_path / "shapes.toml")]
+    assert [(it["mask"], it["weights"], it.get("mask_grad")) for it in calls] == [
+        ("fp32", "averaged", None),
+        ("fp32", "averaged", [1, 3, 20, 20]),
+    ]
+    main = f"{ON_THIS_GPU}\nfrom sdpa_tune.__main__ import main\nsys.exit(main())"
+    packed = python("-c", main, "bundle", "--suite", "shapes.toml", "--out", "mine.bundle")
+    assert packed.returncode == 0, packed.stderr
+
+    deployed = {"SDPA_TUNE_ON_MISS": "fail", "SDPA_TUNE_CACHE": str(tmp_path / "empty")}
+    assert "misses are set to fail" in python("train.py", **deployed).stderr
+    again = python("train.py", SDPA_TUNE_BUNDLE="mine.bundle", **deployed)
+    assert again.returncode == 0, again.stderr
+    assert float(again.stdout) == pytest.approx(float(recorded.stdout), rel=1e-3)
 
 
 def ones() -> Tensor:
@@ -119,35 +153,11 @@ def test_a_growing_cache_is_bucketed(suite: Path) -> None:
     assert [problem["len_k"] for problem in problems(suite)] == [32, 64, 128]
 
 
-def test_many_writers_lose_nothing_and_keep_the_suite_short(tmp_path: Path) -> None:
-    def write(heads: int) -> None:
-        file = SuiteFile(tmp_path / "shapes.toml")
-        for length in range(100, 300):
-            file.add(PLAIN | {"heads": heads, "len_q": length, "len_k": length})
-
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(write, [3, 6] * 4))
-    for heads in (3, 6):
-        lengths = [it["len_q"] for it in problems(tmp_path / "shapes.toml") if it["heads"] == heads]
-        assert lengths == [*range(100, 100 + MAX_EXACT_SIZES), 128, 256, 512]
-
-
-def test_an_edited_suite_is_only_added_to(tmp_path: Path) -> None:
-    text = '\ufeff# Mine.\r\ninclude = ["dense"]\r\n[[problem]]\r\nlen_q = [1, 2] # No line end.'.encode()
-    (path := tmp_path / "shapes.toml").write_bytes(text)
-    SuiteFile(path).add(PLAIN)
-    assert path.read_bytes().startswith(text)
-    assert problems(path) == [{"len_q": [1, 2]}, PLAIN]
-
-
-@pytest.mark.parametrize(
-    "contents", [b"import torch", b"\xff\xfe", b"[[record]]", b"format = 2", b"problem = []"]
-)
-def test_another_kind_of_file_is_left_alone(contents: bytes, tmp_path: Path) -> None:
-    (path := tmp_path / "precious").write_bytes(contents)
+def test_another_kind_of_file_is_left_alone(tmp_path: Path) -> None:
+    (path := tmp_path / "precious").write_text("import torch")
     with pytest.raises(Error, match=f"cannot record to {path}"):
-        SuiteFile(path)
-    assert path.read_bytes() == contents
+        _recorder.record_to(path)
+    assert path.read_text() == "import torch"
 
 
 def test_a_file_that_goes_bad_does_not_stop_the_program(suite: Path) -> None:

@@ -132,7 +132,7 @@ def test_backward_is_given_the_summary_alone(launched: list[Any]) -> None:
     saved = [it for it in out.grad_fn.saved_tensors if it is not None and not it.is_floating_point()]  # type: ignore[union-attr]
     assert [it.nbytes < mask.nbytes / 7 for it in saved] == [True]
     out.backward(torch.ones_like(out))
-    assert launched[1][4] == saved[0].data_ptr()
+    assert launched[1]["mask"] == launched[1]["mask_summary"] == saved[0].data_ptr()
 
 
 NOT_SCANNING = f"""format = 1

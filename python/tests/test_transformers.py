@@ -78,9 +78,9 @@ def test_training(kind: str, padding: int, planned: list[Any]) -> None:
         found.append((logits, torch.autograd.grad(logits.square().mean(), list(model.parameters()))))
     assert_same(*found)
     assert stats().served == 2
-    assert {problem.heads_kv for problem, _ in planned} == {(2, 2)}
+    assert {(call["heads_k"], call["heads_v"]) for call, _ in planned} == {(2, 2)}
     if (kind, padding) == ("llama", 0):
-        assert {(problem.causal, problem.mask_dtype) for problem, _ in planned} == {("top_left", None)}
+        assert {(call["causal"], call.get("mask")) for call, _ in planned} == {("top-left", None)}
 
 
 @pytest.mark.parametrize(("cache", "padding"), [("dynamic", 0), ("dynamic", 4), ("static", 0), ("static", 4)])
@@ -123,7 +123,7 @@ def test_weights_are_not_computed_once_no_longer_asked_for(planned):
     (tokens, _), (ours, _) = batch(0), pair("gpt2")
     ours(tokens, output_attentions=True)
     ours(tokens)
-    assert [problem.weights for problem, _ in planned] == ["per_head", None]
+    assert [call.get("weights") for call, _ in planned] == ["per-head", None]
 
 
 @pytest.mark.usefixtures("lenient")
@@ -289,7 +289,7 @@ def test_a_missing_mask_is_not_guessed_at(kind, changes):
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3", "phi3", "olmo2", "gemma"])
 def test_an_unpadded_decoder_needs_no_mask(kind, planned):
     pair(kind)[0](batch(0)[0])
-    assert {(problem.causal, problem.mask_dtype) for problem, _ in planned} == {("top_left", None)}
+    assert {(call["causal"], call.get("mask")) for call, _ in planned} == {("top-left", None)}
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v32", "minimax_m3_vl_text"])

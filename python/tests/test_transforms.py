@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sdpa_tune import InvalidInputError
 from sdpa_tune.torch import attention, kernel_family, prepare_mask, scaled_dot_product_attention, stats
+from sdpa_tune.torch._operands import BackwardInputs, Inputs
 from sdpa_tune.torch._options import Options
 from support import (
     BF16,
@@ -255,14 +256,16 @@ def test_opcheck(everything: bool) -> None:
         options = Options(dropout=0.5, lse=True, weights="averaged")
         k, mask = normal(3, 14, 16, dtype=FP32).requires_grad_(), normal(9, 14, dtype=FP32).requires_grad_()
         seed = torch.tensor([1, 2], device=DEVICE)
-    given: tuple[Tensor | None, ...] = (q, k, v, mask, None, None, seed)
+    given = Inputs(q, k, v, mask, seed=seed)
     torch.library.opcheck(torch.ops.sdpa_tune.attention.default, (*given, *options))
-    given = tuple(None if it is None else it.detach() for it in given)
-    out, row_stats, lse, weights = torch.ops.sdpa_tune.attention(*given, *options)
-    upstream = (out, row_stats, torch.randn_like(out), *((lse, weights) if everything else (None, None)))
-    torch.library.opcheck(
-        torch.ops.sdpa_tune.attention_backward.default, (*given, *upstream, everything, *options)
+    detached = {name: it.detach() for name, it in given._asdict().items() if it is not None}
+    out, *more, row_stats = torch.ops.sdpa_tune.attention(*Inputs(**detached), *options)
+    grads = dict(
+        zip(["out_grad", "lse_grad", "weights_grad"], map(torch.randn_like, [out, *more]), strict=False)
     )
+    upstream = BackwardInputs(out=out, stats=row_stats, **grads, **detached)
+    wanted = [0, 1, 2, 3] if everything else [0, 1, 2]
+    torch.library.opcheck(torch.ops.sdpa_tune.attention_backward.default, (*upstream, wanted, *options))
 
 
 def test_opcheck_of_what_saves_a_mask() -> None:

@@ -18,9 +18,12 @@ pub fn can_scan(problem: &Problem) -> bool {
 }
 
 /// The rule of thumb: a scan costs two launches, which a small problem cannot win back.
+pub fn is_worth_scanning(rows: u64, keys: u64) -> bool {
+    keys > 1024 || keys > 128 && rows.saturating_mul(keys) >= 1 << 23
+}
+
 pub fn scan_pays(problem: &Problem) -> bool {
-    let scores = problem.rows() * u64::from(problem.len_k());
-    can_scan(problem) && (problem.len_k() > 1024 || problem.len_k() > 128 && scores >= 1 << 23)
+    can_scan(problem) && is_worth_scanning(problem.rows(), problem.len_k().into())
 }
 
 /// Whether every config worth storing scans. The tuner's mask has one pattern and a caller's may have
@@ -192,6 +195,7 @@ impl<'a> MaskSource<'a> {
         let scanned = self.summary.is_some();
         arguments.constants.extend([("MASKED", problem.mask.is_some().into()), ("SCANNED", scanned.into())]);
         let Some(mask) = problem.mask else { return Ok(()) };
+        program.reads_mask |= !(scanned && problem.options.mask_prepared && mask.dtype == DType::Bool);
         // A block that is moved back from a key length may start at an odd key.
         let pairs = mask.vector_bytes() >= 2 * mask.dtype.bytes() && !problem.rules.key_lengths;
         arguments.constants.push(("Mask", mask.dtype.into()));

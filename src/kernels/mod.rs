@@ -11,8 +11,7 @@ mod portable;
 mod warp_kernel;
 
 pub use config::{Config, Knob};
-pub use mask::needs_scan;
-pub use mask::scan_program;
+pub use mask::{is_worth_scanning, needs_scan, scan_program};
 
 use crate::{
     arch::Target,

@@ -26,6 +26,8 @@ pub struct Program {
     pub workspace_bytes: u64,
     /// How much of [`Role::MaskSummary`] it reads.
     pub summary_bytes: u64,
+    /// Whether a call reads its mask tensor. The summary of a boolean one holds every element.
+    pub reads_mask: bool,
     pub steps: Vec<Step>,
 }
 

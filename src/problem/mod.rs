@@ -19,7 +19,7 @@ pub use layout::Layout;
 pub use operand::Operand;
 pub(crate) use operand::tensors;
 pub use rule::{Causal, Rules};
-pub use spec::{Axis, Element, Spec, Use};
+pub use spec::{Axis, Use};
 
 use crate::error::Result;
 

@@ -95,6 +95,10 @@ impl Runtime {
         )
     }
 
+    pub(crate) fn dispatcher(&self) -> &Dispatcher {
+        &self.dispatcher
+    }
+
     fn plan_among(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Plan> {
         let load = |choice: Arc<Choice>| -> Result<Plan> {
             let function = |launch: &_| self.loader.function(launch, problem);

@@ -87,6 +87,10 @@ impl Plan {
         unsafe { self.executable.run(stream.cast(), tensors.checked(&self.needs())?) }
     }
 
+    pub(crate) fn program(&self) -> &Program {
+        &self.choice.program
+    }
+
     fn needs(&self) -> Needs<'_> {
         let Program { workspace_bytes, summary_bytes, .. } = *self.choice.program;
         Needs { problem: &self.problem, workspace_bytes, summary_bytes }

@@ -13,8 +13,8 @@ use crate::{
 
 static BUILT_IN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/tuning/suites");
 
-const FORMAT: u32 = 1;
-const MAX_BYTES: u64 = 16 << 20;
+pub const FORMAT: u32 = 1;
+pub const MAX_BYTES: u64 = 16 << 20;
 
 pub fn names() -> Vec<&'static str> {
     let suites = BUILT_IN.files().filter_map(|file| file.path().to_str()?.strip_suffix(".toml"));

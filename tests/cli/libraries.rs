@@ -75,7 +75,7 @@ fn a_gpu_is_compiled_for_by_its_own_architecture_or_refused() {
 #[test]
 fn a_program_learns_what_keeps_it_from_a_gpu() {
     if env::var_os(IS_PROGRAM).is_some() {
-        eprintln!("{}", sdpa_tune::device_obstacle(0).unwrap_or("served".to_owned()));
+        eprintln!("{}", sdpa_tune::bindings::device_obstacle(0).unwrap_or("served".to_owned()));
         return assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("stubs/"));
     }
     let sandbox = Sandbox::faked();

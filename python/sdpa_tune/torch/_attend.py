@@ -9,17 +9,13 @@ from torch import Tensor, is_grad_enabled
 
 from sdpa_tune._errors import InvalidInputError
 from sdpa_tune.torch import _back_ends, _calls, _checks, _operators, _stats
-from sdpa_tune.torch._autograd import (
-    SdpaTuneAttention,
-    SdpaTuneBasicAttention,
-    check_differentiable,
-    is_basic,
-    needs_gradient,
-)
+from sdpa_tune.torch._autograd import SdpaTuneAttention, SdpaTuneBasicAttention, wanted_gradients
 from sdpa_tune.torch._claims import claim_of
 from sdpa_tune.torch._internals import is_any_autocast_enabled
-from sdpa_tune.torch._options import AS_PYTORCH, Inputs, Options, Results, with_layout
-from sdpa_tune.torch._planning import Call, plan_forward
+from sdpa_tune.torch._launch import replaced
+from sdpa_tune.torch._operands import Inputs, Tensors
+from sdpa_tune.torch._options import AS_PYTORCH, Options, with_layout
+from sdpa_tune.torch._planning import PlannedCall, plan_forward
 from sdpa_tune.torch._shapes import seed_shape
 from sdpa_tune.torch._tracing import is_plain
 
@@ -31,68 +27,59 @@ def attend(
     mask: Tensor | None,
     options: Options,
     summary: Tensor | None = None,
-    key_lengths: Tensor | None = None,
-    circumstances: Hashable = None,
-) -> Results:
-    """For tensors in which `_checks.obstacle` found none.
+    settings: Hashable = None,
+    **others: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """For tensors in which `_checks.obstacle` found none. The results start with those `asked_for`.
 
-    `circumstances` is all else that the call's layout, or its coming here, depends on.
+    `settings` stands for the options, and for all else that decides the call's layout or its coming here.
+    `others` are further inputs, by their names in the table.
     """
     if is_any_autocast_enabled():
         original = mask
         query, key, value, mask = autocast(query, key, value, mask)
         summary = summary if mask is original else None
-    seed = None
     if options.dropout != 0:
         check_dropout(options.dropout)
         # Drawn on the device, it follows the generator's state and is new in each replay of a graph.
-        seed = torch.randint(1 << 62, seed_shape(query, key, value), device=query.device)
-    inputs = (query, key, value, mask, summary, key_lengths, seed)
-    settings = (options, is_grad_enabled(), circumstances)
+        others["seed"] = torch.randint(1 << 62, seed_shape(query, key, value), device=query.device)
+    inputs = Inputs(query, key, value, mask, summary, **others)
+    settings = (options if settings is None else settings, is_grad_enabled())
     call = _calls.recall(inputs, settings)
     if call is not None:
-        return _run(call, inputs if call.claim is None else call.claim.take(inputs))
+        return _run(call, inputs if call.claim is None else replaced(call.claim.steps, inputs))
     if options.layout == AS_PYTORCH:
         _checks.check_call(inputs, options)
         options = with_layout(options, _back_ends.output_layout(query, key, value, mask, options))
-    if not is_plain(query, key, value, mask, key_lengths):
-        results: Results = _operators.attention(*inputs, *options)
-        return results
-    claim, differentiable = None, needs_gradient(query, key, value, mask)
-    if differentiable:
-        check_differentiable(query, key, options)
-        claim = claim_of(inputs, options, is_plain=True)
-    taken = inputs if claim is None else claim.take(inputs)
-    basic = differentiable and is_basic(taken, options)
-    call = _calls.planned(plan_forward, taken, options, differentiable, basic, claim)
+    if not is_plain(*inputs):
+        return tuple(_operators.attention(*inputs, *options))
+    wanted = wanted_gradients(inputs, options)
+    claim = claim_of(inputs, options, is_plain=True) if wanted else None
+    taken = inputs if claim is None else replaced(claim.steps, inputs)
+    call = _calls.planned(plan_forward, taken, options, bool(wanted), wanted, claim)
     _calls.note(inputs, settings, call)
     return _run(call, taken)
 
 
-def attend_again(inputs: Inputs, options: tuple[Any, ...], circumstances: Hashable = None) -> Results | None:
-    """For unchecked arguments. None unless `attend` has lately served their like, just as they are.
-
-    `options` is a plain tuple that equals an `Options`, which takes longer to make.
-    """
+def attend_again(inputs: Tensors, settings: Hashable) -> tuple[Tensor, ...] | None:
+    """For unchecked arguments. None unless `attend` has lately served their like, under these settings."""
     if is_any_autocast_enabled():
         return None
-    call = _calls.recall(inputs, (options, is_grad_enabled(), circumstances))
+    call = _calls.recall(inputs, (settings, is_grad_enabled()))
     if call is None:
         return None
-    return _run(call, inputs if call.claim is None else call.claim.take(inputs))
+    return _run(call, inputs if call.claim is None else replaced(call.claim.steps, inputs))
 
 
-def _run(call: Call, inputs: Inputs) -> Results:
-    if call.basic:
+def _run(call: PlannedCall, inputs: Tensors) -> tuple[Tensor, ...]:
+    if call.is_basic:
         results = SdpaTuneBasicAttention.apply(inputs[0], inputs[1], inputs[2], inputs[3], call)
-    elif call.differentiable:
-        results = SdpaTuneAttention.apply(
-            inputs[0], inputs[1], inputs[2], inputs[3], (call, inputs, call.options, call.claim)
-        )
+    elif call.wanted:
+        results = SdpaTuneAttention.apply((call, call.options, call.wanted, call.claim), *inputs)
     else:
         results = call.run(inputs)
     _stats.served += 1
-    return results if type(results) is tuple else (results, None, None, None)
+    return results if type(results) is tuple else (results,)
 
 
 def autocast(

@@ -11,15 +11,14 @@ from sdpa_tune._errors import InvalidInputError, UnsupportedError
 from sdpa_tune.torch import _checks, _family
 from sdpa_tune.torch._attend import attend, attend_again, autocast, check_dropout, corner_of_bias
 from sdpa_tune.torch._internals import attention_function, is_context_parallel
-from sdpa_tune.torch._options import Options
+from sdpa_tune.torch._operands import Inputs
+from sdpa_tune.torch._options import Options, asked_for
 from sdpa_tune.torch._prepared_mask import PreparedMask
 from sdpa_tune.torch._stats import CONTEXT_PARALLEL, hand_over, is_handing_over
 
 Corner = Literal["top_left", "bottom_right"]
 WeightsKind = Literal["per_head", "averaged"]
 MAX_WINDOW = 1 << 31
-# Those that `scaled_dot_product_attention` has no argument for.
-_OTHER_OPTIONS = Options()[5:]
 
 
 def scaled_dot_product_attention(
@@ -54,12 +53,12 @@ def scaled_dot_product_attention(
     given = (causal, scale, float(dropout_p), bool(enable_gqa), _family.forced)
     if F.scaled_dot_product_attention is not attention_function and is_context_parallel():
         return _by_ring(query, key, value, mask, Options(*given))
-    if results := attend_again((query, key, value, mask, summary, None, None), given + _OTHER_OPTIONS):
+    if results := attend_again((query, key, value, mask, summary), given):
         return results[0]
     options = Options(*given)
     reason = _checks.obstacle(query, key, value, mask)
     if reason is None:
-        return attend(query, key, value, mask, options, summary)[0]
+        return attend(query, key, value, mask, options, summary, given)[0]
     return _by_pytorch(reason, query, key, value, mask, options)
 
 
@@ -158,14 +157,16 @@ def attention(
     if return_weights not in (None, "per_head", "averaged"):
         raise InvalidInputError(f"return_weights is {return_weights!r}; give 'per_head', 'averaged' or None")
     mask, summary, causal = _read_mask(attn_mask, is_causal, causal_corner, key_lengths is not None)
+    # By their names in the table of tensors.
+    others = {"key_lengths": key_lengths}
     reason = _checks.obstacle(query, key, value, mask)
-    if reason is None and key_lengths is not None:
-        reason = _checks.form_obstacle("key_lengths", key_lengths)
+    for name, tensor in others.items():
+        if reason is None and tensor is not None:
+            reason = _checks.form_obstacle(name, tensor)
     if reason is not None:
         raise UnsupportedError(
             f"a tensor is {reason}; scaled_dot_product_attention hands such calls to PyTorch"
         )
-    before, after = (None, None) if window is None else _read_window(window)
     options = Options(
         causal=causal,
         scale=None if scale is None else float(scale),
@@ -175,15 +176,14 @@ def attention(
         allow_lowp_kv=bool(allow_lowp_kv),
         k_scale=float(k_scale),
         v_scale=float(v_scale),
-        keys_before=before,
-        keys_after=after,
+        window=None if window is None else _read_window(window),
         softcap=None if softcap is None else float(softcap),
         lse=bool(return_lse),
         weights=return_weights,
     )
-    out, _, lse, weights = attend(query, key, value, mask, options, summary, key_lengths)
-    more = [it for it, asked in ((lse, return_lse), (weights, return_weights)) if asked and it is not None]
-    return (out, *more) if more else out
+    results = attend(query, key, value, mask, options, summary, None, **others)
+    count = len(asked_for(options))
+    return results[:count] if count > 1 else results[0]
 
 
 def _read_mask(
@@ -216,7 +216,7 @@ def _by_pytorch(
     check_dropout(options.dropout)
     if not any(_checks.form_obstacle("", it) for it in (query, key, value, mask) if it is not None):
         query, key, value, mask = autocast(query, key, value, mask)
-        _checks.check_call((query, key, value, mask, None, None, None), options)
+        _checks.check_call(Inputs(query, key, value, mask), options)
     is_causal = options.causal == "top_left" and mask is None
     if options.causal is not None and not is_causal:
         len_q, len_k = query.shape[-2], key.shape[-2]

@@ -1,6 +1,6 @@
 """Derivatives, for plain calls and for the operators alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,26 +10,46 @@ from sdpa_tune._errors import UnsupportedError
 from sdpa_tune.torch import _calls, _unfused
 from sdpa_tune.torch._claims import Claim
 from sdpa_tune.torch._internals import SingleLevelFunction, is_deterministic, with_direct_backward
-from sdpa_tune.torch._options import BackwardInputs, Inputs, Options, Results
-from sdpa_tune.torch._planning import Call, plan_backward
+from sdpa_tune.torch._operands import (
+    BACKWARD_INPUTS,
+    GRADIENTS,
+    INPUTS,
+    KEPT,
+    MASK,
+    SUMMARY,
+    UPSTREAM,
+    BackwardInputs,
+    Inputs,
+    Tensors,
+    forward_inputs,
+    named,
+)
+from sdpa_tune.torch._options import Options, asked_for
+from sdpa_tune.torch._planning import PlannedCall, Wanted, plan_backward
 from sdpa_tune.torch._tracing import is_plain
 
-
-def needs_gradient(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    asks = query.requires_grad or key.requires_grad or value.requires_grad
-    return (asks or (mask is not None and mask.requires_grad)) and is_grad_enabled()
+# The upstream gradients after the output's.
+_NO_OTHERS = (None,) * (len(UPSTREAM) - 1)
 
 
-def is_basic(inputs: Inputs, options: Options) -> bool:
-    """Whether a call has only Q, K, V, an output, and perhaps a mask that is simply saved."""
-    mask, *others = inputs[3:]
-    if mask is not None and mask.requires_grad:
-        return False
-    return all(it is None for it in others) and not options.lse and not options.weights
+def wanted_gradients(inputs: Inputs, options: Options) -> Wanted:
+    """Empty unless autograd is to follow the call. The mask's costs a kernel, so it must be asked for."""
+    if not is_grad_enabled():
+        return ()
+    given = named(INPUTS, inputs)
+    asking = [name for name, tensor in given.items() if tensor.requires_grad]
+    if not asking:
+        return ()
+    check_differentiable(inputs, options)
+    for name in asking:
+        if name not in GRADIENTS:
+            raise UnsupportedError(f"{name} requires a gradient, and has none; pass {name}.detach()")
+    return tuple(INPUTS.index(it) for it in given if it in GRADIENTS and (it != "mask" or it in asking))
 
 
-def check_differentiable(query: Tensor, key: Tensor, options: Options) -> None:
-    if key.dtype != query.dtype and key.element_size() == 1 and options.allow_lowp_kv:
+def check_differentiable(inputs: Inputs, options: Options) -> None:
+    key = inputs.k
+    if key.dtype != inputs.q.dtype and key.element_size() == 1 and options.allow_lowp_kv:
         raise UnsupportedError(
             f"key is {key.dtype}, which has no gradients; cast it and value, or use torch.no_grad()"
         )
@@ -42,58 +62,51 @@ class SdpaTuneAttention(SingleLevelFunction):
     @staticmethod
     def forward(
         ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        work: tuple[Call | Callable[[], Results], Inputs, Options, Claim | None],
-    ) -> Tensor | Results:
-        """`work` has a plain call, or an operator's dispatch, and the inputs that the claim took.
+        work: tuple[PlannedCall | Callable[[], Sequence[Tensor]], Options, Wanted, Claim | None],
+        *inputs: Tensor | None,
+    ) -> Tensor | tuple[Tensor, ...]:
+        """`work` has a plain call or an operator's dispatch. `inputs` are those that the claim made.
 
         A plain call returns a lone output as it is.
         """
-        compute, inputs, options, claim = work
-        results: Results
-        if isinstance(compute, Call):
+        compute, options, wanted, claim = work
+        results: tuple[Tensor, ...]
+        if isinstance(compute, PlannedCall):
             plain_call, results = compute, compute.run(inputs)
         else:
-            plain_call, results = None, compute()
-        out, stats, lse, weights = results
-        _, _, _, _, summary, key_lengths, seed = inputs
+            plain_call, results = None, tuple(compute())
+        out, stats = results[0], results[-1]
         if claim is not None and not claim.saves_mask:
-            mask = None
-        saved: tuple[Tensor | None, ...] = (query, key, value, mask, out, stats)
-        if summary is not None or key_lengths is not None or seed is not None:
-            saved += (summary, key_lengths, seed)
-        ctx.to_save = saved
-        ctx.notes = (options, plain_call, None if summary is None or mask is None else mask.stride())
-        if plain_call and lse is None and weights is None:
+            inputs = (*inputs[:MASK], None, *inputs[MASK + 1 :])
+        mask, summary = inputs[MASK], inputs[SUMMARY]
+        ctx.to_save = (out, stats, *inputs)
+        ctx.notes = (options, plain_call, wanted, None if summary is None or mask is None else mask.stride())
+        if plain_call and len(results) == len(KEPT):
             return out
         ctx.set_materialize_grads(False)
-        # An operator returns empty tensors for what was not asked for.
-        unasked = [it for it, asked in ((lse, options.lse), (weights, options.weights)) if not asked]
-        ctx.mark_non_differentiable(stats, *[it for it in unasked if it is not None])
+        constants = [
+            it for name, it in named(tuple(asked_for(options)), results).items() if name not in GRADIENTS
+        ]
+        ctx.mark_non_differentiable(stats, *constants)
         return results
 
     @staticmethod
-    def backward(
-        ctx: Any,
-        out_grad: Tensor | None,
-        stats_grad: None = None,
-        lse_grad: Tensor | None = None,
-        weights_grad: Tensor | None = None,
-    ) -> tuple[Tensor | None, ...]:
-        options, plain_call, mask_strides = ctx.notes
-        query, key, value, mask, out, stats, *more = ctx.saved_tensors
-        summary, key_lengths, seed = more or (None, None, None)
+    def backward(ctx: Any, out_grad: Tensor | None, *grads: Tensor | None) -> Tensors:
+        options, plain_call, wanted, mask_strides = ctx.notes
+        out, stats, *inputs = ctx.saved_tensors
+        mask, summary = inputs[MASK], inputs[SUMMARY]
         # A hook on saved tensors may give back either in another layout.
         if summary is not None:
-            summary = summary.contiguous() if mask is None or mask.stride() == mask_strides else None
-        if out_grad is None:
-            out_grad = torch.zeros_like(out)
-        upstream = (out, stats, out_grad, lse_grad, weights_grad)
-        inputs = (query, key, value, mask, summary, key_lengths, seed) + upstream
-        return _gradients(inputs, options, plain_call, mask is not None and ctx.needs_input_grad[3])
+            inputs[SUMMARY] = summary.contiguous() if mask is None or mask.stride() == mask_strides else None
+        others: Tensors = _NO_OTHERS
+        if grads:
+            by_name = dict(zip(map(GRADIENTS.get, asked_for(options)[1:]), grads, strict=False))
+            others = tuple(map(by_name.get, UPSTREAM[1:]))
+        tensors = (torch.zeros_like(out) if out_grad is None else out_grad, *others, out, stats, *inputs)
+        found: list[Tensor | None] = [None] * len(inputs)
+        for place, grad in zip(wanted, _gradients(tensors, options, plain_call, wanted), strict=True):
+            found[place] = grad
+        return None, *found
 
 
 @with_direct_backward
@@ -102,56 +115,59 @@ class SdpaTuneBasicAttention(SingleLevelFunction):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call: Call
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, call: PlannedCall
     ) -> Tensor:
-        results: Results = call.run((query, key, value, mask, None, None, None))
-        out, stats, _, _ = results
-        ctx.to_save = (query, key, value, mask, out, stats)
+        inputs = (query, key, value, mask)
+        kept: tuple[Tensor, ...] = call.run(inputs)
+        ctx.to_save = kept + inputs
         ctx.call = call
-        return out
+        return kept[0]
 
     @staticmethod
-    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, mask, out, stats = ctx.saved_tensors
-        inputs = (query, key, value, mask, None, None, None, out, stats, out_grad, None, None)
-        return _gradients(inputs, ctx.call.options, ctx.call, False)
+    def backward(ctx: Any, out_grad: Tensor) -> Tensors:
+        call = ctx.call
+        tensors = (out_grad,) + _NO_OTHERS + ctx.saved_tensors
+        # The mask and the call have none.
+        return _gradients(tensors, call.options, call, call.wanted) + (None, None)
 
 
-def _gradients(
-    inputs: BackwardInputs, options: Options, plain_call: Call | None, with_mask_grad: bool
-) -> tuple[Tensor | None, ...]:
-    """One for each argument of either `forward`."""
+def _gradients(tensors: Tensors, options: Options, plain_call: PlannedCall | None, wanted: Wanted) -> Tensors:
+    """One for each that is wanted, from `BackwardInputs`."""
     if plain_call and not is_grad_enabled():
-        # The forward call stands for its options, and is quicker to hash.
-        settings = (plain_call, with_mask_grad, is_deterministic())
-        call = _calls.recall(inputs, settings)
-        if call is None and is_plain(*inputs[-3:]):
-            call = _calls.planned(plan_backward, inputs, options, *settings[1:])
-            _calls.note(inputs, settings, call)
+        # The forward call stands for its options and for what is wanted, and is quicker to hash.
+        settings = (plain_call, is_deterministic())
+        call = _calls.recall(tensors, settings)
+        if call is None and is_plain(*tensors[: len(UPSTREAM)]):
+            call = _calls.planned(plan_backward, tensors, options, wanted, is_deterministic())
+            _calls.note(tensors, settings, call)
         if call is not None:
-            grads: tuple[Tensor | None, ...] = call.run(inputs)
-            return grads + (None,)
-    found = torch.ops.sdpa_tune.attention_backward(*inputs, with_mask_grad, *options)
-    return found[0], found[1], found[2], found[3] if with_mask_grad else None, None
+            grads: Tensors = call.run(tensors)
+            return grads
+    found: Tensors = torch.ops.sdpa_tune.attention_backward(*BackwardInputs(*tensors), wanted, *options)
+    return found[: len(wanted)]
 
 
 class SdpaTuneAttentionGradients(SingleLevelFunction):
     """Keeps the kernels' gradients in the graph. Nothing quadratic is made until they are differentiated."""
 
     @staticmethod
-    def forward(
-        ctx: Any, compute: Callable[[], Any], settings: tuple[Options, bool], *tensors: Tensor | None
-    ) -> Any:
-        """`tensors` are `Inputs` and the three upstream gradients. The output is a function of the first."""
+    def forward(ctx: Any, work: tuple[Callable[[], Any], Options, Wanted], *tensors: Tensor | None) -> Any:
+        """`tensors` are `BackwardInputs`, less what forward kept: that is a function of its inputs."""
+        compute, ctx.options, ctx.wanted = work
         results = compute()
         ctx.save_for_backward(*tensors)
-        ctx.options, ctx.with_mask_grad = settings
-        if not ctx.with_mask_grad:
-            ctx.mark_non_differentiable(results[3])
+        ctx.mark_non_differentiable(*results[len(ctx.wanted) :])
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved, direction = ctx.saved_tensors, (*grads[:3], grads[3] if ctx.with_mask_grad else None)
-        found = _unfused.double_backward(saved[:7], saved[7:], direction, ctx.options)
-        return None, None, *found[:4], None, None, None, *found[4:]
+    def backward(ctx: Any, *grads: Tensor) -> Tensors:
+        tensors = BackwardInputs(*ctx.saved_tensors)
+        direction = Inputs(**{INPUTS[place]: grad for place, grad in zip(ctx.wanted, grads, strict=False)})
+        found = _unfused.double_backward(forward_inputs(tensors), tensors, direction, ctx.options)
+        return None, *(
+            None if it is None else found.get(name) for name, it in zip(BACKWARD_INPUTS, tensors, strict=True)
+        )
+
+
+def without_kept(tensors: BackwardInputs) -> Tensors:
+    return tuple(None if name in KEPT else it for name, it in zip(BACKWARD_INPUTS, tensors, strict=True))

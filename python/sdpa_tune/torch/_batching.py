@@ -6,69 +6,76 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_tune.torch._options import Options
-from sdpa_tune.torch._shapes import output_shape, padded, weights_shape
-
-Mapped = tuple[tuple[Tensor, ...], tuple[int | None, ...]]
-
-
-def forward(info: Any, dims: Sequence[int | None], *arguments: Any) -> Mapped:
-    options = Options(*arguments[7:])
-    q, k, v = (_own_shape(tensor, dim) for tensor, dim in zip(arguments[:3], dims, strict=False))
-    shape = output_shape(q, k, v, options.enable_gqa)
-    query, *inputs = _inputs(arguments, dims, max(len(shape), 4))
-    results = torch.ops.sdpa_tune.attention(_repeated(query, info.batch_size), *inputs, *options)
-    shapes = [
-        shape,
-        (*shape[:-1], 2),
-        shape[:-1] if options.lse else None,
-        weights_shape(shape, k[-2], options.weights) if options.weights else None,
-    ]
-    return _mapped(results, shapes, info.batch_size)
+from sdpa_tune.torch._operands import BACKWARD_INPUTS, INPUTS, KEPT, UPSTREAM, named
+from sdpa_tune.torch._options import Options, asked_for, options_from
+from sdpa_tune.torch._shapes import Sizes, axis_sizes, padded, shape_of
 
 
-def backward(info: Any, dims: Sequence[int | None], *arguments: Any) -> Mapped:
-    with_mask_grad, options = arguments[12], Options(*arguments[13:])
-    rank = max(len(_own_shape(arguments[7], dims[7])), 4)
-    inputs = _inputs(arguments, dims, rank)
-    ranks = (rank, rank, rank, rank - 1, rank - (options.weights == "averaged"))
-    upstream = [_leading(*each) for each in zip(arguments[7:12], dims[7:12], ranks, strict=True)]
+def forward(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[list[Tensor], int]:
+    options = options_from(arguments)
+    samples = _Samples(info.batch_size, INPUTS, arguments, dims, options)
+    results = torch.ops.sdpa_tune.attention(*samples.stacked(repeated=["q"]), *options)
+    shapes = [shape_of(name, samples.sizes) for name in (*asked_for(options), "stats")]
+    return samples.unpadded(results, shapes), 0
+
+
+def backward(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[tuple[Any, ...], ...]:
+    options, wanted = options_from(arguments), arguments[len(BACKWARD_INPUTS)]
+    samples = _Samples(info.batch_size, BACKWARD_INPUTS, arguments, dims, options)
+    names = [INPUTS[place] for place in wanted]
     # Each sample has its own gradient of an input that all of them share.
-    count = 4 if with_mask_grad else 3
-    inputs[:count] = [_repeated(tensor, info.batch_size) for tensor in inputs[:count]]
-    upstream = [_repeated(tensor, info.batch_size) for tensor in upstream]
-    grads = torch.ops.sdpa_tune.attention_backward(*inputs, *upstream, with_mask_grad, *options)
-    shapes = [_own_shape(arguments[index], dims[index]) if index < count else None for index in range(4)]
-    return _mapped(grads, shapes, info.batch_size)
+    tensors = samples.stacked(repeated=[*UPSTREAM, *KEPT, *names])
+    grads = torch.ops.sdpa_tune.attention_backward(*tensors, wanted, *options)
+    shaped = samples.unpadded(grads, [samples.shape(name) for name in names])
+    fillers = grads[len(names) :]
+    return (*shaped, *fillers), (0,) * len(shaped) + (None,) * len(fillers)
 
 
-def _inputs(arguments: Sequence[Any], dims: Sequence[int | None], rank: int) -> list[Tensor | None]:
-    """A seed that is not mapped drops the same weights in every sample, as `randomness="same"` asks."""
-    matrices = [_leading(arguments[index], dims[index], rank) for index in range(4)]
-    summary = arguments[4] if dims[3] is None and dims[4] is None else None
-    if arguments[3] is None and (alone := _leading(arguments[4], dims[4], rank - 1)) is not None:
-        summary = alone.contiguous()
-    return [*matrices, summary, *(_leading(arguments[index], dims[index], rank - 3) for index in (5, 6))]
+class _Samples:
+    """An operator's tensors, and the axis that each is mapped over, if any."""
 
+    def __init__(
+        self,
+        count: int,
+        names: tuple[str, ...],
+        arguments: Sequence[Any],
+        dims: Sequence[Any],
+        options: Options,
+    ) -> None:
+        self._count, self._names = count, names
+        self._tensors = named(names, tuple(arguments))
+        self._dims: dict[str, int | None] = dict(zip(names, dims, strict=False))
+        q, k, v = (self.shape(name) for name in "qkv")
+        self.sizes = axis_sizes(q, k, v, options)
+        # The mapped axis must come before a batch and heads.
+        self._padded_sizes: Sizes = axis_sizes(padded(q, 4), k, v, options)
 
-def _own_shape(tensor: Tensor, dim: int | None) -> tuple[int, ...]:
-    return tuple(size for axis, size in enumerate(tensor.shape) if axis != dim)
+    def shape(self, name: str) -> tuple[int, ...]:
+        """In one sample."""
+        return tuple(size for axis, size in enumerate(self._tensors[name].shape) if axis != self._dims[name])
 
+    def stacked(self, repeated: Sequence[str]) -> list[Tensor | None]:
+        """A seed that is not mapped drops the same weights in every sample, as `randomness="same"` asks."""
+        stacked = {}
+        for name in self._tensors:
+            if name == "mask_summary":
+                continue
+            tensor = self._leading(name, len(shape_of(name, self._padded_sizes)))
+            stacked[name] = tensor.expand(self._count, *tensor.shape[1:]) if name in repeated else tensor
+        if "mask_summary" in self._tensors:
+            if "mask" not in self._tensors:
+                # Its bytes stand for rows and keys.
+                rank = len(shape_of("mask", self._padded_sizes)) - 1
+                stacked["mask_summary"] = self._leading("mask_summary", rank).contiguous()
+            elif self._dims["mask"] is None and self._dims["mask_summary"] is None:
+                stacked["mask_summary"] = self._tensors["mask_summary"]
+        return [stacked.get(name) for name in self._names]
 
-def _leading(tensor: Tensor | None, dim: int | None, rank: int) -> Tensor | None:
-    """With the mapped axis, or one of size 1, before `rank` others."""
-    if tensor is None:
-        return None
-    moved = tensor.unsqueeze(0) if dim is None else tensor.movedim(dim, 0)
-    return moved.view(moved.shape[0], *padded(moved.shape[1:], rank))
+    def unpadded(self, results: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        return [it.view(self._count, *shape) for it, shape in zip(results, shapes, strict=False)]
 
-
-def _repeated(tensor: Tensor | None, samples: int) -> Tensor | None:
-    return None if tensor is None else tensor.expand(samples, *tensor.shape[1:])
-
-
-def _mapped(results: Sequence[Tensor], shapes: Sequence[Sequence[int] | None], samples: int) -> Mapped:
-    """A result with no shape is a placeholder."""
-    pairs = zip(results, shapes, strict=True)
-    shaped = tuple(result if shape is None else result.view(samples, *shape) for result, shape in pairs)
-    return shaped, tuple(None if shape is None else 0 for shape in shapes)
+    def _leading(self, name: str, rank: int) -> Tensor:
+        """With the mapped axis, or one of size 1, before `rank` others."""
+        tensor, dim = self._tensors[name], self._dims[name]
+        moved = tensor.unsqueeze(0) if dim is None else tensor.movedim(dim, 0)
+        return moved.view(moved.shape[0], *padded(moved.shape[1:], rank))

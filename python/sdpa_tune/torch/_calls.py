@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sdpa_tune._native import first_match
 from sdpa_tune.torch import _tracing
 from sdpa_tune.torch._internals import is_guard_blind, tensor_guard
-from sdpa_tune.torch._options import Tensors
+from sdpa_tune.torch._operands import Tensors
 
 if TYPE_CHECKING:
-    from sdpa_tune.torch._planning import Call
+    from sdpa_tune.torch._planning import PlannedCall
 
 Planned = TypeVar("Planned")
 
@@ -29,7 +29,7 @@ LOW_BITS = 15
 
 _planned: dict[Hashable, Any] = {}
 # By settings, latest first: a bit for each tensor that is not None, the guard of those, and the call.
-_recent: dict[Hashable, tuple[tuple[int, Callable[..., bool], Call], ...]] = {}
+_recent: dict[Hashable, tuple[tuple[int, Callable[..., bool], PlannedCall], ...]] = {}
 
 
 def planned(plan: Callable[..., Planned], tensors: Tensors, *settings: Hashable) -> Planned:
@@ -48,15 +48,15 @@ def planned(plan: Callable[..., Planned], tensors: Tensors, *settings: Hashable)
     return call
 
 
-def recall(tensors: Tensors, settings: Hashable) -> Call | None:
+def recall(tensors: Tensors, settings: Hashable) -> PlannedCall | None:
     """The call that was noted for such tensors, if there is one. They may be anything that a user passed."""
     if is_guard_blind():
         return None
-    call: Call | None = first_match(_recent.get(settings, ()), tensors, LOW_BITS)
+    call: PlannedCall | None = first_match(_recent.get(settings, ()), tensors, LOW_BITS)
     return None if _tracing.has_traced_forward_mode and call and _tracing.has_tangent(*tensors) else call
 
 
-def note(tensors: Tensors, settings: Hashable, call: Call) -> None:
+def note(tensors: Tensors, settings: Hashable, call: PlannedCall) -> None:
     """For a plain call that has passed every check."""
     given = [it for it in tensors if it is not None]
     # A guard refuses a tensor that comes twice, and `recall` one that is not aligned.

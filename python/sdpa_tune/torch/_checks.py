@@ -8,14 +8,23 @@ from torch import Tensor
 from sdpa_tune._errors import InvalidInputError
 from sdpa_tune.torch import _devices
 from sdpa_tune.torch._internals import TRACING_TYPES, constant_while_compiling
-from sdpa_tune.torch._options import Inputs, Options
-from sdpa_tune.torch._shapes import check_broadcasts, output_shape, seed_shape
+from sdpa_tune.torch._operands import INPUTS, TABLE, Inputs
+from sdpa_tune.torch._options import Options
+from sdpa_tune.torch._shapes import Sizes, axis_sizes, check_broadcasts, shape_of
 from sdpa_tune.torch._tracing import PLAIN_TYPES
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 MAX_HEAD_DIM = 1024
 SERVED_TYPES = PLAIN_TYPES + TRACING_TYPES
+# What messages call the inputs whose names in the table are not the user's.
+TITLES = {
+    "k": "key",
+    "v": "value",
+    "mask": "attn_mask",
+    "mask_summary": "the mask's summary",
+    "seed": "the seed",
+}
 
 
 def obstacle(query: Any, key: Any, value: Any, mask: Any) -> str | None:
@@ -53,30 +62,33 @@ def _device_obstacle(device: torch.device) -> str | None:
     return _devices.obstacle(device)
 
 
-def check_call(inputs: Inputs, options: Options) -> tuple[int, ...]:
-    """The shape of the output."""
-    query, key, value, mask, summary, key_lengths, seed = inputs
-    names = ("key", "value", "attn_mask", "the mask's summary", "key_lengths", "the seed")
-    for name, tensor in zip(names, inputs[1:], strict=True):
+def check_call(inputs: Inputs, options: Options) -> Sizes:
+    query = inputs.q
+    for name, tensor in zip(INPUTS, inputs, strict=True):
         if tensor is not None and tensor.device != query.device:
             raise InvalidInputError(
-                f"query is on {query.device} and {name} is on {tensor.device}; move them to one device"
+                f"query is on {query.device} and {TITLES.get(name, name)} is on {tensor.device}; "
+                "move them to one device"
             )
-    _check_dtypes(query, key, value, mask, options)
-    shape = output_shape(query.shape, key.shape, value.shape, options.enable_gqa)
-    if mask is not None:
-        check_broadcasts("attn_mask", mask.shape, "the scores", (*shape[:-1], key.shape[-2]))
-    if key_lengths is not None:
-        if key_lengths.dtype not in (torch.int32, torch.int64):
-            raise InvalidInputError(f"key_lengths is {key_lengths.dtype}; make it int32 or int64")
-        check_broadcasts("key_lengths", key_lengths.shape, "the dimensions before the heads", shape[:-3])
-    if seed is not None:
-        if seed.dtype != torch.int64 or seed.shape[-1:] != (2,):
-            raise InvalidInputError(
-                f"the seed is {seed.dtype} of shape {tuple(seed.shape)}; give int64 pairs"
-            )
-        check_broadcasts("the seed", seed.shape, "a pair for each run", seed_shape(query, key, value))
-    return shape
+    _check_dtypes(query, inputs.k, inputs.v, inputs.mask, options)
+    sizes = axis_sizes(query.shape, inputs.k.shape, inputs.v.shape, options)
+    if inputs.mask is not None:
+        check_broadcasts("attn_mask", inputs.mask.shape, "the scores", shape_of("mask", sizes))
+    for name, tensor in zip(INPUTS, inputs, strict=True):
+        if tensor is not None and name != "mask_summary":
+            dtype = TABLE[name].element
+            if isinstance(dtype, torch.dtype):
+                _check_numbers(TITLES.get(name, name), tensor.dtype, dtype)
+                check_broadcasts(TITLES.get(name, name), tensor.shape, "the call's", shape_of(name, sizes))
+    return sizes
+
+
+def _check_numbers(title: str, given: torch.dtype, read: torch.dtype) -> None:
+    """For a small input, which is converted to the dtype that kernels read."""
+    if read.is_floating_point and not given.is_floating_point:
+        raise InvalidInputError(f"{title} is {given}; give floating-point numbers")
+    if not read.is_floating_point and given not in (torch.int32, torch.int64):
+        raise InvalidInputError(f"{title} is {given}; make it int32 or int64")
 
 
 def _check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> None:

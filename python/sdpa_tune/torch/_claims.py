@@ -1,76 +1,65 @@
-"""What a differentiable call takes of its mask and key lengths, so that backward sees what forward did.
+"""What a differentiable call takes of its mask and its constants, so that backward sees what forward did.
 
 Of a boolean mask that is large enough to be scanned, that is the summary alone: it has an eighth of the size,
 and spares backward its scan. A prepared mask is a snapshot already. A bias that PyTorch would save as it is,
 we save so too, and autograd checks it for changes. All else is copied.
 """
 
-from collections.abc import Callable
 from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sdpa_tune._native import is_worth_scanning
 from sdpa_tune.torch import _back_ends, _calls, _checks, _summary
-from sdpa_tune.torch._internals import without_guards
-from sdpa_tune.torch._options import Inputs, Options
+from sdpa_tune.torch._internals import example_size, without_guards
+from sdpa_tune.torch._launch import Steps
+from sdpa_tune.torch._operands import GRADIENTS, INPUTS, MASK, OWN_INPUTS, SUMMARY, Inputs
+from sdpa_tune.torch._options import Options
+from sdpa_tune.torch._shapes import shape_of
 from sdpa_tune.torch._snapshot import copied, snapshot_operator
+
+# They are small, and often buffers, which `DistributedDataParallel` rewrites between forward and backward.
+_CONSTANTS = [place for place, name in enumerate(INPUTS) if name not in GRADIENTS and name not in OWN_INPUTS]
 
 
 class Claim(NamedTuple):
-    """The steps before forward. Each is None if it is not needed."""
-
-    copy_mask: Callable[[Tensor], Tensor] | None
-    scan_mask: Callable[[Tensor], Tensor | None] | None
-    copy_key_lengths: Callable[[Tensor], Tensor] | None
+    # What comes before forward.
+    steps: Steps
     # If not, the summary stands for it.
-    saves_mask: bool
-
-    def take(self, inputs: Inputs) -> Inputs:
-        query, key, value, mask, summary, key_lengths, seed = inputs
-        copy_mask, scan_mask, copy_key_lengths, _ = self
-        if copy_mask and mask is not None:
-            mask = copy_mask(mask)
-        elif scan_mask and mask is not None:
-            summary = scan_mask(mask)
-        if copy_key_lengths and key_lengths is not None:
-            key_lengths = copy_key_lengths(key_lengths)
-        return query, key, value, mask, summary, key_lengths, seed
+    saves_mask: bool = True
 
 
 def claim_of(inputs: Inputs, options: Options, *, is_plain: bool) -> Claim | None:
     """None if the inputs can be saved as they are. Unless the call `is_plain`, the steps are operators."""
-    query, key, value, mask, summary, key_lengths, _ = inputs
-    if mask is None and key_lengths is None:
-        return None
-    rows = _checks.check_call(inputs, options)[:-1]
+    query, key, value, mask, summary = inputs.q, inputs.k, inputs.v, inputs.mask, inputs.mask_summary
     copy = copied if is_plain else snapshot_operator
-    claim = Claim(None, None, None if key_lengths is None else copy, saves_mask=True)
+    copies = tuple((place, place, copy) for place in _CONSTANTS if inputs[place] is not None)
     if mask is None:
-        return claim
+        return Claim(copies) if copies else None
+    rows = shape_of("lse", _checks.check_call(inputs, options))
     # Each way is right at any size, so the example's may decide.
     with without_guards((query, key, value, mask)):
-        is_scanned = mask.dtype == torch.bool and _scan_pays(mask, prod(rows))
+        is_scanned = mask.dtype == torch.bool and _is_scanned_anyway(mask, prod(map(example_size, rows)))
         is_borrowed = mask.dtype != torch.bool and not mask.is_inference()
         is_borrowed = (
             is_borrowed and summary is None and _back_ends.saves_bias(query, key, value, mask, options)
         )
     if is_scanned and summary is None:
         scan = _calls.planned(_summary.plan_scan, (mask,)) if is_plain else _summary.scan_boolean_mask
-        return claim._replace(scan_mask=scan, saves_mask=False)
+        return Claim((*copies, (MASK, SUMMARY, scan)), saves_mask=False)
     if is_scanned:
-        return claim._replace(saves_mask=False)
+        return Claim(copies, saves_mask=False)
     if summary is None and not is_borrowed:
-        return claim._replace(copy_mask=snapshot_operator if mask.requires_grad else copy)
-    return None if key_lengths is None else claim
+        return Claim((*copies, (MASK, MASK, snapshot_operator if mask.requires_grad else copy)))
+    return Claim(copies) if copies else None
 
 
-def _scan_pays(mask: Tensor, rows: int) -> bool:
-    """As `scan_pays` in src/kernels/mask.rs: the kernels of such a call would scan the mask anyway."""
-    if not _summary.has_keys_to_skip(mask):
-        return False
-    keys = mask.shape[-1]
-    return (keys > 1024 or (keys > 128 and rows * keys >= 1 << 23)) and _summary.can_scan_booleans(
-        mask.device
+def _is_scanned_anyway(mask: Tensor, rows: int) -> bool:
+    """By the call's kernels. No plan can tell, as it may be traced for a GPU that this machine lacks."""
+    return (
+        _summary.has_keys_to_skip(mask)
+        and is_worth_scanning(rows, example_size(mask.shape[-1]))
+        and _summary.can_scan_booleans(mask.device)
     )

@@ -1,13 +1,12 @@
 """All that touches a GPU: one runtime for each, opened on first use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from sdpa_tune import _native
-from sdpa_tune._problem import Description
 from sdpa_tune.torch import _internals
 
 # Takes a shape, strides and a dtype.
@@ -52,12 +51,18 @@ def access(device: int) -> Access:
     return Access(device, *_internals.cuda_functions(), empty)
 
 
-def plan(device: int, description: Description, family: str | None) -> _native.Plan:
-    return _runtime(device).plan(_native.Problem(description), family)
+def plan(device: int, runs: _native.Runs, family: str | None) -> _native.Plan:
+    return _runtime(device).plan(runs, family)
 
 
-def plan_mask_scan(device: int, description: Description) -> _native.MaskScan:
-    return _runtime(device).plan_mask_scan(_native.Problem(description))
+def plan_scans(
+    device: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+) -> _native.Scans:
+    return _runtime(device).plan_scans(str(dtype), shape, strides)
+
+
+def record(device: int, recorder: _native.Recorder, runs: _native.Runs, pattern: str | None) -> None:
+    recorder.add(_runtime(device), runs, pattern)
 
 
 @cache

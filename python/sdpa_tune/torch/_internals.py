@@ -75,6 +75,11 @@ def without_guards(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
     return nullcontext()
 
 
+def example_size(size: int | torch.SymInt) -> int:
+    """It ties no graph to that size. One that depends on a tensor's values counts as 0."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
 

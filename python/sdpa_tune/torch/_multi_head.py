@@ -97,10 +97,11 @@ def multi_head_attention_forward(
         family=_family.forced,
         weights=("averaged" if average_attn_weights else "per_head") if need_weights else None,
     )
-    out, _, _, weights = attend(q, k, v, mask, options)
+    out, *more = attend(q, k, v, mask, options)
     out = F.linear(out.permute(2, 0, 1, 3).flatten(2), out_proj_weight, out_proj_bias)
-    if weights is None or not need_weights:
+    if not need_weights:
         return out if query.dim() == 3 else out.squeeze(1), None
+    weights = more[0]
     if weights.is_cuda and torch.is_autocast_enabled("cuda"):
         # PyTorch's come from a softmax, which autocast runs in float32 there.
         weights = weights.float()

@@ -1,6 +1,6 @@
 """The operators that PyTorch's tracers, transforms and dispatch modes see. Plain calls go round them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -8,94 +8,114 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from sdpa_tune._problem import LSE, OUT, STATS, WEIGHTS
-from sdpa_tune.torch import _batching, _calls, _family, _launch, _stats, _unfused
+from sdpa_tune.torch import _batching, _calls, _checks, _family, _launch, _stats, _unfused
 from sdpa_tune.torch._autograd import (
     SdpaTuneAttention,
     SdpaTuneAttentionGradients,
     check_differentiable,
-    needs_gradient,
+    wanted_gradients,
+    without_kept,
 )
 from sdpa_tune.torch._claims import claim_of
 from sdpa_tune.torch._internals import apply_in_operator, below_autograd
-from sdpa_tune.torch._options import INPUTS_SCHEMA, OPERATOR_TAGS, OPTIONS_SCHEMA, UPSTREAM_SCHEMA, Options
-from sdpa_tune.torch._planning import forward_outputs, plan_backward, plan_forward
+from sdpa_tune.torch._launch import Allocation
+from sdpa_tune.torch._operands import (
+    BACKWARD_INPUTS,
+    GRADIENTS,
+    INPUTS,
+    BackwardInputs,
+    Inputs,
+    forward_inputs,
+    schema,
+)
+from sdpa_tune.torch._options import OPERATOR_TAGS, OPTIONS_SCHEMA, Options, asked_for, options_from
+from sdpa_tune.torch._planning import Wanted, forward_outputs, plan_backward, plan_forward
 from sdpa_tune.torch._tracing import has_tangent
 
 _library = torch.library.Library("sdpa_tune", "FRAGMENT")
-_FOUR = "(Tensor, Tensor, Tensor, Tensor)"
-_library.define(f"attention({INPUTS_SCHEMA}, {OPTIONS_SCHEMA}) -> {_FOUR}", tags=OPERATOR_TAGS)
+# It returns the results that are `asked_for`, and the statistics.
+_library.define(f"attention({schema(INPUTS)}, {OPTIONS_SCHEMA}) -> Tensor[]", tags=OPERATOR_TAGS)
+# It returns the gradients of the inputs in the `wanted` places, then empty tensors up to a fixed number. A
+# list would not do: `is_grads_batched` could not loop over the operator.
+_MOST_GRADIENTS = sum(name in GRADIENTS for name in INPUTS)
 _library.define(
-    f"attention_backward({INPUTS_SCHEMA}, {UPSTREAM_SCHEMA}, bool with_mask_grad, {OPTIONS_SCHEMA})"
-    f" -> {_FOUR}",
+    f"attention_backward({schema(BACKWARD_INPUTS)}, int[] wanted, {OPTIONS_SCHEMA})"
+    f" -> ({', '.join(['Tensor'] * _MOST_GRADIENTS)})",
     tags=OPERATOR_TAGS,
 )
 attention = torch.ops.sdpa_tune.attention.default
 attention_backward = torch.ops.sdpa_tune.attention_backward.default
 
 
-def _options(arguments: Sequence[Any]) -> Options:
+def _read_forward(arguments: Sequence[Any]) -> tuple[Inputs, Options]:
+    return Inputs(*arguments[: len(INPUTS)]), options_from(arguments)
+
+
+def _read_backward(arguments: Sequence[Any]) -> tuple[BackwardInputs, Wanted, Options]:
+    count = len(BACKWARD_INPUTS)
+    return BackwardInputs(*arguments[:count]), tuple(arguments[count]), options_from(arguments)
+
+
+def _with_family(options: Options) -> Options:
     """A compiled graph that names no family takes the one that is forced while it runs."""
-    options = Options(*arguments)
-    return options._replace(family=options.family or _family.forced)
+    return options if options.family or not _family.forced else options._replace(family=_family.forced)
 
 
-def _filled(results: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
-    """An operator cannot return None."""
-    return tuple(like.new_empty(0) if it is None else it for it in results)
+def _filled_up(grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return (*grads, *[grads[0].new_empty(0) for _ in range(len(grads), _MOST_GRADIENTS)])
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    call = _calls.planned(plan_forward, arguments[:7], _options(arguments[7:]), True)
-    results = call.run(arguments[:7])
+def _forward(*arguments: Any) -> list[Tensor]:
+    inputs, options = _read_forward(arguments)
+    results = _calls.planned(plan_forward, inputs, _with_family(options), True).run(inputs)
     _stats.served += 1
-    return _filled(results, arguments[0])
+    return list(results)
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    settings = (_options(arguments[13:]), arguments[12], torch.are_deterministic_algorithms_enabled())
-    call = _calls.planned(plan_backward, arguments[:12], *settings)
-    return _filled(call.run(arguments[:12]), arguments[0])
+    tensors, wanted, options = _read_backward(arguments)
+    settings = (_with_family(options), wanted, torch.are_deterministic_algorithms_enabled())
+    return _filled_up(_calls.planned(plan_backward, tensors, *settings).run(tensors))
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    query, views = arguments[0], forward_outputs(arguments[:7], Options(*arguments[7:]), with_stats=True)
-    dtypes = {OUT: query.dtype, STATS: torch.float32, LSE: torch.float32, WEIGHTS: query.dtype}
-    results = [
-        query.new_empty_strided(*views[it], dtype=dtypes[it]) if it in views else None for it in dtypes
-    ]
-    return _filled(results, query)
+def _empty(like: Tensor, allocations: Iterable[Allocation]) -> list[Tensor]:
+    return [like.new_empty_strided(it.shape, it.strides, dtype=it.dtype) for it in allocations]
+
+
+def _fake_forward(*arguments: Any) -> list[Tensor]:
+    inputs, options = _read_forward(arguments)
+    sizes = _checks.check_call(inputs, options)
+    return _empty(inputs.q, forward_outputs(inputs, options, sizes, with_stats=True).values())
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs = (*arguments[:3], arguments[3] if arguments[12] else None)
-    return _filled([None if it is None else _launch.empty_gradient(it) for it in inputs], arguments[0])
+    tensors, wanted, _ = _read_backward(arguments)
+    inputs = forward_inputs(tensors)
+    return _filled_up(_empty(inputs.q, [_launch.gradient_like(INPUTS[it], inputs[it]) for it in wanted]))
 
 
 def _differentiable_forward(keys: Any, *arguments: Any) -> Any:
-    inputs, options = arguments[:7], Options(*arguments[7:])
-    is_dual = has_tangent(*inputs[:4])
-    if not is_dual and not needs_gradient(*inputs[:4]):
+    inputs, options = _read_forward(arguments)
+    if has_tangent(*inputs):
+        check_differentiable(inputs, options)
+        results = _unfused.forward(inputs, options)
+        return [results[name] for name in (*asked_for(options), "stats")]
+    wanted = wanted_gradients(inputs, options)
+    if not wanted:
         return below_autograd(attention, keys, arguments)()
-    check_differentiable(inputs[0], inputs[1], options)
-    if is_dual:
-        return _filled(_unfused.forward(inputs, options), inputs[0])
-    if claim := claim_of(inputs, options, is_plain=False):
-        inputs = claim.take(inputs)
-    compute = below_autograd(attention, keys, (*inputs, *options))
-    return apply_in_operator(SdpaTuneAttention, *inputs[:4], (compute, inputs, options, claim))
+    claim = claim_of(inputs, options, is_plain=False)
+    taken = inputs if claim is None else _launch.replaced(claim.steps, inputs)
+    compute = below_autograd(attention, keys, (*taken, *options))
+    return list(apply_in_operator(SdpaTuneAttention, (compute, options, wanted, claim), *taken))
 
 
 def _differentiable_backward(keys: Any, *arguments: Any) -> Any:
-    inputs, upstream, with_mask_grad = arguments[:7], arguments[9:12], arguments[12]
-    options = Options(*arguments[13:])
-    if has_tangent(*inputs[:4], *upstream):
-        *grads, mask_grad = _unfused.backward(inputs, upstream, options)
-        return _filled([*grads, mask_grad if with_mask_grad else None], inputs[0])
-    compute = below_autograd(attention_backward, keys, arguments)
-    return apply_in_operator(
-        SdpaTuneAttentionGradients, compute, (options, with_mask_grad), *inputs, *upstream
-    )
+    tensors, wanted, options = _read_backward(arguments)
+    if has_tangent(*without_kept(tensors)):
+        grads = _unfused.backward(forward_inputs(tensors), tensors, options)
+        return _filled_up([grads[INPUTS[place]] for place in wanted])
+    work = (below_autograd(attention_backward, keys, arguments), options, wanted)
+    return apply_in_operator(SdpaTuneAttentionGradients, work, *without_kept(tensors))
 
 
 for _name, _real, _fake, _differentiable, _batched in (
@@ -115,6 +135,6 @@ def _forward_flops(q: Sequence[int], k: Sequence[int], v: Sequence[int], *_: Any
 
 
 @register_flop_formula(torch.ops.sdpa_tune.attention_backward)
-def _backward_flops(q: Sequence[int], k: Sequence[int], v: Sequence[int], *rest: Any, out_shape: Any) -> int:
-    out: Sequence[int] = rest[4]
-    return 2 * prod(out[:-1]) * k[-2] * (3 * q[-1] + 2 * v[-1])
+def _backward_flops(*shapes: Any, out_shape: Any) -> int:
+    of = BackwardInputs(*shapes[: len(BACKWARD_INPUTS)])
+    return int(2 * prod(of.out[:-1]) * of.k[-2] * (3 * of.q[-1] + 2 * of.v[-1]))

@@ -1,18 +1,21 @@
-"""What a call is made of."""
+"""All of a call but its tensors."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, get_type_hints
 
-from torch import Tag, Tensor
-from typing_extensions import Unpack
+from torch import Tag
+
+from sdpa_tune.torch._operands import REQUESTS
 
 # The values of `Options.layout`. The second is (..., rows, heads, dim). `attend` replaces the last.
 CONTIGUOUS, HEADS_INSIDE_ROWS, AS_PYTORCH = "contiguous", "heads_inside_rows", "as_pytorch"
 
 
 class Options(NamedTuple):
-    """All of a call but its tensors. The operators take these as their last arguments.
+    """The operators take these as their last arguments.
 
-    The first five are those of `scaled_dot_product_attention`, which gives them by position.
+    Each that is not in `_OWN` is the key of that name in `src/problem/call.rs`, passed on unless it has
+    its default. The first five are those of `scaled_dot_product_attention`, which gives them by position.
     """
 
     causal: str | None = None
@@ -20,44 +23,56 @@ class Options(NamedTuple):
     dropout: float = 0.0
     enable_gqa: bool = False
     family: str | None = None
+    # The order of the output's axes in memory, if it is not the query's.
+    layout: str | None = None
     allow_lowp_kv: bool = False
     k_scale: float = 1.0
     v_scale: float = 1.0
-    keys_before: int | None = None
-    keys_after: int | None = None
+    window: tuple[int, int] | None = None
     softcap: float | None = None
+    # Each asks for the result of its name. A call returns them in this order.
     lse: bool = False
     weights: str | None = None
-    # The order of the output's axes in memory, if it is not the query's.
-    layout: str | None = None
+
+
+_TYPES = get_type_hints(Options)
+# The kernels learn of a result from its tensor, unless its option says more than that it is wanted.
+_OWN = ("enable_gqa", "family", "layout", "allow_lowp_kv", *(it for it in REQUESTS if _TYPES.get(it) is bool))
+_PASSED_ON = [(place, name, Options()[place]) for place, name in enumerate(_TYPES) if name not in _OWN]
+_REQUESTS = tuple((place, name) for place, name in enumerate(_TYPES) if name in REQUESTS)
+_LAYOUT = list(_TYPES).index("layout")
+_SCHEMA_TYPES = {
+    spelled: name + mark
+    for kind, name in [
+        (bool, "bool"),
+        (int, "int"),
+        (float, "float"),
+        (str, "str"),
+        (tuple[int, int], "int[]"),
+    ]
+    for spelled, mark in [(kind, ""), (kind | None, "?")]
+}
+OPTIONS_SCHEMA = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in _TYPES.items())
+# The strides of an operator's results follow those of its inputs.
+OPERATOR_TAGS = (Tag.needs_exact_strides, Tag.pt2_compliant_tag)
+
+
+def options_from(arguments: Sequence[Any]) -> Options:
+    """From an operator's arguments, in which a pair has become a list."""
+    return Options(*[tuple(it) if isinstance(it, list) else it for it in arguments[-len(_TYPES) :]])  # type: ignore[arg-type]
+
+
+def call_keys(options: Options) -> dict[str, Any]:
+    return {name: options[place] for place, name, default in _PASSED_ON if options[place] != default}
+
+
+def asked_for(options: Options) -> list[str]:
+    """The results that the caller gets."""
+    return ["out", *[name for place, name in _REQUESTS if options[place]]]
 
 
 def with_layout(options: Options, layout: str | None) -> Options:
     """The compiler of PyTorch 2.8 can neither follow `_replace` nor slice a named tuple."""
     fields: list[Any] = list(options)
-    fields[-1] = layout
+    fields[_LAYOUT] = layout
     return Options(*fields)
-
-
-OPTIONS_SCHEMA = (
-    "str? causal, float? scale, float dropout, bool enable_gqa, str? family, bool allow_lowp_kv, "
-    "float k_scale, float v_scale, int? keys_before, int? keys_after, float? softcap, bool lse, "
-    "str? weights, str? layout"
-)
-# The strides of an operator's results follow those of its inputs.
-OPERATOR_TAGS = (Tag.needs_exact_strides, Tag.pt2_compliant_tag)
-
-Tensors = tuple[Tensor | None, ...]
-# Q, K, V, the mask, its summary, the key lengths and dropout's seeds.
-Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-INPUTS_SCHEMA = (
-    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? summary, Tensor? key_lengths, Tensor? seed"
-)
-# The output, the row statistics, the log-sum-exp and the weights.
-Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
-# The inputs, the output and the row statistics, then the gradients of the output, the log-sum-exp and the
-# weights. A summary with no mask stands for a boolean one.
-BackwardInputs = tuple[Unpack[Inputs], Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
-UPSTREAM_SCHEMA = "Tensor out, Tensor stats, Tensor out_grad, Tensor? lse_grad, Tensor? weights_grad"
-# Of Q, K, V and the mask.
-Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]

@@ -37,8 +37,6 @@ OUTRUN = (
 )
 # Where that is so. A call with a mask tensor stays ours, as we skip what that hides.
 OUTRUN_ON = ((10, 0), (10, 3))
-# Those that PyTorch's function has no argument for.
-_OTHER_OPTIONS = Options(layout=AS_PYTORCH)[5:]
 
 _lock = threading.RLock()
 _patches: list["Patch"] = []
@@ -192,16 +190,16 @@ def _operator(always: bool) -> Callable[..., Tensor]:
         enable_gqa: bool = False,
     ) -> Tensor:
         causal = "top_left" if is_causal else None
-        given = (causal, scale, float(dropout_p), enable_gqa, _family_for(query)) + _OTHER_OPTIONS
-        circumstances = (always, _internals.attention_preferences())
-        if results := attend_again((query, key, value, attn_mask, None, None, None), given, circumstances):
+        given = (causal, scale, float(dropout_p), enable_gqa, _family_for(query))
+        settings = (given, always, _internals.attention_preferences())
+        if results := attend_again((query, key, value, attn_mask, None), settings):
             return results[0]
         if reason := _reason_to_leave(always, query, key, value, attn_mask):
             arguments = (query, key, value, attn_mask, dropout_p, is_causal)
             return hand_over(
                 reason, _internals.attention_kernel, *arguments, scale=scale, enable_gqa=enable_gqa
             )
-        return attend(query, key, value, attn_mask, Options(*given), circumstances=circumstances)[0]
+        return attend(query, key, value, attn_mask, Options(*given, layout=AS_PYTORCH), settings=settings)[0]
 
     return ours
 
@@ -226,7 +224,9 @@ def _causal_bias(always: bool, theirs: Callable[..., Tensor]) -> Callable[..., T
         options = Options(
             "bottom_right", scale, float(dropout_p), enable_gqa, _family_for(query), layout=AS_PYTORCH
         )
-        return attend(query, key, value, None, options, circumstances=_internals.attention_preferences())[0]
+        return attend(
+            query, key, value, None, options, settings=(options, _internals.attention_preferences())
+        )[0]
 
     return ours
 

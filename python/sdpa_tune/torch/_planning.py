@@ -3,221 +3,205 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdpa_tune import _native
 from sdpa_tune._errors import InvalidInputError, UnsupportedError
-from sdpa_tune._problem import (
-    K_GRAD,
-    KEY_LENGTHS,
-    LSE,
-    MASK,
-    MASK_GRAD,
-    OPERANDS,
-    OUT,
-    OUT_GRAD,
-    Q_GRAD,
-    SEED,
-    STATS,
-    V_GRAD,
-    WEIGHTS,
-    Description,
-    K,
-    Q,
-    V,
-)
 from sdpa_tune.torch import _checks, _devices, _launch, _summary
 from sdpa_tune.torch._claims import Claim
-from sdpa_tune.torch._geometry import Geometry, geometry
-from sdpa_tune.torch._matrices import first_matrices
-from sdpa_tune.torch._options import CONTIGUOUS, HEADS_INSIDE_ROWS, BackwardInputs, Inputs, Options
-from sdpa_tune.torch._shapes import View, padded, weights_shape
+from sdpa_tune.torch._launch import Allocation
+from sdpa_tune.torch._operands import (
+    BACKWARD_INPUTS,
+    GRADIENTS,
+    INPUTS,
+    KEPT,
+    TABLE,
+    UPSTREAM,
+    BackwardInputs,
+    Inputs,
+    Tensors,
+    dtype_of,
+    forward_inputs,
+    named,
+)
+from sdpa_tune.torch._options import CONTIGUOUS, HEADS_INSIDE_ROWS, Options, asked_for, call_keys
+from sdpa_tune.torch._shapes import Sizes, View, check_broadcasts, padded, shape_of
 
-# Each is told of every problem that is planned, and of its mask.
-observers: list[Callable[[Description, Tensor | None], None]] = []
+# The places among `Inputs` of those whose gradients backward makes.
+Wanted = tuple[int, ...]
+
+# Each is told of every call that is planned, of its GPU, and of how to get its mask.
+observers: list[Callable[[_native.Runs, int, Callable[[], Tensor]], None]] = []
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Call:
+class PlannedCall:
     run: _launch.Run
     options: Options
-    # Whether a forward call is one that backward can follow.
-    differentiable: bool = False
-    # Whether that is with the least that autograd can be shown.
-    basic: bool = False
+    # Empty, unless it is a forward call that autograd follows.
+    wanted: Wanted = ()
+    # Whether that has only Q, K, V, an output, and perhaps a mask that is simply saved.
+    is_basic: bool = False
     # What makes the inputs of `run` from the caller's.
     claim: Claim | None = None
 
 
-def forward_outputs(inputs: Inputs, options: Options, with_stats: bool) -> dict[int, View]:
-    query, key = inputs[:2]
-    shape = _checks.check_call(inputs, options)
+def forward_outputs(
+    inputs: Inputs, options: Options, sizes: Sizes, with_stats: bool
+) -> dict[str, Allocation]:
+    """In the order that a call returns them."""
     layouts = {
-        None: View.of(query).dense,
+        None: View.of(inputs.q).dense,
         CONTIGUOUS: View.contiguous,
         HEADS_INSIDE_ROWS: View.with_heads_inside_rows,
     }
-    outputs = {OUT: layouts[options.layout](shape)}
-    if with_stats or options.weights:
-        outputs[STATS] = View.contiguous((*shape[:-1], 2))
-    if options.lse:
-        outputs[LSE] = View.contiguous(shape[:-1])
-    if options.weights:
-        outputs[WEIGHTS] = View.contiguous(weights_shape(shape, key.shape[-2], options.weights))
+    outputs = {}
+    for name in asked_for(options) + ["stats"] * bool(with_stats or options.weights):
+        layout = layouts[options.layout] if name == "out" else View.contiguous
+        outputs[name] = Allocation(*layout(shape_of(name, sizes)), dtype_of(name, inputs))
     return outputs
 
 
 def plan_forward(
-    inputs: Inputs, options: Options, differentiable: bool, basic: bool = False, claim: Claim | None = None
-) -> Call:
-    outputs = forward_outputs(inputs, options, with_stats=differentiable)
-    given = _given(inputs)
-    run = _plan(inputs, given, outputs, _geometry(given, outputs, options), options, deterministic=False)
-    return Call(run, options, differentiable, basic, claim)
+    tensors: Tensors, options: Options, with_stats: bool, wanted: Wanted = (), claim: Claim | None = None
+) -> PlannedCall:
+    inputs, given = Inputs(*tensors), named(INPUTS, tensors)
+    sizes = _checks.check_call(inputs, options)
+    outputs = forward_outputs(inputs, options, sizes, with_stats)
+    copies = _copies(given, sizes)
+    runs = _runs(_keys(inputs, options), given, copies | outputs)
+    plan = _load(runs, inputs.q, options.family, lambda: inputs.mask)
+    run = _launch.runner(plan, runs.operands, inputs.q.get_device(), INPUTS, outputs, copies)
+    trained = [INPUTS[place] for place in wanted]
+    is_basic = (
+        trained == [name for name in given if name != "mask"] == ["q", "k", "v"] and (*outputs,) == KEPT
+    )
+    return PlannedCall(run, options, wanted, is_basic, claim)
 
 
-def plan_backward(tensors: BackwardInputs, options: Options, mask_grad: bool, repeatable: bool) -> Call:
-    inputs, upstream = tensors[:7], tensors[7:]
-    query, key, value, mask, summary, key_lengths, seed = inputs
-    mask_of = None
-    if mask is None and summary is not None:
-        len_q, len_k = query.shape[-2], key.shape[-2]
-        mask_of = partial(_summary.boolean_mask, len_q=len_q, len_k=len_k)
-        # Only an observer reads its values.
-        blank = summary.new_empty(_summary.boolean_mask_shape(summary, len_q, len_k), dtype=torch.bool)
-        inputs = (query, key, value, mask_of(summary) if observers else blank, summary, key_lengths, seed)
-    expected = forward_outputs(inputs, options, with_stats=True)
-    shape = expected[OUT].shape
-    expected[OUT_GRAD] = expected[OUT]
-    given = _given(inputs)
-    for operand, tensor in zip((OUT, STATS, OUT_GRAD, LSE, WEIGHTS), upstream, strict=True):
-        if tensor is not None:
-            dtype = torch.float32 if operand in (STATS, LSE) else given[Q].dtype
-            wanted = (expected[operand].shape if operand in expected else None, dtype, given[Q].device)
+def plan_backward(tensors: Tensors, options: Options, wanted: Wanted, is_deterministic: bool) -> PlannedCall:
+    inputs, given = forward_inputs(BackwardInputs(*tensors)), named(BACKWARD_INPUTS, tensors)
+    sizes = _checks.check_call(inputs, options)
+    _check_upstream(given, inputs, options, sizes)
+    # A result with no gradient is none of backward's concern.
+    unused: dict[str, Any] = {
+        name: getattr(Options(), name) for name in asked_for(options) if GRADIENTS.get(name) not in given
+    }
+    keys = _keys(inputs, options._replace(**unused)) | {"backward": True, "deterministic": is_deterministic}
+    copies = _copies(given, sizes)
+    made, unpack = dict(copies), None
+    if inputs.mask is None and inputs.mask_summary is not None:
+        lengths = (inputs.q.shape[-2], inputs.k.shape[-2])
+        unpack = partial(_summary.boolean_mask, len_q=lengths[0], len_k=lengths[1])
+        shape = _summary.boolean_mask_shape(inputs.mask_summary, *lengths)
+        check_broadcasts("the mask's summary", shape, "the scores", shape_of("mask", sizes))
+        made["mask"], keys["mask"] = Allocation(*View.contiguous(shape), torch.bool), "bool"
+
+    trained = [INPUTS[place] for place in wanted]
+    # Two runs must not write the same elements, so a gradient may need more of the batch's dimensions.
+    for apart in range(len(sizes["Batch"]) + 1):
+        outputs = {GRADIENTS[name]: _gradient(name, inputs, sizes, apart) for name in trained}
+        runs = _runs(keys, given, made | outputs)
+        if not runs.collide:
+            break
+    mask = partial(unpack, inputs.mask_summary) if unpack else lambda: inputs.mask
+    plan = _load(runs, inputs.q, options.family, mask, is_backward=True)
+    run = _launch.runner(plan, runs.operands, inputs.q.get_device(), BACKWARD_INPUTS, outputs, copies)
+    if unpack:
+        # A plan that reads no mask still wants an address for it.
+        places = (BACKWARD_INPUTS.index("mask_summary"), BACKWARD_INPUTS.index("mask"))
+        run = _launch.with_replaced(run, [(*places, unpack if plan.reads_mask else lambda summary: summary)])
+    returned = [_launch.gradient_like(name, given[name]) for name in trained]
+    sums = [None if it == computed else it for it, computed in zip(returned, outputs.values(), strict=True)]
+    return PlannedCall(_launch.with_sums(run, sums) if any(sums) else run, options)
+
+
+def _check_upstream(given: Mapping[str, Tensor], inputs: Inputs, options: Options, sizes: Sizes) -> None:
+    results = (*asked_for(options), *KEPT)
+    for name in (*UPSTREAM, *KEPT):
+        if (tensor := given.get(name)) is not None:
+            shape = shape_of(name, sizes) if (TABLE[name].gradient_of or name) in results else None
+            wanted = (shape, dtype_of(name, inputs), inputs.q.device)
             if (found := (tuple(tensor.shape), tensor.dtype, tensor.device)) != wanted:
                 raise InvalidInputError(f"backward was given {found} where the forward pass had {wanted}")
-            given[operand] = tensor
-    options = options._replace(lse=LSE in given, weights=options.weights if WEIGHTS in given else None)
-
-    def gradient(operand: int, own_axes: int) -> View:
-        """It has the output's sizes before its last `own_axes`, which are those that a kernel sums over."""
-        own = padded(given[operand].shape, len(shape))
-        whole = max(len(shape) - own_axes, 0)
-        return View.of(given[operand]).dense((*shape[:whole], *own[whole:]))
-
-    outputs = {Q_GRAD: gradient(Q, 2), K_GRAD: gradient(K, 3), V_GRAD: gradient(V, 3)}
-    for own_axes in range(len(shape), 1, -1):
-        if mask_grad:
-            outputs[MASK_GRAD] = gradient(MASK, own_axes)
-        layout = _geometry(given, outputs, options)
-        # Two runs must not write the same part of the mask's gradient.
-        if not mask_grad or all(axis.strides[MASK_GRAD] for axis in layout.outer):
-            break
-    return Call(_plan(inputs, given, outputs, layout, options, repeatable, mask_of), options)
 
 
-def _given(inputs: Inputs) -> dict[int, Tensor]:
-    query, key, value, mask, _, key_lengths, seed = inputs
-    named = {Q: query, K: key, V: value, MASK: mask, KEY_LENGTHS: key_lengths, SEED: seed}
-    return {operand: tensor for operand, tensor in named.items() if tensor is not None}
+def _unbroadcast(name: str, tensor: Tensor, sizes: Sizes, apart: int = 0) -> tuple[int, ...]:
+    """Its shape with each axis that it has in the table at full size, and its first `apart` dimensions too.
+
+    A mask is the exception: kernels read it broadcast, and sum its gradient, over any axis.
+    """
+    full = shape_of(name, sizes)
+    if name == "mask":
+        own = len(full)
+    elif "Batch" in TABLE[name].axes:
+        return full
+    else:
+        own = len(sizes["Batch"])
+    return (*full[:apart], *padded(tensor.shape, len(full))[apart:own], *full[own:])
 
 
-def _geometry(given: Mapping[int, Tensor], outputs: Mapping[int, View], options: Options) -> Geometry:
-    views = {operand: View.of(tensor) for operand, tensor in given.items()} | dict(outputs)
-    shape = views[OUT].shape
-    # Each gets the axes that it lacks. These four are contiguous by the time that they are read.
-    if STATS in views or LSE in views or KEY_LENGTHS in views:
-        views[STATS] = View.contiguous((*shape[:-1], 2))
-    if LSE in views:
-        views[LSE] = View.contiguous((*shape[:-1], 1))
-    if KEY_LENGTHS in views:
-        views[KEY_LENGTHS] = View.contiguous((*shape[:-3], 1, 1, 1))
-    if SEED in views:
-        views[SEED] = View.contiguous((*views[SEED].shape[:-1], 1, 1, 1, 2))
-    if options.weights == "averaged":
-        sizes, strides = views[WEIGHTS]
-        views[WEIGHTS] = View((*sizes[:-2], 1, *sizes[-2:]), (*strides[:-2], 0, *strides[-2:]))
-    return geometry(views, averaged=options.weights == "averaged")
+def _copies(given: Mapping[str, Tensor], sizes: Sizes) -> dict[str, Allocation]:
+    """Of the tensors that kernels cannot read as they are. Those are all small."""
+    copies = {}
+    for name, tensor in given.items():
+        operand = TABLE[name]
+        if isinstance(operand.element, str) or name == "mask_summary":
+            continue
+        shape = tuple(tensor.shape) if operand.is_strided else _unbroadcast(name, tensor, sizes)
+        is_laid_out = operand.is_strided or (
+            tensor.is_contiguous() and padded(tensor.shape, len(shape)) == shape
+        )
+        if not is_laid_out or tensor.dtype != operand.element:
+            copies[name] = Allocation(*View.contiguous(shape), operand.element)
+    return copies
 
 
-def _plan(
-    inputs: Inputs,
-    given: Mapping[int, Tensor],
-    outputs: dict[int, View],
-    layout: Geometry,
-    options: Options,
-    deterministic: bool,
-    mask_of: Callable[[Tensor], Tensor] | None = None,
-) -> _launch.Run:
-    """With `mask_of`, each run is given a summary and no mask."""
-    query, key, value, mask, summary, _, _ = inputs
-    if reason := _checks.place_obstacle(query):
+def _gradient(name: str, inputs: Inputs, sizes: Sizes, apart: int) -> Allocation:
+    """As kernels write it."""
+    tensor = getattr(inputs, name)
+    shape = _unbroadcast(name, tensor, sizes, apart)
+    model = View.of(tensor) if TABLE[name].is_strided else View((), ())
+    # Leading dimensions of size 1 would only have to be dropped again.
+    shape = tuple(tensor.shape) if padded(tensor.shape, len(shape)) == shape else shape
+    return Allocation(*model.dense(shape), dtype_of(GRADIENTS[name], inputs))
+
+
+def _keys(inputs: Inputs, options: Options) -> dict[str, Any]:
+    """Those of the call that its tensors' shapes do not tell."""
+    if reason := _checks.place_obstacle(inputs.q):
         raise UnsupportedError(f"query is {reason}, which sdpa-tune does not serve")
-    firsts = first_matrices(layout, mask) if mask is not None and summary is not None else None
-    dtypes = dict.fromkeys(OPERANDS, query.dtype) | {operand: it.dtype for operand, it in given.items()}
-    dtypes |= {STATS: torch.float32, LSE: torch.float32, KEY_LENGTHS: torch.int32, MASK_GRAD: dtypes[MASK]}
-    element_bytes = [dtypes[operand].itemsize for operand in OPERANDS]
-
-    # The allocator aligns the outputs. Only an address's low bits count, and each run may change them.
-    starts = [given[operand].data_ptr() if operand in given else 0 for operand in range(STATS)]
-    for axis in layout.outer:
-        starts = [at | axis.strides[operand] * element_bytes[operand] for operand, at in enumerate(starts)]
-    q_shape = (layout.batch.size, layout.heads.size, query.shape[-2], query.shape[-1])
-    has_scores = all((*(axis.size for axis in layout.outer), *q_shape[:3], key.shape[-2]))
-    if not has_scores or not (value.shape[-1] or options.lse or options.weights):
-        return _launch.runner(None, given, outputs, dtypes, layout)
-    before, after = options.keys_before, options.keys_after
-    description = Description(
-        dtype=str(query.dtype),
-        q_shape=q_shape,
-        heads_kv=(layout.heads.sizes[K], layout.heads.sizes[V]),
-        len_k=key.shape[-2],
-        head_dim_v=value.shape[-1],
-        layouts=[(layout.strides(operand), start) for operand, start in enumerate(starts)],
-        mask_dtype=None if mask is None else str(mask.dtype),
-        mask_prepared=firsts is not None,
-        causal=options.causal,
-        window=None if before is None or after is None else (before, after),
-        key_lengths=KEY_LENGTHS in given,
-        scale=options.scale,
-        softcap=options.softcap,
-        dropout=options.dropout,
-        lowp_kv=(str(key.dtype), options.k_scale, options.v_scale) if key.dtype != query.dtype else None,
-        weights=options.weights,
-        backward=Q_GRAD in outputs,
-        deterministic=deterministic,
-    )
-    if MASK_GRAD in outputs:
-        axes = zip((*q_shape[:3], key.shape[-2]), layout.strides(MASK_GRAD), strict=True)
-        description = description._replace(mask_grad=[size if stride else 1 for size, stride in axes])
-    plan = _load(query.get_device(), description, options.family)
-    for observer in observers:
-        observer(description, mask)
-    prepared = None if summary is None or firsts is None else (summary, firsts)
-    run = _launch.runner(plan, given, outputs, dtypes, layout, prepared)
-    if mask_of is None:
-        return run
-    reads_mask = _reads_boolean_mask(plan, query.get_device(), description, options.family)
-    return _launch.with_mask_from_summary(run, mask_of if reads_mask else None)
+    keys = call_keys(options) | {"dtype": str(inputs.q.dtype)}
+    if inputs.k.dtype != inputs.q.dtype:
+        keys["kv_dtype"] = str(inputs.k.dtype)
+    if inputs.mask is not None:
+        keys["mask"] = str(inputs.mask.dtype)
+    return keys
 
 
-def _reads_boolean_mask(plan: _native.Plan, device: int, backward: Description, family: str | None) -> bool:
-    """Under a config that scans, only the kernel for the weights' gradient reads the tensor."""
-    if backward.weights or not backward.mask_prepared:
-        return True
-    # Both have one config. If it scans, the plan that is given no summary needs room for its own.
-    return (
-        _load(device, backward._replace(mask_prepared=False), family).workspace_bytes <= plan.workspace_bytes
-    )
+def _runs(keys: dict[str, Any], given: Mapping[str, Tensor], made: Mapping[str, Allocation]) -> _native.Runs:
+    """What is `made` in each call takes the place of what is given. The allocator aligns it."""
+    views = [(name, it.shape, it.stride(), it.data_ptr()) for name, it in given.items() if name not in made]
+    return _native.Runs(keys, views + [(name, it.shape, it.strides, 0) for name, it in made.items()])
 
 
-def _load(device: int, description: Description, family: str | None) -> _native.Plan:
+def _load(
+    runs: _native.Runs,
+    query: Tensor,
+    family: str | None,
+    mask: Callable[[], Tensor],
+    is_backward: bool = False,
+) -> _native.Plan:
     try:
-        return _devices.plan(device, description, family)
+        plan = _devices.plan(query.get_device(), runs, family)
     except UnsupportedError:
         # Autograd chooses the layout of a gradient, so the caller could not have met the family's needs.
-        if family is None or not description.backward:
+        if family is None or not is_backward:
             raise
-        return _devices.plan(device, description, None)
+        plan = _devices.plan(query.get_device(), runs, None)
+    for observer in observers:
+        observer(runs, query.get_device(), mask)
+    return plan

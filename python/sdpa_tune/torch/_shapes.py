@@ -6,6 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sdpa_tune._errors import InvalidInputError
+from sdpa_tune.torch._operands import TABLE
+from sdpa_tune.torch._options import Options
+
+# The dimensions that each axis of the table stands for in a call.
+Sizes = dict[str, tuple[int, ...]]
 
 
 class View(NamedTuple):
@@ -74,17 +79,39 @@ def output_shape(q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gq
     return (*leading, q[-2], v[-1])
 
 
-def weights_shape(out_shape: Sequence[int], len_k: int, kind: str | None) -> tuple[int, ...]:
-    return (*out_shape[: -3 if kind == "averaged" else -2], out_shape[-2], len_k)
+def axis_sizes(q: Sequence[int], k: Sequence[int], v: Sequence[int], options: Options) -> Sizes:
+    """The batch has any number of dimensions. A call on matrices has none for the heads either."""
+    out = output_shape(q, k, v, options.enable_gqa)
+    return {
+        "Batch": out[:-3],
+        "Heads": out[-3:-2],
+        "KeyHeads": padded(k, len(out))[-3:-2],
+        "ValueHeads": padded(v, len(out))[-3:-2],
+        "WeightHeads": () if options.weights == "averaged" else out[-3:-2],
+        "Queries": (q[-2],),
+        "Keys": (k[-2],),
+        "Dim": (q[-1],),
+        "ValueDim": (v[-1],),
+        "Two": (2,),
+    }
+
+
+def shape_of(name: str, sizes: Sizes) -> tuple[int, ...]:
+    """A tensor with no batch axis is one for all of the last batch dimension. `vmap` adds earlier ones."""
+    axes, batch = TABLE[name].axes, sizes["Batch"]
+    shape = () if "Batch" in axes or not batch else (*batch[:-1], 1)
+    for axis in axes:
+        shape += sizes[axis]
+    return shape
 
 
 def seed_shape(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, ...]:
-    """A seed and an offset for each index of the axes before the batch."""
+    """A seed and an offset for each index of the dimensions before the last of the batch."""
     rank = max(query.dim(), key.dim(), value.dim())
     if rank <= 4:
         return (2,)
     q, k, v = (padded(tensor.shape, rank) for tensor in (query, key, value))
-    return (*[max(q[axis], k[axis], v[axis]) for axis in range(rank - 4)], 2)
+    return (*[max(q[axis], k[axis], v[axis]) for axis in range(rank - 4)], 1, 2)
 
 
 def check_broadcasts(name: str, shape: Sequence[int], whole: str, full: Sequence[int]) -> None:

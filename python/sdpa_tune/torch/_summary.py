@@ -5,18 +5,15 @@ Its shape is the mask's leading axes, with size 1 where they are broadcast, and 
 
 from collections.abc import Callable
 from functools import cache
-from itertools import product
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdpa_tune._errors import Error
-from sdpa_tune._problem import MASK, Description
 from sdpa_tune.torch import _calls, _devices
-from sdpa_tune.torch._matrices import distinct_axes
-from sdpa_tune.torch._options import OPERATOR_TAGS, Tensors
+from sdpa_tune.torch._operands import Tensors
+from sdpa_tune.torch._options import OPERATOR_TAGS
 
 # As in `Summary` of src/kernels/mask.rs, a cell has this many rows and keys.
 CELL = 64
@@ -30,22 +27,15 @@ def plan_scan(masks: Tensors) -> Callable[[Tensor], Tensor | None]:
     """For masks like this one, which `has_keys_to_skip`. It gives None if a bundle has no kernel for it."""
     (model,) = masks
     assert model is not None
-    axes, device, element_bytes = distinct_axes(model), model.get_device(), model.element_size()
-    *outer, batch, heads = [(1, 0)] * (2 - len(axes)) + list(axes)
-    rows = (_distinct_rows(model), model.stride(-2) if model.dim() > 1 else 0)
-    sizes, strides = zip(batch, heads, rows, (model.shape[-1], model.stride(-1)), strict=True)
-    scan = _devices.plan_mask_scan(device, _problem(model.dtype, sizes, strides))
-    run_bytes = scan.summary_bytes
-    if not run_bytes:
+    device = model.get_device()
+    scans = _devices.plan_scans(device, model.dtype, model.shape, model.stride())
+    if not scans.matrix_bytes:
         return lambda mask: None
-    shape = (*_distinct_leading(model), run_bytes // prod(sizes[:2]))
-    steps = product(*(range(0, size * stride, stride) for size, stride in outer))
-    offsets = [(sum(each) * element_bytes, index * run_bytes) for index, each in enumerate(steps)]
+    shape = (*_distinct_leading(model), scans.matrix_bytes)
 
     def run(mask: Tensor) -> Tensor:
-        summary, stream = mask.new_empty(shape, dtype=torch.uint8), _devices.current_stream(device)
-        for source, target in offsets:
-            scan.run(stream, mask.data_ptr() + source, summary.data_ptr() + target)
+        summary = mask.new_empty(shape, dtype=torch.uint8)
+        scans.run(_devices.current_stream(device), mask.data_ptr(), summary.data_ptr())
         return summary
 
     return run
@@ -57,8 +47,7 @@ def can_scan_booleans(device: torch.device) -> bool:
     # Tracing may name a GPU that this machine lacks.
     if device.type == "cuda" and not torch.cuda.is_available():
         return True
-    problem = _problem(torch.bool, (1, 1, 1, CELL), (0, 0, 0, 1))
-    return _devices.plan_mask_scan(device.index, problem).summary_bytes > 0
+    return _devices.plan_scans(device.index or 0, torch.bool, (CELL,), (1,)).matrix_bytes > 0
 
 
 def boolean_mask_shape(summary: Tensor, len_q: int, len_k: int) -> tuple[int, ...]:
@@ -74,20 +63,6 @@ def boolean_mask(summary: Tensor, len_q: int, len_k: int) -> Tensor:
     by_key = words[..., :rows, :, :].transpose(-4, -3).mT.contiguous()[..., None, :, None]
     bits = 1 << torch.arange(8, dtype=torch.uint8, device=summary.device).view(4, 1, 2)
     return by_key.bitwise_and(bits).flatten(-5)[..., :len_k].ne(0).contiguous()
-
-
-def _problem(dtype: torch.dtype, sizes: tuple[int, ...], strides: tuple[int, ...]) -> Description:
-    """Only the mask matters to a scan, so the other tensors are empty."""
-    return Description(
-        dtype=str(dtype if dtype.is_floating_point else torch.float32),
-        q_shape=(*sizes[:3], 0),
-        heads_kv=(1, 1),
-        len_k=sizes[3],
-        head_dim_v=0,
-        layouts=[((0, 0, 0, 0), 0)] * MASK + [(strides, dtype.itemsize)],
-        mask_dtype=str(dtype),
-        mask_prepared=True,
-    )
 
 
 # Sizes may be symbolic from here on, and must not tie a graph to the example's.

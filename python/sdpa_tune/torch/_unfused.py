@@ -2,7 +2,8 @@
 
 It computes in float32 and stores the scores, so its memory is quadratic. Autograd can differentiate all
 of it further, in either mode. In the notation, `x_grad` is the loss's gradient by `x`, and `x_dot` is how
-`x` changes as Q, K, V and the mask move in a given direction.
+`x` changes as the inputs move in a given direction. Each function returns its tensors by their names in
+the table, and may return more than its caller asked for.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,16 +12,16 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from sdpa_tune._problem import OUT
-from sdpa_tune.torch import _summary
-from sdpa_tune.torch._options import Inputs, Options, Results, Tensors
+from sdpa_tune.torch import _checks, _summary
+from sdpa_tune.torch._operands import BackwardInputs, Inputs
+from sdpa_tune.torch._options import Options
 from sdpa_tune.torch._planning import forward_outputs
 
 # The smallest that the kernels do not pad.
 PROBE_DIM = 16
 
 
-def forward(inputs: Inputs, options: Options) -> Results:
+def forward(inputs: Inputs, options: Options) -> dict[str, Tensor]:
     with _attention(inputs, options) as it:
         scores = it.visible_scores
         top = scores.detach().amax(-1, keepdim=True) if scores.shape[-1] else scores.sum(-1, keepdim=True)
@@ -29,33 +30,35 @@ def forward(inputs: Inputs, options: Options) -> Results:
         top = top.masked_fill(it.is_empty, -torch.inf)
         lse = (top + total.log()).masked_fill(it.is_empty, -torch.inf).squeeze(-1)
         stats = torch.cat([top, total.masked_fill(it.is_empty, 0)], -1).detach()
-        out = _laid_out((it.weights @ it.v).to(inputs[0].dtype), it.out_strides)
-        return out, stats, lse if options.lse else None, it.as_returned(it.weights)
+        out = _laid_out((it.weights @ it.v).to(inputs.q.dtype), it.out_strides)
+        return {"out": out, "stats": stats, "lse": lse, **it.as_returned("weights", it.weights)}
 
 
-def backward(inputs: Inputs, upstream: Tensors, options: Options) -> Tensors:
-    """The gradients of Q, K, V and a bias, from those of the output, the log-sum-exp and the weights."""
+def backward(inputs: Inputs, upstream: BackwardInputs, options: Options) -> dict[str, Tensor]:
+    """The gradients of the inputs, from those of the results."""
     with _attention(inputs, options) as it:
         out_grad, _, centered = it.pull_back(upstream)
         scores_grad = it.soft * centered
         products_grad = scores_grad * it.slope * it.scale
         return it.to_inputs(
-            products_grad @ it.k, products_grad.mT @ it.q, it.weights.mT @ out_grad, scores_grad
+            q=products_grad @ it.k, k=products_grad.mT @ it.q, v=it.weights.mT @ out_grad, mask=scores_grad
         )
 
 
-def double_backward(inputs: Inputs, upstream: Tensors, direction: Tensors, options: Options) -> Tensors:
-    """The gradients of `backward`'s four inputs and three upstream ones. `direction` has its results'.
+def double_backward(
+    inputs: Inputs, upstream: BackwardInputs, direction: Inputs, options: Options
+) -> dict[str, Tensor]:
+    """The gradients of `backward`'s inputs and upstream gradients. `direction` has those of its results.
 
-    The Hessian is symmetric, so the first four are how `backward`'s results change in that direction. The
+    The Hessian is symmetric, so the inputs' are how `backward`'s results change in that direction. The
     others are how `forward`'s do.
     """
     with _attention(inputs, options) as it:
-        q_dot, k_dot, v_dot = it.to_heads(*direction[:3])  # type: ignore[arg-type]
+        q_dot, k_dot, v_dot = it.to_heads(direction.q, direction.k, direction.v)
         scaled_dot = (q_dot @ it.k.mT + it.q @ k_dot.mT) * it.scale
         scores_dot = scaled_dot * it.slope
-        if direction[3] is not None:
-            scores_dot = scores_dot + direction[3]
+        if direction.mask is not None:
+            scores_dot = scores_dot + direction.mask
         lse_dot = _row_sums(it.soft * scores_dot)
         soft_dot = it.soft * (scores_dot - lse_dot)
         weights_dot = soft_dot * it.gains
@@ -68,30 +71,29 @@ def double_backward(inputs: Inputs, upstream: Tensors, direction: Tensors, optio
         products_grad = scores_grad * it.slope * it.scale
         products_grad_dot = (scores_grad_dot * it.slope + scores_grad * it.curvature * scaled_dot) * it.scale
         of_inputs = it.to_inputs(
-            products_grad_dot @ it.k + products_grad @ k_dot,
-            products_grad_dot.mT @ it.q + products_grad.mT @ q_dot,
-            weights_dot.mT @ out_grad,
-            scores_grad_dot,
+            q=products_grad_dot @ it.k + products_grad @ k_dot,
+            k=products_grad_dot.mT @ it.q + products_grad.mT @ q_dot,
+            v=weights_dot.mT @ out_grad,
+            mask=scores_grad_dot,
         )
-        of_upstream = (out_dot.to(inputs[0].dtype), lse_dot.squeeze(-1), it.as_returned(weights_dot))
-        return *of_inputs, *(
-            None if at is None else grad for at, grad in zip(upstream, of_upstream, strict=True)
-        )
+        of_upstream = {"out_grad": out_dot.to(inputs.q.dtype), "lse_grad": lse_dot.squeeze(-1)}
+        return of_inputs | of_upstream | it.as_returned("weights_grad", weights_dot)
 
 
 class _Attention:
     """The steps up to the weights, with a matrix for each of the output's."""
 
     def __init__(self, inputs: Inputs, options: Options) -> None:
-        query, key, value, mask, summary, key_lengths, seed = self._inputs = inputs
-        self._options = options
-        shape, self.out_strides = forward_outputs(inputs, options, with_stats=False)[OUT]
+        self._inputs, self._options = inputs, options
+        query, key, mask, seed = inputs.q, inputs.k, inputs.mask, inputs.seed
+        sizes = _checks.check_call(inputs, options)
+        shape, self.out_strides, _ = forward_outputs(inputs, options, sizes, with_stats=False)["out"]
         self._leading, len_q, len_k = shape[:-2], query.shape[-2], key.shape[-2]
         self._keys = torch.arange(len_k, device=query.device)
         self._lengths = None
-        if key_lengths is not None:
-            self._lengths = key_lengths.clamp(0, len_k)[(..., *[None] * min(len(shape), 3))]
-        self.q, self.k, self.v = self.to_heads(query, key, value)
+        if inputs.key_lengths is not None:
+            self._lengths = inputs.key_lengths.clamp(0, len_k)[(..., *[None] * min(len(shape), 3))]
+        self.q, self.k, self.v = self.to_heads(query, key, inputs.v)
         self.scale = max(query.shape[-1], 1) ** -0.5 if options.scale is None else options.scale
 
         scores = self.q @ self.k.mT * self.scale
@@ -102,8 +104,8 @@ class _Attention:
             squashed = torch.tanh(scores / options.softcap)
             scores, self.slope = options.softcap * squashed, 1 - squashed * squashed
             self.curvature = -2 / options.softcap * squashed * self.slope
-        if mask is None and summary is not None:
-            mask = _summary.boolean_mask(summary, len_q, len_k)
+        if mask is None and inputs.mask_summary is not None:
+            mask = _summary.boolean_mask(inputs.mask_summary, len_q, len_k)
         if mask is not None:
             scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
         for seen in self._rules(len_q, len_k):
@@ -127,31 +129,32 @@ class _Attention:
             )
         return spread
 
-    def to_inputs(self, *grads: Tensor) -> Tensors:
-        """The reverse of `to_heads`, and likewise for the scores and a bias."""
-        summed: list[Tensor | None] = []
-        for place, (tensor, grad) in enumerate(zip(self._inputs[:4], grads, strict=True)):
+    def to_inputs(self, **grads: Tensor) -> dict[str, Tensor]:
+        """Each summed to its input's shape and cast to its dtype. It is the reverse of `to_heads`."""
+        summed = {}
+        for name, grad in grads.items():
+            tensor = getattr(self._inputs, name)
             if tensor is None or not tensor.is_floating_point():
-                summed.append(None)
                 continue
-            if place in (1, 2) and self._is_grouped(tensor):
+            if name in ("k", "v") and self._is_grouped(tensor):
                 groups = (tensor.shape[-3], grad.shape[-3] // tensor.shape[-3])
                 grad = grad.reshape(*grad.shape[:-3], *groups, *grad.shape[-2:]).sum(-3)
-            summed.append(grad.sum_to_size(tensor.shape).to(tensor.dtype))
-        return tuple(summed)
+            summed[name] = grad.sum_to_size(tensor.shape).to(tensor.dtype)
+        return summed
 
-    def as_returned(self, weights: Tensor) -> Tensor | None:
+    def as_returned(self, name: str, weights: Tensor) -> dict[str, Tensor]:
         if self._options.weights is None:
-            return None
-        return (weights.sum(-3) / self._averaged_heads() if self._averaged_heads() else weights).to(
-            self._inputs[0].dtype
-        )
+            return {}
+        heads = self._averaged_heads()
+        return {name: (weights.sum(-3) / heads if heads else weights).to(self._inputs.q.dtype)}
 
-    def pull_back(self, upstream: Tensors) -> tuple[Tensor, Tensor, Tensor]:
+    def pull_back(self, upstream: BackwardInputs) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of the output and of the softmax, and what `soft` times is that of the scores."""
-        out_grad, lse_grad, returned_grad = upstream
-        assert out_grad is not None
-        out_grad = out_grad.float()
+        out_grad, lse_grad, returned_grad = (
+            upstream.out_grad.float(),
+            upstream.lse_grad,
+            upstream.weights_grad,
+        )
         weights_grad = out_grad @ self.v.mT
         if returned_grad is not None:
             heads = self._averaged_heads()
@@ -174,14 +177,16 @@ class _Attention:
         options, keys, lengths = self._options, self._keys, self._lengths
         if lengths is not None:
             yield keys < lengths
-        if options.causal is None and options.keys_before is None:
+        if options.causal is None and options.window is None:
             return
         diagonal = torch.arange(len_q, device=keys.device)[:, None]
         if options.causal == "bottom_right":
             diagonal = diagonal + ((len_k if lengths is None else lengths) - len_q)
-        yield keys <= diagonal + (0 if options.causal else options.keys_after or 0)
-        if options.keys_before is not None:
-            yield keys >= diagonal - options.keys_before
+        if options.causal is not None:
+            yield keys <= diagonal
+        if options.window is not None:
+            before, after = options.window
+            yield (keys >= diagonal - before) & (keys <= diagonal + after)
 
     def _dropout_gains(self, seed: Tensor, len_q: int, len_k: int) -> Tensor:
         """What a kernel keeps depends on the seed and the place alone. So equal scores show it."""
@@ -191,14 +196,15 @@ class _Attention:
             for length in (len_q, len_k)
         )
         probe = Options(dropout=rate, family="portable", weights="per_head")
-        weights: Tensor = torch.ops.sdpa_tune.attention(q, k, k, None, None, None, seed, *probe)[3]
-        return (weights != 0).float() * (1 / (1 - rate) if rate < 1 else 0.0)
+        _, weights, _ = torch.ops.sdpa_tune.attention(*Inputs(q, k, k, seed=seed), *probe)
+        gains: Tensor = (weights != 0).float() * (1 / (1 - rate) if rate < 1 else 0.0)
+        return gains
 
 
 @contextmanager
 def _attention(inputs: Inputs, options: Options) -> Iterator[_Attention]:
     # Were autocast only turned off, `torch.func` would turn it on again for each operator.
-    device = inputs[0].device.type
+    device = inputs.q.device.type
     before = torch.get_autocast_dtype(device)
     torch.set_autocast_dtype(device, torch.float32)
     try:

@@ -1,0 +1,39 @@
+//! The table of tensors, as `_operands.py` reads it.
+
+use pyo3::prelude::*;
+use sdpa_tune::Operand;
+
+use crate::InvalidInputError;
+
+/// A tensor's `Spec`, with variants as their names.
+#[derive(IntoPyObject)]
+pub struct Row {
+    name: &'static str,
+    element: String,
+    axes: [String; 4],
+    is_strided: bool,
+    forward: String,
+    gradient_of: Option<&'static str>,
+}
+
+/// Every tensor but the workspace, which the launcher allocates.
+#[pyfunction]
+pub fn operands() -> Vec<Row> {
+    let row = |operand: Operand| {
+        let spec = operand.spec();
+        Row {
+            name: operand.name(),
+            element: format!("{:?}", spec.element),
+            axes: spec.axes.map(|axis| format!("{axis:?}")),
+            is_strided: spec.is_strided,
+            forward: format!("{:?}", spec.forward),
+            gradient_of: spec.gradient_of.map(Operand::name),
+        }
+    };
+    Operand::ALL.into_iter().filter(|&operand| operand != Operand::Workspace).map(row).collect()
+}
+
+pub fn operand(name: &str) -> PyResult<Operand> {
+    let found = Operand::ALL.into_iter().find(|operand| operand.name() == name);
+    found.ok_or_else(|| InvalidInputError::new_err(format!("no tensor of a call is named `{name}`")))
+}

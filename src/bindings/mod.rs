@@ -1,0 +1,20 @@
+//! What our Python package needs beyond the public API: calls on tensors of any rank, and a
+//! record of those calls. It may change in any release.
+
+mod fold;
+mod recorder;
+mod runs;
+mod scans;
+
+pub use fold::View;
+pub use recorder::Recorder;
+pub use runs::Runs;
+pub use scans::Scans;
+pub use toml::{Table, Value};
+
+pub use crate::{kernels::is_worth_scanning, runtime::device_obstacle};
+
+/// If not, any address will do for the mask: the plan finds its elements in its summary.
+pub fn reads_mask(plan: &crate::Plan) -> bool {
+    plan.program().reads_mask
+}

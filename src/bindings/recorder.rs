@@ -1,0 +1,148 @@
+//! A suite that running programs add their calls to. It is only ever appended to, under a lock.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
+};
+
+use crate::{
+    Runtime,
+    db::Dispatcher,
+    error::{Error, Result, error},
+    problem::{DType, Problem},
+    workload::{Mask, Outline, Workload, suite},
+};
+
+/// Calls that differ only in their sizes keep them exactly, up to this many.
+const MAX_EXACT_SIZES: usize = 8;
+const MAX_DECODE_QUERIES: u32 = 8;
+const HEADER: &str = "# The shapes that a program used. Tune them with `sdpa-tune --suite THIS_FILE`.\n";
+
+/// Threads and processes may share its file.
+#[derive(Debug)]
+pub struct Recorder {
+    path: PathBuf,
+    /// What the file had when it was last read.
+    known: Mutex<Vec<Workload>>,
+}
+
+impl Recorder {
+    /// Creates the file, or checks that it is a suite.
+    pub fn new(path: &Path) -> Result<Self> {
+        let mut recorder = Self { path: path.to_owned(), known: Mutex::default() };
+        recorder.known = Mutex::new(recorder.open()?.1);
+        Ok(recorder)
+    }
+
+    /// Makes sure that a bundle of the suite has the kernels of this problem. `pattern` is what its mask
+    /// holds, as a suite spells that. A problem with a size of 0 has nothing to tune, and is left out.
+    pub fn add(&self, runtime: &Runtime, problem: &Problem, pattern: Option<&str>) -> Result<()> {
+        self.add_for(runtime.dispatcher(), problem, pattern)
+    }
+
+    fn add_for(&self, dispatcher: &Dispatcher, problem: &Problem, pattern: Option<&str>) -> Result<()> {
+        if problem.q.is_empty() || problem.v.is_empty() {
+            return Ok(());
+        }
+        let pattern = pattern.map(str::parse::<Mask>).transpose()?.and_then(|mask| mask.tensor);
+        let call = Workload::exact(problem, pattern)?;
+        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        if missing_entry(&call, &known, dispatcher).is_none() {
+            return Ok(());
+        }
+        // Another process may have added it since.
+        let mut file;
+        (file, *known) = self.open()?;
+        if let Some(entry) = missing_entry(&call, &known, dispatcher) {
+            append(&mut file, &table_of(&entry)?).map_err(|cause| self.refusal(cause))?;
+            known.push(entry);
+        }
+        Ok(())
+    }
+
+    /// The file, locked until it is dropped, and its workloads.
+    fn open(&self) -> Result<(File, Vec<Workload>)> {
+        let read = || -> io::Result<(File, Vec<u8>)> {
+            let (mut file, mut bytes) =
+                (File::options().read(true).append(true).create(true).open(&self.path)?, Vec::new());
+            file.lock()?;
+            let found = file.metadata()?;
+            if !found.is_file() || found.len() > suite::MAX_BYTES {
+                return Err(io::Error::other(format!(
+                    "it is not a plain file of up to {} MiB",
+                    suite::MAX_BYTES >> 20
+                )));
+            }
+            file.read_to_end(&mut bytes)?;
+            if bytes.is_empty() {
+                append(&mut file, &format!("{HEADER}format = {}\n", suite::FORMAT))?;
+            }
+            Ok((file, bytes))
+        };
+        let (file, mut bytes) = read().map_err(|cause| self.refusal(cause))?;
+        // What we append must leave a suite. This one is too large for any GPU, so it hides no recorded one.
+        let probe = Workload::from(Outline::new(DType::Bf16, [1, 1 << 14, 1 << 14, 1 << 10]));
+        bytes.extend(table_of(&probe)?.bytes());
+        let mut workloads = suite::parse(&bytes, "the file").map_err(|cause| self.refusal(cause))?;
+        workloads.retain(|workload| *workload != probe);
+        Ok((file, workloads))
+    }
+
+    fn refusal(&self, reason: impl std::fmt::Display) -> Error {
+        error!(File, "cannot record to {}: {reason}; name another file", self.path.display())
+    }
+}
+
+/// What a suite lacks to serve `call`: the shortest spelling that needs the same kernels.
+///
+/// Sizes that keep changing are rounded up to a power of two. A call that needs other kernels than its rounded
+/// sizes do is kept as it is, and then stands for all in its bucket that need no more. So the suite stays short.
+fn missing_entry(call: &Workload, known: &[Workload], dispatcher: &Dispatcher) -> Option<Workload> {
+    let kind = |it: &Outline| Outline { batch: 0, len_q: 0, len_k: 0, ..*it };
+    let alike: Vec<_> = known.iter().filter(|it| kind(it) == kind(call)).collect();
+    let is_changing = alike.len() >= MAX_EXACT_SIZES && !alike.iter().any(|it| ***it == **call);
+    let bucket = |it: &Outline| {
+        let [batch, len_q, len_k] = [it.batch, it.len_q, it.len_k].map(u32::next_power_of_two);
+        match it.len_q <= MAX_DECODE_QUERIES && MAX_DECODE_QUERIES < it.len_k && !it.backward {
+            _ if is_changing => Outline { batch, len_q, len_k, ..*it },
+            true => Outline { len_k, ..*it },
+            false => *it,
+        }
+    };
+    let program = |it: &Workload| Some(dispatcher.lookup(&it.problem().ok()?, None).ok()?.program.clone());
+    let needed = program(call)?;
+    let serves = |entry: &Workload| {
+        let Some(theirs) = program(entry) else { return false };
+        needed.launches().all(|ours| theirs.launches().any(|it| it.kernel == ours.kernel))
+    };
+    let rounded = Workload::from(bucket(call));
+    if serves(&rounded) {
+        return Some(rounded).filter(|it| !alike.contains(&it));
+    }
+    if alike.iter().any(|it| bucket(it) == *rounded && serves(it)) {
+        return None;
+    }
+    Some(Some(call.shortened()).filter(serves).unwrap_or_else(|| call.clone()))
+}
+
+fn table_of(workload: &Workload) -> Result<String> {
+    let mut keys =
+        toml::to_string(workload).map_err(|cause| error!(File, "cannot spell {workload}: {cause}"))?;
+    if *workload != workload.shortened() {
+        // In one line, where the serializer gives a call and its strides tables of their own.
+        let pattern = workload.mask.tensor.map(|it| format!("mask = \"{it}\"\n")).unwrap_or_default();
+        keys = format!("call = {}\n{pattern}", workload.problem()?);
+    }
+    Ok(format!("\n[[problem]]\n{keys}"))
+}
+
+/// All of it, or none.
+fn append(file: &mut File, text: &str) -> io::Result<()> {
+    let before = file.metadata()?.len();
+    file.write_all(text.as_bytes()).or_else(|cause| file.set_len(before).and(Err(cause)))
+}
+
+#[cfg(test)]
+mod tests;
