@@ -1,6 +1,6 @@
 //! Writes a launch's kernel as one self-contained CUDA source.
 
-use std::sync::LazyLock;
+use std::{collections::HashSet, sync::LazyLock};
 
 use include_dir::{Dir, include_dir};
 use serde::Serialize;
@@ -41,18 +41,40 @@ struct Declaration {
 impl Renderer {
     pub fn new<'a>(templates: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
         let mut tera = Tera::new();
-        tera.add_raw_templates(
-            templates.into_iter().map(|(name, text)| (name, without_formatter_marks(text))),
-        )
-        .map_err(|cause| error!(Compile, "a kernel template does not parse: {cause}"))?;
+        tera.add_raw_templates(templates.into_iter().map(|(name, text)| (name, as_tera(text))))
+            .map_err(|cause| error!(Compile, "a kernel template does not parse: {cause}"))?;
         Ok(Self(tera))
     }
 
     pub fn render(&self, launch: &Launch) -> Result<String> {
-        let name = launch.kernel.name;
-        self.0
-            .render(&format!("kernels/{name}.cu"), &context(launch))
-            .map_err(|cause| error!(Compile, "the template of {name} does not render: {cause}"))
+        let (context, mut included, mut source) = (context(launch), HashSet::new(), String::new());
+        for name in ["prelude.cuh", &format!("kernels/{}.cu", launch.kernel.name)] {
+            self.append(name, &context, &mut included, &mut source)?;
+        }
+        Ok(source)
+    }
+
+    /// Renders a template, with each header in place of the first `#include` that names it.
+    fn append(
+        &self,
+        name: &str,
+        context: &Context,
+        included: &mut HashSet<String>,
+        source: &mut String,
+    ) -> Result<()> {
+        let text = self.0.render(name, context);
+        let text = text.map_err(|cause| error!(Compile, "the template {name} does not render: {cause}"))?;
+        for line in text.lines().chain([""]) {
+            match line.strip_prefix("#include \"").and_then(|rest| rest.strip_suffix('"')) {
+                Some(header) if included.insert(header.to_owned()) => {
+                    self.append(header, context, included, source)?;
+                }
+                Some(_) => {}
+                None if line.is_empty() && source.ends_with("\n\n") => {}
+                None => source.extend([line, "\n"]),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -100,7 +122,13 @@ fn type_name(dtype: DType) -> &'static str {
     }
 }
 
-/// Tera tags stand between `clang-format off` and `on`; readers of the result need neither mark.
-fn without_formatter_marks(text: &str) -> String {
-    text.split_inclusive('\n').filter(|line| !line.trim_start().starts_with("// clang-format o")).collect()
+/// Undoes what hides Tera's tags from clang-format: a comment around a tag that has its line to itself,
+/// and `clang-format off` and `on` around others.
+fn as_tera(text: &str) -> String {
+    let unhidden = text.split_inclusive('\n').map(|line| match line.trim().strip_prefix("// ") {
+        Some(tag) if tag.starts_with("{%") => tag,
+        Some("clang-format off" | "clang-format on") => "",
+        _ => line,
+    });
+    unhidden.collect()
 }

@@ -96,10 +96,10 @@ const FAULTS: [Fault; 17] = [
         ..PLAIN
     },
     Fault {
-        name: "tops_raised_by_the_whole_warp",
+        name: "maxima_raised_by_the_whole_warp",
         check: "hopper::isolation::sharp::ragged",
         right: "raised = rises(half) ?",
-        wrong: "raised = most[half] * gain > top[half] ?",
+        wrong: "raised = most[half] * gain > row_max[half] ?",
         report: "other rows and unseen keys",
         ..PLAIN
     },

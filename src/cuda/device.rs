@@ -156,7 +156,7 @@ impl Device {
         function.handle =
             unsafe { result::module::get_function(module, entry) }.during(format_args!("finding {name}"))?;
         // In percent of the most shared memory; -1 leaves it to the driver.
-        let carve_out = if kernel.gains_from_l1() { -1 } else { 100 };
+        let carve_out = if kernel.wants_l1 { -1 } else { 100 };
         for (attribute, value) in [
             (
                 CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,

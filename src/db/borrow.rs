@@ -79,7 +79,9 @@ pub fn borrowed<'a>(
     };
     let estimate = |problem: &Problem, config| kernels::estimate(problem, config, target);
     let near: Vec<_> = entries
-        .filter(|entry| entry.source != Source::Shipped || entry.config.family().lends(&entry.config))
+        .filter(|entry| {
+            entry.source != Source::Shipped || entry.config.family().serves_other_shapes(&entry.config)
+        })
         .map(|entry| (entry, shape.distance(&entry.shape)))
         .filter(|&(entry, distance)| is_near(entry, distance))
         .map(|(entry, distance)| (entry, distance, estimate(problem, &entry.config)))

@@ -86,6 +86,8 @@ pub struct Geometry {
     pub blocks: u32,
     pub threads: u32,
     pub shared_bytes: u32,
+    /// See [`Kernel::wants_l1`].
+    pub wants_l1: bool,
 }
 
 impl Arguments {
@@ -93,16 +95,24 @@ impl Arguments {
         Self { constants: Vec::with_capacity(48), params: Vec::with_capacity(32) }
     }
 
-    /// For `scoring.cuh`, but for the mask tensor.
+    /// For a forward kernel, but for the mask tensor and [`output_scale`](Self::output_scale).
     pub fn for_attention(problem: &Problem, tiling: Tiling, sections: Sections) -> Self {
         let mut arguments = Self::for_scores(problem, tiling);
+        arguments.constants.push(("RECOMPUTES", false.into()));
         arguments.output(problem);
         arguments.schedule(problem, tiling, sections);
         arguments
     }
 
+    /// For a kernel that recomputes the weights from the row statistics, but for the mask tensor.
+    pub fn for_recomputing(problem: &Problem, tiling: Tiling) -> Self {
+        let mut arguments = Self::for_scores(problem, tiling);
+        arguments.constants.push(("RECOMPUTES", true.into()));
+        arguments
+    }
+
     /// For the rules, the scale, the softcap and dropout.
-    pub fn for_scores(problem: &Problem, tiling: Tiling) -> Self {
+    fn for_scores(problem: &Problem, tiling: Tiling) -> Self {
         let mut arguments = Self::new();
         arguments.rules(problem, tiling);
         arguments.scores(problem);
@@ -115,7 +125,7 @@ impl Arguments {
         arguments
     }
 
-    /// For `rules.cuh` and `blocks.cuh`.
+    /// For `sequence.cuh` and `rules.cuh`.
     pub fn rules(&mut self, problem: &Problem, tiling: Tiling) {
         let rules = problem.rules;
         self.constants.extend([
@@ -136,7 +146,7 @@ impl Arguments {
         ]);
     }
 
-    /// For storing the output and the row statistics.
+    /// For `finish.cuh` and for storing the output.
     pub fn output(&mut self, problem: &Problem) {
         self.constants.extend([
             ("Element", problem.dtype().into()),
@@ -148,6 +158,14 @@ impl Arguments {
             ("stats", Value::Pointer(Role::Stats.into())),
             ("lse", Value::Pointer(Role::Lse.into())),
         ]);
+    }
+
+    /// The rest of what `finish.cuh` needs: V's scale and dropout's gain, as one factor.
+    pub fn output_scale(&mut self, problem: &Problem) {
+        let is_scaled = problem.dropout() > 0.0 || problem.v.dtype != problem.dtype();
+        self.constants.push(("OUT_SCALED", is_scaled.into()));
+        self.params
+            .push(("out_scale", Value::Float(problem.v_scale() * Dropout::of(problem.dropout()).gain)));
     }
 
     fn scores(&mut self, problem: &Problem) {
@@ -212,8 +230,9 @@ impl Arguments {
 
     /// The launch of `templates/kernels/<name>.cu`.
     pub fn launch(self, name: &'static str, target: &Target, geometry: Geometry) -> Step {
-        let Geometry { blocks, threads, shared_bytes } = geometry;
-        let kernel = Kernel { name, arch: target.arch, threads, shared_bytes, constants: self.constants };
+        let Geometry { blocks, threads, shared_bytes, wants_l1 } = geometry;
+        let kernel =
+            Kernel { name, arch: target.arch, threads, shared_bytes, wants_l1, constants: self.constants };
         Step::Launch(Launch { kernel, blocks, params: Params(self.params) })
     }
 }

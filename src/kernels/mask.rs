@@ -57,7 +57,7 @@ pub struct Summary {
     mask: Layout,
     /// The batch entries, heads and rows that are distinct in the mask.
     distinct: [u32; 3],
-    /// Offsets and strides of the bits, the anchors and the cells.
+    /// Offsets and strides of the bits, the unmasked keys and the cells.
     parts: [(u64, [u64; 4]); 3],
     pub bytes: u64,
 }
@@ -71,13 +71,13 @@ impl Summary {
         // a time, which should be a whole sector.
         let padded_rows = if rows > CELL { rows.next_multiple_of(4) } else { rows };
         let ([.., per_cell, per_row], bits_bytes) = dense([1, 1, keys.div_ceil(CELL), padded_rows], 8);
-        let anchor_bytes = if mask.dtype == DType::Bool { 0 } else { 2 };
-        let (anchors, anchors_bytes) = dense([1, 1, rows, keys.div_ceil(SEGMENT)], anchor_bytes);
+        let key_bytes = if mask.dtype == DType::Bool { 0 } else { 2 };
+        let (unmasked, unmasked_bytes) = dense([1, 1, rows, keys.div_ceil(SEGMENT)], key_bytes);
         let (cells, cells_bytes) = dense([1, 1, rows.div_ceil(CELL), keys.div_ceil(CELL)], 1);
-        let cells_at = bits_bytes + anchors_bytes;
+        let cells_at = bits_bytes + unmasked_bytes;
         let matrix_bytes = (cells_at + cells_bytes).next_multiple_of(16);
         let ([per_batch, per_head, ..], bytes) = dense([batch, heads, 1, 1], matrix_bytes);
-        let parts = [(0, [0, 0, per_row, per_cell]), (bits_bytes, anchors), (cells_at, cells)]
+        let parts = [(0, [0, 0, per_row, per_cell]), (bits_bytes, unmasked), (cells_at, cells)]
             .map(|(offset, [.., row, column])| (offset, [per_batch, per_head, row, column]));
         Self { mask, distinct, parts, bytes }
     }
@@ -87,7 +87,7 @@ impl Summary {
             let (offset, strides) = self.parts[index];
             Value::Tensor(Address { offset: at.offset + offset, ..at }, strides)
         };
-        [("mask_bits", part(0)), ("mask_anchors", part(1)), ("mask_cells", part(2))]
+        [("mask_bits", part(0)), ("unmasked_keys", part(1)), ("mask_cells", part(2))]
     }
 
     fn segments(&self) -> u32 {
@@ -108,12 +108,13 @@ impl Summary {
             ("mask", Value::tensor(Role::Mask, &self.mask)),
             ("mask_end", Value::Pointer(Address { role: Role::Mask, offset: self.mask.span_bytes() })),
             ("rows", Value::count(rows)),
-            ("len_k", Value::count(self.mask.sizes[3])),
+            ("columns", Value::count(self.mask.sizes[3])),
             ("segments", Value::Divisor(self.segments())),
             ("cell_rows", Value::Divisor(cell_rows)),
             ("heads", Value::Divisor(heads)),
         ]);
-        let geometry = Geometry { blocks: blocks as u32, threads: THREADS, shared_bytes: THREADS / 8 };
+        let geometry =
+            Geometry { blocks: blocks as u32, threads: THREADS, shared_bytes: THREADS / 8, wants_l1: true };
         program.steps.push(arguments.launch("scan_mask", target, geometry));
         Ok(at)
     }
@@ -130,7 +131,7 @@ impl Summary {
         ]
     }
 
-    /// For a kernel with `anchors.cuh` and a thread block for each distinct tile.
+    /// For a kernel that reads the summary with a thread block for each distinct tile.
     fn tile_arguments(&self, at: Address, problem: &Problem, tiling: Tiling) -> Result<(Arguments, u32)> {
         let sizes @ [_, heads, row_blocks] = self.distinct_tiles(problem, tiling);
         let tiles: u64 = sizes.map(u64::from).iter().product();
@@ -149,7 +150,7 @@ impl Summary {
 }
 
 fn tile_geometry(blocks: u32, threads: u32) -> Geometry {
-    Geometry { blocks, threads, shared_bytes: threads / 8 + threads }
+    Geometry { blocks, threads, shared_bytes: threads / 8 + threads, wants_l1: false }
 }
 
 /// The scan on its own, which leaves the summary as its whole workspace. Where no config would read
@@ -237,18 +238,18 @@ impl<'a> MaskSource<'a> {
         };
         let (mut arguments, tiles) = summary.tile_arguments(at, problem, tiling)?;
         let lists = table(tiling, 1 + tiling.column_blocks(problem), 4);
-        let mut anchored = lists;
+        let mut skippable = lists;
         if additive && tiling.is_by_keys() {
             let by_queries = Tiling { key_heads: None, ..tiling };
-            anchored = table(by_queries, 1, 1);
+            skippable = table(by_queries, 1, 1);
             let (mut arguments, blocks) = summary.tile_arguments(at, problem, by_queries)?;
-            arguments.params.push(("anchored", anchored));
-            program.steps.push(arguments.launch("mark_anchored", target, tile_geometry(blocks, THREADS)));
+            arguments.params.push(("skippable", skippable));
+            program.steps.push(arguments.launch("mark_skippable", target, tile_geometry(blocks, THREADS)));
         }
         arguments.constants.push(("ADDITIVE", additive.into()));
         arguments.params.extend([
             ("lists", lists),
-            ("anchored", anchored),
+            ("skippable", skippable),
             ("fewest_blocks", Value::Int((!problem.is_backward()).into())),
         ]);
         // A decoding step has few lists and long ones, and waits for each round of their loads.

@@ -47,7 +47,7 @@ pub trait Family: Sync {
     }
 
     /// Whether a shipped record of this config serves other shapes too, though that may take a compile.
-    fn lends(&self, _config: &Config) -> bool {
+    fn serves_other_shapes(&self, _config: &Config) -> bool {
         true
     }
 

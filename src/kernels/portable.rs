@@ -39,7 +39,7 @@ impl Knobs {
     fn kernel(&self) -> WarpKernel {
         WarpKernel {
             warps: self.block_q / self.warp_rows,
-            sides: self.sides,
+            dim_splits: self.sides,
             row_tiles: self.warp_rows / 16,
             block_k: self.block_k,
             stages: self.stages,

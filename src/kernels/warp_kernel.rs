@@ -8,7 +8,7 @@ use crate::{
     arch::Target,
     error::{Result, ensure},
     plan::{Address, Program, Role, Step, Value},
-    problem::{DType, Dropout, Layout, Problem},
+    problem::{DType, Layout, Problem},
 };
 
 /// Half of the smallest L2 among the larger GPUs.
@@ -20,7 +20,7 @@ pub struct WarpKernel {
     /// Warps with rows of their own in a team.
     pub warps: u32,
     /// 2 where each of them has a partner that takes half of the columns.
-    pub sides: u32,
+    pub dim_splits: u32,
     /// Fragments of 16 rows in a warp.
     pub row_tiles: u32,
     pub block_k: u32,
@@ -51,23 +51,23 @@ pub fn can_prefetch(problem: &Problem, scan: bool, target: &Target) -> bool {
         && whole_vectors(problem.head_dim_v())
 }
 
-/// A head dim as `count` pieces, of `width` columns for each side, the last padded with zeros.
+/// A head dim as `count` pieces, of `width` columns for each of `dim_splits` warps, the last padded with zeros.
 #[derive(Clone, Copy)]
 struct Pieces {
     count: u32,
-    sides: u32,
+    dim_splits: u32,
     width: u32,
 }
 
 impl Pieces {
-    fn of(dim: u32, dtype: DType, sides: u32) -> Self {
-        let count = dim.div_ceil(256 * sides).max(1);
+    fn of(dim: u32, dtype: DType, dim_splits: u32) -> Self {
+        let count = dim.div_ceil(256 * dim_splits).max(1);
         let step = if dtype.is_fp8() { 32 } else { 16 };
-        Self { count, sides, width: dim.div_ceil(count * sides).max(1).next_multiple_of(step) }
+        Self { count, dim_splits, width: dim.div_ceil(count * dim_splits).max(1).next_multiple_of(step) }
     }
 
     fn columns(self) -> u32 {
-        self.count * self.sides * self.width
+        self.count * self.dim_splits * self.width
     }
 }
 
@@ -103,24 +103,24 @@ impl WarpKernel {
     }
 
     fn team_threads(&self) -> u32 {
-        32 * self.warps * self.sides
+        32 * self.warps * self.dim_splits
     }
 
     fn chunks(&self, problem: &Problem) -> Pieces {
-        Pieces::of(problem.head_dim(), problem.k.dtype, self.sides)
+        Pieces::of(problem.head_dim(), problem.k.dtype, self.dim_splits)
     }
 
     fn slices(&self, problem: &Problem) -> Pieces {
-        Pieces::of(problem.head_dim_v(), problem.v.dtype, self.sides)
+        Pieces::of(problem.head_dim_v(), problem.v.dtype, self.dim_splits)
     }
 
     fn memory(&self, problem: &Problem) -> TeamMemory {
         let (chunks, slices) = (self.chunks(problem), self.slices(problem));
         let q_pitch = chunks.columns() * problem.dtype().bytes() + 16;
-        let kv_pitch = self.sides * chunks.width.max(slices.width) * problem.k.dtype.bytes() + 16;
+        let kv_pitch = self.dim_splits * chunks.width.max(slices.width) * problem.k.dtype.bytes() + 16;
         let (ring_at, slot_bytes) = (self.tiling().block_q * q_pitch, self.block_k * kv_pitch);
         let exchange_at = ring_at + self.stages * slot_bytes;
-        let exchange_bytes = if self.sides > 1 { self.team_threads() * 4 * self.block_k / 2 } else { 0 };
+        let exchange_bytes = if self.dim_splits > 1 { self.team_threads() * 4 * self.block_k / 2 } else { 0 };
         let merging = self.packing.is_some() && self.teams > 1;
         let merge_bytes = if merging { self.team_threads() * 4 * (4 + slices.width / 2) } else { 0 };
         let bytes = merge_bytes.max(exchange_at + exchange_bytes);
@@ -145,8 +145,8 @@ impl WarpKernel {
             Unsupported,
             "its fragments take {needed} registers a thread, of {REGISTERS}"
         );
-        ensure!(self.sides == 1 || self.row_tiles == 1, Unsupported, "two sides need a warp_rows of 16");
-        let warps = self.teams * self.warps * self.sides;
+        ensure!(self.dim_splits == 1 || self.row_tiles == 1, Unsupported, "two sides need a warp_rows of 16");
+        let warps = self.teams * self.warps * self.dim_splits;
         ensure!(warps <= 8, Unsupported, "it has {warps} warps in a thread block, and the most is 8");
         let (bytes, limit) = (self.shared_bytes(problem), target.arch.shared_bytes());
         ensure!(bytes <= limit, Unsupported, "it needs {bytes} bytes of shared memory, and has {limit}");
@@ -171,7 +171,7 @@ impl WarpKernel {
         arguments.constants.extend([
             ("KvElement", problem.k.dtype.into()),
             ("TEAM_THREADS", self.team_threads().into()),
-            ("SIDES", self.sides.into()),
+            ("DIM_SPLITS", self.dim_splits.into()),
             ("ROW_TILES", self.row_tiles.into()),
             ("STAGES", self.stages.into()),
             ("PACKED", self.packing.is_some().into()),
@@ -194,7 +194,8 @@ impl WarpKernel {
         let partial_rows = if parts > 1 { problem.rows() * u64::from(parts) } else { 0 };
         let partials =
             [4 * u64::from(slices.columns()), 8].map(|row_bytes| program.reserve(partial_rows * row_bytes));
-        arguments.params.extend(partial_params(problem, partials));
+        arguments.params.extend(partial_params(partials));
+        arguments.output_scale(problem);
         arguments.params.extend([
             ("q", Value::tensor(Role::Q, &problem.q)),
             ("k", Value::tensor(Role::K, &problem.k)),
@@ -207,6 +208,7 @@ impl WarpKernel {
             blocks: (teams as u32).div_ceil(self.teams),
             threads: self.team_threads() * self.teams,
             shared_bytes: self.shared_bytes(problem),
+            wants_l1: false,
         };
         program.steps.push(arguments.launch("warp_forward", target, geometry));
         if parts > 1 {
@@ -216,12 +218,8 @@ impl WarpKernel {
     }
 }
 
-fn partial_params(problem: &Problem, [values, stats]: [Address; 2]) -> [(&'static str, Value); 3] {
-    [
-        ("partials", Value::Pointer(values)),
-        ("partial_stats", Value::Pointer(stats)),
-        ("v_scale", Value::Float(problem.v_scale() * Dropout::of(problem.dropout()).gain)),
-    ]
+fn partial_params([values, stats]: [Address; 2]) -> [(&'static str, Value); 2] {
+    [("partials", Value::Pointer(values)), ("partial_stats", Value::Pointer(stats))]
 }
 
 /// Keys are split only where tiles are few, so rows and threads fit 32 bits here.
@@ -231,7 +229,8 @@ fn combine(problem: &Problem, columns: u32, splits: u32, partials: [Address; 2],
     let mut arguments = Arguments::new();
     arguments.output(problem);
     arguments.constants.push(("COLUMNS", columns.into()));
-    arguments.params.extend(partial_params(problem, partials));
+    arguments.params.extend(partial_params(partials));
+    arguments.output_scale(problem);
     arguments.params.extend([
         ("rows", Value::count(problem.rows() as u32)),
         ("len_q", Value::count(problem.len_q())),
@@ -241,5 +240,9 @@ fn combine(problem: &Problem, columns: u32, splits: u32, partials: [Address; 2],
         ("heads", Value::Divisor(problem.heads())),
     ]);
     let blocks = (problem.rows() as u32 * (columns / 4) * sharers).div_ceil(THREADS);
-    arguments.launch("combine_splits", target, Geometry { blocks, threads: THREADS, shared_bytes: 0 })
+    arguments.launch(
+        "combine_splits",
+        target,
+        Geometry { blocks, threads: THREADS, shared_bytes: 0, wants_l1: false },
+    )
 }

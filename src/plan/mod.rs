@@ -73,15 +73,10 @@ pub struct Kernel {
     pub arch: Arch,
     pub threads: u32,
     pub shared_bytes: u32,
-    pub constants: Vec<(&'static str, Constant)>,
-}
-
-impl Kernel {
     /// Whether the memory that it does not share should be L1 cache. The others all take the same
     /// division, which saves a masked decoding step a microsecond between its short launches.
-    pub fn gains_from_l1(&self) -> bool {
-        self.name.ends_with("_backward") || matches!(self.name, "scan_mask" | "finish_queries" | "sum_parts")
-    }
+    pub wants_l1: bool,
+    pub constants: Vec<(&'static str, Constant)>,
 }
 
 /// A compile-time value. It holds no text, so nothing from a file can reach CUDA source.

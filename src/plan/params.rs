@@ -15,7 +15,7 @@ pub struct TensorMap {
     pub box_rows: u32,
 }
 
-/// A field of the struct. The C++ types are in `templates/attention/types.cuh`.
+/// A field of the struct. The C++ types are in `templates/prelude.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value {
     Int(i32),

@@ -135,8 +135,14 @@ fn program(role: Role, gathered: &Layout, target: &Target) -> (Program, usize) {
         ("findings", findings),
         ("gathered", after(findings, FINDINGS_BYTES)),
     ];
-    let kernel =
-        Kernel { name: "inspect", arch: target.arch, threads: 256, shared_bytes: 0, constants: Vec::new() };
+    let kernel = Kernel {
+        name: "inspect",
+        arch: target.arch,
+        threads: 256,
+        shared_bytes: 0,
+        wants_l1: false,
+        constants: Vec::new(),
+    };
     let params = Params(pointers.map(|(name, address)| (name, Value::Pointer(address))).into());
     program.steps = vec![
         Step::Zero { at: findings, bytes: FINDINGS_BYTES },

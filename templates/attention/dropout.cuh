@@ -1,3 +1,29 @@
+#include "attention/rules.cuh"
+
+// {% if not DROPOUT %}
+// ---- This kernel has no dropout.
+
+template <int N>
+struct Kept {
+  DEV bool operator[](int) const { return true; }
+};
+
+DEV float kept_gain(const Params&) { return 1.f; }
+
+struct Dropout {
+  Dropout() = default;
+  DEV Dropout(const Params&, const Sequence&, int) {}
+
+  template <int N>
+  DEV Kept<N> draw(const Params&, int, int) const {
+    return {};
+  }
+  template <int N>
+  DEV Kept<N> draw_singly(const Params&, int, int) const {
+    return {};
+  }
+};
+// {% else %}
 // ---- Dropout. Each weight draws 16 bits from Philox-2x32. A draw serves the four weights of queries
 // q and q + 8 on keys k and k + 8, which one lane holds whether its rows are queries or keys.
 
@@ -21,15 +47,15 @@ struct Kept {
 
 DEV float kept_gain(const Params& p) { return p.kept_gain; }
 
-// The draws of one head of one batch entry.
+// The draws of one head of one sequence.
 class Dropout {
  public:
   Dropout() = default;
 
-  DEV Dropout(const Params& p, int batch, int head) {
+  DEV Dropout(const Params& p, const Sequence& sequence, int head) {
     const auto seed = load_global<Words<2>>(p.seed), offset = load_global<Words<2>>(p.seed + 8);
     Words<2> mixed = philox(philox(offset, seed.word[0]), seed.word[1]);
-    mixed.word[0] ^= batch * p.heads + head;
+    mixed.word[0] ^= sequence.batch * p.heads + head;
     mixed = philox(mixed, seed.word[0]);
     key = mixed.word[0], start = mixed.word[1];
   }
@@ -40,13 +66,13 @@ class Dropout {
     Kept<N> kept = {};
 #pragma unroll
     for (int first = 0; first < N; first += first % 2 ? 7 : 1) {
-      const int own = row + row_of(0), other = column + column_of(first);
-      const Words<2> words = BY_KEYS ? draw_four(other, own) : draw_four(own, other);
+      const QueryKey at = query_and_key(row + row_of(0), column + column_of(first));
+      const Words<2> words = draw_four(at.query, at.key);
 #pragma unroll
       for (int corner = 0; corner < 4; ++corner) {
-        const int i = first + 2 * corner, down = corner % 2, across = corner / 2;
-        if (BY_KEYS ? keeps(p, words, across, down) : keeps(p, words, down, across))
-          kept.bits[i / 32] |= 1u << i % 32;
+        const int i = first + 2 * corner;
+        const QueryKey half = query_and_key(corner % 2, corner / 2);
+        if (keeps(p, words, half.query, half.key)) kept.bits[i / 32] |= 1u << i % 32;
       }
     }
     return kept;
@@ -77,3 +103,4 @@ class Dropout {
     return (query_half ? words.word[1] : words.word[0]) << 16 * key_half >= u32(p.drop_below) << 16;
   }
 };
+// {% endif %}

@@ -1,3 +1,7 @@
+#include "attention/dropout.cuh"
+#include "attention/scores.cuh"
+#include "attention/statistics.cuh"
+
 // ---- From a fragment of scores S and of dP, the gradient of their weights, to P and dS.
 
 // The statistics of a fragment whose rows are queries.
@@ -5,16 +9,16 @@ struct StatsOfRows {
   RowStatistics rows[2];
 
   // A row past the last takes the last one's.
-  DEV void load(const Params& p, int batch, int head, int first_row) {
+  DEV void load(const Params& p, const Sequence& sequence, int head, int first_row) {
 #pragma unroll
     for (int i = 0; i < 6; ++i) {
-      const int row = min(first_row + row_of(i % 2), p.len_q - 1);
-      rows[i % 2].of[i / 2] = load_global<float>(statistic_address(p, batch, head, row, Statistic(i / 2)));
+      const int row = min(first_row + row_of(i % 2), sequence.queries(p) - 1);
+      rows[i % 2].of[i / 2] = load_global<float>(statistic_address(p, sequence, head, row, Statistic(i / 2)));
     }
   }
 
   DEV void preload(Statistic) {}
-  DEV bool has_tops() const { return any_lane(rows[0].of[TOP] != 0.f || rows[1].of[TOP] != 0.f); }
+  DEV bool any_unfolded() const { return any_lane(rows[0].of[ROW_MAX] != 0.f || rows[1].of[ROW_MAX] != 0.f); }
 
   // Calls `use(i, value)` for each element.
   template <int N, class Use>
@@ -23,10 +27,10 @@ struct StatsOfRows {
     for (int i = 0; i < N; ++i) use(i, rows[half_of(i)].of[kind]);
   }
 
-  // Calls `use(i, offset, top)`.
+  // Calls `use(i, offset, row_max)`.
   template <int N, class Use>
-  DEV void each_with_top(Use use) const {
-    each<N>(OFFSET, [&](int i, float offset) { use(i, offset, rows[half_of(i)].of[TOP]); });
+  DEV void each_with_max(Use use) const {
+    each<N>(OFFSET, [&](int i, float offset) { use(i, offset, rows[half_of(i)].of[ROW_MAX]); });
   }
 };
 
@@ -36,12 +40,12 @@ template <int EARLY>
 struct StatsOfColumns {
   static constexpr int SHARE = ceil_div(BLOCK_COLUMNS, 32);
   u32 at;
-  Words<SHARE> tops;  // this lane's share of all
+  Words<SHARE> maxima;  // this lane's share of all
   Floats<4> early[EARLY ? EARLY : 1];
 
   DEV explicit StatsOfColumns(u32 address) : at(address) {
     const int column = lane_index() * SHARE % BLOCK_COLUMNS;
-    tops = load_shared<Words<SHARE>>(at + column / 16 * GROUP_BYTES + 64 * TOP + column % 16 * 4);
+    maxima = load_shared<Words<SHARE>>(at + column / 16 * GROUP_BYTES + 64 * ROW_MAX + column % 16 * 4);
   }
 
   DEV void preload(Statistic kind) {
@@ -49,10 +53,10 @@ struct StatsOfColumns {
     for (int group = 0; group < EARLY; ++group) early[group] = four(kind, group);
   }
 
-  DEV bool has_tops() const {
+  DEV bool any_unfolded() const {
     u32 bits = 0;
 #pragma unroll
-    for (int i = 0; i < SHARE; ++i) bits |= tops.word[i];
+    for (int i = 0; i < SHARE; ++i) bits |= maxima.word[i];
     return any_lane(bits);
   }
 
@@ -66,18 +70,18 @@ struct StatsOfColumns {
     }
   }
 
-  // It may pass over groups with no tops. That branch also keeps this rare path from taking many registers.
+  // It may pass over groups with no maxima. That branch also keeps this rare path from taking many registers.
   template <int N, class Use>
-  DEV void each_with_top(Use use) const {
+  DEV void each_with_max(Use use) const {
 #pragma unroll
     for (int group = 0; group < N / 8; ++group) {
-      const Floats<4> own_tops = four(TOP, group);
-      const float* x = own_tops.x;
+      const Floats<4> own_maxima = four(ROW_MAX, group);
+      const float* x = own_maxima.x;
       if (!SAME<Element, F32> && !any_lane(as_bits(x[0]) | as_bits(x[1]) | as_bits(x[2]) | as_bits(x[3])))
         continue;
       const Floats<4> offsets = four(OFFSET, group);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) use(8 * group + i, offsets.x[ordinal_of(i)], own_tops.x[ordinal_of(i)]);
+      for (int i = 0; i < 8; ++i) use(8 * group + i, offsets.x[ordinal_of(i)], own_maxima.x[ordinal_of(i)]);
     }
   }
 
@@ -86,38 +90,57 @@ struct StatsOfColumns {
   }
 };
 
-// A wide head dim is summed in pieces, whose order differs between kernels. In fp32 that would show in the
-// weight of a key that dominates its row, so a score within a few roundings of the top is taken for the
-// top's own. A bias hides how large those roundings are.
-constexpr bool RECOGNISES_TOP = SAME<Element, F32> && HEAD_DIM > 128 && SAME<Mask, Bool>;
+// A warp's statistics over a job: in registers if its rows are queries, or else brought by each block.
+template <int EARLY>
+struct JobStats {
+  StatsOfRows of_rows;
 
-// Turns scaled scores into weights, before dropout. `where()` is the fragment's Place, which most blocks
-// never ask for. The offsets must be preloaded.
-template <int N, class Where, class Stats>
-DEV void restore_weights(const Params& p, float (&s)[N], float gain, Block block, Where where,
-                         BlockMask<N>& mask, const Stats& stats, bool has_tops) {
-  if (MASKED && block.need() != NOTHING) mask.apply(p, block.need(), where(), s, gain);
-  if (block.is_edge()) {
-    const Place place = where();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Interval visible = visible_columns(p, place.row + row_of(half), place.keys);
-      hide_outside(s, half, {visible.start - place.column, visible.end - place.column});
+  DEV void load(const Params& p, const Sequence& sequence, int head, int first_row) {
+    if (ROW_AXIS == QUERIES) of_rows.load(p, sequence, head, first_row);
+  }
+
+  DEV auto of_block(u32 groups_at) const {
+    if constexpr (ROW_AXIS == QUERIES) {
+      return of_rows;
+    } else {
+      return StatsOfColumns<EARLY>(groups_at);
     }
   }
-  if (SAME<Element, F32> || has_tops) {
-    // Otherwise scores go back to their own units, so that a query with no top keeps its bits.
-    constexpr bool SCALES_ALL = SAME<Element, F32> || BY_KEYS;
+};
+
+// Transforms scores as forward did, and returns their gain. `where()` is the fragment's Place, which most
+// blocks never ask for.
+template <int N, class Where, class AtSlope>
+DEV float retransform_scores(const Params& p, float (&s)[N], Block block, Where where, BlockMask<N>& mask,
+                             AtSlope at_slope) {
+  const auto apply_mask = [&](float& gain) {
+    if (MASKED && block.need() != NOTHING) mask.apply(p, block.need(), where(), s, gain);
+  };
+  return transform_scores(p, s, p.gain, where, apply_mask, [&] { return block.is_edge(); }, at_slope);
+}
+
+// A wide head dim is summed in pieces, whose order differs between kernels. In fp32 that would show in the
+// weight of a key that dominates its row, so a score within a few roundings of the max is taken for the
+// max's own. A bias hides how large those roundings are.
+constexpr bool RECOGNISES_MAX = SAME<Element, F32> && HEAD_DIM > 128 && !BIASED;
+
+// Turns transformed scores into weights, before dropout. The offsets must be preloaded.
+template <int N, class Stats>
+DEV void restore_weights(float (&s)[N], float gain, const Stats& stats, bool any_unfolded) {
+  if (SAME<Element, F32> || any_unfolded) {
+    // Otherwise scores go back to their own units, so that a query with no max keeps its bits.
+    constexpr bool SCALES_ALL = SAME<Element, F32> || COLUMN_AXIS == QUERIES;
 #pragma unroll
     for (int i = 0; SCALES_ALL && i < N; ++i) s[i] = rounded_product(s[i], gain);
     if (SCALES_ALL) gain = 1.f;
     constexpr float SLACK = SAME<Element, F32> ? 0.f : 1.f;
     const float inverse = 1.f / gain;
-    stats.template each_with_top<N>([&](int i, float offset, float top) {
+    stats.template each_with_max<N>([&](int i, float offset, float row_max) {
       // The score may have been summed in another order than forward's. The bound keeps its weight near 1.
-      float excess = fminf((SCALES_ALL ? s[i] : rounded_product(s[i], gain)) - top, SLACK - offset * LN_2);
-      if (RECOGNISES_TOP && fabsf(excess) <= 0x1p-21f * fabsf(top)) excess = 0.f;
-      if (SCALES_ALL || top != 0.f) s[i] = SCALES_ALL ? excess : excess * inverse;
+      float excess =
+          fminf((SCALES_ALL ? s[i] : rounded_product(s[i], gain)) - row_max, SLACK - offset * LN_2);
+      if (RECOGNISES_MAX && fabsf(excess) <= 0x1p-21f * fabsf(row_max)) excess = 0.f;
+      if (SCALES_ALL || row_max != 0.f) s[i] = SCALES_ALL ? excess : excess * inverse;
     });
   }
   stats.template each<N>(OFFSET,
@@ -131,30 +154,32 @@ DEV void center(const Params& p, float (&dp)[N], const Kept<N>& kept, const Stat
       DELTA, [&](int i, float delta) { dp[i] = fmaf(kept[i] ? dp[i] : 0.f, kept_gain(p), -delta); });
 }
 
-// Leaves the left operands of the gradients' products: with MAKES_C the kept weights, and with MAKES_A
-// dS before the scale. `await_dp()` is called as late as can be. A softcap needs dP first, as masks
-// overwrite its slope.
+// Whether dP is wanted before the weights are, and so the deltas before the offsets.
+constexpr bool DP_FIRST = MAKES_DQK && HAS_SLOPE;
+
+// Leaves the left operands of the gradients' products: with MAKES_DV the kept weights, and with MAKES_DQK
+// dS before the scale. `await_dp()` is called as late as can be.
 template <int N, class Where, class Stats, class Await>
 DEV void differentiate(const Params& p, float (&s)[N], float (&dp)[N], u32* weights, u32* ds, Block block,
-                       Where where, BlockMask<N>& mask, Stats& stats, bool has_tops, const Kept<N>& kept,
+                       Where where, BlockMask<N>& mask, Stats& stats, bool any_unfolded, const Kept<N>& kept,
                        Await await_dp) {
   const auto center_dp = [&] {
     stats.preload(DELTA);
     await_dp();
     center(p, dp, kept, stats);
   };
-  const float gain = scale_scores(p, s);
-  if constexpr (MAKES_A && SOFTCAP) {
-    center_dp();
-#pragma unroll
-    for (int i = 0; i < N; ++i) dp[i] *= fmaf(-s[i], s[i], 1.f);
-    stats.preload(OFFSET);
-  }
-  restore_weights(p, s, gain, block, where, mask, stats, has_tops);
-  if constexpr (MAKES_A && !SOFTCAP) center_dp();
+  const float gain = retransform_scores(p, s, block, where, mask, [&] {
+    if constexpr (DP_FIRST) {
+      center_dp();
+      apply_slope(s, dp);
+      stats.preload(OFFSET);
+    }
+  });
+  restore_weights(s, gain, stats, any_unfolded);
+  if constexpr (MAKES_DQK && !DP_FIRST) center_dp();
 #pragma unroll
   for (int i = 0; i < N; i += 2) {
-    if constexpr (MAKES_C) set_pair(weights, i, kept[i] ? s[i] : 0.f, kept[i + 1] ? s[i + 1] : 0.f);
-    if constexpr (MAKES_A) set_pair(ds, i, s[i] * dp[i], s[i + 1] * dp[i + 1]);
+    if constexpr (MAKES_DV) set_pair<Element>(weights, i, kept[i] ? s[i] : 0.f, kept[i + 1] ? s[i + 1] : 0.f);
+    if constexpr (MAKES_DQK) set_pair<Element>(ds, i, s[i] * dp[i], s[i + 1] * dp[i + 1]);
   }
 }

@@ -1,12 +1,13 @@
-// clang-format off
-{% include "attention/products.cuh" %}
-// clang-format on
-// ---- S = A B^T and dP = C D^T on warp products. A and C have the tile's rows, B and D a block's
-// columns: they are Q, dO, K and V, or with BY_KEYS they are K, V, Q and dO.
+#include "attention/mask.cuh"
+#include "attention/products.cuh"
+#include "attention/statistics.cuh"
+
+// ---- S = row_qk column_qk^T and dP = row_vdo column_vdo^T on warp products. Of Q and K, `row_qk` is the
+// one that has the tile's rows and `column_qk` the one that has a block's columns; likewise of V and dO.
 //
 // A step arrives as CHUNKS pieces, each a range of the head dims. Pieces pass through a ring of STAGES
 // slots, one group of copies each, and one barrier a piece says both that it has landed and that the
-// slot before it is free. With RESIDENT, A and C stay put. Otherwise they come with each piece.
+// slot before it is free. With RESIDENT, the rows stay put. Otherwise they come with each piece.
 
 constexpr int WARP_ROWS = 16 * ROW_TILES, SCORES = BLOCK_COLUMNS / 2;
 constexpr int PITCH = CHUNK * sizeof(Element) + 16, PITCH_V = CHUNK_V * sizeof(Element) + 16;
@@ -33,10 +34,11 @@ class Pieces {
       slot = slot == STAGES - 1 ? 0 : slot + 1;
       if (!computes) continue;
       const u32 rows_at = RESIDENT ? shared_base() : current();
-      add_scores<CHUNK, PITCH, PITCH>(s, rows_at + A_AT + warp * WARP_ROWS * PITCH, current() + B_AT);
+      add_scores<CHUNK, PITCH, PITCH>(s, rows_at + ROW_QK_AT + warp * WARP_ROWS * PITCH,
+                                      current() + COLUMN_QK_AT);
       if (NEEDS_DP)
-        add_scores<CHUNK_V, PITCH_V, PITCH_V>(dp, rows_at + C_AT + warp * WARP_ROWS * PITCH_V,
-                                              current() + D_AT);
+        add_scores<CHUNK_V, PITCH_V, PITCH_V>(dp, rows_at + ROW_VDO_AT + warp * WARP_ROWS * PITCH_V,
+                                              current() + COLUMN_VDO_AT);
     }
   }
 
@@ -59,31 +61,33 @@ class Pieces {
       const bool is_last = CHUNKS == 1 || ++started == CHUNKS;
       const int chunk = CHUNKS == 1 ? 0 : (last + started) % CHUNKS;
       if (!RESIDENT) load_rows(to, place, chunk);
-      load<!BY_KEYS, false, BLOCK_COLUMNS>(to + B_AT, place, place.column, chunk);
-      if (NEEDS_DP || MAKES_C && is_last)
-        load<!BY_KEYS, true, BLOCK_COLUMNS>(to + D_AT, place, place.column, chunk);
-      if (BY_KEYS && is_last) load_statistics(to + STATS_AT, place);
+      load<COLUMN_AXIS, false, BLOCK_COLUMNS>(to + COLUMN_QK_AT, place, place.column, chunk);
+      if (NEEDS_DP || MAKES_DV && is_last)
+        load<COLUMN_AXIS, true, BLOCK_COLUMNS>(to + COLUMN_VDO_AT, place, place.column, chunk);
+      if (COLUMN_AXIS == QUERIES && is_last) load_statistics(to + STATS_AT, place);
       if (is_last) started = 0, ahead.advance(p);
     }
     commit_copies();
   }
 
   DEV void load_rows(u32 to, const Place& place, int chunk) const {
-    load<BY_KEYS, false, TILE_ROWS>(to + A_AT, place, place.row, chunk);
-    if (NEEDS_DP) load<BY_KEYS, true, TILE_ROWS>(to + C_AT, place, place.row, chunk);
+    load<ROW_AXIS, false, TILE_ROWS>(to + ROW_QK_AT, place, place.row, chunk);
+    if (NEEDS_DP) load<ROW_AXIS, true, TILE_ROWS>(to + ROW_VDO_AT, place, place.row, chunk);
   }
 
   static KvElement stored_type(Flag<true>);
   static Element stored_type(Flag<false>);
 
-  template <bool OF_KEYS, bool OF_VALUES, int ROWS>
+  template <Axis AXIS, bool OF_VALUES, int ROWS>
   DEV void load(u32 to, const Place& place, int first_row, int chunk) const {
+    constexpr bool OF_KEYS = AXIS == KEYS;
     constexpr int WIDTH = OF_VALUES ? CHUNK_V : CHUNK, DIM = OF_VALUES ? HEAD_DIM_V : HEAD_DIM;
     constexpr int VECTOR = OF_KEYS ? KV_VECTOR : OF_VALUES ? OUT_GRAD_VECTOR : Q_VECTOR;
     const Tensor& tensor = OF_KEYS ? (OF_VALUES ? p.v : p.k) : OF_VALUES ? p.out_grad : p.q;
     const int head = OF_KEYS ? place.head / (OF_VALUES ? p.group_v : p.group_k) : place.head;
-    const char* first = tensor.row(place.batch, head, first_row) + chunk * WIDTH * tensor.column_stride;
-    const int rows = (OF_KEYS ? place.keys : p.len_q) - first_row;
+    const char* first =
+        place.sequence.row(AXIS, tensor, head, first_row) + chunk * WIDTH * tensor.column_stride;
+    const int rows = place.sequence.length(p, AXIS) - first_row;
     const auto row_at = [&](int row) { return SourceRow{first + row * tensor.row_stride, row < rows}; };
     using Stored = decltype(stored_type(Flag<OF_KEYS>{}));
     copy_tile<Stored, VECTOR, ROWS, WIDTH, OF_VALUES ? PITCH_V : PITCH>(to, row_at, DIM - chunk * WIDTH,
@@ -91,7 +95,7 @@ class Pieces {
   }
 
   DEV void load_statistics(u32 to, const Place& place) const {
-    const char* from = statistic_address(p, place.batch, place.head, place.column, OFFSET);
+    const char* from = statistic_address(p, place.sequence, place.head, place.column, OFFSET);
 #pragma unroll 1
     for (int at = 16 * thread_index(); at < BLOCK_COLUMNS / 16 * GROUP_BYTES; at += 16 * THREADS)
       copy_async<16>(to + at, from + at, true);
@@ -100,16 +104,14 @@ class Pieces {
 
 // Adds the part of dP that comes from the gradient of the returned weights.
 DEV void add_weights_gradient(const Params& p, const Place& place, float (&dp)[SCORES]) {
-  // clang-format off
-  {%- if WEIGHTS_GRAD %}
+  // {% if WEIGHTS_GRAD %}
   for_each_element<Element, SCORES>(p, p.weights_grad, place, [&](int i, Element element) {
     dp[i] = fmaf(to_float(element), p.head_share, dp[i]);
   });
-  {%- endif %}
-  // clang-format on
+  // {% endif %}
 }
 
 DEV Block marked(const Params& p, Block block, const Place& place) {
-  const bool whole = contains(columns_of_all(p, place.row, 16, place.keys), place.column, BLOCK_COLUMNS);
+  const bool whole = contains(columns_of_all(p, place.sequence, place.row, 16), place.column, BLOCK_COLUMNS);
   return {block.word | (whole ? 0 : Block::EDGE)};
 }

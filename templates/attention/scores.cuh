@@ -1,18 +1,28 @@
-// ---- What happens to a score between Q K^T and the softmax. Scores stay unscaled where they can:
-// their natural value is the fragment's times a positive `gain`, which the exponential applies for free.
+#include "ptx/bits.cuh"
+#include "attention/mask.cuh"
+#include "attention/rules.cuh"
 
-// Applies the scale and the softcap. Returns the gain.
-template <int N>
-DEV float scale_scores(const Params& p, float (&s)[N]) {
-  if constexpr (SOFTCAP || PRESCALE) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      s[i] *= p.prescale;
-      if constexpr (SOFTCAP) s[i] = SAME<Element, F32> ? tanhf(s[i]) : tanh_fast(s[i]);
-    }
-  }
-  return p.gain;
-}
+// ---- What happens to a score between Q K^T and the softmax, in every kernel. Scores stay unscaled where
+// they can: their natural value is the fragment's times a positive `gain`.
+
+// Whether something may be added to the scores.
+constexpr bool BIASED = !SAME<Mask, Bool>;
+
+// Which scores a fragment holds. They may lie outside the sequence, on either side.
+struct Coordinates {
+  Rows rows;
+  int column;
+  int first_key;  // forward hides the keys before it
+
+  DEV Coordinates(const Rows& own_rows, int first_column, int hidden_before = 0)
+      : rows(own_rows), column(first_column), first_key(hidden_before) {}
+  DEV Coordinates(const Place& place) : Coordinates(place.rows(), place.column) {}
+
+  DEV const Sequence& sequence() const { return rows.sequence; }
+  // Of element i. The head is the query's.
+  DEV int head(int i) const { return rows.head[half_of(i)]; }
+  DEV QueryKey position(int i) const { return query_and_key(rows.index[half_of(i)], column + column_of(i)); }
+};
 
 // How many of this lane's columns lie before `column`.
 DEV int ordinals_before(int column) {
@@ -35,13 +45,65 @@ DEV void hide_outside(float (&s)[N], int half, Interval columns) {
   }
 }
 
-// Applies the rules to the scores of the keys from `key` on. `keys` ends at the batch entry's
-// count; those before its start are hidden too.
+// Forward drops the rows past the last, whatever they hold.
 template <int N>
-DEV void apply_rules(const Params& p, float (&s)[N], const Rows& rows, int key, Interval keys) {
+DEV void apply_rules(const Params& p, float (&s)[N], const Rows& rows, int key, int first_key) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Interval visible = visible_keys(p, rows.index[half], keys.end);
-    hide_outside(s, half, {max(visible.start, keys.start) - key, visible.end - key});
+    const Interval visible = visible_keys(p, rows.sequence, rows.index[half]);
+    hide_outside(s, half, {max(visible.start, first_key) - key, visible.end - key});
   }
 }
+
+// {% if RECOMPUTES %}
+// Backward sums over rows, so it hides those.
+template <int N>
+DEV void apply_rules(const Params& p, float (&s)[N], const Place& place) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Interval visible = visible_columns(p, place.sequence, place.row + row_of(half));
+    hide_outside(s, half, {visible.start - place.column, visible.end - place.column});
+  }
+}
+// {% endif %}
+
+// Applies the scale, the softcap, the mask tensor and the rules, and returns the gain. `gain` is `p.gain`,
+// from wherever the kernel keeps it. The kernel also supplies, to be called only where they are needed:
+//   where()           the fragment's Coordinates, or in backward its Place, which converts to them
+//   apply_mask(gain)  its way to bring in the mask tensor. A bias leaves a gain of 1
+//   is_edge()         whether the rules may hide some of the fragment
+//   at_slope()        called while `apply_slope` can read the scores, before masks overwrite them
+template <int N, class Where, class ApplyMask, class IsEdge, class AtSlope>
+DEV float transform_scores(const Params& p, float (&s)[N], float gain, Where where, ApplyMask apply_mask,
+                           IsEdge is_edge, AtSlope at_slope) {
+  if constexpr (SOFTCAP || PRESCALE) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      s[i] *= p.prescale;
+      if constexpr (SOFTCAP) s[i] = SAME<Element, F32> ? tanhf(s[i]) : tanh_fast(s[i]);
+    }
+  }
+  at_slope();
+  apply_mask(gain);
+  if (is_edge()) {
+    const auto at = where();
+    if constexpr (RECOMPUTES) {
+      apply_rules(p, s, at);
+    } else {
+      apply_rules(p, s, at.rows, at.column, at.first_key);
+    }
+  }
+  return gain;
+}
+
+// {% if RECOMPUTES %}
+// Whether the transform's derivative is more than the scale, which the finished gradients take.
+constexpr bool HAS_SLOPE = SOFTCAP;
+
+// Multiplies the transformed scores' gradient by that derivative.
+template <int N>
+DEV void apply_slope(const float (&s)[N], float (&ds)[N]) {
+#pragma unroll
+  for (int i = 0; SOFTCAP && i < N; ++i) ds[i] *= fmaf(-s[i], s[i], 1.f);
+}
+// {% endif %}

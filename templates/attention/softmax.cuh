@@ -1,14 +1,13 @@
-// ---- The running softmax of a warp's 16 rows. A weight is exp(score - top), where `top` is a score
-// that the row has seen. It is raised only when weights would grow too large, so most blocks of
-// keys need neither shuffles nor a rescaled output.
+#include "attention/dropout.cuh"
+#include "attention/fragment.cuh"
+#include "attention/scores.cuh"
+
+// ---- The running softmax of a warp's 16 rows. A weight is exp(score - row_max), where `row_max` is a
+// score that the row has seen. It is raised only when weights would grow too large, so most blocks of keys
+// need neither shuffles nor a rescaled output.
 //
 // A warp takes the slow paths together, but only the rows that need one change in it. So a row's bits
 // depend on its own scores alone.
-
-// The position of a query row among the row statistics.
-DEV i64 stats_index(const Params& p, const Rows& rows, int half) {
-  return i64(rows.batch * p.heads + rows.head[half]) * p.len_q + rows.index[half];
-}
 
 // For each of a lane's two rows, the sum of its weights in one block: of all, and of those that dropout
 // keeps.
@@ -17,23 +16,24 @@ struct BlockSums {
 };
 
 struct Softmax {
-  // How far a score may lie above the top. A key that dominates its row then becomes the top, and weighs
+  // How far a score may lie above the max. A key that dominates its row then becomes the max, and weighs
   // exactly 1, which rounding leaves as it is.
   static constexpr float HEADROOM = 2.f;
+  static constexpr bool NOTES_ROUNDING = false;
 
-  float top[2];     // in natural units; minus infinity until the row has seen a key
-  float offset[2];  // what the exponential adds: -top, in powers of two but for fp32
-  float sum[2];     // of this lane's weights
-  bool unsettled;   // some row's top is missing or does not fold, so every block must be observed
+  float row_max[2];  // in natural units; minus infinity until the row has seen a key
+  float offset[2];   // what the exponential adds: -row_max, in powers of two but for fp32
+  float sum[2];      // of this lane's weights
+  bool unsettled;    // some row's max is missing or does not fold, so every block must be observed
 
   DEV void reset() {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) top[half] = minus_infinity(), offset[half] = sum[half] = 0.f;
+    for (int half = 0; half < 2; ++half) row_max[half] = minus_infinity(), offset[half] = sum[half] = 0.f;
     unsettled = true;
   }
 
-  // Raises each top that these scores pass by more than `headroom`, and readies them for the exponential.
-  // Returns whether the output must shrink by `shrink`. If it `traps`, a row with no top is not unsettled,
+  // Raises each max that these scores pass by more than `headroom`, and readies them for the exponential.
+  // Returns whether the output must shrink by `shrink`. If it `traps`, a row with no max is not unsettled,
   // but gets an offset that overflows any weight. That needs a gain below ln 2.
   template <int N>
   DEV bool observe(float (&s)[N], float& gain, float (&shrink)[2], float headroom = HEADROOM,
@@ -41,24 +41,24 @@ struct Softmax {
     float most[2] = {fmaxf(s[0], s[1]), fmaxf(s[2], s[3])};
 #pragma unroll
     for (int i = 4; i < N; ++i) most[half_of(i)] = fmaxf(most[half_of(i)], s[i]);
-    const auto rises = [&](int half) { return rounded_product(most[half], gain) - top[half] > headroom; };
+    const auto rises = [&](int half) { return rounded_product(most[half], gain) - row_max[half] > headroom; };
     if (!unsettled && !any_lane(rises(0) || rises(1))) return false;
 
     bool unfolded = false, missing = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       most[half] = quad_max(most[half]);
-      const float raised = rises(half) ? rounded_product(most[half], gain) : top[half];
-      shrink[half] = top[half] == minus_infinity() ? 1.f : exp2_fast((top[half] - raised) * LOG2_E);
+      const float raised = rises(half) ? rounded_product(most[half], gain) : row_max[half];
+      shrink[half] = row_max[half] == minus_infinity() ? 1.f : exp2_fast((row_max[half] - raised) * LOG2_E);
       sum[half] = rounded_product(sum[half], shrink[half]);
-      top[half] = raised;
+      row_max[half] = raised;
       offset[half] = SAME<Element, F32> ? -reference(half) : reference(half) * -LOG2_E;
       unfolded |= !SAME<Element, F32> && !folds(reference(half));
       if (traps && raised == minus_infinity()) offset[half] = 0x1.fffffep127f;
       missing |= !traps && raised == minus_infinity();
     }
     unsettled = any_lane(missing || unfolded);
-    if (!SAME<Element, F32> && any_lane(unfolded)) subtract_tops(s, gain);
+    if (!SAME<Element, F32> && any_lane(unfolded)) subtract_maxima(s, gain);
     return any_lane(shrink[0] != 1.f || shrink[1] != 1.f);
   }
 
@@ -81,46 +81,23 @@ struct Softmax {
       const float first_kept = kept[i] ? first : 0.f, second_kept = kept[i + 1] ? second : 0.f;
       add(sums.all[half], first, second);
       add(sums.kept[half], first_kept, second_kept);
-      set_pair(weights, i, first_kept, second_kept);
+      set_pair<Element>(weights, i, first_kept, second_kept);
     }
     return sums;
   }
 
   DEV void count(const BlockSums& sums) { sum[0] += sums.all[0], sum[1] += sums.all[1]; }
 
-  // Completes the sums. `normaliser` turns the weighted values into the output: 0 for an empty row.
-  DEV void finish(float (&normaliser)[2]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      sum[half] = quad_sum(sum[half]);
-      normaliser[half] = sum[half] == 0.f ? 0.f : 1.f / sum[half];
-    }
-  }
-
-  // After `finish`: stores one of the lane's rows at `index` of the (top, sum) pairs at `stats`.
-  DEV void store(char* stats, i64 index, int half) const {
-    store_global(stats + 8 * index, top[half]);
-    store_global(stats + 8 * index + 4, sum[half]);
-  }
-
-  // After `finish`: stores the row statistics and the log-sum-exp, as far as the caller wants them.
-  DEV void store_stats(const Params& p, const Rows& rows) const {
-    if (!p.stats && !p.lse || lane_index() % 4 != 0) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (rows.index[half] >= p.len_q) continue;
-      const i64 index = stats_index(p, rows, half);
-      if (p.stats) store(p.stats, index, half);
-      if (p.lse) store_global(p.lse + 4 * index, log_sum_exp(top[half], sum[half]));
-    }
-  }
+  // The totals that `finish_rows` takes. The whole warp must ask together.
+  DEV float max_of(int half) const { return row_max[half]; }
+  DEV float sum_of(int half) const { return quad_sum(sum[half]); }
 
  private:
-  DEV float reference(int half) const { return top[half] == minus_infinity() ? 0.f : top[half]; }
+  DEV float reference(int half) const { return row_max[half] == minus_infinity() ? 0.f : row_max[half]; }
 
-  // Leaves only the exponential itself to do. For a row whose top folds, the arithmetic stays the usual.
+  // Leaves only the exponential itself to do. For a row whose max folds, the arithmetic stays the usual.
   template <int N>
-  DEV void subtract_tops(float (&s)[N], float& gain) {
+  DEV void subtract_maxima(float (&s)[N], float& gain) {
     static_assert(LN_2 * LOG2_E == 1.f);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -136,3 +113,82 @@ struct Softmax {
     gain = LN_2;
   }
 };
+
+// {% if TRUSTING %}
+// ---- A softmax that looks for maxima only in a tile's first block, and exponentiates the others on trust.
+//
+// A key that dominates its row then has some large weight, which the product with V takes rounded. Were
+// the output divided by the unrounded sum, it would be off by that whole rounding, and backward would
+// magnify that. So where a lane's weights are heavy beside its earlier ones, it notes what rounding adds
+// to them. The row statistics keep the unrounded sum.
+
+struct TrustingSoftmax : Softmax {
+  // A lane's weights in one block may sum to this: each then fits its type, and the output fits fp32.
+  static constexpr float SUM_LIMIT = SAME<Element, F16> ? 0x1p15f : 0x1p30f;
+  // Just past the limit, so that a row which must raise its max is sure to ask for the block again.
+  static constexpr float HEADROOM = SAME<Element, F16> ? 10.5f : 21.f;
+  // Weights are heavy from this many times the earlier ones on. Below it, the other keys move the output
+  // by more than a rounding, so that it has a rounding error of its own.
+  static constexpr float HEAVY = 64.f;
+  static constexpr bool NOTES_ROUNDING = true;
+
+  u32 surplus;  // what rounding has added to this lane's heavy weights in each row, as a pair of Bf16
+  // A block that sums to no more than this is neither heavy nor past the limit. Below zero it stands for
+  // `unsettled`, which spares a register.
+  float alarm;
+
+  DEV void reset() {
+    Softmax::reset();
+    surplus = 0, alarm = -1.f;
+  }
+
+  // Whether a block that was exponentiated on trust may be counted as it is.
+  DEV bool is_usual(const BlockSums& sums) const { return !passes(sums, alarm); }
+
+  // Makes right the weights and sums of a tile's first block, or of one that is not usual.
+  template <int N, int COLUMNS>
+  DEV void settle(float (&s)[N], float gain, const Kept<N>& kept, u32 (&weights)[N / 2], float (&o)[COLUMNS],
+                  BlockSums& sums) {
+    unsettled = any_lane(alarm < 0.f);
+    // Going this way with dropout spares the usual path the sums of the kept weights.
+    if (unsettled || DROPOUT || passes(sums, SUM_LIMIT)) {
+      float shrink[2];
+      // A mask may hide block after block from a row, as those of an earlier document.
+      const bool traps = MASKED && !BIASED && gain < 0.69f;
+      if (observe(s, gain, shrink, HEADROOM, traps)) {
+        scale_rows(o, shrink);
+        surplus = pack_pair<Bf16>(surplus_of(0) * shrink[0], surplus_of(1) * shrink[1]);
+      }
+      sums = exponentiate(s, gain, kept, weights);
+      alarm = unsettled ? -1.f : HEAVY;
+      if (!passes(sums, HEAVY)) return;
+    }
+    surplus = pack_pair<Bf16>(surplus_with(sums, weights, 0), surplus_with(sums, weights, 1));
+    const float least = fminf(sum[0] + sums.all[0], sum[1] + sums.all[1]);
+    if (!unsettled) alarm = fminf(heavy_from(least), SUM_LIMIT);
+  }
+
+  DEV float sum_of(int half) const { return quad_sum(sum[half] + surplus_of(half)); }
+
+ private:
+  static DEV bool passes(const BlockSums& sums, float bound) {
+    return any_lane(fmaxf(sums.all[0], sums.all[1]) > bound);
+  }
+
+  // Some lane of the row has the max, which weighs 1.
+  static DEV float heavy_from(float earlier) { return HEAVY * fmaxf(earlier, 1.f); }
+
+  DEV float surplus_of(int half) const { return to_float(Bf16{u16(surplus >> 16 * half)}); }
+
+  template <int WORDS>
+  DEV float surplus_with(const BlockSums& sums, const u32 (&weights)[WORDS], int half) const {
+    float firsts = -sums.kept[half], seconds = 0.f;
+#pragma unroll
+    for (int i = half; i < WORDS; i += 2) {
+      firsts += to_float(Element{u16(weights[i])});
+      seconds += to_float(Element{u16(weights[i] >> 16)});
+    }
+    return surplus_of(half) + (sums.all[half] > heavy_from(sum[half]) ? firsts + seconds : 0.f);
+  }
+};
+// {% endif %}

@@ -1,18 +1,20 @@
-// ---- What backward needs of each query row. A weight is exp2((score - top) log2(e) + offset). `top`
-// is 0 unless the row's scores are too large to fold it into `offset`. `delta` is the sum of each
+#include "attention/sequence.cuh"
+
+// ---- What backward needs of each query row. A weight is exp2((score - row_max) log2(e) + offset).
+// `row_max` is 0 unless the row's scores are too large to fold it into `offset`. `delta` is the sum of each
 // weight times its gradient, less the gradient of the log-sum-exp.
 //
 // In the workspace, every 16 rows have 16 floats of each kind, ordered so that the four columns that a
 // lane has of 16 are adjacent. Each head has `stats_groups` such groups.
 
-enum Statistic { OFFSET, DELTA, TOP };
+enum Statistic { OFFSET, DELTA, ROW_MAX };
 
 constexpr int GROUP_BYTES = 3 * 64;
 
 DEV int within_group(int row) { return row % 8 / 2 * 16 + row % 16 / 8 * 8 + row % 2 * 4; }
 
-DEV char* statistic_address(const Params& p, int batch, int head, int row, Statistic kind) {
-  const int group = (batch * p.heads + head) * int(p.stats_groups.value) + row / 16;
+DEV char* statistic_address(const Params& p, const Sequence& sequence, int head, int row, Statistic kind) {
+  const int group = sequence.first_block(p, head, p.stats_groups.value) + row / 16;
   return p.prepared + i64(group) * GROUP_BYTES + 64 * kind + within_group(row);
 }
 
@@ -22,13 +24,13 @@ struct RowStatistics {
   bool is_empty;
 
   static DEV RowStatistics from_forward(Floats<2> pair) {
-    const float top = pair.x[0], sum = pair.x[1];
+    const float row_max = pair.x[0], sum = pair.x[1];
     RowStatistics stats = {};
     stats.is_empty = sum == 0.f;
     if (stats.is_empty) return stats;
-    const bool folded = !SAME<Element, F32> && folds(top);
-    stats.of[TOP] = folded ? 0.f : top;
-    stats.of[OFFSET] = -fmaf(folded ? top : 0.f, LOG2_E, log2f(sum));
+    const bool folded = !SAME<Element, F32> && folds(row_max);
+    stats.of[ROW_MAX] = folded ? 0.f : row_max;
+    stats.of[OFFSET] = -fmaf(folded ? row_max : 0.f, LOG2_E, log2f(sum));
     return stats;
   }
 };

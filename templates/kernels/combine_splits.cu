@@ -1,27 +1,27 @@
-// clang-format off
-{% include "prelude.cuh" %}
-{% include "attention/blend.cuh" %}
-{% include "attention/fragment.cuh" %}
-{% include "attention/output.cuh" %}
-// clang-format on
+#include "attention/finish.cuh"
+
 // ==== Merges the partial results of key splits, in a fixed order.
 //
 // A few neighbouring lanes, `sharers`, produce four columns of one row. Each merges its share of the
 // splits; then they merge with each other.
 
-// Weighted values and the sum of their weights, relative to exp(top).
+// Weighted values and the sum of their weights, relative to exp(row_max).
 struct Partial {
-  float top, sum, values[4];
+  static constexpr bool NOTES_ROUNDING = false;
+  float row_max, sum, values[4];
+
+  DEV float max_of(int) const { return row_max; }
+  DEV float sum_of(int) const { return sum; }
 
   DEV void merge(const Partial& other) {
-    const Blend blend = blend_into(top, other.top);
+    const Blend blend = blend_into(row_max, other.row_max);
     sum = blend(sum, other.sum);
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] = blend(values[i], other.values[i]);
   }
 
   DEV Partial of_lane(int distance) const {
-    Partial other = {shuffle_xor(top, distance), shuffle_xor(sum, distance)};
+    Partial other = {shuffle_xor(row_max, distance), shuffle_xor(sum, distance)};
 #pragma unroll
     for (int i = 0; i < 4; ++i) other.values[i] = shuffle_xor(values[i], distance);
     return other;
@@ -60,15 +60,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine_splits(const __gri
   for (int distance = 1; distance < sharers; distance *= 2) total.merge(total.of_lane(distance));
   if (share != 0 || row >= p.rows) return;
 
-  if (p.stats && column == 0) {
-    store_global(p.stats + 8 * i64(row), total.top);
-    store_global(p.stats + 8 * i64(row) + 4, total.sum);
-  }
-  if (p.lse && column == 0) store_global(p.lse + 4 * i64(row), log_sum_exp(total.top, total.sum));
-  const float normaliser = total.sum == 0.f ? 0.f : p.v_scale / total.sum;
+  const int matrix = row / p.queries;
+  const ThreadRows<1> rows = {Sequence::at(p, matrix / p.heads), {matrix % p.heads}, {row % p.queries}};
+  float factor[1];
+  finish_rows(p, rows, total, column == 0, factor);
   const float* x = total.values;
-  const int head = row / p.queries;
-  Output<Element, OUT_ALIGNED>{p.out, p.len_q, HEAD_DIM_V}.store_four(
-      p.out.row(head / p.heads, head % p.heads, row % p.queries), column,
-      {x[0] * normaliser, x[1] * normaliser, x[2] * normaliser, x[3] * normaliser});
+  const Output<Element, OUT_ALIGNED> out = {p.out, rows.sequence.queries(p), HEAD_DIM_V};
+  out.store_four(rows.address(p.out, 0), column,
+                 {x[0] * factor[0], x[1] * factor[0], x[2] * factor[0], x[3] * factor[0]});
 }

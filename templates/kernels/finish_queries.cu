@@ -1,9 +1,6 @@
-// clang-format off
-{% include "prelude.cuh" %}
-{% include "attention/fragment.cuh" %}
-{% include "attention/output.cuh" %}
-{% include "attention/query_sums.cuh" %}
-// clang-format on
+#include "attention/query_sums.cuh"
+#include "attention/sequence.cuh"
+
 // ==== Scales and rounds the sums of dQ. A thread block takes a block of queries, from the last to the
 // first, as L2 still holds the last.
 
@@ -20,7 +17,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) finish_queries(const __gri
     for (int j = 0; j < 4; ++j) dq[i + j] = four.x[j];
   }
   const float factors[2] = {p.scale, p.scale};
-  const Output<Element, true> q_grad = {p.q_grad, p.len_q, HEAD_DIM};
-  q_grad.store_fragment(rows_of_head(matrix / p.heads, matrix % p.heads, row),
-                        HALVES_COLUMNS ? warp / 4 * 64 : 0, dq, factors);
+  const Sequence sequence = Sequence::at(p, matrix / p.heads);
+  const Output<Element, true> q_grad = {p.q_grad, sequence.queries(p), HEAD_DIM};
+  q_grad.store_fragment(rows_of_head(sequence, matrix % p.heads, row), HALVES_COLUMNS ? warp / 4 * 64 : 0, dq,
+                        factors);
 }

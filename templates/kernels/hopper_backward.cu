@@ -1,3 +1,9 @@
+#include "ptx/bulk.cuh"
+#include "attention/gradients.cuh"
+#include "attention/panels.cuh"
+#include "attention/query_sums.cuh"
+#include "attention/schedule.cuh"
+
 // clang-format off
 {% set columns = BLOCK_Q if BY_KEYS else BLOCK_K -%}
 {% set products = [
@@ -8,40 +14,36 @@
   {"n": DQ_COLUMNS, "a_in_registers": false, "transposed": true, "adds": false, "used": true},
   {"n": DQ_COLUMNS, "a_in_registers": false, "transposed": true, "adds": true, "used": true},
 ] -%}
-{% include "prelude.cuh" %}
-{% include "ptx/bulk.cuh" %}
-{% include "ptx/matrix.cuh" %}
-{% include "ptx/mbarrier.cuh" %}
-{% include "ptx/tma.cuh" %}
 {% include "ptx/wgmma.cuh" %}
-{% include "attention/differentiating.cuh" %}
-{% include "attention/steps.cuh" %}
-{% include "attention/panels.cuh" %}
-{% include "attention/ring.cuh" %}
-{% include "attention/query_sums.cuh" %}
 // clang-format on
+
 // ==== Attention backward on sm_90.
 //
-// Notation: S = A B^T are the scores, P their weights, dP = C D^T and dS = P (dP - delta). A and C have
-// a tile's 128 rows, B and D a block's columns: they are Q, dO, K and V, or with BY_KEYS they are K, V, Q
-// and dO. With MAKES_A the kernel computes dA += dS B, and with MAKES_C dC += P D. With ADDS_DQ a tile of
-// keys also adds dS^T A to the sums of dQ, which saves a second pass but fixes no order.
+// Notation: of Q and K, `row_qk` is the one that has the tile's 128 rows and `column_qk` the one that has a
+// block's columns; likewise of V and dO. So the rows are Q and dO, or with BY_KEYS they are K and V.
+//
+//   S   = row_qk column_qk^T     the scores, whose weights are P
+//   dP  = row_vdo column_vdo^T
+//   dS  = P (dP - delta)
+//   dV  += P dO                  with MAKES_DV
+//   dQK += dS column_qk          with MAKES_DQK: the gradient of row_qk, dQ or dK
+//   dQ  += dS^T K                with ADDS_DQ, in global memory, which saves a pass but fixes no order
 //
 // Roles: each SM runs one thread block, which takes tile after tile from a counter. One thread of the
 // first warpgroup, the producer, starts every load. Two more warpgroups, the consumers, own 64 rows each.
 //
-// Protocol: A, B, C and D each go through a Ring. A's slot carries the Task, and B's the Step and the
-// queries' statistics. With ADDS_DQ, all consumer warps fill a Ring with dS, transposed. Its product
-// runs a step later, if need be in the next tile, so that neither warpgroup waits for the other. A step
-// that is owed no product computes one all the same and drops it, as a second form of the step would spill.
+// Protocol: each operand goes through a Ring. The slot of row_qk carries the Task, and that of column_qk the
+// Step and the queries' statistics. With ADDS_DQ, all consumer warps fill a Ring with dS, transposed. Its
+// product runs a step later, if need be in the next tile, so that neither warpgroup waits for the other. A
+// step that is owed no product computes one all the same and drops it, as a second form of it would spill.
 
 constexpr int CONSUMER_WARPS = 8, SCORES = BLOCK_COLUMNS / 2;
 constexpr int STATS_BYTES = BY_KEYS ? BLOCK_COLUMNS / 16 * GROUP_BYTES : 0;
 
-using ARing = Ring<A_AT, A_BYTES, ADDS_DQ ? 2 : 1, A_BARRIERS_AT>;
-using BRing = Ring<B_AT, B_BYTES, B_STAGES, B_BARRIERS_AT>;
-using CRing = Ring<C_AT, 0, 1, C_BARRIERS_AT>;
-using DRing = Ring<D_AT, D_BYTES, D_STAGES, D_BARRIERS_AT>;
+using RowQkRing = Ring<ROW_QK_AT, ROW_QK_BYTES, ADDS_DQ ? 2 : 1, ROW_QK_BARRIERS_AT>;
+using ColumnQkRing = Ring<COLUMN_QK_AT, COLUMN_QK_BYTES, COLUMN_QK_STAGES, COLUMN_QK_BARRIERS_AT>;
+using RowVdoRing = Ring<ROW_VDO_AT, 0, 1, ROW_VDO_BARRIERS_AT>;
+using ColumnVdoRing = Ring<COLUMN_VDO_AT, COLUMN_VDO_BYTES, COLUMN_VDO_STAGES, COLUMN_VDO_BARRIERS_AT>;
 using DsRing = Ring<DS_AT, DS_BYTES, 2, DS_BARRIERS_AT>;
 
 enum Kind { NONE_LEFT, ALL_HIDDEN, HAS_STEPS };
@@ -60,11 +62,11 @@ struct alignas(16) Step {
 constexpr u32 NO_BLOCK = ~0u;
 constexpr Step NOTHING_OWED = {Block{}, NO_BLOCK};
 
-// Tasks alternate between two places, so that one can still be read once its A is released.
+// Tasks alternate between two places, so that one can still be read once its row_qk is released.
 DEV u32 task_address(u32 tiles) { return shared_base() + TASKS_AT + tiles % 2 * sizeof(Task); }
-DEV u32 step_address(const BRing& ring) { return shared_base() + STEPS_AT + ring.slot * 32; }
-DEV u32 dropout_address(const BRing& ring) { return step_address(ring) + sizeof(Step); }
-DEV u32 stats_address(const BRing& ring) { return shared_base() + STATS_AT + ring.slot * STATS_BYTES; }
+DEV u32 step_address(const ColumnQkRing& ring) { return shared_base() + STEPS_AT + ring.slot * 32; }
+DEV u32 dropout_address(const ColumnQkRing& ring) { return step_address(ring) + sizeof(Step); }
+DEV u32 stats_address(const ColumnQkRing& ring) { return shared_base() + STATS_AT + ring.slot * STATS_BYTES; }
 
 class Producer {
  public:
@@ -78,20 +80,20 @@ class Producer {
       Steps route(p, job);
       announce({job, route.done() ? ALL_HIDDEN : HAS_STEPS});
       const bool loads = !route.done();
-      load_rows<HEAD_DIM>(ARing::at(tiles), p.a, job, loads);
-      if (!loads) load_c(job, false);
+      load_rows<HEAD_DIM>(RowQkRing::at(tiles), p.row_qk, job, loads);
+      if (!loads) load_row_vdo(job, false);
 #pragma unroll 1
       for (bool is_first = true; !route.done(); is_first = false, ++steps) {
         Step step = {route.block(), 0, route.head};
         route.advance(p, job);
         if (route.done()) step.block.word |= Block::LAST;
         load_columns(job, step);
-        // The tile before holds on to C for longer than to these slots.
-        if (is_first) load_c(job, true);
+        // The tile before holds on to row_vdo for longer than to these slots.
+        if (is_first) load_row_vdo(job, true);
       }
     }
     announce({Job{}, NONE_LEFT});
-    barrier_arrive_expecting(ARing::at(tiles).full(), 0);
+    barrier_arrive_expecting(RowQkRing::at(tiles).full(), 0);
   }
 
  private:
@@ -99,46 +101,46 @@ class Producer {
   u32 tiles = 0, steps = 0;
 
   DEV void announce(const Task& task) {
-    ARing::at(tiles).await_free();
+    RowQkRing::at(tiles).await_free();
     store_shared(task_address(tiles), task);
   }
 
-  DEV void load_c(const Job& job, bool loads) {
-    if (!MAKES_A) return;
-    CRing::at(tiles).await_free();
-    load_rows<HEAD_DIM_V>(CRing::at(tiles), p.c, job, loads);
+  DEV void load_row_vdo(const Job& job, bool loads) {
+    if (!MAKES_DQK) return;
+    RowVdoRing::at(tiles).await_free();
+    load_rows<HEAD_DIM_V>(RowVdoRing::at(tiles), p.row_vdo, job, loads);
   }
 
   template <int DIM, class AnyRing>
   static DEV void load_rows(AnyRing ring, const TensorMap& map, const Job& job, bool loads) {
     barrier_arrive_expecting(ring.full(), loads ? Panels<TILE_ROWS>::bytes(DIM) : 0);
-    const Box box = {0, job.tile.row, job.tile.head, job.tile.batch};
+    const Box box = job.sequence.box(ROW_AXIS, job.head, job.row);
     if (loads) Panels<TILE_ROWS>{ring.data()}.template load<DIM>(map, box, ring.full());
   }
 
   DEV void load_columns(const Job& job, Step step) {
-    using Tile = Panels<BLOCK_COLUMNS>;
-    const int batch = job.tile.batch, start = step.block.start();
-    const Box box = {0, start, BY_KEYS ? step.head : step.head / p.group_k, batch};
-    if (!contains(columns_of_all(p, job.tile.row, TILE_ROWS, job.keys), start, BLOCK_COLUMNS))
+    using Columns = Panels<BLOCK_COLUMNS>;
+    const int start = step.block.start();
+    const Box box = job.sequence.box(COLUMN_AXIS, BY_KEYS ? step.head : step.head / p.group_k, start);
+    if (!contains(columns_of_all(p, job.sequence, job.row, TILE_ROWS), start, BLOCK_COLUMNS))
       step.block.word |= Block::EDGE;
-    step.query_block = (batch * p.heads + step.head) * p.query_blocks + u32(start) / BLOCK_Q;
+    step.query_block = job.sequence.first_block(p, step.head, p.query_blocks) + u32(start) / BLOCK_Q;
 
-    const BRing b = BRing::at(steps);
-    b.await_free();
-    store_shared(step_address(b), step);
-    if (DROPOUT) store_shared(dropout_address(b), Dropout(p, batch, step.head));
-    barrier_arrive_expecting(b.full(), Tile::bytes(HEAD_DIM) + STATS_BYTES);
-    Tile{b.data()}.load<HEAD_DIM>(p.b, box, b.full());
+    const ColumnQkRing qk = ColumnQkRing::at(steps);
+    qk.await_free();
+    store_shared(step_address(qk), step);
+    if (DROPOUT) store_shared(dropout_address(qk), Dropout(p, job.sequence, step.head));
+    barrier_arrive_expecting(qk.full(), Columns::bytes(HEAD_DIM) + STATS_BYTES);
+    Columns{qk.data()}.load<HEAD_DIM>(p.column_qk, box, qk.full());
     if constexpr (BY_KEYS) {
       // The consumers' loads of the last statistics have ended, as their products used them.
       if (!ADDS_DQ) fence_async_proxy();
-      bulk_load(stats_address(b), p.prepared + u64(step.query_block) * STATS_BYTES, STATS_BYTES, b.full());
+      bulk_load(stats_address(qk), p.prepared + u64(step.query_block) * STATS_BYTES, STATS_BYTES, qk.full());
     }
-    const DRing d = DRing::at(steps);
-    d.await_free();
-    barrier_arrive_expecting(d.full(), Tile::bytes(HEAD_DIM_V));
-    Tile{d.data()}.load<HEAD_DIM_V>(p.d, box, d.full());
+    const ColumnVdoRing vdo = ColumnVdoRing::at(steps);
+    vdo.await_free();
+    barrier_arrive_expecting(vdo.full(), Columns::bytes(HEAD_DIM_V));
+    Columns{vdo.data()}.load<HEAD_DIM_V>(p.column_vdo, box, vdo.full());
   }
 };
 
@@ -150,20 +152,12 @@ class Consumer {
     if (ADDS_DQ) share_ds(ds_before());
 #pragma unroll 1
     for (;; ++tiles) {
-      ARing::at(tiles).await_full();
+      row_qk().await_full();
       const Kind kind = Kind(uniform(int(task().kind)));
-      if (ADDS_DQ && before.block.is_last() && kind != HAS_STEPS) {
-        issue_dq();
-        wgmma_wait<0>();
-        stage_dq();
-        if (LATE_SEND) send_dq();
-        // Or the assembler takes what follows for divergent, and keeps its addresses in vector registers.
-        sync_warp();
-        before = NOTHING_OWED;
-      }
+      if (ADDS_DQ && before.block.is_last() && kind != HAS_STEPS) add_last_dq();
       if (kind == NONE_LEFT) break;
-      clear(da), clear(dc);
-      if (MAKES_A) CRing::at(tiles).await_full();
+      clear(dqk), clear(dv);
+      if (MAKES_DQK) row_vdo().await_full();
       if (kind == HAS_STEPS) {
         begin_tile();
 #pragma unroll 1
@@ -171,7 +165,7 @@ class Consumer {
       }
       if (LATE_SEND) send_dq();
       store_gradients();
-      if (kind == ALL_HIDDEN) sync_warp(), ARing::at(tiles).release(), release_c();
+      if (kind == ALL_HIDDEN) sync_warp(), row_qk().release(), release_row_vdo();
     }
     tma_await_store_reads();
   }
@@ -180,38 +174,40 @@ class Consumer {
   const Params& p;
   const int warp;
   u32 tiles = 0, steps = 0;
+  Step now = {};  // left unset, it would make the compiler clear dV twice
+  ColumnQkRing column_qk;
+  ColumnVdoRing column_vdo;
   Step before = NOTHING_OWED;   // the step whose dQ is owed
   u32 staged_block = NO_BLOCK;  // whose dQ is still to be sent
 
-  float s[SCORES], dp[SCORES], da[MAKES_A ? HEAD_DIM / 2 : 1], dc[MAKES_C ? HEAD_DIM_V / 2 : 1],
+  float s[SCORES], dp[SCORES], dqk[MAKES_DQK ? HEAD_DIM / 2 : 1], dv[MAKES_DV ? HEAD_DIM_V / 2 : 1],
       dq[DQ_FLOATS];
   u32 weights[SCORES / 2], ds[SCORES / 2];
-  StatsOfRows row_stats;
+  JobStats<EARLY_STATS> job_stats;
 
   // Read when it is needed, to spare registers.
   DEV Task task() const { return load_shared<Task>(task_address(tiles)); }
   DEV int group() const { return warp / 4; }
   DEV u32 staging() const { return shared_base() + STAGING_AT + warp * STAGING_BYTES; }
+  DEV RowQkRing row_qk() const { return RowQkRing::at(tiles); }
+  DEV RowVdoRing row_vdo() const { return RowVdoRing::at(tiles); }
 
-  DEV auto stats_of(const BRing& b) const {
-    if constexpr (BY_KEYS) {
-      return StatsOfColumns<EARLY_STATS>(stats_address(b));
-    } else {
-      return row_stats;
-    }
+  DEV Place place() const {
+    const Job job = task().job;
+    return {job.sequence, now.head, job.row + 16 * warp, now.block.start()};
   }
 
-  DEV void release_c() const {
-    if (MAKES_A) CRing::at(tiles).release();
+  DEV void release_row_vdo() const {
+    if (MAKES_DQK) row_vdo().release();
   }
 
   DEV void begin_tile() {
     const Job job = task().job;
-    if (!BY_KEYS) row_stats.load(p, job.tile.batch, job.tile.head, job.tile.row + 16 * warp);
+    job_stats.load(p, job.sequence, job.head, job.row + 16 * warp);
     if (BY_KEYS && KEY_LENGTHS)
-      erase_keys<TILE_ROWS>(ARing::at(tiles).data(), CRing::at(tiles).data(), job.keys - job.tile.row);
-    if (MAKES_A) pin(da);
-    if (MAKES_C) pin(dc);
+      erase_keys<TILE_ROWS>(row_qk().data(), row_vdo().data(), job.sequence.keys - job.row);
+    if (MAKES_DQK) pin(dqk);
+    if (MAKES_DV) pin(dv);
   }
 
   // Memory past a key length may hold anything, and 0 times NaN is NaN.
@@ -224,7 +220,7 @@ class Consumer {
          at += 16 * 32 * CONSUMER_WARPS) {
       for (int i = 0; i < panels_for(HEAD_DIM); ++i)
         store_shared(Panels<ROWS>{k_at}.panel(i) + at, Words<4>{});
-      for (int i = 0; MAKES_A && i < panels_for(HEAD_DIM_V); ++i)
+      for (int i = 0; MAKES_DQK && i < panels_for(HEAD_DIM_V); ++i)
         store_shared(Panels<ROWS>{v_at}.panel(i) + at, Words<4>{});
     }
     fence_async_proxy();
@@ -234,67 +230,103 @@ class Consumer {
   // ---- One block. Returns whether the tile has more.
 
   DEV bool step() {
-    const BRing b = BRing::at(steps);
-    const DRing d = DRing::at(steps);
-    constexpr bool ERASES = KEY_LENGTHS && !BY_KEYS;
-    Step now;
-    const auto read_step = [&] {
-      now = load_shared<Step>(step_address(b));
-      now.block.word = uniform(now.block.word), now.query_block = uniform(now.query_block);
-    };
-    const auto where = [&] {
-      const Job job = task().job;
-      return Place{job.tile.batch, now.head, job.tile.row + 16 * warp, now.block.start(), job.keys};
-    };
     BlockMask<SCORES> mask;
+    receive_block(mask);
+    issue_scores<HEAD_DIM>(s, row_qk().data(), column_qk.data());
+    use_time_under_scores(mask);
+    auto stats = job_stats.of_block(stats_address(column_qk));
+    if (!DP_FIRST) stats.preload(OFFSET);
+    issue_dp();
+    const bool any_unfolded = stats.any_unfolded();
+    const Kept<SCORES> kept = draw_dropout();
 
-    b.await_full();
-    if (MASKED || ERASES) read_step();
-    if (MASKED && now.block.need() == BITS) mask.fetch(p, BITS, where());
-    if (ERASES && now.block.is_edge()) {
-      d.await_full();
-      erase_keys<BLOCK_COLUMNS>(b.data(), d.data(), task().job.keys - now.block.start());
-    }
-    issue_scores<HEAD_DIM>(s, ARing::at(tiles).data(), b.data());
-    if (LATE_SEND) send_dq();
-    if (!MASKED && !ERASES) read_step();
-    if (MASKED && now.block.need() == BITS) mask.condense(where());
-    auto stats = stats_of(b);
-    if (!MAKES_A || !SOFTCAP) stats.preload(OFFSET);
-    d.await_full();
-    if (MAKES_A) issue_scores<HEAD_DIM_V>(dp, CRing::at(tiles).data(), d.data());
-    const bool has_tops = stats.has_tops();
-    Kept<SCORES> kept;
-    if (DROPOUT)
-      kept = load_shared<Dropout>(dropout_address(b)).draw<SCORES>(p, where().row, now.block.start());
+    receive_scores();
+    differentiate(
+        p, s, dp, weights, ds, now.block, [&] { return place(); }, mask, stats, any_unfolded, kept,
+        [&] { receive_dp(); });
 
-    wgmma_wait<MAKES_A>();
-    pin(s);
-    if (!ADDS_DQ && now.block.is_last()) ARing::at(tiles).release();
-    differentiate(p, s, dp, weights, ds, now.block, where, mask, stats, has_tops, kept, [&] {
-      pin(s);
-      // A barrier's loop here also keeps the assembler from hoisting the wait above the exponentials.
-      if (ADDS_DQ) ds_now().await_free();
-      if (!ADDS_DQ && HOLD) b.await_full();
-      wgmma_wait<0>();
-      pin(dp);
-      if (now.block.is_last()) release_c();
-      if (!MAKES_C) DRing(d).release();
-    });
-
-    if (ADDS_DQ) store_ds();
-    if (ADDS_DQ && LATE_DQ) share_ds(ds_now());
-    if (ADDS_DQ && !LATE_DQ) issue_dq();
-    if constexpr (MAKES_C) issue_gradient(dc, weights, d.data());
-    if (ADDS_DQ && !LATE_DQ) share_ds(ds_now());
-    if (ADDS_DQ && LATE_DQ) issue_dq();
-    if constexpr (MAKES_A) issue_gradient(da, ds, b.data());
-    if (ADDS_DQ) wgmma_wait<LATE_DQ ? 1 : 2>(), ds_before().release(), stage_dq();
-    wgmma_wait<0>();
-    BRing(b).release();
-    if (MAKES_C) DRing(d).release();
+    issue_dv_and_dq();
+    if constexpr (MAKES_DQK) issue_gradient(dqk, ds, column_qk.data());
+    receive_gradients();
     before = now, ++steps;
     return !now.block.is_last();
+  }
+
+  // The Step is read once S is under way, unless something before that depends on it.
+  static constexpr bool ERASES_COLUMNS = KEY_LENGTHS && !BY_KEYS, READS_EARLY = MASKED || ERASES_COLUMNS;
+
+  DEV void read_step() {
+    now = load_shared<Step>(step_address(column_qk));
+    now.block.word = uniform(now.block.word), now.query_block = uniform(now.query_block);
+  }
+
+  DEV void receive_block(BlockMask<SCORES>& mask) {
+    column_qk = ColumnQkRing::at(steps), column_vdo = ColumnVdoRing::at(steps);
+    column_qk.await_full();
+    if (READS_EARLY) read_step();
+    if (MASKED && now.block.need() == BITS) mask.fetch(p, BITS, place());
+    if (ERASES_COLUMNS && now.block.is_edge()) {
+      column_vdo.await_full();
+      erase_keys<BLOCK_COLUMNS>(column_qk.data(), column_vdo.data(),
+                                task().job.sequence.keys - now.block.start());
+    }
+  }
+
+  DEV void use_time_under_scores(BlockMask<SCORES>& mask) {
+    if (LATE_SEND) send_dq();
+    if (!READS_EARLY) read_step();
+    if (MASKED && now.block.need() == BITS) mask.condense(place());
+  }
+
+  // A pass for dV alone has no dP, but needs dO all the same.
+  DEV void issue_dp() {
+    column_vdo.await_full();
+    if (MAKES_DQK) issue_scores<HEAD_DIM_V>(dp, row_vdo().data(), column_vdo.data());
+  }
+
+  DEV Kept<SCORES> draw_dropout() const {
+    if constexpr (!DROPOUT) return {};
+    return load_shared<Dropout>(dropout_address(column_qk)).draw<SCORES>(p, place().row, now.block.start());
+  }
+
+  DEV void receive_scores() {
+    wgmma_wait<MAKES_DQK>();
+    pin(s);
+    if (!ADDS_DQ && now.block.is_last()) row_qk().release();
+  }
+
+  DEV void receive_dp() {
+    pin(s);
+    // A barrier's loop here also keeps the assembler from hoisting the wait above the exponentials.
+    if (ADDS_DQ) ds_now().await_free();
+    if (!ADDS_DQ && HOLD) column_qk.await_full();
+    wgmma_wait<0>();
+    pin(dp);
+    if (now.block.is_last()) release_row_vdo();
+    if (!MAKES_DV) ColumnVdoRing(column_vdo).release();
+  }
+
+  DEV void issue_dv() {
+    if constexpr (MAKES_DV) issue_gradient(dv, weights, column_vdo.data());
+  }
+
+  // With ADDS_DQ, this step's dS is handed on, and the dQ is that of the step before.
+  DEV void issue_dv_and_dq() {
+    if constexpr (!ADDS_DQ) {
+      issue_dv();
+    } else if constexpr (LATE_DQ) {
+      store_ds(), share_ds(ds_now()), issue_dv(), issue_dq();
+    } else {
+      store_ds(), issue_dq(), issue_dv(), share_ds(ds_now());
+    }
+  }
+
+  // dQ is staged while the products after it still run.
+  DEV void receive_gradients() {
+    if (ADDS_DQ) wgmma_wait<LATE_DQ ? 1 : 2>(), ds_before().release(), stage_dq();
+    wgmma_wait<0>();
+    ColumnQkRing(column_qk).release();
+    if (MAKES_DV) ColumnVdoRing(column_vdo).release();
   }
 
   template <int DIM>
@@ -337,7 +369,7 @@ class Consumer {
     barrier_arrive_if(ring.full(), lane_index() == 0);
   }
 
-  DEV ARing keys_before() const { return ARing::at(tiles - before.block.is_last()); }
+  DEV RowQkRing keys_before() const { return RowQkRing::at(tiles - before.block.is_last()); }
 
   DEV void issue_dq() {
     const DsRing ring = ds_before();
@@ -350,6 +382,17 @@ class Consumer {
     for (int i = 1; i < BLOCK_K / 16; ++i)
       wgmma_add(dq, rows.columns_operand(i), keys.rows_operand(i), Flag<true>{});
     wgmma_commit();
+  }
+
+  // Where no step follows that would compute it.
+  DEV void add_last_dq() {
+    issue_dq();
+    wgmma_wait<0>();
+    stage_dq();
+    if (LATE_SEND) send_dq();
+    // Or the assembler takes what follows for divergent, and keeps its addresses in vector registers.
+    sync_warp();
+    before = NOTHING_OWED;
   }
 
   // Each warp stages its own fragment, and sends it to be added.
@@ -381,8 +424,8 @@ class Consumer {
 
   DEV void store_gradients() {
     const Job job = task().job;
-    if constexpr (MAKES_C) store_gradient(job, dc, kept_gain(p), p.c_grad, p.c_grad_map);
-    if constexpr (MAKES_A) store_gradient(job, da, p.scale, p.a_grad, p.a_grad_map);
+    if constexpr (MAKES_DV) store_gradient(job, dv, kept_gain(p), p.v_grad, p.v_grad_map);
+    if constexpr (MAKES_DQK) store_gradient(job, dqk, p.scale, p.qk_grad, p.qk_grad_map);
   }
 
   template <int N>
@@ -391,24 +434,23 @@ class Consumer {
     const float factors[2] = {factor, factor};
     pin(x);
     if constexpr (SPLIT || Panels<16>::bytes(2 * N) > STAGING_BYTES) {
-      gradient<2 * N, true>(p, tensor).store_fragment(gradient_rows(p, job, 16 * warp), 0, x, factors);
+      gradient<2 * N, true>(p, job, tensor).store_fragment(gradient_rows(p, job, 16 * warp), 0, x, factors);
     } else {
-      Panels<16>{staging()}.store(map, {0, job.tile.row + 16 * warp, job.tile.head, job.tile.batch}, x,
-                                  factors);
+      Panels<16>{staging()}.store(map, job.sequence.box(ROW_AXIS, job.head, job.row + 16 * warp), x, factors);
     }
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_backward(const __grid_constant__ Params p) {
   if (thread_index() == 0) {
-    tma_prefetch_map(p.a);
-    tma_prefetch_map(p.b);
-    tma_prefetch_map(p.c);
-    tma_prefetch_map(p.d);
-    ARing::init(CONSUMER_WARPS);
-    BRing::init(CONSUMER_WARPS);
-    CRing::init(CONSUMER_WARPS);
-    DRing::init(CONSUMER_WARPS);
+    tma_prefetch_map(p.row_qk);
+    tma_prefetch_map(p.column_qk);
+    tma_prefetch_map(p.row_vdo);
+    tma_prefetch_map(p.column_vdo);
+    RowQkRing::init(CONSUMER_WARPS);
+    ColumnQkRing::init(CONSUMER_WARPS);
+    RowVdoRing::init(CONSUMER_WARPS);
+    ColumnVdoRing::init(CONSUMER_WARPS);
     DsRing::init(CONSUMER_WARPS, CONSUMER_WARPS);
     barrier_init_fence();
   }

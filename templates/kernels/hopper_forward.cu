@@ -1,19 +1,19 @@
+#include "attention/dropout.cuh"
+#include "attention/finish.cuh"
+#include "attention/panels.cuh"
+#include "attention/schedule.cuh"
+#include "attention/scores.cuh"
+#include "attention/softmax.cuh"
+
 // clang-format off
 {% set products = [
   {"n": BLOCK_K, "a_in_registers": Q_REGS, "transposed": false, "adds": false, "used": true},
   {"n": BLOCK_K, "a_in_registers": Q_REGS, "transposed": false, "adds": true, "used": true},
   {"n": HEAD_DIM_V, "a_in_registers": true, "transposed": true, "adds": true, "used": true},
 ] -%}
-{% include "prelude.cuh" %}
-{% include "ptx/matrix.cuh" %}
-{% include "ptx/mbarrier.cuh" %}
-{% include "ptx/tma.cuh" %}
 {% include "ptx/wgmma.cuh" %}
-{% include "attention/scoring.cuh" %}
-{% include "attention/trusting_softmax.cuh" %}
-{% include "attention/panels.cuh" %}
-{% include "attention/ring.cuh" %}
 // clang-format on
+
 // ==== Attention forward on sm_90.
 //
 // Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q query
@@ -24,15 +24,15 @@
 // P V of the block before, then computes weights while the others' products run.
 //
 // Protocol: Q, K and V each go through a Ring, and with BIAS_SHARED so do the mask's values. A Q slot
-// also carries the Job and a K slot the Block, which is how consumers learn what comes next. With
+// also carries the Task and a K slot the Block, which is how consumers learn what comes next. With
 // PINGPONG, consumers issue their products in turn, passing the turn on through named barrier 1 + group.
 
 constexpr int GROUPS = BLOCK_Q / 64;
 constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 
 // The softmax is quickest if the first block has a row's highest scores, and trained models give those to
-// the first keys. But a bias or a window favours the last, and beside a high top fp16 loses small weights.
-constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && SAME<Mask, Bool> && !BOUNDED_BEFORE;
+// the first keys. But a bias or a window favours the last, and beside a high max fp16 loses small weights.
+constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && !BIASED && !BOUNDED_BEFORE;
 // Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
 constexpr bool SITS_OUT = !MASKED && (GROUPS > 2 || GROUPS == 2 && BOUNDED_AFTER);
 
@@ -41,25 +41,29 @@ using KRing = Ring<K_AT, K_BYTES, STAGES, K_BARRIERS_AT>;
 using VRing = Ring<V_AT, V_BYTES, STAGES, V_BARRIERS_AT>;
 using BiasRing = Ring<BIAS_AT, BIAS_BYTES, BIAS_STAGES, BIAS_BARRIERS_AT>;
 
-struct alignas(16) Job {
-  Tile tile;
-  int keys;  // of the batch entry; negative when no tile is left
-
-  DEV bool exists() const { return keys >= 0; }
+// A job as a Q slot carries it. The count of keys is negative when none is left.
+struct alignas(16) Task : Job {
+  DEV bool exists() const { return sequence.keys >= 0; }
 };
 
-DEV u32 job_address(const QRing& ring) { return shared_base() + JOBS_AT + sizeof(Job) * ring.slot; }
+DEV u32 task_address(const QRing& ring) { return shared_base() + TASKS_AT + sizeof(Task) * ring.slot; }
 
 DEV u32 block_address(const KRing& ring) { return shared_base() + BLOCKS_AT + sizeof(Block) * ring.slot; }
 
 // Where a block is loaded from. Memory past a key length may hold anything, and 0 times NaN is NaN:
 // so a block that would cross it is moved back, and the keys that it gains are hidden.
 DEV int loaded_key(Block block, const Job& job) {
-  return KEY_LENGTHS ? min(block.start(), job.keys - BLOCK_K) : block.start();
+  return KEY_LENGTHS ? min(block.start(), job.sequence.keys - BLOCK_K) : block.start();
 }
 
-DEV Interval keys_of_tile(const Params& p, const Tile& tile, int keys) {
-  return keys_of_any(p, tile.row, min(tile.row + BLOCK_Q, p.len_q) - 1, keys);
+// Of K or V, whose heads each serve a `group` of the queries'.
+DEV Box key_box(const Job& job, Block block, const Divisor& group) {
+  const int key = loaded_key(block, job);
+  return job.sequence.box(KEYS, job.head / group, key);
+}
+
+DEV Interval keys_of_tile(const Params& p, const Job& job) {
+  return keys_of_any(p, job.sequence, job.row, min(job.row + BLOCK_Q, job.sequence.queries(p)) - 1);
 }
 
 class Producer {
@@ -73,10 +77,9 @@ class Producer {
     Box v_box = {};
     for (int round = 0;; ++round) {
       if (!Q_FREES_EARLY && round > 0) load_v(v_box);
-      const Job job = start_tile(round == 0 ? block_index() : next_index(round));
+      const Task job = start_tile(round == 0 ? block_index() : next_index(round));
       if (!job.exists()) break;
-      const Tile& tile = job.tile;
-      const Walk walk(p, tile, keys_of_tile(p, tile, job.keys));
+      const Walk walk(p, job, job.head, keys_of_tile(p, job));
       const auto block_at = [&](int index) { return walk[FROM_FIRST_KEY ? walk.count - 1 - index : index]; };
       int index = 0;
       Block upcoming = block_at(0);  // read a step ahead, as a list is in global memory
@@ -91,7 +94,7 @@ class Producer {
         }
         load_k(job, block);
         if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
-        v_box = {0, loaded_key(block, job), tile.head / p.group_v, tile.batch};
+        v_box = key_box(job, block, p.group_v);
       } while (++index < walk.count);
     }
     if (Q_FREES_EARLY) load_v(v_box);
@@ -110,13 +113,14 @@ class Producer {
     return round * block_count() + (round % 2 ? block_count() - 1 - block_index() : block_index());
   }
 
-  DEV Job start_tile(int index) {
-    Job job = {tile_at(p, index), -1};
-    if (index < p.tiles) job.keys = key_count(p, job.tile.batch);
+  DEV Task start_tile(int index) {
+    Task job = {padded_job(p, index, 0)};
+    job.sequence.keys = -1;
+    if (index < p.tiles) job = {with_lengths(p, job)};
     q_ring.await_free();
-    store_shared(job_address(q_ring), job);
+    store_shared(task_address(q_ring), job);
     if (job.exists()) {
-      fill<BLOCK_Q, HEAD_DIM>(q_ring, p.q, {0, job.tile.row, job.tile.head, job.tile.batch});
+      fill<BLOCK_Q, HEAD_DIM>(q_ring, p.q, job.sequence.box(QUERIES, job.head, job.row));
     } else {
       barrier_arrive_expecting(q_ring.full(), 0);
     }
@@ -124,18 +128,15 @@ class Producer {
   }
 
   DEV void load_k(const Job& job, Block block) {
-    const Tile& tile = job.tile;
     k_ring.await_free();
     store_shared(block_address(k_ring), block);
-    fill<BLOCK_K, HEAD_DIM>(k_ring, p.k, {0, loaded_key(block, job), tile.head / p.group_k, tile.batch});
-    // clang-format off
-    {%- if BIAS_SHARED %}
+    fill<BLOCK_K, HEAD_DIM>(k_ring, p.k, key_box(job, block, p.group_k));
+    // {% if BIAS_SHARED %}
     if (block.need() == VALUES) {
       bias_ring.await_free();
-      fill<BLOCK_Q, BLOCK_K>(bias_ring, p.bias, {block.start(), tile.row, tile.head, tile.batch});
+      fill<BLOCK_Q, BLOCK_K>(bias_ring, p.bias, {block.start(), job.row, job.head, job.sequence.batch});
     }
-    {%- endif %}
-    // clang-format on
+    // {% endif %}
   }
 
   DEV void load_v(const Box& box) {
@@ -157,7 +158,7 @@ class Consumer {
 
   DEV void run() {
     if (group == GROUPS - 1) pass_turn();
-    Job job = await_job();
+    Task job = await_job();
     sit_out(idle_before(job), false);
     first_scores(job);
     while (true) {
@@ -166,7 +167,7 @@ class Consumer {
       // The next job comes only once this one's blocks are all loaded.
       const int idle = idle_after(job);
       const bool looks_ahead = CHAIN && idle == 0;
-      Job next;
+      Task next;
       if (looks_ahead) next = await_job();
       const bool chained = looks_ahead && next.exists();
       if (chained && idle_before(next) == 0) {
@@ -174,20 +175,20 @@ class Consumer {
         issue_scores(next);
         issue_values();
         pass_turn();
-        finish_rows(job.tile);
+        finish_tile(job);
         receive_scores<1>();
         if (Q_REGS) q_ring.release_after_loads();
         receive_values();
-        store_output(job.tile);
+        store_output(job);
         begin_tile(next);
       } else {
         const bool in_turn = chained || idle > 0;
         if (in_turn) take_turn();
         issue_values();
         if (in_turn) pass_turn();
-        finish_rows(job.tile);
+        finish_tile(job);
         receive_values();
-        store_output(job.tile);
+        store_output(job);
         sit_out(idle, true);
         if (!looks_ahead) next = await_job();
         if (!next.exists()) break;
@@ -222,18 +223,17 @@ class Consumer {
 
   // ---- One tile, from its first scores to its last weights.
 
-  DEV int keys_of(const Job& job) const { return KEY_LENGTHS ? job.keys : p.len_k; }
-
   // Where the highest block that this warpgroup computes starts. It always has one, even with no rows.
   DEV int highest_start(const Job& job) const {
-    const int first_row = job.tile.row + 64 * group;
-    const int end = visible_keys(p, min(first_row + 64, p.len_q) - 1, keys_of(job)).end;
-    return BlockRange({0, first_row < p.len_q ? end : 0}).origin;
+    const Sequence sequence = job.sequence.from_params(p);
+    const int first_row = job.row + 64 * group;
+    const int end = visible_keys(p, sequence, min(first_row + 64, sequence.queries(p)) - 1).end;
+    return BlockRange({0, first_row < sequence.queries(p) ? end : 0}).origin;
   }
 
   DEV int idle_blocks(const Job& job) const {
     if constexpr (!SITS_OUT) return 0;
-    const BlockRange all(keys_of_tile(p, job.tile, keys_of(job)));
+    const BlockRange all(keys_of_tile(p, {job.row, job.head, job.sequence.from_params(p)}));
     return min((all.origin - highest_start(job)) / BLOCK_K, all.count - 1);
   }
   DEV int idle_before(const Job& job) const { return FROM_FIRST_KEY ? 0 : idle_blocks(job); }
@@ -257,9 +257,9 @@ class Consumer {
   }
 
   DEV void begin_tile(const Job& job) {
-    const int first_row = job.tile.row + warp_row;
-    unmasked = keys_of_all(p, first_row, first_row + 15, job.keys);
-    dropout = Dropout(p, job.tile.batch, job.tile.head);
+    const int first_row = job.row + warp_row;
+    unmasked = keys_of_all(p, job.sequence, first_row, first_row + 15);
+    dropout = Dropout(p, job.sequence, job.head);
     softmax.reset();
     clear(o);
     prepare_scores(job);
@@ -297,9 +297,11 @@ class Consumer {
     receive_values();
   }
 
-  DEV Rows rows_of(const Tile& tile) const {
-    const int first_row = not_hoisted(tile.row + warp_row), head = not_hoisted(tile.head);
-    return rows_of_head(not_hoisted(tile.batch), head, first_row);
+  DEV Rows rows_of(const Job& job) const {
+    const int first_row = not_hoisted(job.row + warp_row), head = not_hoisted(job.head);
+    Sequence sequence = job.sequence;
+    sequence.batch = not_hoisted(sequence.batch);
+    return rows_of_head(sequence, head, first_row);
   }
 
   // The scan's bits do not line up with a block that was moved.
@@ -310,24 +312,28 @@ class Consumer {
   // Scaling, masking and dropout's draws touch neither O nor P, and so can overlap their product.
   template <bool MASKS = MASKED>
   DEV void prepare_scores(const Job& job) {
-    const Rows rows = rows_of(job.tile);
+    const Rows rows = rows_of(job);
     const int key = loaded_key(block, job);
-    scale_scores(p, s);
-    gain = scale_gain;
-    if (MASKS && BIAS_SHARED && block.need() == VALUES) {
-      add_shared_bias();
-    } else if (MASKS) {
-      mask.apply(p, need_of(job), rows, key, s, gain);
-    }
-    if (!contains(unmasked, block.start(), BLOCK_K)) {
-      apply_rules(p, s, rows, key, {KEY_LENGTHS ? block.start() : 0, keys_of(job)});
-    }
-    const int row = job.tile.row + warp_row;
+    const auto where = [&] {
+      Coordinates at = {rows, key, KEY_LENGTHS ? block.start() : 0};
+      at.rows.sequence = rows.sequence.from_params(p);
+      return at;
+    };
+    const auto apply_mask = [&](float& gain) {
+      if (MASKS && BIAS_SHARED && block.need() == VALUES) {
+        add_shared_bias(gain);
+      } else if (MASKS) {
+        mask.apply(p, need_of(job), rows, key, s, gain);
+      }
+    };
+    const bool is_whole = contains(unmasked, block.start(), BLOCK_K);
+    gain = transform_scores(p, s, scale_gain, where, apply_mask, [&] { return !is_whole; }, [] {});
+    const int row = job.row + warp_row;
     kept = key == block.start() ? dropout.draw<BLOCK_K / 2>(p, row, key)
                                 : dropout.draw_singly<BLOCK_K / 2>(p, row, key);
   }
 
-  DEV void add_shared_bias() {
+  DEV void add_shared_bias(float& gain) {
     const auto bias = Panels<BLOCK_Q>{bias_ring.data()}.from_row(warp_row);
     bias_ring.await_full();
 #pragma unroll
@@ -359,7 +365,7 @@ class Consumer {
     k_ring.await_full();
     if (MASKS) {
       read_block();
-      mask.fetch(p, need_of(job), rows_of(job.tile), block.start());
+      mask.fetch(p, need_of(job), rows_of(job), block.start());
     }
     take_turn();
     // A wide Q's descriptors would not all fit the registers.
@@ -409,10 +415,10 @@ class Consumer {
 
   // ---- Into and out of a tile.
 
-  DEV Job await_job() {
+  DEV Task await_job() {
     q_ring.await_full();
-    Job job = load_shared<Job>(job_address(q_ring));
-    job.tile.row = uniform(job.tile.row), job.keys = uniform(job.keys);
+    Task job = load_shared<Task>(task_address(q_ring));
+    job.row = uniform(job.row), job.sequence.keys = uniform(job.sequence.keys);
     if constexpr (Q_REGS) {
       const auto queries = Panels<BLOCK_Q>{q_ring.data()}.from_row(warp_row);
 #pragma unroll
@@ -422,18 +428,15 @@ class Consumer {
     return job;
   }
 
-  DEV void finish_rows(const Tile& tile) {
-    softmax.finish(normaliser, p.stats || p.lse);
-    if (DROPOUT) normaliser[0] *= kept_gain(p), normaliser[1] *= kept_gain(p);
-    softmax.store_stats(p, rows_of(tile));
-  }
+  DEV void finish_tile(const Job& job) { finish_rows(p, rows_of(job), softmax, true, normaliser); }
 
-  DEV void store_output(const Tile& tile) {
+  DEV void store_output(const Job& job) {
     if constexpr (O_SHARED) {
       const auto staging = Panels<BLOCK_Q>{shared_base() + O_AT}.from_row(warp_row);
-      staging.store(p.out_map, {0, tile.row + warp_row, tile.head, tile.batch}, o, normaliser);
+      staging.store(p.out_map, job.sequence.box(QUERIES, job.head, job.row + warp_row), o, normaliser);
     } else {
-      Output<Element, true>{p.out, p.len_q, HEAD_DIM_V}.store_fragment(rows_of(tile), 0, o, normaliser);
+      const Output<Element, true> out = {p.out, job.sequence.queries(p), HEAD_DIM_V};
+      out.store_fragment(rows_of(job), 0, o, normaliser);
     }
   }
 };

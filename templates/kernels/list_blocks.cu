@@ -1,11 +1,7 @@
-// clang-format off
-{% include "prelude.cuh" %}
-{% include "ptx/bits.cuh" %}
-{% include "attention/summary.cuh" %}
-{% include "attention/rules.cuh" %}
-{% include "attention/blocks.cuh" %}
-{% include "attention/columns.cuh" %}
-{% include "attention/anchors.cuh" %}  // clang-format on
+#include "ptx/bits.cuh"
+#include "attention/rules.cuh"
+#include "attention/summary.cuh"
+
 // ==== Lists the blocks that a tile must visit, from a mask's summary and the rules.
 //
 // A thread block writes one list: a count, then that many Blocks. Tiles that must have equal lists
@@ -17,10 +13,10 @@ DEV u32 kinds_in(const Params& p, const Region& region, int key) {
   for (int head = region.first_head; head < region.first_head + heads; ++head) {
 #pragma unroll 4
     for (int cell_row = region.first_query / CELL; cell_row <= region.last_query / CELL; ++cell_row) {
-      const char* cells = p.mask_cells.row(region.batch, head, cell_row);
+      const char* cells = p.mask_cells.row(region.sequence.batch, head, cell_row);
 #pragma unroll
       for (int offset = 0; offset < BLOCK_K; offset += CELL)
-        kinds |= load_global<u8>(cells + min(key + offset, p.len_k - 1) / CELL);
+        kinds |= load_global<u8>(cells + min(key + offset, region.sequence.capacity(p, KEYS) - 1) / CELL);
     }
   }
   return kinds;
@@ -32,16 +28,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) list_blocks(const __grid_c
   await_previous_kernel();
 
   Region region = region_of(p, batch, head, BY_KEYS ? 0 : row);
-  bool fills_count = ADDITIVE && !BY_KEYS && !is_anchored(p, region);
-  const BlockRange range(BY_KEYS ? columns_of_any(p, row, TILE_ROWS, region.keys)
-                                 : keys_of_any(p, region.first_query, region.last_query, region.keys));
+  bool fills_count = ADDITIVE && !BY_KEYS && !can_skip_fills(p, region);
+  const BlockRange range(BY_KEYS ? columns_of_any(p, region.sequence, row, TILE_ROWS)
+                                 : keys_of_any(p, region.sequence, region.first_query, region.last_query));
   char* list = p.lists.row(batch, head, row_block);
   int count = 0;
   for (int first = 0; first < range.count; first += THREADS) {
     const int index = first + thread_index(), start = range.start(index);
     if (BY_KEYS && index < range.count) {
       region = region_of(p, batch, head, start);
-      fills_count = ADDITIVE && !load_global<u8>(p.anchored.row(batch, head, start / BLOCK_Q));
+      fills_count = ADDITIVE && !load_global<u8>(p.skippable.row(batch, head, start / BLOCK_Q));
     }
     u32 kinds = index < range.count ? kinds_in(p, region, BY_KEYS ? row : start) : 0;
     if (fills_count && kinds & HAS_FILL) kinds |= HAS_OPEN | HAS_VALUE;

@@ -1,9 +1,6 @@
-// clang-format off
-{% include "prelude.cuh" %}
-{% include "attention/statistics.cuh" %}
-// clang-format on
-// ==== Prepares each query row for backward: its statistics, and `sums_width` zeros for its dQ to be added
-// to.
+#include "attention/statistics.cuh"
+
+// ==== Prepares each query row for backward: its statistics, and `sums_width` zeros to add its dQ to.
 //
 // LANES neighbouring lanes share a row. Thread blocks run from the last row to the first, so that L2
 // holds what the next kernel wants first.
@@ -15,8 +12,9 @@ struct alignas(VECTOR) Vector {
 };
 
 // This lane's part of the output's row times its gradient's.
-DEV float partial_delta(const Params& p, int batch, int head, int row) {
-  const char *out = p.out.row(batch, head, row), *out_grad = p.out_grad.row(batch, head, row);
+DEV float partial_delta(const Params& p, const Sequence& sequence, int head, int row) {
+  const char* out = sequence.row(QUERIES, p.out, head, row);
+  const char* out_grad = sequence.row(QUERIES, p.out_grad, head, row);
   float delta = 0.f;
 #pragma unroll 2
   for (int column = thread_index() % LANES * ELEMENTS; column < p.head_dim_v; column += LANES * ELEMENTS) {
@@ -31,10 +29,11 @@ DEV float partial_delta(const Params& p, int batch, int head, int row) {
 extern "C" __global__ void __launch_bounds__(THREADS) prepare_backward(const __grid_constant__ Params p) {
   const int first_group = (block_count() - 1 - block_index()) * (BLOCK_ROWS / 16);
   const int group = first_group + thread_index() / LANES / 16, matrix = group / p.stats_groups;
-  const int batch = matrix / p.heads_divisor, head = matrix % p.heads_divisor;
+  const Sequence sequence = Sequence::padded(p, matrix / p.heads_divisor);
+  const int head = matrix % p.heads_divisor;
   const int row = group % p.stats_groups * 16 + thread_index() / LANES % 16;
-  const bool exists = group < p.groups && row < p.len_q;
-  const i64 index = i64(matrix) * p.len_q + row;
+  const bool exists = group < p.groups && row < sequence.queries(p);
+  const i64 index = sequence.stats_index(p, head, row);
   await_previous_kernel();
 
   if (block_index() == 0 && thread_index() < p.counter_count)
@@ -44,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_backward(const __g
     store_global(p.sums + i64(first_group) * 64 * p.sums_width + at, Words<4>{});
 
   const auto pair = exists ? load_global<Floats<2>>(p.stats + 8 * index) : Floats<2>{};
-  float delta = exists ? partial_delta(p, batch, head, row) : 0.f;
+  float delta = exists ? partial_delta(p, sequence, head, row) : 0.f;
 #pragma unroll
   for (int distance = 1; distance < LANES; distance *= 2) delta += shuffle_xor(delta, distance);
   if (group >= p.groups || thread_index() % LANES != 0) return;
@@ -53,5 +52,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_backward(const __g
     stats.of[DELTA] = delta - (p.lse_grad ? load_global<float>(p.lse_grad + 4 * index) : 0.f);
 #pragma unroll
   for (int kind = 0; kind < 3; ++kind)
-    store_global(statistic_address(p, batch, head, row, Statistic(kind)), stats.of[kind]);
+    store_global(statistic_address(p, sequence, head, row, Statistic(kind)), stats.of[kind]);
 }

@@ -1,8 +1,6 @@
-// clang-format off
-{% include "prelude.cuh" %}
-{% include "ptx/bits.cuh" %}
-{% include "attention/summary.cuh" %}
-// clang-format on
+#include "ptx/bits.cuh"
+#include "attention/summary.cuh"
+
 // ==== Reads a mask tensor's distinct elements once, and writes their summary.
 //
 // A thread block takes the 64 rows of one segment, and each warp a band of them. A band that holds one
@@ -19,12 +17,12 @@ constexpr float FILL = SAME<Mask, F16> ? -65504.f : -9.9e8f;
 // A bit for each element. Only `open` is used for a boolean mask.
 template <class Word>
 struct Classes {
-  Word open, nonzero, finite, anchor;
+  Word open, nonzero, finite, unmasked;
 
   template <class Other, class Move>
   DEV void add(const Classes<Other>& other, Move move) {
     open |= move(other.open), nonzero |= move(other.nonzero);
-    finite |= move(other.finite), anchor |= move(other.anchor);
+    finite |= move(other.finite), unmasked |= move(other.unmasked);
   }
 };
 
@@ -37,8 +35,8 @@ DEV Classes<u32> classify(Float element) {
 
 // A bit for each byte of the word that is not zero.
 DEV u32 nonzero_bytes(u32 word) {
-  const u32 tops = ((word & 0x7f7f7f7f) + 0x7f7f7f7f | word) & 0x80808080;
-  return tops * 0x00204081 >> 28;
+  const u32 high_bits = ((word & 0x7f7f7f7f) + 0x7f7f7f7f | word) & 0x80808080;
+  return high_bits * 0x00204081 >> 28;
 }
 
 DEV Classes<u32> classify(const Words<4>& chunk) {
@@ -133,12 +131,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, ADDITIVE ? 2 : 4)
   const int cell_row = strip % p.cell_rows, head = strip / p.cell_rows % p.heads,
             batch = strip / p.cell_rows / p.heads;
   const int place = thread_index() % SEGMENT_CELLS, cell = segment * SEGMENT_CELLS + place;
-  const int rows = min(CELL, p.rows - cell_row * CELL), count = clamp(p.len_k - cell * CELL, 0, CELL);
+  const int rows = min(CELL, p.rows - cell_row * CELL), count = clamp(p.columns - cell * CELL, 0, CELL);
   const char* corner = p.mask.row(batch, head, cell_row * CELL) + cell * CELL * p.mask.column_stride;
   await_previous_kernel();
 
   // A cell of a real bias is read by the attention kernel anyway, so two corners settle it. The
-  // first of a segment is still read here, for its anchors.
+  // first of a segment is still read here, for its unmasked keys.
   const bool settled = ADDITIVE && rows > 8 && count > 0 && place > 0 &&
                        (is_value(corner + (count - 1) * p.mask.column_stride) &
                         is_value(corner + (rows - 1) * p.mask.row_stride));
@@ -146,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ADDITIVE ? 2 : 4)
 
   const int band = thread_index() / 32 * BAND_ROWS;
   Classes<u64> common = {};
-  bool is_common = band + BAND_ROWS <= rows && p.len_k - segment * SEGMENT >= SEGMENT && !any_lane(settled);
+  bool is_common = band + BAND_ROWS <= rows && p.columns - segment * SEGMENT >= SEGMENT && !any_lane(settled);
   if (is_common) {
     const char* at = corner + band * p.mask.row_stride - place * CELL * p.mask.column_stride;
     const Mask element = load_global<Mask>(at);
@@ -156,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ADDITIVE ? 2 : 4)
 
   for (int first = band; first < min(band + BAND_ROWS, rows); first += 32 / SEGMENT_CELLS) {
     const int row = first + lane_index() / SEGMENT_CELLS;
-    u32 anchor = NO_ANCHOR;
+    u32 unmasked = NO_KEY;
     if (row < rows && count > 0 && !settled) {
       const Classes<u64> classes =
           is_common ? common : classify_row(p, corner + row * p.mask.row_stride, count);
@@ -164,17 +162,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, ADDITIVE ? 2 : 4)
                 closed = ~classes.open & exists;
       kinds |= (open ? HAS_OPEN : 0) | (closed ? HAS_CLOSED : 0);
       kinds |= (open & classes.nonzero ? HAS_VALUE : 0) | (closed & classes.finite ? HAS_FILL : 0);
-      if (classes.anchor & exists) anchor = place * CELL + lowest_of(classes.anchor);
+      if (classes.unmasked & exists) unmasked = place * CELL + lowest_of(classes.unmasked);
       store_global(p.mask_bits.row(batch, head, cell_row * CELL + row) + cell * p.mask_bits.column_stride,
                    in_lane_order(open));
     }
     if constexpr (ADDITIVE) {
 #pragma unroll
       for (int distance = 1; distance < SEGMENT_CELLS; distance *= 2)
-        anchor = min(anchor, shuffle_xor(anchor, distance));
+        unmasked = min(unmasked, shuffle_xor(unmasked, distance));
       char* at =
-          p.mask_anchors.row(batch, head, cell_row * CELL + row) + segment * p.mask_anchors.column_stride;
-      if (row < rows && place == 0) store_global(at, u16(anchor));
+          p.unmasked_keys.row(batch, head, cell_row * CELL + row) + segment * p.unmasked_keys.column_stride;
+      if (row < rows && place == 0) store_global(at, u16(unmasked));
     }
   }
 

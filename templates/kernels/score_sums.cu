@@ -1,8 +1,6 @@
-// clang-format off
-{% include "prelude.cuh" %}
-{% include "attention/differentiating.cuh" %}
-{% include "attention/pieces.cuh" %}
-// clang-format on
+#include "attention/gradients.cuh"
+#include "attention/pieces.cuh"
+
 // ==== Sums a function of each score over some of the axes (batch, head, query, key), in a fixed order:
 //
 //   WEIGHTS        the kept weights, for returning them
@@ -34,9 +32,8 @@ struct Route {
 
   DEV Place place(const Params& p) const {
     const Position summed = position_at(index, p.summed_heads, p.summed_rows, p.summed_columns);
-    const int batch = owned.batch + summed.batch;
-    return {batch, owned.head + summed.head, owned.row + summed.row, owned.column + summed.column,
-            key_count(p, batch)};
+    return {Sequence::at(p, owned.batch + summed.batch), owned.head + summed.head, owned.row + summed.row,
+            owned.column + summed.column};
   }
 
   DEV void advance(const Params& p) {
@@ -49,14 +46,15 @@ struct Route {
 #pragma unroll 1
     for (; !(finished = index >= p.steps); index += p.splits.value) {
       const Place at = place(p);
-      if (touches(columns_of_any(p, at.row, TILE_ROWS, at.keys), at.column)) return;
+      if (touches(columns_of_any(p, at.sequence, at.row, TILE_ROWS), at.column)) return;
     }
   }
 };
 
 // Among the rows of all heads. A row past the last takes the last one's.
 DEV i64 row_index(const Params& p, const Place& place, int half) {
-  return i64(place.batch * p.heads + place.head) * p.len_q + min(place.row + row_of(half), p.len_q - 1);
+  const Sequence& sequence = place.sequence;
+  return sequence.stats_index(p, place.head, min(place.row + row_of(half), sequence.queries(p) - 1));
 }
 
 DEV StatsOfRows stats_of(const Params& p, const Place& place) {
@@ -67,7 +65,7 @@ DEV StatsOfRows stats_of(const Params& p, const Place& place) {
       stats.rows[half] =
           RowStatistics::from_forward(load_global<Floats<2>>(p.stats + 8 * row_index(p, place, half)));
   } else {
-    stats.load(p, place.batch, place.head, place.row);
+    stats.load(p, place.sequence, place.head, place.row);
   }
   return stats;
 }
@@ -76,8 +74,9 @@ DEV void add_terms(const Params& p, const Place& place, const StatsOfRows& stats
                    float (&dp)[SCORES], float (&sums)[SCORES]) {
   BlockMask<SCORES> mask;
   const Block block = marked(p, {MASKED ? VALUES : NOTHING}, place);
-  restore_weights(p, s, scale_scores(p, s), block, [&] { return place; }, mask, stats, stats.has_tops());
-  const auto kept = Dropout(p, place.batch, place.head).draw<SCORES>(p, place.row, place.column);
+  const float gain = retransform_scores(p, s, block, [&] { return place; }, mask, [] {});
+  restore_weights(s, gain, stats, stats.any_unfolded());
+  const auto kept = Dropout(p, place.sequence, place.head).draw<SCORES>(p, place.row, place.column);
   add_weights_gradient(p, place, dp);
   if constexpr (FUNCTION == MASK_GRADIENT && SUMS_COLUMNS) {
     // All else in dS cancels along a row, and would leave only its rounding errors.
@@ -128,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) score_sums(const __grid_co
     Place place = route.place(p);
     place.row += 16 * warp;
     const StatsOfRows stats = stats_of(p, place);
-    const bool computes = touches(columns_of_any(p, place.row, 16, place.keys), place.column);
+    const bool computes = touches(columns_of_any(p, place.sequence, place.row, 16), place.column);
     float s[1][SCORES] = {}, dp[1][SCORES] = {};
     pieces.multiply(s, dp, warp, computes);
     if (computes) add_terms(p, place, stats, s[0], dp[0], sums);
@@ -137,18 +136,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) score_sums(const __grid_co
   if (SUMS_COLUMNS) sum_columns(sums);
   if (SUMS_ROWS) sum_rows(sums);
   const int part = SUMS_ROWS ? split * (THREADS / 32) + warp : split;
+  const Sequence sequence = Sequence::padded(p, owned.batch);
   const Rows rows =
-      rows_of_head(part * p.batches + owned.batch, owned.head, SUMS_ROWS ? 0 : owned.row + 16 * warp);
+      rows_of_head(sequence.in_part(part, p.batches), owned.head, SUMS_ROWS ? 0 : owned.row + 16 * warp);
   if constexpr (FUNCTION == DELTA_TERMS) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (lane_index() % 4 != 0 || rows.index[half] >= p.len_q) continue;
-      char* delta = statistic_address(p, owned.batch, owned.head, rows.index[half], DELTA);
+      if (lane_index() % 4 != 0 || rows.index[half] >= sequence.queries(p)) continue;
+      char* delta = statistic_address(p, sequence, owned.head, rows.index[half], DELTA);
       store_global(delta, fmaf(sums[2 * half], p.factor, load_global<float>(delta)));
     }
   } else {
     const float factors[2] = {p.factor, p.factor};
-    const Output<Result, ALIGNED> result = {p.result, SUMS_ROWS ? 1 : p.len_q, SUMS_COLUMNS ? 1 : p.len_k};
+    const Output<Result, ALIGNED> result = {p.result, SUMS_ROWS ? 1 : sequence.queries(p),
+                                            SUMS_COLUMNS ? 1 : sequence.capacity(p, KEYS)};
     result.store_fragment(rows, owned.column, sums, factors);
   }
 }

@@ -1,8 +1,5 @@
-// clang-format off
-{% include "prelude.cuh" %}
-{% include "attention/fragment.cuh" %}
-{% include "attention/output.cuh" %}
-// clang-format on
+#include "attention/fragment.cuh"
+
 // ==== Adds up the fp32 parts of a result in a fixed order, and rounds it. A thread takes four columns.
 
 extern "C" __global__ void __launch_bounds__(THREADS) sum_parts(const __grid_constant__ Params p) {

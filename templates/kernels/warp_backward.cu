@@ -1,14 +1,14 @@
-// clang-format off
-{% include "prelude.cuh" %}
-{% include "attention/differentiating.cuh" %}
-{% include "attention/steps.cuh" %}
-{% include "attention/pieces.cuh" %}
-// clang-format on
+#include "attention/gradients.cuh"
+#include "attention/pieces.cuh"
+#include "attention/schedule.cuh"
+
 // ==== Attention backward on warp products, from sm_80 on.
 //
-// Notation: S = A B^T are the scores, P their weights, dP = C D^T and dS = P (dP - delta). With MAKES_A
-// the kernel computes dA += dS B, which is dQ or, with BY_KEYS, dK. With MAKES_C it computes dC += P D,
-// which is dV. Every sum stays in one thread's registers, so the result always has the same bits.
+// Notation: of Q and K, `row_qk` is the one that has the tile's rows and `column_qk` the one that has a
+// block's columns; likewise of V and dO. S = row_qk column_qk^T are the scores, P their weights,
+// dP = row_vdo column_vdo^T and dS = P (dP - delta). With MAKES_DQK the kernel sums dS column_qk, which is
+// dQ or dK. With MAKES_DV it sums dV = P dO. Every sum stays in one thread's registers, so the result always
+// has the same bits.
 //
 // Roles: a thread block takes one chunk of the gradients' columns for one tile. Each warp owns ROW_TILES
 // fragments of 16 rows.
@@ -19,9 +19,7 @@ struct Route {
 
   DEV bool done() const { return steps.done(); }
   DEV void advance(const Params& p) { steps.advance(p, job); }
-  DEV Place place(const Params&) const {
-    return {job.tile.batch, steps.head, job.tile.row, steps.block().start(), job.keys};
-  }
+  DEV Place place(const Params&) const { return {job.sequence, steps.head, job.row, steps.block().start()}; }
 };
 
 template <class AnyOutput, int N>
@@ -44,19 +42,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, SAME<Element, F32>)
   Route route = {job, Steps(p, job)};
   Pieces<Route> pieces(p, route, slice);
 
-  const int first_row = job.tile.row + warp * WARP_ROWS;
-  const Interval wanted = columns_of_any(p, first_row, WARP_ROWS, job.keys);
-  StatsOfRows row_stats[ROW_TILES];
+  const int first_row = job.row + warp * WARP_ROWS;
+  const Interval wanted = columns_of_any(p, job.sequence, first_row, WARP_ROWS);
+  JobStats<0> job_stats[ROW_TILES];
 #pragma unroll
-  for (int t = 0; !BY_KEYS && t < ROW_TILES; ++t)
-    row_stats[t].load(p, job.tile.batch, job.tile.head, first_row + 16 * t);
-  float da[ROW_TILES][MAKES_A ? CHUNK / 2 : 8] = {}, dc[ROW_TILES][MAKES_C ? CHUNK_V / 2 : 8] = {};
+  for (int t = 0; t < ROW_TILES; ++t) job_stats[t].load(p, job.sequence, job.head, first_row + 16 * t);
+  float dqk[ROW_TILES][MAKES_DQK ? CHUNK / 2 : 8] = {}, dv[ROW_TILES][MAKES_DV ? CHUNK_V / 2 : 8] = {};
 
 #pragma unroll 1
   for (; !route.done(); route.advance(p)) {
     const Block block = route.steps.block();
     const auto place_of = [&](int t) {
-      return Place{job.tile.batch, route.steps.head, first_row + 16 * t, block.start(), job.keys};
+      return Place{job.sequence, route.steps.head, first_row + 16 * t, block.start()};
     };
     BlockMask<SCORES> mask[ROW_TILES];
 #pragma unroll
@@ -68,34 +65,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, SAME<Element, F32>)
     pieces.multiply(s, dp, warp, computes);
     if (!computes) continue;
 
-    const Dropout dropout(p, job.tile.batch, route.steps.head);
+    const Dropout dropout(p, job.sequence, route.steps.head);
     u32 weights[ROW_TILES][SCORES * sizeof(Element) / 4], ds[ROW_TILES][SCORES * sizeof(Element) / 4];
 #pragma unroll
     for (int t = 0; t < ROW_TILES; ++t) {
       const Place place = place_of(t);
       if (block.need() == BITS) mask[t].condense(place);
-      const auto differentiate_with = [&](auto stats) {
-        differentiate(
-            p, s[t], dp[t], weights[t], ds[t], marked(p, block, place), [&] { return place; }, mask[t], stats,
-            stats.has_tops(), dropout.draw<SCORES>(p, place.row, place.column),
-            [&] { add_weights_gradient(p, place, dp[t]); });
-      };
-      if constexpr (BY_KEYS) {
-        differentiate_with(StatsOfColumns<0>(pieces.current() + STATS_AT));
-      } else {
-        differentiate_with(row_stats[t]);
-      }
+      auto stats = job_stats[t].of_block(pieces.current() + STATS_AT);
+      differentiate(
+          p, s[t], dp[t], weights[t], ds[t], marked(p, block, place), [&] { return place; }, mask[t], stats,
+          stats.any_unfolded(), dropout.draw<SCORES>(p, place.row, place.column),
+          [&] { add_weights_gradient(p, place, dp[t]); });
     }
-    if constexpr (MAKES_C) add_values<PITCH_V>(dc, weights, pieces.current() + D_AT);
-    if constexpr (MAKES_A) add_values<PITCH>(da, ds, pieces.current() + B_AT);
+    if constexpr (MAKES_DV) add_values<PITCH_V>(dv, weights, pieces.current() + COLUMN_VDO_AT);
+    if constexpr (MAKES_DQK) add_values<PITCH>(dqk, ds, pieces.current() + COLUMN_QK_AT);
   }
 
 #pragma unroll
   for (int t = 0; t < ROW_TILES; ++t) {
     const Rows rows = gradient_rows(p, job, not_hoisted(thread_index()) / 32 * WARP_ROWS + 16 * t);
-    if (MAKES_A)
-      store_gradient(gradient<HEAD_DIM, ALIGNED>(p, p.a_grad), rows, slice * CHUNK, da[t], p.scale);
-    if (MAKES_C)
-      store_gradient(gradient<HEAD_DIM_V, ALIGNED>(p, p.c_grad), rows, slice * CHUNK_V, dc[t], kept_gain(p));
+    if (MAKES_DQK)
+      store_gradient(gradient<HEAD_DIM, ALIGNED>(p, job, p.qk_grad), rows, slice * CHUNK, dqk[t], p.scale);
+    if (MAKES_DV)
+      store_gradient(gradient<HEAD_DIM_V, ALIGNED>(p, job, p.v_grad), rows, slice * CHUNK_V, dv[t],
+                     kept_gain(p));
   }
 }

@@ -1,9 +1,10 @@
-// clang-format off
-{% include "prelude.cuh" %}
-{% include "attention/scoring.cuh" %}
-{% include "attention/blend.cuh" %}
-{% include "attention/products.cuh" -%}
-// clang-format on
+#include "attention/dropout.cuh"
+#include "attention/finish.cuh"
+#include "attention/products.cuh"
+#include "attention/schedule.cuh"
+#include "attention/scores.cuh"
+#include "attention/softmax.cuh"
+
 // ==== Attention forward on warp products, from sm_80 on: the portable and decode families.
 //
 // Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q rows;
@@ -11,7 +12,7 @@
 //
 // Roles: a thread block is a few teams, each with its own shared memory. A team computes a slice of
 // the output columns of one tile, over every `splits`-th block. Each of its warps owns ROW_TILES
-// fragments of 16 rows by SLICE columns. With two SIDES, a pair of warps shares those rows: each
+// fragments of 16 rows by SLICE columns. With two DIM_SPLITS, a pair of warps shares those rows: each
 // takes half of every piece, and they add up their scores. Without SPLIT, teams take different
 // tiles. With it, they take splits of one and merge them; if the tile has further thread blocks,
 // each leaves a partial result for `combine_splits`.
@@ -22,57 +23,39 @@
 
 constexpr int PIECES = CHUNKS + 1, WARP_ROWS = 16 * ROW_TILES;
 constexpr int TEAMS = THREADS / TEAM_THREADS, WARPS = TEAM_THREADS / 32;
-constexpr int TEAM_CHUNK = SIDES * CHUNK, TEAM_SLICE = SIDES * SLICE;
+constexpr int TEAM_CHUNK = DIM_SPLITS * CHUNK, TEAM_SLICE = DIM_SPLITS * SLICE;
 // Where no memory says what to load, that is worked out while the kernel before still runs.
 constexpr bool WAITS_LATE = !KEY_LENGTHS && !SCANNED;
 
-struct Job {
-  Tile tile;
-  int first_column, split, keys;
-  int blocks;  // of this split
-};
-
-DEV int query_of(const Params& p, int row) { return PACKED ? row / p.pack : row; }
-DEV int head_of(const Params& p, const Tile& tile, int row) {
-  return PACKED ? tile.head * p.pack.value + row % p.pack : tile.head;
-}
-
-DEV Rows rows_from(const Params& p, const Tile& tile, int first_row) {
-  const int upper = first_row + row_of(0), lower = first_row + row_of(1);
-  return {tile.batch,
-          {head_of(p, tile, upper), head_of(p, tile, lower)},
-          {query_of(p, upper), query_of(p, lower)}};
-}
-
-DEV Interval keys_of_tile(const Params& p, const Tile& tile, int keys) {
-  return keys_of_any(p, query_of(p, tile.row), min(query_of(p, tile.row + BLOCK_Q - 1), p.len_q - 1), keys);
-}
-
 class Pipeline {
  public:
+  const int first_column;  // of the team's slice
+  const int blocks;        // of the job's split
   const u32 q_at;
 
-  DEV Pipeline(const Params& params, const Job& own_job, const Walk& tile_walk, int own_team)
-      : q_at(shared_base() + own_team * TEAM_BYTES),
+  DEV Pipeline(const Params& params, const Job& own_job, const Walk& tile_walk, int column, int own_team)
+      : first_column(column),
+        blocks((tile_walk.count - own_job.split + int(splits(params)) - 1) / splits(params)),
+        q_at(shared_base() + own_team * TEAM_BYTES),
         p(params),
         job(own_job),
         walk(tile_walk),
         team(own_team) {
-    const int head = head_of(p, job.tile, 0);
-    k = p.k.row(job.tile.batch, head / p.group_k, 0);
-    v = p.v.row(job.tile.batch, head / p.group_v, 0) + job.first_column * p.v.column_stride;
-    q = p.q.row(job.tile.batch, head, 0);
+    const int head = head_of(p, job, 0);
+    k = job.sequence.row(KEYS, p.k, head / p.group_k, 0);
+    v = job.sequence.row(KEYS, p.v, head / p.group_v, 0) + first_column * p.v.column_stride;
+    q = job.sequence.row(QUERIES, p.q, head, 0);
     if constexpr (WAITS_LATE) {
       // These also keep the assembler from moving the wait up.
       prefetch_line(q), prefetch_line(k), prefetch_line(v);
       await_previous_kernel();
     }
-    if (job.blocks > 0) load_q();
+    if (blocks > 0) load_q();
 #pragma unroll
     for (int i = 0; i < STAGES - 1; ++i) start(i / PIECES, i % PIECES, i);
   }
 
-  DEV Block block(int index) const { return walk[SPLIT ? job.split + index * p.splits.value : index]; }
+  DEV Block block(int index) const { return walk[job.split + index * splits(p).value]; }
 
   // Waits for a piece, which must be the next, and returns its address.
   DEV u32 receive(int index, int piece) {
@@ -106,9 +89,9 @@ class Pipeline {
 
   DEV void load_q() const {
     const auto row_at = [&](int row) {
-      const int query = query_of(p, job.tile.row + row);
-      const int head = PACKED ? (job.tile.row + row) % p.pack : 0;
-      return SourceRow{q + head * p.q.head_stride + query * p.q.row_stride, query < p.len_q};
+      const int query = query_of(p, job.row + row);
+      const int head = (job.row + row) % packed_heads(p);
+      return SourceRow{q + head * p.q.head_stride + query * p.q.row_stride, query < job.sequence.queries(p)};
     };
     copy_tile<Element, Q_VECTOR, BLOCK_Q, CHUNKS * TEAM_CHUNK, Q_PITCH>(q_at, row_at, HEAD_DIM,
                                                                         p.q.column_stride);
@@ -116,13 +99,13 @@ class Pipeline {
 
   // Past the last block the group stays empty, which keeps the count of groups in step.
   DEV void start(int index, int piece, int into) const {
-    if (index < job.blocks) {
+    if (index < blocks) {
       const int key = block(index).start();
       if (piece < CHUNKS) {
         const int column = piece * TEAM_CHUNK;
         load_keys<TEAM_CHUNK>(into, p.k, k + column * p.k.column_stride, key, HEAD_DIM - column);
       } else {
-        load_keys<TEAM_SLICE>(into, p.v, v, key, HEAD_DIM_V - job.first_column);
+        load_keys<TEAM_SLICE>(into, p.v, v, key, HEAD_DIM_V - first_column);
       }
     }
     commit_copies();
@@ -136,7 +119,7 @@ class Pipeline {
     const char* first = head + origin * tensor.row_stride;
     const auto row_at = [&](int row) {
       const int index = key - origin + row;
-      return SourceRow{first + index * tensor.row_stride, index < job.keys - origin};
+      return SourceRow{first + index * tensor.row_stride, index < job.sequence.keys - origin};
     };
     copy_tile<KvElement, KV_VECTOR, BLOCK_K, COLUMNS, KV_PITCH>(slot_address(into), row_at, columns,
                                                                 tensor.column_stride);
@@ -146,26 +129,24 @@ class Pipeline {
 // Asks L2 for the first blocks of a split while the kernel before still runs, so that memory stays busy
 // between the two. That is harmless whatever that kernel writes.
 DEV void prefetch_blocks(const Params& p, const Job& job) {
-  const Walk walk(p, job.tile, keys_of_tile(p, job.tile, p.len_k));
-  const int head = head_of(p, job.tile, 0), batch = job.tile.batch;
+  const Walk walk(p, job, job.head, keys_of_tile(p, job));
+  const int head = head_of(p, job, 0);
 #pragma unroll 1
   for (int row = thread_index() % TEAM_THREADS; row < p.prefetch_keys; row += TEAM_THREADS) {
     const int index = job.split + row / BLOCK_K * p.splits.value, key = walk[index].start() + row % BLOCK_K;
-    if (index >= walk.count || key >= p.len_k) continue;
-    prefetch(p.k.row(batch, head / p.group_k, key), HEAD_DIM * sizeof(KvElement));
-    prefetch(p.v.row(batch, head / p.group_v, key), HEAD_DIM_V * sizeof(KvElement));
+    if (index >= walk.count || key >= job.sequence.keys) continue;
+    prefetch(job.sequence.row(KEYS, p.k, head / p.group_k, key), HEAD_DIM * sizeof(KvElement));
+    prefetch(job.sequence.row(KEYS, p.v, head / p.group_v, key), HEAD_DIM_V * sizeof(KvElement));
   }
 }
 
 using Out = Output<Element, OUT_ALIGNED>;
 
 DEV void store_output(const Params& p, int first_column, const Rows& rows, const float (&o)[SLICE / 2],
-                      Softmax& softmax) {
+                      const Softmax& softmax) {
   float normaliser[2];
-  softmax.finish(normaliser);
-  if (DROPOUT || !SAME<KvElement, Element>) normaliser[0] *= p.v_scale, normaliser[1] *= p.v_scale;
-  if (first_column == 0) softmax.store_stats(p, rows);
-  const Out out = {p.out, p.len_q, HEAD_DIM_V};
+  finish_rows(p, rows, softmax, first_column == 0, normaliser);
+  const Out out = {p.out, rows.sequence.queries(p), HEAD_DIM_V};
   if constexpr (INTERLEAVED_OUTPUT) {
     out.store_interleaved(rows, first_column, o, normaliser);
   } else {
@@ -173,17 +154,19 @@ DEV void store_output(const Params& p, int first_column, const Rows& rows, const
   }
 }
 
-// For each row and thread block: its top and sum, and SLICES * SLICE weighted values in fp32.
-DEV void store_partial(const Params& p, const Job& job, const Rows& rows, const float (&o)[SLICE / 2],
-                       Softmax& softmax) {
-  float unused[2];
-  softmax.finish(unused);
+// For each row and thread block: its max and sum, and SLICES * SLICE weighted values in fp32.
+DEV void store_partial(const Params& p, const Job& job, int first_column, const Rows& rows,
+                       const float (&o)[SLICE / 2], const Softmax& softmax) {
+  const float sum[2] = {softmax.sum_of(0), softmax.sum_of(1)};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (rows.index[half] >= p.len_q) continue;
-    const i64 index = stats_index(p, rows, half) * (p.splits.value / TEAMS) + job.split / TEAMS;
-    if (job.first_column == 0 && lane_index() % 4 == 0) softmax.store(p.partial_stats, index, half);
-    char* row = p.partials + 4 * (index * SLICES * SLICE + job.first_column);
+    if (rows.index[half] >= job.sequence.queries(p)) continue;
+    const i64 index =
+        job.sequence.stats_index(p, rows.head[half], rows.index[half]) * (p.splits.value / TEAMS) +
+        job.split / TEAMS;
+    if (first_column == 0 && lane_index() % 4 == 0)
+      store_stats(p.partial_stats, index, softmax.max_of(half), sum[half]);
+    char* row = p.partials + 4 * (index * SLICES * SLICE + first_column);
     if constexpr (INTERLEAVED_OUTPUT) {
 #pragma unroll
       for (int step = 0; step < SLICE / 16; ++step)
@@ -206,7 +189,7 @@ DEV void merge_teams(float (&o)[SLICE / 2], Softmax& softmax) {
   sync_block();
   if (own_team > 0) {
     store_shared(address(own_team, 0),
-                 Floats<4>{softmax.top[0], softmax.top[1], softmax.sum[0], softmax.sum[1]});
+                 Floats<4>{softmax.row_max[0], softmax.row_max[1], softmax.sum[0], softmax.sum[1]});
 #pragma unroll
     for (int i = 0; i < SLICE / 2; i += 4)
       store_shared(address(own_team, 1 + i / 4), Floats<4>{o[i], o[i + 1], o[i + 2], o[i + 3]});
@@ -219,7 +202,7 @@ DEV void merge_teams(float (&o)[SLICE / 2], Softmax& softmax) {
     Blend blends[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      blends[half] = blend_into(softmax.top[half], stats.x[half]);
+      blends[half] = blend_into(softmax.row_max[half], stats.x[half]);
       softmax.sum[half] = blends[half](softmax.sum[half], stats.x[2 + half]);
     }
 #pragma unroll
@@ -231,29 +214,31 @@ DEV void merge_teams(float (&o)[SLICE / 2], Softmax& softmax) {
   }
 }
 
-// Where a warp leaves its part of the scores for the other side.
+// Where a warp leaves its part of the scores for its partner.
 DEV u32 exchange_address(u32 team_at, int warp, int i) {
   return team_at + EXCHANGE_AT + 4 * (32 * (warp * BLOCK_K / 2 + i) + lane_index());
 }
 
 DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
-  static_assert(SIDES == 1 || ROW_TILES == 1 && !SPLIT);
-  const int side = warp % SIDES, tile_row = warp / SIDES * WARP_ROWS, first_row = job.tile.row + tile_row;
+  static_assert(DIM_SPLITS == 1 || ROW_TILES == 1 && !SPLIT);
+  const int dim_split = warp % DIM_SPLITS, tile_row = warp / DIM_SPLITS * WARP_ROWS,
+            first_row = job.row + tile_row;
   const int first_query = query_of(p, first_row), last_query = query_of(p, first_row + WARP_ROWS - 1);
-  const Interval unmasked = keys_of_all(p, first_query, last_query, job.keys);
-  const Interval wanted = keys_of_any(p, first_query, last_query, first_query < p.len_q ? job.keys : 0);
-  const u32 q_at = pipeline.q_at + tile_row * Q_PITCH + side * CHUNK * sizeof(Element);
+  const Interval unmasked = keys_of_all(p, job.sequence, first_query, last_query);
+  Sequence seen = job.sequence;
+  if (first_query >= seen.queries(p)) seen.keys = 0;
+  const Interval wanted = keys_of_any(p, seen, first_query, last_query);
+  const u32 q_at = pipeline.q_at + tile_row * Q_PITCH + dim_split * CHUNK * sizeof(Element);
 
-  const Dropout dropout(p, job.tile.batch, job.tile.head);  // of a tile with one head
+  const Dropout dropout(p, job.sequence, job.head);  // of a tile with one head
   Rows rows[ROW_TILES];
   Softmax softmax[ROW_TILES];
   float o[ROW_TILES][SLICE / 2] = {};
 #pragma unroll
-  for (int t = 0; t < ROW_TILES; ++t)
-    rows[t] = rows_from(p, job.tile, first_row + 16 * t), softmax[t].reset();
+  for (int t = 0; t < ROW_TILES; ++t) rows[t] = rows_from(p, job, first_row + 16 * t), softmax[t].reset();
 
 #pragma unroll 1
-  for (int index = 0; index < job.blocks; ++index) {
+  for (int index = 0; index < pipeline.blocks; ++index) {
     const Block block = pipeline.block(index);
     const int key = block.start();
     // A warp that sees nothing of the block only helps to load it.
@@ -265,25 +250,26 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
     float s[ROW_TILES][BLOCK_K / 2] = {};
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      const u32 k_at = pipeline.receive(index, chunk) + side * CHUNK * sizeof(KvElement);
+      const u32 k_at = pipeline.receive(index, chunk) + dim_split * CHUNK * sizeof(KvElement);
       if (computes)
         add_scores<CHUNK, Q_PITCH, KV_PITCH>(s, q_at + chunk * TEAM_CHUNK * sizeof(Element), k_at);
     }
 #pragma unroll
-    for (int i = 0; SIDES == 2 && i < BLOCK_K / 2; ++i)
+    for (int i = 0; DIM_SPLITS == 2 && i < BLOCK_K / 2; ++i)
       store_shared(exchange_address(pipeline.q_at, warp, i), s[0][i]);
-    const u32 v_at = pipeline.receive(index, CHUNKS) + side * SLICE * sizeof(KvElement);
+    const u32 v_at = pipeline.receive(index, CHUNKS) + dim_split * SLICE * sizeof(KvElement);
     if (!computes) continue;
 #pragma unroll
-    for (int i = 0; SIDES == 2 && i < BLOCK_K / 2; ++i)
+    for (int i = 0; DIM_SPLITS == 2 && i < BLOCK_K / 2; ++i)
       s[0][i] += load_shared<float>(exchange_address(pipeline.q_at, warp ^ 1, i));
 
     u32 weights[ROW_TILES][BLOCK_K / 2 * sizeof(Element) / 4];
 #pragma unroll
     for (int t = 0; t < ROW_TILES; ++t) {
-      float gain = scale_scores(p, s[t]), shrink[2];
-      mask[t].apply(p, block.need(), rows[t], key, s[t], gain);
-      if (!contains(unmasked, key, BLOCK_K)) apply_rules(p, s[t], rows[t], key, {0, job.keys});
+      const auto where = [&] { return Coordinates{rows[t], key}; };
+      const auto apply_mask = [&](float& gain) { mask[t].apply(p, block.need(), rows[t], key, s[t], gain); };
+      const auto is_edge = [&] { return !contains(unmasked, key, BLOCK_K); };
+      float gain = transform_scores(p, s[t], p.gain, where, apply_mask, is_edge, [] {}), shrink[2];
       if (softmax[t].observe(s[t], gain, shrink)) scale_rows(o[t], shrink);
       const auto kept = dropout.draw<BLOCK_K / 2>(p, first_row + 16 * t, key);
       softmax[t].count(softmax[t].exponentiate(s[t], gain, kept, weights[t]));
@@ -298,9 +284,9 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
 #pragma unroll
   for (int t = 0; t < ROW_TILES; ++t) {
     if (SPLIT && p.splits.value > TEAMS) {
-      store_partial(p, job, rows[t], o[t], softmax[t]);
+      store_partial(p, job, pipeline.first_column, rows[t], o[t], softmax[t]);
     } else {
-      store_output(p, job.first_column + side * SLICE, rows[t], o[t], softmax[t]);
+      store_output(p, pipeline.first_column + dim_split * SLICE, rows[t], o[t], softmax[t]);
     }
   }
 }
@@ -309,16 +295,16 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
 extern "C" __global__ void __launch_bounds__(THREADS, SPLIT || SAME<Element, F32>)
     warp_forward(const __grid_constant__ Params p) {
   const int warp = uniform(thread_index() / 32), team = TEAMS == 1 ? 0 : warp / WARPS;
-  const int unit = block_index() * TEAMS + team, sliced = SPLIT ? unit / p.splits : unit;
-  Job job = {tile_at(p, sliced / SLICES), sliced % SLICES * TEAM_SLICE, SPLIT ? unit % p.splits : 0};
+  const int unit = block_index() * TEAMS + team, sliced = unit / splits(p);
+  const Job padded = padded_job(p, sliced / SLICES, unit % splits(p));
+  const int first_column = sliced % SLICES * TEAM_SLICE;
   const bool exists = sliced / SLICES < p.tiles;
-  if (PREFETCHES && exists) prefetch_blocks(p, job);
+  if (PREFETCHES && exists) prefetch_blocks(p, padded);
   if (!WAITS_LATE || !exists) await_previous_kernel();
   if (!exists) return;
 
-  job.keys = key_count(p, job.tile.batch);
-  const Walk walk(p, job.tile, keys_of_tile(p, job.tile, job.keys));
-  job.blocks = SPLIT ? (walk.count - job.split + int(p.splits.value) - 1) / p.splits : walk.count;
-  Pipeline pipeline(p, job, walk, team);
+  const Job job = with_lengths(p, padded);
+  const Walk walk(p, job, job.head, keys_of_tile(p, job));
+  Pipeline pipeline(p, job, walk, first_column, team);
   attend(p, job, pipeline, warp % WARPS);
 }

@@ -1,9 +1,5 @@
 // ---- The copy engine (TMA). It moves one box of a tensor map, whose coordinates may be out of range.
 
-struct Box {
-  int column, row, head, batch;
-};
-
 // True in one lane of the warp, always the same. The compiler then knows that one thread runs, and
 // keeps its values in the uniform registers that the copy engine reads.
 DEV bool elect_one() {

@@ -1,7 +1,7 @@
 //! The `hopper-backward` family: gradients on warpgroup products, on sm_90.
 
 use super::{
-    pass::{Call, Deal, Pass},
+    pass::{Assembly, Deal, Pass},
     prepared::GROUP_BYTES,
 };
 use crate::{
@@ -53,8 +53,8 @@ struct Kernel {
 
 /// A thread's registers for the sums of a pass, and for S and dP of `columns`.
 fn accumulators(problem: &Problem, pass: Pass, columns: u32) -> u32 {
-    let [a, c] = [pass.makes_a(), pass.makes_c()].map(u32::from);
-    (a * (problem.head_dim() + columns) + c * problem.head_dim_v() + columns) / 2
+    let [dqk, dv] = [pass.makes_dqk(), pass.makes_dv()].map(u32::from);
+    (dqk * (problem.head_dim() + columns) + dv * problem.head_dim_v() + columns) / 2
 }
 
 /// The assembler leaves products little more than this.
@@ -103,9 +103,9 @@ impl Kernel {
     /// Appends the offsets of the most generous shared memory that fits, and returns its size.
     fn lay_out(&self, problem: &Problem, constants: &mut Vec<(&'static str, Constant)>) -> u32 {
         let layouts = [(3, 3, true), (2, 2, true), (2, 2, false), (2, 1, false)].map(
-            |(b_stages, d_stages, stages_out)| {
+            |(qk_stages, vdo_stages, stages_out)| {
                 let mut constants = Vec::new();
-                (self.lay_out_with(problem, [b_stages, d_stages], stages_out, &mut constants), constants)
+                (self.lay_out_with(problem, [qk_stages, vdo_stages], stages_out, &mut constants), constants)
             },
         );
         let mut fitting = layouts.into_iter().skip(self.adds_dq.into());
@@ -119,41 +119,44 @@ impl Kernel {
     fn lay_out_with(
         &self,
         problem: &Problem,
-        [b_stages, d_stages]: [u32; 2],
+        [qk_stages, vdo_stages]: [u32; 2],
         stages_out: bool,
         constants: &mut Vec<(&'static str, Constant)>,
     ) -> u32 {
         let tile_bytes = |rows: u32, columns: u32| rows * 2 * columns.next_multiple_of(64);
-        let [a_bytes, b_bytes] = [TILE_ROWS, self.columns].map(|rows| tile_bytes(rows, problem.head_dim()));
-        let [c_bytes, d_bytes] = [TILE_ROWS, self.columns].map(|rows| tile_bytes(rows, problem.head_dim_v()));
+        let [row_qk_bytes, column_qk_bytes] =
+            [TILE_ROWS, self.columns].map(|rows| tile_bytes(rows, problem.head_dim()));
+        let [row_vdo_bytes, column_vdo_bytes] =
+            [TILE_ROWS, self.columns].map(|rows| tile_bytes(rows, problem.head_dim_v()));
         let ds_bytes = if self.adds_dq { tile_bytes(self.columns, TILE_ROWS) } else { 0 };
         let staging_bytes = if stages_out { STAGING_BYTES } else { 0 };
         let mut shared = SharedMemory::default();
         constants.extend([
-            ("A_BYTES", a_bytes.into()),
-            ("B_BYTES", b_bytes.into()),
-            ("D_BYTES", d_bytes.into()),
+            ("ROW_QK_BYTES", row_qk_bytes.into()),
+            ("COLUMN_QK_BYTES", column_qk_bytes.into()),
+            ("COLUMN_VDO_BYTES", column_vdo_bytes.into()),
             ("DS_BYTES", ds_bytes.into()),
             ("STAGING_BYTES", staging_bytes.into()),
-            ("B_STAGES", b_stages.into()),
-            ("D_STAGES", d_stages.into()),
-            ("A_AT", shared.take((1 + u32::from(self.adds_dq)) * a_bytes)),
-            ("B_AT", shared.take(b_stages * b_bytes)),
-            ("C_AT", shared.take(u32::from(self.pass.makes_a()) * c_bytes)),
-            ("D_AT", shared.take(d_stages * d_bytes)),
+            ("COLUMN_QK_STAGES", qk_stages.into()),
+            ("COLUMN_VDO_STAGES", vdo_stages.into()),
+            ("ROW_QK_AT", shared.take((1 + u32::from(self.adds_dq)) * row_qk_bytes)),
+            ("COLUMN_QK_AT", shared.take(qk_stages * column_qk_bytes)),
+            ("ROW_VDO_AT", shared.take(u32::from(self.pass.makes_dqk()) * row_vdo_bytes)),
+            ("COLUMN_VDO_AT", shared.take(vdo_stages * column_vdo_bytes)),
             ("DS_AT", shared.take(2 * ds_bytes)),
             ("STAGING_AT", shared.take(CONSUMER_WARPS * staging_bytes)),
             (
                 "STATS_AT",
-                shared
-                    .take(u32::from(self.pass != Pass::Queries) * b_stages * self.columns / 16 * GROUP_BYTES),
+                shared.take(
+                    u32::from(self.pass != Pass::Queries) * qk_stages * self.columns / 16 * GROUP_BYTES,
+                ),
             ),
             ("TASKS_AT", shared.take(2 * 32)),
-            ("STEPS_AT", shared.take(32 * b_stages)),
-            ("A_BARRIERS_AT", shared.take(16 * 2)),
-            ("B_BARRIERS_AT", shared.take(16 * b_stages)),
-            ("C_BARRIERS_AT", shared.take(16)),
-            ("D_BARRIERS_AT", shared.take(16 * d_stages)),
+            ("STEPS_AT", shared.take(32 * qk_stages)),
+            ("ROW_QK_BARRIERS_AT", shared.take(16 * 2)),
+            ("COLUMN_QK_BARRIERS_AT", shared.take(16 * qk_stages)),
+            ("ROW_VDO_BARRIERS_AT", shared.take(16)),
+            ("COLUMN_VDO_BARRIERS_AT", shared.take(16 * vdo_stages)),
             ("DS_BARRIERS_AT", shared.take(16 * 2)),
         ]);
         shared.bytes
@@ -163,21 +166,22 @@ impl Kernel {
         let map = |(role, layout), box_rows| Value::Map(TensorMap { role, layout, box_rows });
         let queries = [(Role::Q, problem.q), (Role::OutGrad, problem.tensor(Role::OutGrad))];
         let keys = [(Role::K, problem.k), (Role::V, problem.v)];
-        let ([a, c], [b, d]) = if self.pass == Pass::Queries { (queries, keys) } else { (keys, queries) };
-        let [a_grad, c_grad] = self.pass.outputs(problem).map(|output| output.unwrap_or(a));
+        let ([row_qk, row_vdo], [column_qk, column_vdo]) =
+            if self.pass == Pass::Queries { (queries, keys) } else { (keys, queries) };
+        let [qk_grad, v_grad] = self.pass.outputs(problem).map(|output| output.unwrap_or(row_qk));
         [
-            ("a", map(a, TILE_ROWS)),
-            ("b", map(b, self.columns)),
-            ("c", map(c, TILE_ROWS)),
-            ("d", map(d, self.columns)),
-            ("a_grad_map", map(a_grad, 16)),
-            ("c_grad_map", map(c_grad, 16)),
+            ("row_qk", map(row_qk, TILE_ROWS)),
+            ("column_qk", map(column_qk, self.columns)),
+            ("row_vdo", map(row_vdo, TILE_ROWS)),
+            ("column_vdo", map(column_vdo, self.columns)),
+            ("qk_grad_map", map(qk_grad, 16)),
+            ("v_grad_map", map(v_grad, 16)),
         ]
     }
 }
 
-fn finish_queries(call: &Call<'_>, block_q: u32) -> Step {
-    let problem = call.problem;
+fn finish_queries(assembly: &Assembly<'_>, block_q: u32) -> Step {
+    let problem = assembly.problem;
     let row_blocks = problem.len_q().div_ceil(block_q);
     let mut arguments = Arguments::new();
     arguments.constants.extend([
@@ -188,7 +192,7 @@ fn finish_queries(call: &Call<'_>, block_q: u32) -> Step {
     ]);
     arguments.params.extend([
         ("q_grad", Value::tensor(Role::QGrad, &problem.tensor(Role::QGrad))),
-        ("sums", Value::Pointer(call.prepared.sums)),
+        ("sums", Value::Pointer(assembly.prepared.sums)),
         ("scale", Value::Float(problem.scale)),
         ("len_q", Value::count(problem.len_q())),
         ("row_blocks", Value::Divisor(row_blocks)),
@@ -197,8 +201,8 @@ fn finish_queries(call: &Call<'_>, block_q: u32) -> Step {
     let blocks = problem.batch() * problem.heads() * row_blocks;
     arguments.launch(
         "finish_queries",
-        call.target,
-        Geometry { blocks, threads: 32 * CONSUMER_WARPS, shared_bytes: 0 },
+        assembly.target,
+        Geometry { blocks, threads: 32 * CONSUMER_WARPS, shared_bytes: 0, wants_l1: true },
     )
 }
 
@@ -293,20 +297,20 @@ impl Family for HopperBackward {
         // All passes by keys have the same blocks, as the statistics are padded to those.
         let block_q = kernels[0].columns;
         let sums_width = if knobs.one_pass { dq_columns(problem) * TILE_ROWS / block_q } else { 0 };
-        let mut call = Call::new(problem, target, knobs.scan, block_q, sums_width)?;
+        let mut assembly = Assembly::new(problem, target, knobs.scan, block_q, sums_width)?;
         for (index, kernel) in kernels.iter().enumerate() {
-            let (by_keys, prepared) = (kernel.pass != Pass::Queries, call.prepared);
+            let (by_keys, prepared) = (kernel.pass != Pass::Queries, assembly.prepared);
             let tiling = kernel.pass.tiling(problem, TILE_ROWS, kernel.columns);
             let deal =
                 Deal { tiling, slots: target.sm_count, section_bytes: u64::from(knobs.section_mib) << 20 };
-            call.add_pass(kernel.pass, deal, |mut arguments, jobs| {
+            assembly.add_pass(kernel.pass, deal, |mut arguments, jobs| {
                 arguments.constants.extend([
                     ("ADDS_DQ", kernel.adds_dq.into()),
                     ("DQ_COLUMNS", dq_columns(problem).into()),
                     ("LATE_DQ", (kernel.adds_dq && knobs.late_dq).into()),
                     ("LATE_SEND", (kernel.adds_dq && knobs.late_send).into()),
                     ("EARLY_STATS", if by_keys { knobs.early_stats } else { 0 }.into()),
-                    ("HOLD", (!kernel.adds_dq && kernel.pass.makes_a() && knobs.hold).into()),
+                    ("HOLD", (!kernel.adds_dq && kernel.pass.makes_dqk() && knobs.hold).into()),
                     ("CONSUMER_REGISTERS", 240.into()),
                     ("PRODUCER_REGISTERS", 24.into()),
                 ]);
@@ -322,13 +326,14 @@ impl Family for HopperBackward {
                     blocks: jobs.min(target.sm_count),
                     threads: 128 + 32 * CONSUMER_WARPS,
                     shared_bytes,
+                    wants_l1: true,
                 };
                 arguments.launch("hopper_backward", target, geometry)
             })?;
         }
         if knobs.one_pass {
-            call.program.steps.push(finish_queries(&call, block_q));
+            assembly.program.steps.push(finish_queries(&assembly, block_q));
         }
-        call.finish()
+        assembly.finish()
     }
 }

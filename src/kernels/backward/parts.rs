@@ -70,7 +70,8 @@ impl Destination {
             ("rows", Value::Divisor(rows)),
             ("heads", Value::Divisor(heads)),
         ]);
-        let geometry = Geometry { blocks: count.div_ceil(THREADS), threads: THREADS, shared_bytes: 0 };
+        let geometry =
+            Geometry { blocks: count.div_ceil(THREADS), threads: THREADS, shared_bytes: 0, wants_l1: true };
         program.steps.push(arguments.launch("sum_parts", target, geometry));
     }
 

@@ -12,7 +12,7 @@ use crate::{
     problem::{DType, Layout, Problem},
 };
 
-/// Which gradients a pass makes. In the kernels' notation, that of Q or K is dA and that of V is dC.
+/// Which gradients a pass makes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pass {
     Queries,
@@ -36,18 +36,18 @@ impl Pass {
             .filter(move |pass| pass.outputs(&problem).iter().flatten().any(|(_, it)| !it.is_empty()))
     }
 
-    pub fn makes_a(self) -> bool {
+    pub fn makes_dqk(self) -> bool {
         self != Self::Values
     }
 
-    pub fn makes_c(self) -> bool {
+    pub fn makes_dv(self) -> bool {
         matches!(self, Self::Values | Self::KeysAndValues)
     }
 
-    /// dA and dC.
+    /// dQ or dK, and dV.
     pub fn outputs(self, problem: &Problem) -> [Option<(Role, Layout)>; 2] {
-        let a = if self == Self::Queries { Role::QGrad } else { Role::KGrad };
-        [(self.makes_a(), a), (self.makes_c(), Role::VGrad)]
+        let qk = if self == Self::Queries { Role::QGrad } else { Role::KGrad };
+        [(self.makes_dqk(), qk), (self.makes_dv(), Role::VGrad)]
             .map(|(makes, it)| makes.then(|| (it, problem.tensor(it))))
     }
 
@@ -87,8 +87,8 @@ impl Deal {
     }
 }
 
-/// A backward call, as its steps are gathered.
-pub struct Call<'a> {
+/// A backward program, as its steps are gathered.
+pub struct Assembly<'a> {
     pub problem: &'a Problem,
     pub target: &'a Target,
     pub program: Program,
@@ -96,7 +96,7 @@ pub struct Call<'a> {
     mask: MaskSource<'a>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> Assembly<'a> {
     /// Starts with the mask's scan and the preparation of the rows.
     pub fn new(
         problem: &'a Problem,
@@ -111,7 +111,7 @@ impl<'a> Call<'a> {
         Ok(Self { problem, target, program, prepared, mask })
     }
 
-    /// `launch` gets the arguments of `differentiating.cuh` and `steps.cuh`, and the number of jobs.
+    /// `launch` gets the arguments of `gradients.cuh` and `schedule.cuh`, and the number of jobs.
     pub fn add_pass(
         &mut self,
         pass: Pass,
@@ -126,7 +126,7 @@ impl<'a> Call<'a> {
             "it has {tiles} tiles or more, and backward takes under 2^27; split the batch"
         );
         let splits = deal.splits(problem);
-        let mut arguments = Arguments::for_scores(problem, tiling);
+        let mut arguments = Arguments::for_recomputing(problem, tiling);
         arguments.schedule(
             problem,
             tiling,
@@ -142,15 +142,15 @@ impl<'a> Call<'a> {
             ("Element", problem.dtype().into()),
             ("Gradient", if splits > 1 { DType::F32 } else { problem.dtype() }.into()),
             ("HEAD_DIM_V", problem.head_dim_v().into()),
-            ("MAKES_A", pass.makes_a().into()),
-            ("MAKES_C", pass.makes_c().into()),
+            ("MAKES_DQK", pass.makes_dqk().into()),
+            ("MAKES_DV", pass.makes_dv().into()),
             ("SPLIT", (splits > 1).into()),
             ("ALIGNED", destinations.iter().all(Destination::is_aligned).into()),
         ]);
         arguments.params.extend(self.prepared.params());
         arguments.params.extend([
-            ("a_grad", destinations[0].tensor()),
-            ("c_grad", destinations[destinations.len() - 1].tensor()),
+            ("qk_grad", destinations[0].tensor()),
+            ("v_grad", destinations[destinations.len() - 1].tensor()),
             ("scale", Value::Float(problem.scale)),
             ("batches", Value::count(problem.batch())),
             ("group", Value::count(deal.group(problem))),

@@ -20,10 +20,10 @@ const WIDEST: u32 = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Work {
     pub by_keys: bool,
-    pub makes_a: bool,
-    pub makes_c: bool,
+    pub makes_dqk: bool,
+    pub makes_dv: bool,
     pub needs_dp: bool,
-    /// Whether A and C are the same in all of a tile's steps.
+    /// Whether the operands that have a tile's rows are the same in all of its steps.
     pub rows_stay: bool,
 }
 
@@ -69,8 +69,8 @@ impl Pieces {
     /// The chunks that a tile's gradients have, each of which is a thread block's.
     pub fn slices(&self, problem: &Problem) -> u32 {
         let [chunk, chunk_v] = self.widths(problem);
-        let of_a = if self.work.makes_a { problem.head_dim().div_ceil(chunk) } else { 1 };
-        of_a.max(if self.work.makes_c { problem.head_dim_v().div_ceil(chunk_v) } else { 1 })
+        let of_dqk = if self.work.makes_dqk { problem.head_dim().div_ceil(chunk) } else { 1 };
+        of_dqk.max(if self.work.makes_dv { problem.head_dim_v().div_ceil(chunk_v) } else { 1 })
     }
 
     pub fn threads(&self) -> u32 {
@@ -82,7 +82,7 @@ impl Pieces {
         let [chunk, chunk_v] = self.widths(problem);
         let out_grad = *problem.layout(Role::OutGrad).unwrap_or(&problem.q);
         let weights_grad =
-            problem.layout(Role::WeightsGrad).copied().filter(|_| self.work.needs_dp || !self.work.makes_c);
+            problem.layout(Role::WeightsGrad).copied().filter(|_| self.work.needs_dp || !self.work.makes_dv);
         arguments.constants.extend([
             ("KvElement", problem.k.dtype.into()),
             ("TEAM_THREADS", self.threads().into()),
@@ -114,6 +114,7 @@ impl Pieces {
             blocks,
             threads: self.threads(),
             shared_bytes: self.lay_out(problem, &mut arguments.constants),
+            wants_l1: false,
         }
     }
 
@@ -131,22 +132,22 @@ impl Pieces {
         /// What is left of a thread's 255 after addresses and operands in flight.
         const REGISTERS: u32 = 192;
         let [chunk, chunk_v] = self.widths(problem);
-        let sums = (u32::from(self.work.makes_a) * chunk + u32::from(self.work.makes_c) * chunk_v) / 2;
+        let sums = (u32::from(self.work.makes_dqk) * chunk + u32::from(self.work.makes_dv) * chunk_v) / 2;
         let per_column_quarters = if problem.dtype() == DType::F32 { 8 } else { 5 };
         self.warp_rows / 16 * (sums + self.columns * per_column_quarters / 4) > REGISTERS
     }
 
     /// Appends the offsets of the kernel's shared memory, and returns its size.
     fn lay_out(&self, problem: &Problem, constants: &mut Vec<(&'static str, Constant)>) -> u32 {
-        let Work { by_keys, makes_c, needs_dp, .. } = self.work;
+        let Work { by_keys, makes_dv, needs_dp, .. } = self.work;
         let [pitch, pitch_v] = self.widths(problem).map(|width| width * problem.dtype().bytes() + 16);
         let (mut resident, mut slot) = (SharedMemory::default(), SharedMemory::default());
         let rows = if self.is_resident() { &mut resident } else { &mut slot };
         constants.extend([
-            ("A_AT", rows.take(self.rows * pitch)),
-            ("C_AT", rows.take(u32::from(needs_dp) * self.rows * pitch_v)),
-            ("B_AT", slot.take(self.columns * pitch)),
-            ("D_AT", slot.take(u32::from(needs_dp || makes_c) * self.columns * pitch_v)),
+            ("ROW_QK_AT", rows.take(self.rows * pitch)),
+            ("ROW_VDO_AT", rows.take(u32::from(needs_dp) * self.rows * pitch_v)),
+            ("COLUMN_QK_AT", slot.take(self.columns * pitch)),
+            ("COLUMN_VDO_AT", slot.take(u32::from(needs_dp || makes_dv) * self.columns * pitch_v)),
             ("STATS_AT", slot.take(u32::from(by_keys) * self.columns / 16 * GROUP_BYTES)),
             ("SLOT_BYTES", slot.bytes.into()),
             ("RING_AT", resident.take(self.stages * slot.bytes)),

@@ -2,7 +2,7 @@
 
 use super::{
     hopper,
-    pass::{Call, Deal, Pass},
+    pass::{Assembly, Deal, Pass},
     pieces::{Pieces, Work},
 };
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     error::Result,
     kernels::{
         Config, Family, Knob,
-        arguments::vary,
+        arguments::{Geometry, vary},
         config::{SWITCH, knobs},
         mask,
         portable::covering,
@@ -44,11 +44,11 @@ impl Knobs {
             let by_keys = pass != Pass::Queries;
             let (len_q, len_k) = (problem.len_q(), problem.len_k());
             let (rows, columns) = if by_keys { (len_k, len_q) } else { (len_q, len_k) };
-            let (makes_a, makes_c) = (pass.makes_a(), pass.makes_c());
+            let (makes_dqk, makes_dv) = (pass.makes_dqk(), pass.makes_dv());
             // Where their counts differ, a head of K meets several of V, or the other way round.
             let rows_stay = !by_keys || problem.k.sizes[1] == problem.v.sizes[1];
             let pieces = Pieces {
-                work: Work { by_keys, makes_a, makes_c, needs_dp: makes_a, rows_stay },
+                work: Work { by_keys, makes_dqk, makes_dv, needs_dp: makes_dqk, rows_stay },
                 rows: covering(rows, self.tile_rows),
                 columns: covering(columns, self.block_columns),
                 warp_rows: self.warp_rows,
@@ -114,22 +114,22 @@ impl Family for PortableBackward {
         let passes = knobs.passes(problem, target);
         let by_keys = passes.iter().filter(|(_, pieces)| pieces.work.by_keys);
         let block_q = by_keys.map(|(_, pieces)| pieces.columns).fold(16, u32::max);
-        let mut call = Call::new(problem, target, knobs.scan, block_q, 0)?;
-        call.add_delta_terms()?;
+        let mut assembly = Assembly::new(problem, target, knobs.scan, block_q, 0)?;
+        assembly.add_delta_terms()?;
         for (pass, pieces) in passes {
             let (tiling, slices) =
                 (pass.tiling(problem, pieces.rows, pieces.columns), pieces.slices(problem));
             let slots = (target.sm_count * 256 / pieces.threads()).div_ceil(slices);
-            call.add_pass(
+            assembly.add_pass(
                 pass,
                 Deal { tiling, slots, section_bytes: SECTION_BYTES },
                 |mut arguments, jobs| {
                     arguments.constants.push(("SLICES", slices.into()));
                     let geometry = pieces.attach(problem, jobs * slices, &mut arguments);
-                    arguments.launch("warp_backward", target, geometry)
+                    arguments.launch("warp_backward", target, Geometry { wants_l1: true, ..geometry })
                 },
             )?;
         }
-        call.finish()
+        assembly.finish()
     }
 }

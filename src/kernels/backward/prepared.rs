@@ -77,7 +77,7 @@ impl Prepared {
             ("head_dim_v", Value::count(problem.head_dim_v())),
         ]);
         let blocks = (all as u32).div_ceil(THREADS / lanes / 16);
-        let geometry = Geometry { blocks, threads: THREADS, shared_bytes: 0 };
+        let geometry = Geometry { blocks, threads: THREADS, shared_bytes: 0, wants_l1: true };
         program.steps.push(arguments.launch("prepare_backward", target, geometry));
         Ok(prepared)
     }

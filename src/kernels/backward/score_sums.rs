@@ -2,7 +2,7 @@
 
 use super::{
     parts::Destination,
-    pass::Call,
+    pass::Assembly,
     pieces::{Pieces, Work, head_share},
     prepared::Prepared,
 };
@@ -44,7 +44,7 @@ pub fn add_weights(problem: &Problem, target: &Target, program: &mut Program) ->
     sums.add(problem, target, program)
 }
 
-impl Call<'_> {
+impl Assembly<'_> {
     /// Completes delta where the weights have a gradient. It must come before any pass.
     pub fn add_delta_terms(&mut self) -> Result<()> {
         let problem = self.problem;
@@ -81,7 +81,7 @@ impl Sums {
             return Ok(());
         }
         let needs_dp = self.function == Function::MaskGradient && self.layout.sizes[3] == problem.len_k();
-        let work = Work { by_keys: false, makes_a: false, makes_c: false, needs_dp, rows_stay: false };
+        let work = Work { by_keys: false, makes_dqk: false, makes_dv: false, needs_dp, rows_stay: false };
         let (rows, columns) = (covering(problem.len_q(), 64), covering(problem.len_k(), 64));
         let pieces =
             Pieces { work, rows, columns, warp_rows: 16, stages: 2, chunks: 1 }.fitted(problem, target);
@@ -105,14 +105,14 @@ impl Sums {
         let parts = splits * if is_summed[2] { pieces.threads() / 32 } else { 1 };
         let destination = Destination::new(self.role, self.layout, parts, program)?;
 
-        let mut arguments = Arguments::for_scores(problem, tiling);
+        let mut arguments = Arguments::for_recomputing(problem, tiling);
         MaskSource::new(problem, false, target, program)?.attach(tiling, program, &mut arguments)?;
         arguments.constants.extend([
             ("Element", problem.dtype().into()),
             ("Result", destination.dtype().into()),
             ("HEAD_DIM_V", problem.head_dim_v().into()),
-            ("MAKES_A", false.into()),
-            ("MAKES_C", false.into()),
+            ("MAKES_DQK", false.into()),
+            ("MAKES_DV", false.into()),
             ("FUNCTION", (self.function as u32).into()),
             ("SUMS_ROWS", is_summed[2].into()),
             ("SUMS_COLUMNS", is_summed[3].into()),

@@ -64,7 +64,7 @@ impl Knobs {
         let packing = Packing { heads: sharing_heads(problem), splits: 1, prefetch_keys: self.prefetch_keys };
         let mut kernel = WarpKernel {
             warps: packed_rows(problem).div_ceil(16).next_power_of_two().min(8),
-            sides: 1,
+            dim_splits: 1,
             row_tiles: 1,
             block_k: self.block_k,
             stages: self.stages,
@@ -101,7 +101,7 @@ impl Family for Decode {
     }
 
     /// A growing cache passes many records. It compiles few kernels if all have the rule of thumb's pipeline.
-    fn lends(&self, config: &Config) -> bool {
+    fn serves_other_shapes(&self, config: &Config) -> bool {
         let Knobs { block_k, stages, .. } = Knobs::of(config);
         (block_k, stages) == USUAL_PIPELINE
     }

@@ -85,7 +85,7 @@ impl Knobs {
             ("V_AT", shared.take(self.stages * v_bytes)),
             ("O_AT", shared.take(o_bytes)),
             ("BIAS_AT", shared.take(BIAS_STAGES * bias_bytes)),
-            ("JOBS_AT", shared.take(16 * self.q_stages)),
+            ("TASKS_AT", shared.take(16 * self.q_stages)),
             ("Q_BARRIERS_AT", shared.take(16 * self.q_stages)),
             ("K_BARRIERS_AT", shared.take(16 * self.stages)),
             ("V_BARRIERS_AT", shared.take(16 * self.stages)),
@@ -206,6 +206,7 @@ impl Family for Hopper {
         let mut arguments = Arguments::for_attention(problem, tiling, sections);
         let (consumer_registers, producer_registers) = knobs.registers();
         arguments.constants.extend([
+            ("TRUSTING", true.into()),
             ("STAGES", knobs.stages.into()),
             ("Q_STAGES", knobs.q_stages.into()),
             ("Q_REGS", knobs.q_regs.into()),
@@ -231,8 +232,9 @@ impl Family for Hopper {
             &mut arguments,
         )?;
         let map = |role, layout, box_rows| Value::Map(TensorMap { role, layout, box_rows });
+        arguments.params.push(("dynamic", Value::Int(counted.into())));
+        arguments.output_scale(problem);
         arguments.params.extend([
-            ("dynamic", Value::Int(counted.into())),
             ("counter", Value::Pointer(counter)),
             ("q", map(Role::Q, problem.q, knobs.block_q)),
             ("k", map(Role::K, problem.k, knobs.block_k)),
@@ -246,6 +248,7 @@ impl Family for Hopper {
             blocks: tiles.min(target.sm_count),
             threads: 128 * (1 + knobs.groups()),
             shared_bytes,
+            wants_l1: false,
         };
         program.steps.push(arguments.launch("hopper_forward", target, geometry));
         Ok(program)

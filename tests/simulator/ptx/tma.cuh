@@ -1,7 +1,3 @@
-struct Box {
-  int column, row, head, batch;
-};
-
 DEV void tma_prefetch_map(const TensorMap&) {}
 
 DEV void tma_load(u32 to, const TensorMap& map, Box box, u32 barrier) {

@@ -1,0 +1,61 @@
+#include "attention/fragment.cuh"
+#include "attention/sequence.cuh"
+
+// ---- The end of a forward row: its splits are merged, and then it is finished, once.
+
+// Adds sums over different keys, each of which is relative to exp(row_max) of its own.
+struct Blend {
+  float own, theirs;
+
+  DEV float operator()(float own_sum, float their_sum) const { return own_sum * own + their_sum * theirs; }
+};
+
+// Raises `row_max` to cover `their_max`. Equal maxima may both be minus infinity.
+DEV Blend blend_into(float& row_max, float their_max) {
+  const float raised = fmaxf(row_max, their_max);
+  const auto factor = [&](float from) { return from == raised ? 1.f : exp2_fast((from - raised) * LOG2_E); };
+  const Blend blend = {factor(row_max), factor(their_max)};
+  row_max = raised;
+  return blend;
+}
+
+// Stores a row at `index` of the (row_max, sum) pairs at `stats`.
+DEV void store_stats(char* stats, i64 index, float row_max, float sum) {
+  store_global(stats + 8 * index, row_max);
+  store_global(stats + 8 * index + 4, sum);
+}
+
+// Gives the factors that turn the rows' weighted values into the output: 0 for an empty row. With
+// `stores` it also leaves the row statistics and the log-sum-exp, as far as the caller wants them.
+//
+// `totals` covers all of the rows' keys. For row i it has `max_of(i)`, and relative to that `sum_of(i)`.
+// If it NOTES_ROUNDING, that sum is of rounded weights, and the statistics take its lanes' unrounded `sum`.
+template <int N, class Totals>
+DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& totals, bool stores,
+                     float (&factor)[N]) {
+  const bool wants_stats = p.stats || p.lse;
+  float sum[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    sum[i] = totals.sum_of(i);
+    factor[i] = sum[i] == 0.f ? 0.f : 1.f / sum[i];
+    if constexpr (Totals::NOTES_ROUNDING) sum[i] = totals.sum[i];
+  }
+  if (Totals::NOTES_ROUNDING && wants_stats) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sum[i] = quad_sum(sum[i]);
+  }
+#pragma unroll
+  for (int i = 0; OUT_SCALED && i < N; ++i) factor[i] *= p.out_scale;
+
+  if (!stores) return;
+  // The lanes of a quad share a fragment's rows.
+  if (!p.stats && !p.lse || N == 2 && lane_index() % 4 != 0) return;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (rows.index[i] >= rows.sequence.queries(p)) continue;
+    const i64 index = rows.sequence.stats_index(p, rows.head[i], rows.index[i]);
+    if (p.stats) store_stats(p.stats, index, totals.max_of(i), sum[i]);
+    if (p.lse) store_global(p.lse + 4 * index, fmaf(log2f(sum[i]), LN_2, totals.max_of(i)));
+  }
+}
