@@ -72,7 +72,9 @@ fn one_pass_columns(problem: &Problem) -> u32 {
 
 fn allows_one_pass(problem: &Problem) -> bool {
     let fits = accumulators(problem, Pass::KeysAndValues, one_pass_columns(problem)) <= MOST_ACCUMULATORS;
-    fits && problem.head_dim().max(problem.head_dim_v()) <= 128 && !problem.options.deterministic
+    // Beside blocks of 128 queries, a wider V leaves no shared memory to stage dQ in.
+    let widest = if problem.head_dim() <= 64 { 64 } else { 128 };
+    fits && problem.head_dim().max(problem.head_dim_v()) <= widest && !problem.options.deterministic
 }
 
 /// Whether this family has the problem to itself, so that others need not be timed.

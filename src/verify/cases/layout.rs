@@ -10,7 +10,7 @@ use crate::{
     verify::case::Storage,
 };
 
-const ALL: &[Operand] = &[Q, K, V, Out, OutGrad, QGrad, KGrad, VGrad];
+pub const ALL: &[Operand] = &[Q, K, V, Out, OutGrad, QGrad, KGrad, VGrad];
 
 pub fn strides(shape: Shape) -> Vec<Case> {
     let stored = |name, operands, storage| shape.case(name).stored(operands, storage);
@@ -53,6 +53,7 @@ pub fn head_dims(shape: Shape) -> Vec<Case> {
             (5, 5),
             (16, 16),
             (40, 40),
+            (40, 72),
             (72, 72),
             (128, 128),
             (192, 128),
