@@ -2,7 +2,7 @@
 
 mod simulator;
 
-use std::{error::Error, process::ExitCode, sync::Arc};
+use std::{collections::HashSet, error::Error, process::ExitCode, sync::Arc};
 
 use libtest_mimic::{Arguments, Trial};
 use sdpa_tune::internals::{
@@ -13,6 +13,9 @@ use simulator::{Simulator, harness};
 
 /// What is also run for an architecture with less shared memory and none of Hopper's instructions.
 const ON_OLDER_GPUS: [&str; 4] = ["::contiguous", "::d128_", "::d256_", "::d1024_"];
+
+/// Each costs about a third of a second to compile. `docs/testing.md` states these.
+const MOST_KERNELS: [(&str, usize); 2] = [("", 1500), ("::pairs::", 250)];
 
 /// A mistake that kernels are prone to, made in the source of one that is right.
 struct Fault {
@@ -197,6 +200,23 @@ impl Fault {
     }
 }
 
+/// It only plans, so it is quick however many there are.
+fn kernels_are_few(checks: &[Check]) -> Result<(), Stop> {
+    for (part, most) in MOST_KERNELS {
+        let programs: Vec<_> =
+            checks.iter().filter(|it| it.name().contains(part)).flat_map(Check::programs).collect();
+        let kernels: HashSet<_> = programs.iter().flat_map(|it| it.launches()).map(|it| &it.kernel).collect();
+        if kernels.len() > most {
+            let count = kernels.len();
+            return Err(Stop::Failed(format!(
+                "the checks with `{part}` in their names need {count} kernels, and may have {most}; give new \
+                 cases the dtypes, head dims and rules of others"
+            )));
+        }
+    }
+    Ok(())
+}
+
 fn main() -> Result<ExitCode, Box<dyn Error>> {
     let (arguments, seed) = (Arguments::from_args(), simulated_gpu::seed()?);
     let simulator = Arc::new(Simulator::new(seed, Box::new(Ok)));
@@ -220,6 +240,8 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
         let simulator = simulator.clone();
         harness::trial(format!("planted::{}", fault.name), move || fault.must_be_caught(seed, &simulator))
     });
-    let trials: Vec<Trial> = tests.into_iter().map(|(trial, _)| trial).chain(planted).collect();
+    let (mut trials, checks): (Vec<Trial>, Vec<_>) = tests.into_iter().unzip();
+    trials.extend(planted);
+    trials.push(harness::trial("kernels_are_few".to_owned(), move || kernels_are_few(&checks)));
     Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     arch::{Arch, Target},
     error::Result,
-    problem::{Layout, Operand, Problem, ProblemBuilder},
+    problem::{Layout, Operand, Options, Problem, ProblemBuilder},
 };
 
 /// Makes an element from its index and a standard normal number.
@@ -107,6 +107,11 @@ impl Case {
 
     pub fn change(self, change: impl FnOnce(ProblemBuilder) -> ProblemBuilder) -> Self {
         Self { builder: change(self.builder), ..self }
+    }
+
+    /// For what the builder has no setter of its own, such as the dtype and Q's shape.
+    pub fn set(self, change: impl FnOnce(&mut Options)) -> Self {
+        self.change(|builder| builder.with(change))
     }
 
     /// Call it once the sizes and the mask are settled.

@@ -46,7 +46,8 @@ fn with_scan(config: &Config) -> Option<Config> {
 }
 
 impl Check {
-    /// Each case under each family that supports it, a sample of each search space, and the shipped winners.
+    /// Each case under each family that supports it, features in pairs, a sample of each search space, and the
+    /// shipped winners.
     pub fn all(arch: Arch) -> Result<Vec<Self>> {
         let mut checks = Vec::new();
         for case in cases::all() {
@@ -58,16 +59,22 @@ impl Check {
             if configs.is_empty() {
                 configs.push(kernels::default_config(&problem, &target));
             }
-            let scanning: Vec<_> = configs.iter().flatten().filter_map(with_scan).map(Ok).collect();
-            if problem.mask.is_some() {
-                let name = format!("{}::scanned", case.name);
-                checks.extend(Self::of(arch, case.clone().named(name), scanning));
-            }
-            checks.extend(Self::of(arch, case, configs));
+            checks.extend(Self::scanned_too(arch, case, configs)?);
+        }
+        for (case, config) in cases::pairs(arch) {
+            checks.extend(Self::scanned_too(arch, case, vec![Ok(config)])?);
         }
         let chosen = cases::covering_sample(arch)?.into_iter().chain(cases::winners(arch)?);
         checks.extend(chosen.flat_map(|(case, config)| Self::of(arch, case, [Ok(config)])));
         Ok(checks)
+    }
+
+    fn scanned_too(arch: Arch, case: Case, configs: Vec<Result<Config>>) -> Result<Vec<Self>> {
+        let has_mask = case.problem()?.mask.is_some();
+        let scanning: Vec<_> =
+            configs.iter().flatten().filter(|_| has_mask).filter_map(with_scan).map(Ok).collect();
+        let scanned = case.clone().named(format!("{}::scanned", case.name));
+        Ok(Self::of(arch, scanned, scanning).chain(Self::of(arch, case, configs)).collect())
     }
 
     /// Each case for which `config` is legal.

@@ -9,11 +9,13 @@ mod dominance;
 mod huge;
 mod layout;
 mod masks;
+mod pairs;
 mod random;
 mod scores;
 mod weights;
 
 pub use configs::{covering_sample, winners};
+pub use pairs::pairs;
 
 use super::case::Case;
 use crate::problem::{
