@@ -37,13 +37,27 @@ fn common_workloads() -> Vec<Outline> {
     forward.chain(backward).chain(training).collect()
 }
 
+/// Every workload on sm_90, and every third on each other architecture. A head dim has five forward workloads,
+/// so each architecture gets each of the five at one head dim.
 #[test]
+fn defaults_compile_without_spills() {
+    assert_no_spills(|arch, turn| arch == Arch::SM_90 || turn % 3 == 0);
+}
+
+#[test]
+#[ignore = "compiles hundreds of kernels"]
 fn every_default_compiles_without_spills_for_every_architecture() {
+    assert_no_spills(|_, _| true);
+}
+
+/// `is_chosen` is given a number that rises by one with each workload and each architecture.
+fn assert_no_spills(is_chosen: impl Fn(Arch, usize) -> bool) {
     let mut launches = HashMap::new();
     for family in families() {
         let mut served = 0;
-        for target in Arch::all().map(Target::typical) {
-            for workload in common_workloads() {
+        for (first, target) in Arch::all().map(Target::typical).enumerate() {
+            let turns = (first..).zip(common_workloads());
+            for (_, workload) in turns.filter(|(turn, _)| is_chosen(target.arch, *turn)) {
                 let problem = workload.problem().unwrap();
                 if family.is_backward() == workload.backward && family.supports(&problem, &target).is_ok() {
                     served += 1;
@@ -58,7 +72,8 @@ fn every_default_compiles_without_spills_for_every_architecture() {
         assert!(served > 0, "{} serves none of these workloads", family.name());
     }
 
-    let (compiler, cache) = (Compiler::load().unwrap(), Cache::new(Some(env!("CARGO_TARGET_TMPDIR").into())));
+    let cache = Cache::new(Some(concat!(env!("CARGO_TARGET_TMPDIR"), "/cache").into()));
+    let compiler = Compiler::load().unwrap();
     let faults = launches.par_iter().filter_map(|(kernel, (name, launch))| {
         let fault = match cache.cubin(compiler, launch) {
             Err(cause) => cause.to_string(),

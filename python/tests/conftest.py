@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from collections.abc import Iterator
@@ -20,6 +21,9 @@ torch.set_num_threads(1)
 
 if not torch.cuda.is_available():
     simulator.install()
+    # Searching all of PyTorch and transformers for cycles would take a sixth of the time. On a GPU, cycles
+    # hold memory that other workers need.
+    gc.set_threshold(200_000)
 
 # These compile most of the kernels, which the Rust tests check too.
 KERNEL_MODULES = ("test_scores", "test_masks", "test_layout")

@@ -125,7 +125,8 @@ def test_bad_arguments(arguments: list[str], words: str) -> None:
     assert words in done.stderr
 
 
-@pytest.mark.parametrize("case", features.CASES)
+# One of those that differ only in their length.
+@pytest.mark.parametrize("case", {repr(make): name for name, (make, _) in features.CASES.items()}.values())
 def test_a_feature_is_timed_beside_its_like(case: str) -> None:
     make, _ = features.CASES[case]
     measure, *others = (call() for call in make(DEVICE, 50).values())

@@ -24,7 +24,6 @@ from support import (
     skip_unless_free,
 )
 
-pytestmark = needs_gpu
 both_kinds = pytest.mark.parametrize("kind", [torch.bool, BF16], ids=str)
 
 
@@ -98,6 +97,7 @@ def test_any_strides(regime: str, kind: torch.dtype, view: str) -> None:
     check(*inputs(regime), views[view])
 
 
+@needs_gpu
 def test_a_broadcast_mask_is_not_expanded() -> None:
     q = normal(8, 16, 2048, 64)
     mask = coin_flips(2048, 2048)
@@ -153,7 +153,7 @@ def test_all_true_is_no_mask(regime: str) -> None:
 
 @pytest.mark.parametrize(("len_q", "len_k"), [(1100, 300), (300, 1100), (70, 45), (2, 2100)])
 def test_causal_starts_at_the_top_left(len_q: int, len_k: int) -> None:
-    q, k, v = (normal(2, 8, length, 64) for length in (len_q, len_k, len_k))
+    q, k, v = (normal(2, 8 if DEVICE == "cuda" else 1, length, 64) for length in (len_q, len_k, len_k))
     assert_near(check(q, k, v, is_causal=True)[:, :, 0], v[:, :, 0])
 
 
@@ -171,6 +171,7 @@ def test_a_corner_hides_as_booleans_and_is_a_bias_as_floats() -> None:
     assert check(q, k, v, corner.float())[:, :, 4:].all()
 
 
+@needs_gpu
 def test_a_mask_past_32_bits() -> None:
     skip_unless_free(8)
     length = 66_000

@@ -14,11 +14,10 @@ from support import (
     check,
     every_regime,
     inputs,
-    needs_gpu,
     plain,
 )
 
-pytestmark = [needs_gpu, every_regime]
+pytestmark = every_regime
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2])

@@ -10,7 +10,7 @@ use std::{
 };
 
 /// Several times what one run of all tests compiles.
-const LIMIT_BYTES: u64 = 512 << 20;
+const LIMIT_BYTES: u64 = 256 << 20;
 
 pub struct Cache(PathBuf);
 

@@ -12,6 +12,7 @@ use libloading::Library;
 
 use crate::{
     cache::Cache,
+    code::code_of,
     launch::{KernelEntry, MachineEntry},
 };
 
@@ -43,8 +44,8 @@ impl Kernel {
              extern \"C\" void sim_kernel(const Params* params) {{ {name}(*params); }}\n\
              extern \"C\" unsigned long sim_params_bytes() {{ return sizeof(Params); }}\n"
         );
-        let code: Vec<_> = source.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
-        let key = digest(&format!("{}{KERNEL_FLAGS:?}{}", machine.interface, code.join("\n")));
+        let code = String::from_utf8_lossy(&code_of(&source)).into_owned();
+        let key = digest(&format!("{}{KERNEL_FLAGS:?}{code}", machine.interface));
         let build = |folder: &Path| build_library(folder, &source, &KERNEL_FLAGS, Some(&machine.library));
         let library = machine.cache.library(&format!("{name}-{key}"), build)?;
         // SAFETY: the signatures are those just written.

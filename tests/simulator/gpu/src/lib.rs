@@ -4,6 +4,9 @@
 //! `docs/testing.md` says what is modelled.
 
 mod cache;
+// The product's own, without the minutes that it takes to build the rest of that crate.
+#[path = "../../../../src/identity/code.rs"]
+mod code;
 mod compiler;
 mod driver;
 mod launch;
