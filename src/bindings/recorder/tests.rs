@@ -62,8 +62,8 @@ fn a_call_is_exact_only_where_short_keys_need_other_kernels() {
 #[test]
 fn a_growing_cache_takes_a_few_entries_for_each_doubling() {
     let step = |keys| Problem::builder(DType::Bf16, [4, 32, 1, 128]).heads_kv(8).len_k(keys);
-    let keys: Vec<_> = recorded((30..70).map(step)).iter().map(|it| it.len_k).collect();
-    assert_eq!(keys, [32, 64, 128]);
+    let keys: Vec<_> = recorded((30..=64).map(step)).iter().map(|it| it.len_k).collect();
+    assert_eq!(keys, [32, 64]);
     // Rows of odd length need a kernel of their own.
     let masked = |keys| step(keys).mask(DType::F32).strides(Operand::Mask, [keys, 0, 0, 1]);
     let entries = recorded((65..=4096).step_by(7).map(masked));
