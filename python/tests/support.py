@@ -54,7 +54,7 @@ def plain_parts(
     scale: float | None = None,
     enable_gqa: bool = False,
     causal_corner: str = "top_left",
-    window: tuple[int, int] | None = None,
+    window: tuple[int | None, int | None] | None = None,
     key_lengths: Tensor | None = None,
     softcap: float | None = None,
     gains: Tensor | float = 1.0,
@@ -74,7 +74,7 @@ def plain_parts(
         rows, keys = (torch.arange(it.shape[-2], device=q.device) for it in (q, k))
         count = len(keys) if key_lengths is None else key_lengths[..., None, None, None]
         ahead = keys - rows[:, None] - (count - len(rows) if causal_corner == "bottom_right" else 0)
-        before, after = window or (1 << 30, 1 << 30)
+        before, after = (1 << 30 if keys is None else keys for keys in window or (None, None))
         seen = (keys < count) & (ahead >= -before) & (ahead <= (0 if is_causal else after))
         scores = scores.masked_fill(~seen, -torch.inf)
     empty = scores.isneginf().all(-1, keepdim=True)

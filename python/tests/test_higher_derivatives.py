@@ -44,6 +44,7 @@ CASES: dict[str, Callable[[], tuple[Any, dict[str, Any]]]] = {
     "broadcast": lambda: (leaves((9, 16), (3, 14, 16), (2, 1, 14, 16), (3, 1, 14)), {}),
     "matrices": lambda: (leaves((9, 16), (14, 16), (14, 16)), {"return_weights": "per_head"}),
     "window": lambda: (small(), {"window": (3, 1)}),
+    "open window": lambda: (small(), {"window": (3, None), "causal_corner": "bottom_right"}),
     "cache": lambda: (
         small(),
         {

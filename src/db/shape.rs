@@ -5,7 +5,7 @@
 use crate::{
     arch::Target,
     kernels::{self, Config},
-    problem::{Causal, DType, Operand, Problem},
+    problem::{DType, Operand, Problem},
 };
 
 /// Problems of different regimes never share a record.
@@ -47,7 +47,8 @@ pub struct Shape {
     mask_broadcast: [bool; 4],
     /// log₂ of the window's width.
     window: f32,
-    corner: Option<Causal>,
+    /// Whether the call is causal, and whether its diagonal starts at the bottom right.
+    corner: [bool; 2],
     /// Whether a causal mask hides most keys from few queries, as one from the top left does.
     cut_short: bool,
     key_lengths: bool,
@@ -65,6 +66,9 @@ impl Shape {
         let packed = if decode_like { group } else { 1 };
         let lengths = [u64::from(len_q) * packed, len_k.into()];
         let heads = u64::from(problem.batch()) * u64::from(problem.heads()) / packed;
+        let width = rules.keys_before().zip(rules.keys_after()).map(|(before, after)| before + after + 1);
+        // A window that is open on one side leaves a triangle, as causality does.
+        let is_triangle = rules.causal.is_some() || rules.differ_by_query() && width.is_none();
         let head_dims = [problem.head_dim(), problem.head_dim_v()];
         Self {
             regime: Regime {
@@ -74,8 +78,8 @@ impl Shape {
                 widths: head_dims.map(|dim| dim.max(64).next_power_of_two()),
                 element_bytes: [q.dtype.bytes(), k.dtype.bytes()],
                 // From the bottom right, so few queries see nearly all keys.
-                causal: rules.causal.is_some_and(|corner| corner == Causal::TopLeft || !decode_like),
-                window: rules.window.is_some(),
+                causal: is_triangle && !(rules.bottom_right && decode_like),
+                window: width.is_some(),
                 boolean_tensor: mask.map(|mask| mask.dtype == DType::Bool),
                 needs_scan: kernels::needs_scan(problem),
                 decode_like,
@@ -88,10 +92,8 @@ impl Shape {
             dtypes: [q.dtype, k.dtype],
             mask_dtype: mask.map(|mask| mask.dtype),
             mask_broadcast: mask.map_or([false; 4], |mask| mask.strides.map(|stride| stride == 0)),
-            window: rules
-                .window
-                .map_or(0.0, |(before, after)| log2(u64::from(before) + u64::from(after) + 1)),
-            corner: rules.causal,
+            window: log2(width.unwrap_or(1).into()),
+            corner: [rules.causal.is_some(), rules.bottom_right],
             cut_short: rules.causal.is_some()
                 && rules.visible(len_q.saturating_sub(1), len_q, len_k).end < len_k / 2,
             key_lengths: rules.key_lengths,

@@ -3,7 +3,7 @@
 use crate::{
     arch::Target,
     plan::{Constant, Kernel, Launch, Params, Role, Step, Value},
-    problem::{Causal, Dropout, Problem},
+    problem::{Dropout, Problem},
 };
 
 /// A kernel's constants and parameters, as they are gathered.
@@ -134,7 +134,7 @@ impl Arguments {
             ("BY_KEYS", tiling.is_by_keys().into()),
             ("BOUNDED_BEFORE", rules.keys_before().is_some().into()),
             ("BOUNDED_AFTER", rules.keys_after().is_some().into()),
-            ("BOTTOM_RIGHT", (rules.causal == Some(Causal::BottomRight)).into()),
+            ("BOTTOM_RIGHT", rules.bottom_right.into()),
             ("KEY_LENGTHS", rules.key_lengths.into()),
         ]);
         self.params.extend([

@@ -123,7 +123,7 @@ impl Summary {
     fn distinct_tiles(&self, problem: &Problem, tiling: Tiling) -> [u32; 3] {
         let [batch, heads, rows] = self.distinct;
         let rules = problem.rules;
-        let rows_differ = rows > 1 || rules.keys_after().is_some() || tiling.pack > 1 || tiling.is_by_keys();
+        let rows_differ = rows > 1 || rules.differ_by_query() || tiling.pack > 1 || tiling.is_by_keys();
         [
             if rules.key_lengths { problem.batch() } else { batch },
             heads.div_ceil(tiling.pack),

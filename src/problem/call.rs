@@ -57,6 +57,8 @@ options! {
     softcap: Option<Real>,
     dropout: Real,
     causal: Option<Causal>,
+    diagonal: Option<Causal>,
+    #[serde(with = "super::rule::window_sides")]
     window: Option<[usize; 2]>,
     key_lengths: bool,
     mask: Option<DType>,
@@ -128,9 +130,15 @@ impl ProblemBuilder {
         self.with(|it| it.causal = Some(corner))
     }
 
-    /// Each query sees the key on its diagonal, `before` earlier keys and `after` later ones. The
-    /// diagonal starts at the top left. With [`causal`](Self::causal) it starts at that corner, and no later
-    /// key is seen.
+    /// Where the diagonal of a [`window`](Self::window) starts, in a call that is not [`causal`](Self::causal).
+    /// The default is the top left.
+    pub fn diagonal(self, corner: Causal) -> Self {
+        self.with(|it| it.diagonal = Some(corner))
+    }
+
+    /// Each query sees the key on its [diagonal](Self::diagonal), `before` earlier keys and `after` later ones.
+    /// `usize::MAX` leaves a side open. With [`causal`](Self::causal) the diagonal starts at that corner, and no
+    /// later key is seen.
     pub fn window(self, before: usize, after: usize) -> Self {
         self.with(|it| it.window = Some([before, after]))
     }

@@ -18,7 +18,7 @@ pub use dtype::DType;
 pub use layout::Layout;
 pub use operand::Operand;
 pub(crate) use operand::tensors;
-pub use rule::{Causal, Rules};
+pub use rule::{Causal, OPEN, Rules};
 pub use spec::{Axis, Use};
 
 use crate::error::Result;

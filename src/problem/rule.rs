@@ -19,9 +19,14 @@ pub enum Causal {
     BottomRight,
 }
 
+/// A window's side that reaches this far is open, as no sequence is longer.
+pub const OPEN: u32 = MAX_COUNT as u32;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Rules {
     pub causal: Option<Causal>,
+    /// Whether the last query's diagonal is the last key. Otherwise the first query's is the first.
+    pub bottom_right: bool,
     /// How many keys before and after its diagonal a query sees.
     pub window: Option<(u32, u32)>,
     /// Whether each batch entry has its own number of keys, read from the device.
@@ -31,25 +36,36 @@ pub struct Rules {
 impl Rules {
     pub fn of(options: &Options) -> Self {
         let bounded = |keys: usize| keys.min(MAX_COUNT) as u32;
-        let window = options.window.map(|[before, after]| (bounded(before), bounded(after)));
-        Self { causal: options.causal, window, key_lengths: options.key_lengths }
+        Self {
+            causal: options.causal,
+            bottom_right: options.causal.or(options.diagonal) == Some(Causal::BottomRight),
+            window: options.window.map(|[before, after]| (bounded(before), bounded(after))),
+            key_lengths: options.key_lengths,
+        }
     }
 
     pub fn keys_before(&self) -> Option<u32> {
-        self.window.map(|(before, _)| before)
+        self.window.map(|(before, _)| before).filter(|&keys| keys < OPEN)
     }
 
     pub fn keys_after(&self) -> Option<u32> {
-        if self.causal.is_some() { Some(0) } else { self.window.map(|(_, after)| after) }
+        let of_window = self.window.map(|(_, after)| after).filter(|&keys| keys < OPEN);
+        if self.causal.is_some() { Some(0) } else { of_window }
+    }
+
+    /// Whether some queries of a sequence see other keys than the rest.
+    pub fn differ_by_query(&self) -> bool {
+        self.keys_before().is_some() || self.keys_after().is_some()
+    }
+
+    /// The key that `row` of `len_q` queries is aligned with. It may lie outside the batch entry's `keys`.
+    pub fn diagonal(&self, row: u32, len_q: u32, keys: u32) -> i64 {
+        i64::from(row) + if self.bottom_right { i64::from(keys) - i64::from(len_q) } else { 0 }
     }
 
     /// The keys that `row` of `len_q` queries sees, out of its batch entry's `keys`.
     pub fn visible(&self, row: u32, len_q: u32, keys: u32) -> Range<u32> {
-        let shift = match self.causal {
-            Some(Causal::BottomRight) => i64::from(keys) - i64::from(len_q),
-            _ => 0,
-        };
-        let diagonal = i64::from(row) + shift;
+        let diagonal = self.diagonal(row, len_q, keys);
         let clamp = |key: i64| key.clamp(0, keys.into()) as u32;
         let start = self.keys_before().map_or(0, |before| clamp(diagonal - i64::from(before)));
         let end = self.keys_after().map_or(keys, |after| clamp(diagonal + i64::from(after) + 1));
@@ -57,13 +73,43 @@ impl Rules {
     }
 }
 
+/// In a file, an open side of a window is `"all"`.
+pub mod window_sides {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::MAX_COUNT;
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(rename_all = "lowercase", expecting = "a number of keys, or \"all\"")]
+    enum Side {
+        All,
+        #[serde(untagged)]
+        Keys(usize),
+    }
+
+    pub fn serialize<S: Serializer>(window: &Option<[usize; 2]>, serializer: S) -> Result<S::Ok, S::Error> {
+        let side = |keys| if keys < MAX_COUNT { Side::Keys(keys) } else { Side::All };
+        window.map(|sides| sides.map(side)).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<[usize; 2]>, D::Error> {
+        let keys = |side| if let Side::Keys(keys) = side { keys } else { usize::MAX };
+        Ok(Option::<[Side; 2]>::deserialize(deserializer)?.map(|sides| sides.map(keys)))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::problem::{DType, Problem, ProblemBuilder};
+
+    fn rules(change: impl FnOnce(ProblemBuilder) -> ProblemBuilder) -> Rules {
+        change(Problem::builder(DType::Bf16, [1; 4])).build().unwrap().rules
+    }
 
     #[test]
     fn corners_differ_when_the_lengths_do() {
-        let from = |corner| Rules { causal: Some(corner), ..Rules::default() };
+        let from = |corner| rules(|it| it.causal(corner));
         assert_eq!(from(Causal::TopLeft).visible(0, 2, 5), 0..1);
         assert_eq!(from(Causal::BottomRight).visible(0, 2, 5), 0..4);
         assert!(from(Causal::BottomRight).visible(2, 5, 2).is_empty());
@@ -71,8 +117,20 @@ mod tests {
 
     #[test]
     fn causality_cuts_a_window_at_the_diagonal() {
-        let window = Rules { window: Some((2, 1)), ..Rules::default() };
-        assert_eq!(window.visible(4, 9, 9), 2..6);
-        assert_eq!(Rules { causal: Some(Causal::TopLeft), ..window }.visible(4, 9, 9), 2..5);
+        assert_eq!(rules(|it| it.window(2, 1)).visible(4, 9, 9), 2..6);
+        assert_eq!(rules(|it| it.window(2, 1).causal(Causal::TopLeft)).visible(4, 9, 9), 2..5);
+    }
+
+    #[test]
+    fn a_window_may_be_open_on_one_side_or_start_at_the_bottom_right() {
+        let (open_after, open_before) =
+            (rules(|it| it.window(2, usize::MAX)), rules(|it| it.window(usize::MAX, 1)));
+        assert_eq!((open_after.visible(4, 9, 9), open_after.keys_after()), (2..9, None));
+        assert_eq!((open_before.visible(4, 9, 9), open_before.keys_before()), (0..6, None));
+        assert_eq!(rules(|it| it.window(2, 1).diagonal(Causal::BottomRight)).visible(0, 3, 9), 4..8);
+        assert_eq!(
+            rules(|it| it.window(usize::MAX, usize::MAX).diagonal(Causal::BottomRight)),
+            Rules::default()
+        );
     }
 }

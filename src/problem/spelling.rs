@@ -105,6 +105,15 @@ mod tests {
     }
 
     #[test]
+    fn an_open_side_is_spelled_as_all() {
+        let open = Problem::builder(DType::F16, [1; 4]).window(usize::MAX, 3).diagonal(Causal::BottomRight);
+        let text =
+            r#"{ dtype = "fp16", shape = [1, 1, 1, 1], diagonal = "bottom-right", window = ["all", 3] }"#;
+        assert_eq!(open.build().unwrap().to_string(), text);
+        assert_eq!(text.parse::<Problem>().unwrap(), open.build().unwrap());
+    }
+
+    #[test]
     fn mistakes_are_named() {
         for (rest, words) in [
             ("casual = 'top-left'", "did you mean `causal`"),

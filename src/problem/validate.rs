@@ -1,6 +1,6 @@
 //! From a [`Call`] to a [`Problem`]: the checks, and one spelling for calls that mean the same.
 
-use super::{Axis, Call, DType, Layout, Operand, Options, Problem, Rules, Use};
+use super::{Axis, Call, Causal, DType, Layout, Operand, Options, Problem, Rules, Use};
 use crate::error::{Result, ensure};
 
 /// Kernels index rows, keys and tiles with 32-bit integers, and add a few of them.
@@ -18,6 +18,7 @@ impl Call {
         self.options.check_sizes()?;
         self.options.check_dtypes()?;
         self.options.check_numbers()?;
+        self.options.check_rules()?;
         let options = self.options.normalised();
         options.check_gradients()?;
         let placed = self.strides.keys().chain(self.alignment.keys());
@@ -90,6 +91,10 @@ impl Options {
     /// Without what equals its default or has no effect.
     fn normalised(&self) -> Self {
         let [_, heads, len_q, head_dim] = self.shape;
+        let window = self.window.map(|sides| sides.map(|keys| keys.min(MAX_COUNT)));
+        let window = window
+            .filter(|&[before, after]| before < MAX_COUNT || after < MAX_COUNT && self.causal.is_none());
+        let has_diagonal = self.causal.is_none() && window.is_some();
         let unless = |size: Option<usize>, default| size.filter(|&size| size != default);
         Self {
             heads_k: unless(self.heads_k, heads),
@@ -99,7 +104,8 @@ impl Options {
             k_scale: None,
             v_scale: self.kv_dtype.and(self.v_scale).filter(|&scale| scale != 1.0),
             scale: (self.scale() != usual_scale(head_dim)).then(|| self.scale().into()),
-            window: self.window.map(|sides| sides.map(|keys| keys.min(MAX_COUNT))),
+            diagonal: self.diagonal.filter(|&corner| has_diagonal && corner != Causal::TopLeft),
+            window,
             mask_prepared: self.mask_prepared && self.mask.is_some(),
             deterministic: self.deterministic && self.backward,
             mask_grad: self.mask_grad.filter(|_| self.backward),
@@ -171,6 +177,17 @@ impl Options {
         Ok(())
     }
 
+    fn check_rules(&self) -> Result<()> {
+        if let Some((causal, diagonal)) = self.causal.zip(self.diagonal) {
+            ensure!(
+                causal == diagonal,
+                Invalid,
+                "causal is {causal:?} and diagonal is {diagonal:?}; give one corner"
+            );
+        }
+        Ok(())
+    }
+
     fn check_gradients(&self) -> Result<()> {
         if let Some(kv_dtype) = self.kv_dtype {
             ensure!(
@@ -219,6 +236,7 @@ mod tests {
             (plain().allow_lowp_kv(DType::F16, 1.0, 1.0), Invalid, "K and V are fp16"),
             (plain().strides(Operand::Out, [0, 6400, 64, 1]), Invalid, "overlaps itself"),
             (plain().strides(Operand::K, [usize::MAX, 0, 64, 1]), Unsupported, "K of shape"),
+            (plain().causal(Causal::TopLeft).diagonal(Causal::BottomRight), Invalid, "give one corner"),
             (plain().dropout(1.5), Invalid, "rate is 1.5"),
             (plain().dropout(f32::NAN), Invalid, "rate is NaN"),
             (plain().backward().strides(Operand::KGrad, [0, 6400, 64, 1]), Invalid, "KGrad of shape"),

@@ -4,15 +4,18 @@ use std::{fmt, str::FromStr};
 
 use crate::{
     error::{Error, Result, ensure, error, suggestion},
-    problem::{DType, Layout, Options},
+    problem::{Causal, DType, Layout, OPEN, Options, Rules},
 };
 
 /// Rules and a generated tensor, spelled as `none` or as parts joined by `+`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Mask {
     pub tensor: Option<MaskTensor>,
-    /// `window:BEFORE:AFTER`. `window:W` is the diagonal and the `W - 1` keys before it.
+    /// `window:BEFORE:AFTER`. `window:W` is the diagonal and the `W - 1` keys before it. Either
+    /// side may be `all`.
     pub window: Option<(u32, u32)>,
+    /// `bottom-right`: where the diagonal starts without causality.
+    pub bottom_right: bool,
     /// `key-lengths`
     pub key_lengths: bool,
 }
@@ -71,10 +74,11 @@ impl MaskTensor {
 }
 
 impl Mask {
-    const FORMS: [&str; 11] = [
+    const FORMS: &[&str] = &[
         "none",
         "window:W",
         "window:BEFORE:AFTER",
+        "bottom-right",
         "key-lengths",
         "all-true",
         "window-tensor:W",
@@ -89,8 +93,14 @@ impl Mask {
         *self == Self::default()
     }
 
+    pub(super) fn of(rules: &Rules, tensor: Option<MaskTensor>) -> Self {
+        let Rules { window, key_lengths, .. } = *rules;
+        Self { tensor, window, bottom_right: rules.bottom_right && rules.causal.is_none(), key_lengths }
+    }
+
     pub(super) fn set_rules(&self, options: &mut Options) {
         options.window = self.window.map(|(before, after)| [before as usize, after as usize]);
+        options.diagonal = self.bottom_right.then_some(Causal::BottomRight);
         options.key_lengths = self.key_lengths;
     }
 
@@ -111,10 +121,12 @@ impl Mask {
         let tensor = |pattern| Some(MaskTensor { pattern, fill });
         let repeated = match (body, fill) {
             (["none"], Fill::Boolean) => false,
+            (["bottom-right"], Fill::Boolean) => std::mem::replace(&mut self.bottom_right, true),
             (["key-lengths"], Fill::Boolean) => std::mem::replace(&mut self.key_lengths, true),
             (["window", width], Fill::Boolean) => self.window.replace((number(width, 1)? - 1, 0)).is_some(),
             (["window", before, after], Fill::Boolean) => {
-                self.window.replace((number(before, 0)?, number(after, 0)?)).is_some()
+                let side = |word: &str| if word == "all" { Ok(OPEN) } else { number(word, 0) };
+                self.window.replace((side(before)?, side(after)?)).is_some()
             }
             _ => {
                 let new = match body {
@@ -129,7 +141,7 @@ impl Mask {
                         return Err(error!(
                             Invalid,
                             "unknown mask `{part}`; {}",
-                            suggestion(part, &Self::FORMS)
+                            suggestion(part, Self::FORMS)
                         ));
                     }
                 };
@@ -157,13 +169,18 @@ impl FromStr for Mask {
 
 impl fmt::Display for Mask {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let window = self.window.map(|(before, after)| match before.checked_add(1) {
-            Some(width) if after == 0 => format!("window:{width}"),
-            _ => format!("window:{before}:{after}"),
+        let side = |keys: u32| if keys == OPEN { "all".to_owned() } else { keys.to_string() };
+        let window = self.window.map(|(before, after)| match after {
+            0 if before < OPEN => format!("window:{}", before + 1),
+            _ => format!("window:{}:{}", side(before), side(after)),
         });
-        let key_lengths = self.key_lengths.then(|| "key-lengths".to_owned());
-        let parts: Vec<_> =
-            window.into_iter().chain(key_lengths).chain(self.tensor.map(|it| it.to_string())).collect();
+        let parts = [
+            window,
+            self.bottom_right.then(|| "bottom-right".to_owned()),
+            self.key_lengths.then(|| "key-lengths".to_owned()),
+            self.tensor.map(|it| it.to_string()),
+        ];
+        let parts: Vec<_> = parts.into_iter().flatten().collect();
         formatter.pad(&if parts.is_empty() { "none".to_owned() } else { parts.join("+") })
     }
 }
@@ -193,9 +210,16 @@ mod tests {
 
     #[test]
     fn masks_read_back_from_their_text() {
-        for text in
-            ["none", "window:8", "window:3:2+key-lengths", "documents:4:min", "padding:additive", "bias"]
-        {
+        for text in [
+            "none",
+            "window:8",
+            "window:3:2+key-lengths",
+            "window:all:4+bottom-right",
+            "window:4:all",
+            "documents:4:min",
+            "padding:additive",
+            "bias",
+        ] {
             assert_eq!(text.parse::<Mask>().unwrap().to_string(), text);
         }
         assert_eq!("window:8".parse::<Mask>().unwrap().window, Some((7, 0)));

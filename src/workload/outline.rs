@@ -89,7 +89,7 @@ impl Outline {
             dropout: problem.dropout() > 0.0,
             kv_dtype: k.dtype,
             head_dim_v: problem.head_dim_v(),
-            mask: Mask { tensor, window: rules.window, key_lengths: rules.key_lengths },
+            mask: Mask::of(rules, tensor),
             causal: rules.causal,
             len_k: problem.len_k(),
             heads_kv: k.sizes[1].max(v.sizes[1]),

@@ -101,8 +101,11 @@ def check_dropout(dropout_p: float) -> None:
         raise InvalidInputError(f"dropout_p is {dropout_p}; give a probability from 0 to 1")
 
 
-def corner_of_bias(mask: Any, is_causal: bool, has_key_lengths: bool = False) -> str | None:
-    """The causal corner that `causal_upper_left` or `causal_lower_right` stands for, if `mask` is one."""
+def corner_of_bias(mask: Any, is_causal: bool, keeps_corner: bool = False) -> str | None:
+    """The causal corner that `causal_upper_left` or `causal_lower_right` stands for, if `mask` is one.
+
+    On a square both are the top left, unless key lengths or a window make the caller keep the corner.
+    """
     # Importing that module takes seconds, and no such mask exists until someone has.
     if type(mask) in _checks.SERVED_TYPES or "torch.nn.attention.bias" not in sys.modules:
         return None
@@ -112,5 +115,5 @@ def corner_of_bias(mask: Any, is_causal: bool, has_key_lengths: bool = False) ->
         return None
     if is_causal:
         raise InvalidInputError("attn_mask is a CausalBias and is_causal is set too; give only one of them")
-    is_square = mask.seq_len_q == mask.seq_len_kv and not has_key_lengths
+    is_square = mask.seq_len_q == mask.seq_len_kv and not keeps_corner
     return "top_left" if is_square or mask.variant == bias.CausalVariant.UPPER_LEFT else "bottom_right"

@@ -18,6 +18,7 @@ from sdpa_tune.torch._stats import CONTEXT_PARALLEL, hand_over, is_handing_over
 
 Corner = Literal["top_left", "bottom_right"]
 WeightsKind = Literal["per_head", "averaged"]
+# A side that reaches this far is open.
 MAX_WINDOW = 1 << 31
 
 
@@ -66,7 +67,7 @@ class _Keywords(TypedDict, total=False):
     scale: float | None
     enable_gqa: bool
     causal_corner: Corner
-    window: tuple[int, int] | None
+    window: tuple[int | None, int | None] | None
     key_lengths: Tensor | None
     softcap: float | None
     allow_lowp_kv: bool
@@ -112,7 +113,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     causal_corner: Corner = "top_left",
-    window: tuple[int, int] | None = None,
+    window: tuple[int | None, int | None] | None = None,
     key_lengths: Tensor | None = None,
     softcap: float | None = None,
     allow_lowp_kv: bool = False,
@@ -124,10 +125,10 @@ def attention(
     """`scaled_dot_product_attention`, with all else that the kernels can do. It never goes to PyTorch.
 
     Args:
-        causal_corner: where the diagonal of `is_causal` starts. From `"bottom_right"`, the last query sees
-            every key, as when queries continue a cache.
-        window: how many keys before and after its diagonal a query sees, besides the one on it. With
-            `is_causal`, it sees none after.
+        causal_corner: where the diagonal of `is_causal` and `window` starts. From `"bottom_right"`, the last
+            query is aligned with the last key, as when queries continue a cache.
+        window: how many keys before and after its diagonal a query sees, besides the one on it. `None`
+            leaves a side open. With `is_causal`, it sees none after.
         key_lengths: how many keys each batch entry has: int32 or int64 on the query's device, with the
             dimensions before the heads. Keys and values past that may hold anything.
         softcap: replaces each scaled score `s` by `softcap * tanh(s / softcap)`, before the mask.
@@ -152,11 +153,14 @@ def attention(
         )
     if causal_corner not in ("top_left", "bottom_right"):
         raise InvalidInputError(f"causal_corner is {causal_corner!r}; give 'top_left' or 'bottom_right'")
-    if causal_corner != "top_left" and not is_causal:
-        raise InvalidInputError(f"causal_corner is {causal_corner!r}, which needs is_causal=True")
+    diagonal = None if is_causal or causal_corner == "top_left" else causal_corner
+    if diagonal and window is None:
+        raise InvalidInputError(f"causal_corner is {causal_corner!r}, which needs is_causal=True or a window")
     if return_weights not in (None, "per_head", "averaged"):
         raise InvalidInputError(f"return_weights is {return_weights!r}; give 'per_head', 'averaged' or None")
-    mask, summary, causal = _read_mask(attn_mask, is_causal, causal_corner, key_lengths is not None)
+    mask, summary, causal = _read_mask(
+        attn_mask, is_causal, causal_corner, bool(diagonal) or key_lengths is not None
+    )
     # By their names in the table of tensors.
     others = {"key_lengths": key_lengths}
     reason = _checks.obstacle(query, key, value, mask)
@@ -176,6 +180,7 @@ def attention(
         allow_lowp_kv=bool(allow_lowp_kv),
         k_scale=float(k_scale),
         v_scale=float(v_scale),
+        diagonal=diagonal,
         window=None if window is None else _read_window(window),
         softcap=None if softcap is None else float(softcap),
         lse=bool(return_lse),
@@ -187,7 +192,7 @@ def attention(
 
 
 def _read_mask(
-    mask: Any, is_causal: bool, corner: str, has_key_lengths: bool = False
+    mask: Any, is_causal: bool, corner: str, keeps_corner: bool = False
 ) -> tuple[Tensor | None, Tensor | None, str | None]:
     """The mask tensor, its summary and the causal corner."""
     causal = corner if is_causal else None
@@ -196,17 +201,19 @@ def _read_mask(
     summary = None
     if type(mask) is PreparedMask:
         mask, summary = mask._open()
-    implied = corner_of_bias(mask, is_causal, has_key_lengths)
+    implied = corner_of_bias(mask, is_causal, keeps_corner)
     return (mask, summary, causal) if implied is None else (None, None, implied)
 
 
 def _read_window(window: Any) -> tuple[int, int]:
     is_pair = isinstance(window, (tuple, list)) and len(window) == 2
-    if not is_pair or not all(isinstance(keys, (int, torch.SymInt)) and keys >= 0 for keys in window):
+    sides: list[Any] = [MAX_WINDOW if keys is None else keys for keys in window] if is_pair else [None]
+    if not all(isinstance(keys, (int, torch.SymInt)) and keys >= 0 for keys in sides):
         raise InvalidInputError(
-            f"window is {window!r}; give two integers from 0 up, (keys before, keys after)"
+            f"window is {window!r}; give (keys before, keys after), each an integer from 0 up or None"
         )
-    return min(window[0], MAX_WINDOW), min(window[1], MAX_WINDOW)
+    before, after = [min(keys, MAX_WINDOW) for keys in sides]
+    return before, after
 
 
 def _by_pytorch(

@@ -28,6 +28,7 @@ class Options(NamedTuple):
     allow_lowp_kv: bool = False
     k_scale: float = 1.0
     v_scale: float = 1.0
+    diagonal: str | None = None
     window: tuple[int, int] | None = None
     softcap: float | None = None
     # Each asks for the result of its name. A call returns them in this order.

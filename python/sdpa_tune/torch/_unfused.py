@@ -96,6 +96,10 @@ class _Attention:
         self.q, self.k, self.v = self.to_heads(query, key, inputs.v)
         self.scale = max(query.shape[-1], 1) ** -0.5 if options.scale is None else options.scale
 
+        diagonal = torch.arange(len_q, device=query.device)[:, None]
+        if (options.causal or options.diagonal) == "bottom_right":
+            diagonal = diagonal + ((len_k if self._lengths is None else self._lengths) - len_q)
+
         scores = self.q @ self.k.mT * self.scale
         # The softcap's first and second derivatives.
         self.slope: Tensor | float = 1.0
@@ -108,7 +112,7 @@ class _Attention:
             mask = _summary.boolean_mask(inputs.mask_summary, len_q, len_k)
         if mask is not None:
             scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        for seen in self._rules(len_q, len_k):
+        for seen in self._rules(diagonal):
             scores = scores.where(seen, -torch.inf)
 
         self.is_empty = scores.isneginf().all(-1, keepdim=True)
@@ -172,16 +176,11 @@ class _Attention:
     def _is_grouped(self, tensor: Tensor) -> bool:
         return tensor.dim() > 2 and tensor.shape[-3] not in (1, self._leading[-1])
 
-    def _rules(self, len_q: int, len_k: int) -> Iterator[Tensor]:
+    def _rules(self, diagonal: Tensor) -> Iterator[Tensor]:
         """Which keys each rule leaves to each query."""
         options, keys, lengths = self._options, self._keys, self._lengths
         if lengths is not None:
             yield keys < lengths
-        if options.causal is None and options.window is None:
-            return
-        diagonal = torch.arange(len_q, device=keys.device)[:, None]
-        if options.causal == "bottom_right":
-            diagonal = diagonal + ((len_k if lengths is None else lengths) - len_q)
         if options.causal is not None:
             yield keys <= diagonal
         if options.window is not None:

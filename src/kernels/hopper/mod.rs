@@ -122,7 +122,7 @@ impl Knobs {
 
 /// Whether tiles may differ in length.
 fn is_uneven(problem: &Problem) -> bool {
-    problem.rules.keys_after().is_some() || problem.rules.key_lengths || problem.mask.is_some()
+    problem.rules.differ_by_query() || problem.rules.key_lengths || problem.mask.is_some()
 }
 
 fn can_share_bias(problem: &Problem) -> bool {

@@ -35,8 +35,12 @@ const AXES: &[&[Value]] = &[
     &[
         both("top_left", |it| it.change(|it| it.causal(TopLeft))),
         both("bottom_right", |it| it.change(|it| it.causal(BottomRight))),
+        both("diagonal", |it| it.change(|it| it.diagonal(BottomRight))),
     ],
-    &[both("window", |it| it.change(|it| it.window(70, 9)))],
+    &[
+        both("window", |it| it.change(|it| it.window(70, 9))),
+        both("open_after", |it| it.change(|it| it.window(70, usize::MAX))),
+    ],
     &[both("key_lengths", |it| it.with_key_lengths(&[200, 37]))],
     &[
         both("bool", |it| it.change(|it| it.mask(Bool))),
