@@ -45,6 +45,7 @@ CASES: dict[str, Callable[[], tuple[Any, dict[str, Any]]]] = {
     "matrices": lambda: (leaves((9, 16), (14, 16), (14, 16)), {"return_weights": "per_head"}),
     "window": lambda: (small(), {"window": (3, 1)}),
     "open window": lambda: (small(), {"window": (3, None), "causal_corner": "bottom_right"}),
+    "chunks": lambda: (small(), {"chunk": 4, "causal_corner": "bottom_right"}),
     "cache": lambda: (
         small(),
         {

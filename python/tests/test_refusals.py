@@ -94,6 +94,7 @@ def test_devices() -> None:
     [
         ({"causal_corner": "lower", "is_causal": True}, "causal_corner is 'lower'"),
         ({"causal_corner": "bottom_right"}, "needs is_causal"),
+        ({"chunk": 0}, "chunk is 0"),
         ({"window": 4}, "window is 4"),
         ({"window": (4, -1)}, r"window is \(4, -1\)"),
         ({"softcap": 0}, "softcap is 0"),

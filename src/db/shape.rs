@@ -51,6 +51,7 @@ pub struct Shape {
     corner: [bool; 2],
     /// Whether a causal mask hides most keys from few queries, as one from the top left does.
     cut_short: bool,
+    chunked: bool,
     key_lengths: bool,
     softcap: bool,
     /// Whether its rows' alignment or a gradient of the weights rules out the fastest kernels.
@@ -96,6 +97,7 @@ impl Shape {
             corner: [rules.causal.is_some(), rules.bottom_right],
             cut_short: rules.causal.is_some()
                 && rules.visible(len_q.saturating_sub(1), len_q, len_k).end < len_k / 2,
+            chunked: rules.chunk.is_some(),
             key_lengths: rules.key_lengths,
             softcap: problem.softcap().is_some(),
             is_hampered: [Operand::Q, Operand::K, Operand::V, Operand::Out, Operand::OutGrad]
@@ -143,6 +145,7 @@ impl Shape {
         let weights = [
             (self.dtypes != other.dtypes, 0.1),
             (self.corner != other.corner, 0.1),
+            (self.chunked != other.chunked, 0.5),
             (self.key_lengths != other.key_lengths, 0.25),
             (self.softcap != other.softcap, 0.75),
             (self.cut_short != other.cut_short, 2.0),

@@ -135,6 +135,7 @@ impl Arguments {
             ("BOUNDED_BEFORE", rules.keys_before().is_some().into()),
             ("BOUNDED_AFTER", rules.keys_after().is_some().into()),
             ("BOTTOM_RIGHT", rules.bottom_right.into()),
+            ("CHUNKED", rules.chunk.is_some().into()),
             ("KEY_LENGTHS", rules.key_lengths.into()),
         ]);
         self.params.extend([
@@ -144,6 +145,7 @@ impl Arguments {
             ("keys_before", Value::count(rules.keys_before().unwrap_or(0))),
             ("keys_after", Value::count(rules.keys_after().unwrap_or(0))),
         ]);
+        self.params.extend(rules.chunk.map(|keys| ("chunk", Value::Divisor(keys))));
     }
 
     /// For `finish.cuh` and for storing the output.

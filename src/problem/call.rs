@@ -60,6 +60,7 @@ options! {
     diagonal: Option<Causal>,
     #[serde(with = "super::rule::window_sides")]
     window: Option<[usize; 2]>,
+    chunk: Option<usize>,
     key_lengths: bool,
     mask: Option<DType>,
     mask_prepared: bool,
@@ -130,7 +131,7 @@ impl ProblemBuilder {
         self.with(|it| it.causal = Some(corner))
     }
 
-    /// Where the diagonal of a [`window`](Self::window) starts, in a call that is not [`causal`](Self::causal).
+    /// Where the diagonal of a [`window`](Self::window) or a [`chunk`](Self::chunk) starts, in a call that is not [`causal`](Self::causal).
     /// The default is the top left.
     pub fn diagonal(self, corner: Causal) -> Self {
         self.with(|it| it.diagonal = Some(corner))
@@ -141,6 +142,12 @@ impl ProblemBuilder {
     /// later key is seen.
     pub fn window(self, before: usize, after: usize) -> Self {
         self.with(|it| it.window = Some([before, after]))
+    }
+
+    /// The keys are cut into chunks of this many, from the first on. Each query sees only the chunk that its
+    /// [diagonal](Self::diagonal) is in.
+    pub fn chunk(self, keys: usize) -> Self {
+        self.with(|it| it.chunk = Some(keys))
     }
 
     /// Each batch entry has its own number of keys, read at run time from an `i32` array on the

@@ -29,6 +29,8 @@ pub struct Rules {
     pub bottom_right: bool,
     /// How many keys before and after its diagonal a query sees.
     pub window: Option<(u32, u32)>,
+    /// A query sees only the chunk of this many keys that its diagonal is in.
+    pub chunk: Option<u32>,
     /// Whether each batch entry has its own number of keys, read from the device.
     pub key_lengths: bool,
 }
@@ -40,17 +42,23 @@ impl Rules {
             causal: options.causal,
             bottom_right: options.causal.or(options.diagonal) == Some(Causal::BottomRight),
             window: options.window.map(|[before, after]| (bounded(before), bounded(after))),
+            chunk: options.chunk.map(bounded),
             key_lengths: options.key_lengths,
         }
     }
 
+    /// The most that any query sees before its diagonal.
     pub fn keys_before(&self) -> Option<u32> {
-        self.window.map(|(before, _)| before).filter(|&keys| keys < OPEN)
+        self.reach(self.window.map(|(before, _)| before))
     }
 
     pub fn keys_after(&self) -> Option<u32> {
-        let of_window = self.window.map(|(_, after)| after).filter(|&keys| keys < OPEN);
-        if self.causal.is_some() { Some(0) } else { of_window }
+        if self.causal.is_some() { Some(0) } else { self.reach(self.window.map(|(_, after)| after)) }
+    }
+
+    fn reach(&self, of_window: Option<u32>) -> Option<u32> {
+        let of_chunk = self.chunk.map(|keys| keys.saturating_sub(1));
+        of_window.into_iter().chain(of_chunk).min().filter(|&keys| keys < OPEN)
     }
 
     /// Whether some queries of a sequence see other keys than the rest.
@@ -69,7 +77,9 @@ impl Rules {
         let clamp = |key: i64| key.clamp(0, keys.into()) as u32;
         let start = self.keys_before().map_or(0, |before| clamp(diagonal - i64::from(before)));
         let end = self.keys_after().map_or(keys, |after| clamp(diagonal + i64::from(after) + 1));
-        start..end
+        let Some(chunk) = self.chunk.map(i64::from) else { return start..end };
+        let first = diagonal - diagonal.rem_euclid(chunk);
+        start.max(clamp(first))..end.min(clamp(first + chunk))
     }
 }
 
@@ -119,6 +129,15 @@ mod tests {
     fn causality_cuts_a_window_at_the_diagonal() {
         assert_eq!(rules(|it| it.window(2, 1)).visible(4, 9, 9), 2..6);
         assert_eq!(rules(|it| it.window(2, 1).causal(Causal::TopLeft)).visible(4, 9, 9), 2..5);
+    }
+
+    #[test]
+    fn a_query_sees_the_chunk_of_its_diagonal() {
+        let chunked = rules(|it| it.chunk(4));
+        assert_eq!([3, 4, 8].map(|row| chunked.visible(row, 10, 10)), [0..4, 4..8, 8..10]);
+        assert_eq!(rules(|it| it.chunk(4).causal(Causal::BottomRight)).visible(0, 2, 8), 4..7);
+        assert_eq!(rules(|it| it.chunk(4).window(1, 1)).visible(7, 10, 10), 6..8);
+        assert!(rules(|it| it.chunk(4).diagonal(Causal::BottomRight)).visible(2, 5, 2).is_empty());
     }
 
     #[test]

@@ -94,7 +94,7 @@ impl Options {
         let window = self.window.map(|sides| sides.map(|keys| keys.min(MAX_COUNT)));
         let window = window
             .filter(|&[before, after]| before < MAX_COUNT || after < MAX_COUNT && self.causal.is_none());
-        let has_diagonal = self.causal.is_none() && window.is_some();
+        let has_diagonal = self.causal.is_none() && (window.is_some() || self.chunk.is_some());
         let unless = |size: Option<usize>, default| size.filter(|&size| size != default);
         Self {
             heads_k: unless(self.heads_k, heads),
@@ -106,6 +106,7 @@ impl Options {
             scale: (self.scale() != usual_scale(head_dim)).then(|| self.scale().into()),
             diagonal: self.diagonal.filter(|&corner| has_diagonal && corner != Causal::TopLeft),
             window,
+            chunk: self.chunk.map(|keys| keys.min(MAX_COUNT)),
             mask_prepared: self.mask_prepared && self.mask.is_some(),
             deterministic: self.deterministic && self.backward,
             mask_grad: self.mask_grad.filter(|_| self.backward),
@@ -178,6 +179,7 @@ impl Options {
     }
 
     fn check_rules(&self) -> Result<()> {
+        ensure!(self.chunk != Some(0), Invalid, "chunk is 0; give 1 or more keys");
         if let Some((causal, diagonal)) = self.causal.zip(self.diagonal) {
             ensure!(
                 causal == diagonal,
@@ -237,6 +239,7 @@ mod tests {
             (plain().strides(Operand::Out, [0, 6400, 64, 1]), Invalid, "overlaps itself"),
             (plain().strides(Operand::K, [usize::MAX, 0, 64, 1]), Unsupported, "K of shape"),
             (plain().causal(Causal::TopLeft).diagonal(Causal::BottomRight), Invalid, "give one corner"),
+            (plain().chunk(0), Invalid, "chunk is 0"),
             (plain().dropout(1.5), Invalid, "rate is 1.5"),
             (plain().dropout(f32::NAN), Invalid, "rate is NaN"),
             (plain().backward().strides(Operand::KGrad, [0, 6400, 64, 1]), Invalid, "KGrad of shape"),

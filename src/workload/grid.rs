@@ -77,7 +77,7 @@ macro_rules! declare_grid {
 
             /// Rules and a generated tensor, joined by +
             ///
-            /// Rules: window:W, window:BEFORE:AFTER (a side may be `all`), bottom-right, key-lengths.
+            /// Rules: window:W, window:BEFORE:AFTER (a side may be `all`), chunk:N, bottom-right, key-lengths.
             /// Tensors: all-true, window-tensor:W,
             /// causal-tensor, padding, documents:N, random, bias; boolean unless followed by :additive or :min.
             /// For probe, a part may also be a safetensors file: FILE.safetensors or FILE.safetensors:TENSOR.

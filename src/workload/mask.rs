@@ -14,6 +14,8 @@ pub struct Mask {
     /// `window:BEFORE:AFTER`. `window:W` is the diagonal and the `W - 1` keys before it. Either
     /// side may be `all`.
     pub window: Option<(u32, u32)>,
+    /// `chunk:N`
+    pub chunk: Option<u32>,
     /// `bottom-right`: where the diagonal starts without causality.
     pub bottom_right: bool,
     /// `key-lengths`
@@ -78,6 +80,7 @@ impl Mask {
         "none",
         "window:W",
         "window:BEFORE:AFTER",
+        "chunk:N",
         "bottom-right",
         "key-lengths",
         "all-true",
@@ -94,12 +97,19 @@ impl Mask {
     }
 
     pub(super) fn of(rules: &Rules, tensor: Option<MaskTensor>) -> Self {
-        let Rules { window, key_lengths, .. } = *rules;
-        Self { tensor, window, bottom_right: rules.bottom_right && rules.causal.is_none(), key_lengths }
+        let Rules { window, chunk, key_lengths, .. } = *rules;
+        Self {
+            tensor,
+            window,
+            chunk,
+            bottom_right: rules.bottom_right && rules.causal.is_none(),
+            key_lengths,
+        }
     }
 
     pub(super) fn set_rules(&self, options: &mut Options) {
         options.window = self.window.map(|(before, after)| [before as usize, after as usize]);
+        options.chunk = self.chunk.map(|keys| keys as usize);
         options.diagonal = self.bottom_right.then_some(Causal::BottomRight);
         options.key_lengths = self.key_lengths;
     }
@@ -121,6 +131,7 @@ impl Mask {
         let tensor = |pattern| Some(MaskTensor { pattern, fill });
         let repeated = match (body, fill) {
             (["none"], Fill::Boolean) => false,
+            (["chunk", keys], Fill::Boolean) => self.chunk.replace(number(keys, 1)?).is_some(),
             (["bottom-right"], Fill::Boolean) => std::mem::replace(&mut self.bottom_right, true),
             (["key-lengths"], Fill::Boolean) => std::mem::replace(&mut self.key_lengths, true),
             (["window", width], Fill::Boolean) => self.window.replace((number(width, 1)? - 1, 0)).is_some(),
@@ -176,6 +187,7 @@ impl fmt::Display for Mask {
         });
         let parts = [
             window,
+            self.chunk.map(|keys| format!("chunk:{keys}")),
             self.bottom_right.then(|| "bottom-right".to_owned()),
             self.key_lengths.then(|| "key-lengths".to_owned()),
             self.tensor.map(|it| it.to_string()),
@@ -216,6 +228,7 @@ mod tests {
             "window:3:2+key-lengths",
             "window:all:4+bottom-right",
             "window:4:all",
+            "chunk:64+padding",
             "documents:4:min",
             "padding:additive",
             "bias",

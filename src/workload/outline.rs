@@ -148,7 +148,7 @@ impl Outline {
         })
     }
 
-    /// The operations of both products on the scores that causality and a window rule leave. What
+    /// The operations of both products on the scores that causality, a window and chunks leave. What
     /// hides keys by its contents (a tensor, key lengths) does not lower the count. Backward counts as
     /// 2.5 forwards.
     pub fn flops(&self) -> f64 {

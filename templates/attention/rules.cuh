@@ -71,17 +71,30 @@ struct BlockRange {
 
 // ---- The rules. Each query sees one interval of keys, whose bounds never fall as the query rises.
 
+// Cuts `seen` to the chunk that `key` is in. `shift` leads from keys to what `seen` counts.
+DEV Interval within_chunk(const Params& p, Interval seen, int key, int shift = 0) {
+  // {% if CHUNKED %}
+  if (key < 0) return {};
+  const int first = key - key % p.chunk + shift;
+  return {max(seen.start, first), clamp(first + int(p.chunk.value), 0, seen.end)};
+  // {% else %}
+  return seen;
+  // {% endif %}
+}
+
 DEV Interval visible_keys(const Params& p, const Sequence& sequence, int query) {
   const int keys = sequence.keys, diagonal = BOTTOM_RIGHT ? query + keys - sequence.queries(p) : query;
-  return {BOUNDED_BEFORE ? max(0, diagonal - p.keys_before) : 0,
-          BOUNDED_AFTER ? clamp(diagonal + p.keys_after + 1, 0, keys) : keys};
+  const Interval window = {BOUNDED_BEFORE ? max(0, diagonal - p.keys_before) : 0,
+                           BOUNDED_AFTER ? clamp(diagonal + p.keys_after + 1, 0, keys) : keys};
+  return within_chunk(p, window, diagonal);
 }
 
 // The same rules, seen from a key.
 DEV Interval visible_queries(const Params& p, const Sequence& sequence, int key) {
   const int queries = sequence.queries(p), diagonal = BOTTOM_RIGHT ? key - sequence.keys + queries : key;
-  return {BOUNDED_AFTER ? max(0, diagonal - p.keys_after) : 0,
-          BOUNDED_BEFORE ? clamp(diagonal + p.keys_before + 1, 0, queries) : queries};
+  const Interval window = {BOUNDED_AFTER ? max(0, diagonal - p.keys_after) : 0,
+                           BOUNDED_BEFORE ? clamp(diagonal + p.keys_before + 1, 0, queries) : queries};
+  return within_chunk(p, window, key, diagonal - key);
 }
 
 // The keys that some query from `first` to `last` sees. The others are never loaded.

@@ -68,6 +68,7 @@ class _Keywords(TypedDict, total=False):
     enable_gqa: bool
     causal_corner: Corner
     window: tuple[int | None, int | None] | None
+    chunk: int | None
     key_lengths: Tensor | None
     softcap: float | None
     allow_lowp_kv: bool
@@ -114,6 +115,7 @@ def attention(
     enable_gqa: bool = False,
     causal_corner: Corner = "top_left",
     window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
     key_lengths: Tensor | None = None,
     softcap: float | None = None,
     allow_lowp_kv: bool = False,
@@ -125,10 +127,11 @@ def attention(
     """`scaled_dot_product_attention`, with all else that the kernels can do. It never goes to PyTorch.
 
     Args:
-        causal_corner: where the diagonal of `is_causal` and `window` starts. From `"bottom_right"`, the last
-            query is aligned with the last key, as when queries continue a cache.
+        causal_corner: where the diagonal of `is_causal`, `window` and `chunk` starts. From `"bottom_right"`,
+            the last query is aligned with the last key, as when queries continue a cache.
         window: how many keys before and after its diagonal a query sees, besides the one on it. `None`
             leaves a side open. With `is_causal`, it sees none after.
+        chunk: cuts the keys into chunks of this many. A query sees only the one that its diagonal is in.
         key_lengths: how many keys each batch entry has: int32 or int64 on the query's device, with the
             dimensions before the heads. Keys and values past that may hold anything.
         softcap: replaces each scaled score `s` by `softcap * tanh(s / softcap)`, before the mask.
@@ -154,8 +157,10 @@ def attention(
     if causal_corner not in ("top_left", "bottom_right"):
         raise InvalidInputError(f"causal_corner is {causal_corner!r}; give 'top_left' or 'bottom_right'")
     diagonal = None if is_causal or causal_corner == "top_left" else causal_corner
-    if diagonal and window is None:
-        raise InvalidInputError(f"causal_corner is {causal_corner!r}, which needs is_causal=True or a window")
+    if diagonal and window is None and chunk is None:
+        raise InvalidInputError(
+            f"causal_corner is {causal_corner!r}, which needs is_causal=True, a window or a chunk"
+        )
     if return_weights not in (None, "per_head", "averaged"):
         raise InvalidInputError(f"return_weights is {return_weights!r}; give 'per_head', 'averaged' or None")
     mask, summary, causal = _read_mask(
@@ -182,6 +187,7 @@ def attention(
         v_scale=float(v_scale),
         diagonal=diagonal,
         window=None if window is None else _read_window(window),
+        chunk=None if chunk is None else _read_chunk(chunk),
         softcap=None if softcap is None else float(softcap),
         lse=bool(return_lse),
         weights=return_weights,
@@ -214,6 +220,13 @@ def _read_window(window: Any) -> tuple[int, int]:
         )
     before, after = [min(keys, MAX_WINDOW) for keys in sides]
     return before, after
+
+
+def _read_chunk(chunk: Any) -> int:
+    if not isinstance(chunk, (int, torch.SymInt)) or chunk < 1:
+        raise InvalidInputError(f"chunk is {chunk!r}; give a number of keys from 1 up")
+    keys: Any = chunk
+    return int(min(keys, MAX_WINDOW))
 
 
 def _by_pytorch(

@@ -30,6 +30,7 @@ class Options(NamedTuple):
     v_scale: float = 1.0
     diagonal: str | None = None
     window: tuple[int, int] | None = None
+    chunk: int | None = None
     softcap: float | None = None
     # Each asks for the result of its name. A call returns them in this order.
     lse: bool = False

@@ -186,6 +186,8 @@ class _Attention:
         if options.window is not None:
             before, after = options.window
             yield (keys >= diagonal - before) & (keys <= diagonal + after)
+        if options.chunk is not None:
+            yield keys // options.chunk == diagonal // options.chunk
 
     def _dropout_gains(self, seed: Tensor, len_q: int, len_k: int) -> Tensor:
         """What a kernel keeps depends on the seed and the place alone. So equal scores show it."""

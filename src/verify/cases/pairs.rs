@@ -41,6 +41,7 @@ const AXES: &[&[Value]] = &[
         both("window", |it| it.change(|it| it.window(70, 9))),
         both("open_after", |it| it.change(|it| it.window(70, usize::MAX))),
     ],
+    &[both("chunks", |it| it.change(|it| it.chunk(100)))],
     &[both("key_lengths", |it| it.with_key_lengths(&[200, 37]))],
     &[
         both("bool", |it| it.change(|it| it.mask(Bool))),
