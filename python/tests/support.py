@@ -58,6 +58,7 @@ def plain_parts(
     chunk: int | None = None,
     key_lengths: Tensor | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     gains: Tensor | float = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, log-sum-exp and weights step by step, with every step rounded to `dtype`."""
@@ -80,9 +81,11 @@ def plain_parts(
         if chunk:
             seen = seen & (keys // chunk == (keys - ahead) // chunk)
         scores = scores.masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(dtype)[..., None, None].expand(*scores.shape[:-1], 1)], -1)
     empty = scores.isneginf().all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)
-    weights = (scores.softmax(-1).masked_fill(empty, 0) * gains).to(dtype)
+    weights = (scores.softmax(-1).masked_fill(empty, 0)[..., : k.shape[-2]] * gains).to(dtype)
     out = weights @ v
     lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
     return out, lse.expand(out.shape[:-1]), weights.expand(*out.shape[:-1], -1)

@@ -1,10 +1,15 @@
 """What `attention` adds to PyTorch's arguments, forward and backward."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from sdpa_tune import InvalidInputError
 from sdpa_tune.torch import attention
-from support import assert_same, check_training, every_regime, inputs, small
+from support import FP32, assert_same, check_training, every_regime, inputs, normal, plain, small
+
+reference = partial(plain, FP32)
 
 
 def trained(regime):
@@ -35,3 +40,63 @@ def test_each_chunk_is_attention_of_its_own():
     tensors = small(len_q=12, len_k=12)
     apart = [attention(*[it[:, :, start : start + 4] for it in tensors]) for start in (0, 4, 8)]
     assert_same(attention(*tensors, chunk=4), torch.cat(apart, 2))
+
+
+def with_sinks(call, **options):
+    return lambda q, k, v, sinks, *mask: call(q, k, v, *mask, sinks=sinks, **options)
+
+
+def results_and_gradients(call, tensors):
+    results = call(*tensors)
+    loss = sum(it.float().sin().sum() for it in results)
+    return results, torch.autograd.grad(loss, [it for it in tensors if it.requires_grad])
+
+
+@every_regime
+def test_sinks(regime):
+    q, k, v = trained(regime)
+    check_training(q, k, v, sinks=3 + normal(q.shape[1]), is_causal=True, return_lse=True)
+
+
+@pytest.mark.parametrize("len_k", [14, 3, 0])
+@pytest.mark.parametrize("dtype", [FP32, torch.float64], ids=str)
+def test_sinks_have_a_gradient_even_where_rows_see_no_key(len_k, dtype):
+    tensors = [*small(len_k=len_k), normal(3, dtype=dtype).requires_grad_()]
+    options = {"is_causal": True, "causal_corner": "bottom_right", "return_lse": True}
+    ours, theirs = (
+        results_and_gradients(with_sinks(it, **options), tensors) for it in (attention, reference)
+    )
+    assert_same(ours, theirs)
+    assert ours[1][3].dtype == dtype
+
+
+def test_sinks_alone_may_need_a_gradient_at_any_rank():
+    q, k, v = (normal(3, 2, 4, 3, length, 16, dtype=FP32).transpose(0, 1) for length in (9, 14, 14))
+    tensors = [q, k, v, normal(6, dtype=FP32)[::2].requires_grad_()]
+    assert_same(
+        *(results_and_gradients(with_sinks(it, return_lse=True), tensors) for it in (attention, reference))
+    )
+
+
+def test_sinks_under_compile_vmap_and_higher_derivatives(compiler):
+    tensors = (*small(), normal(3, dtype=FP32).requires_grad_())
+    ours, theirs = (with_sinks(it, return_lse=True) for it in (attention, reference))
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    assert_same(results_and_gradients(compiled, tensors), results_and_gradients(theirs, tensors))
+    many = (*tensors[:3], normal(4, 3, dtype=FP32).requires_grad_())
+    assert_same(
+        *(results_and_gradients(torch.vmap(it, (None, None, None, 0)), many) for it in (ours, theirs))
+    )
+    tangents = tuple(torch.randn_like(it) for it in tensors)
+    assert_same(*(torch.func.jvp(it, tensors, tangents) for it in (ours, theirs)))
+
+    def second(call):
+        grads = torch.autograd.grad(sum(it.sin().sum() for it in call(*tensors)), tensors, create_graph=True)
+        return torch.autograd.grad(sum(it.sin().sum() for it in grads), tensors)
+
+    assert_same(second(ours), second(theirs))
+
+
+def test_sinks_of_another_shape_are_refused():
+    with pytest.raises(InvalidInputError, match=r"sinks is \(4,\)"):
+        attention(*small(), sinks=normal(4))

@@ -162,12 +162,20 @@ impl Arguments {
         ]);
     }
 
-    /// The rest of what `finish.cuh` needs: V's scale and dropout's gain, as one factor.
+    /// The rest of what `finish.cuh` needs: V's scale and dropout's gain, as one factor, and the sinks.
     pub fn output_scale(&mut self, problem: &Problem) {
         let is_scaled = problem.dropout() > 0.0 || problem.v.dtype != problem.dtype();
         self.constants.push(("OUT_SCALED", is_scaled.into()));
         self.params
             .push(("out_scale", Value::Float(problem.v_scale() * Dropout::of(problem.dropout()).gain)));
+        self.flag_and_tensor("SINKS", problem, Role::Sinks);
+    }
+
+    /// Tells a kernel whether the call has the tensor, and passes it under its name.
+    pub fn flag_and_tensor(&mut self, flag: &'static str, problem: &Problem, operand: Role) {
+        let layout = problem.layout(operand);
+        self.constants.push((flag, layout.is_some().into()));
+        self.params.extend(layout.map(|layout| (operand.name(), Value::tensor(operand, layout))));
     }
 
     fn scores(&mut self, problem: &Problem) {

@@ -55,6 +55,7 @@ options! {
     v_scale: Option<Real>,
     scale: Option<Real>,
     softcap: Option<Real>,
+    sinks: bool,
     dropout: Real,
     causal: Option<Causal>,
     diagonal: Option<Causal>,
@@ -176,6 +177,12 @@ impl ProblemBuilder {
     /// Replaces each scaled score `s` by `cap · tanh(s / cap)`, before any mask.
     pub fn softcap(self, cap: f32) -> Self {
         self.with(|it| it.softcap = Some(cap.into()))
+    }
+
+    /// Each row's softmax has one more score, its head's [sink](Operand::Sinks), which has no value. A
+    /// [`backward`](Self::backward) call also computes their gradient.
+    pub fn sinks(self) -> Self {
+        self.with(|it| it.sinks = true)
     }
 
     /// Drops this share of the weights, and divides the rest by `1 - rate`. Which ones depends only

@@ -59,6 +59,12 @@ macro_rules! tensors {
             /// For a backward call, the gradient of the log-sum-exp, of its shape. The default is zeros.
             LseGrad lse_grad: reads f32 = Spec::gradient(Operand::Lse);
 
+            /// A score for each head, if the problem has [sinks](crate::ProblemBuilder::sinks). It is neither
+            /// scaled nor capped, and the row statistics and the log-sum-exp include it.
+            Sinks sinks: reads f32 = Spec::input(Fixed(F32), [One, Heads, One, One]).when(|it| it.sinks);
+            /// The gradient of the sinks, of their shape, which a backward call writes.
+            SinksGrad sinks_grad: writes f32 = Spec::gradient(Operand::Sinks);
+
             /// What a [`MaskScan`](crate::MaskScan) found in a prepared mask.
             MaskSummary mask_summary = Spec::opaque(Read).when(|it| it.mask_prepared);
             /// Scratch memory of any contents.

@@ -62,6 +62,7 @@ struct Query {
     query: Vec<f32>,
     out_grad: Vec<f32>,
     terms: Vec<Term>,
+    sink_grad: Number,
 }
 
 struct Term {
@@ -78,16 +79,20 @@ impl Query {
     fn read(head: &Head<impl Elements>, row: Row) -> Self {
         let query = head.elements.row(Operand::Q, row, 0..head.problem.head_dim());
         let out_grad = head.elements.row(Operand::OutGrad, row, 0..head.problem.head_dim_v());
-        Self { row, query, out_grad, terms: Vec::new() }
+        Self { row, query, out_grad, terms: Vec::new(), sink_grad: Number::ZERO }
     }
 
     fn of_all_keys(head: &Head<impl Elements>, row: Row) -> Self {
         let query = Self::read(head, row);
-        let (scores, _) = head.softmax(row, &query.query);
+        let (scores, statistics) = head.softmax(row, &query.query);
         let share_grads = query.share_grads(head, &scores);
         let mut delta = Number::ZERO;
         scores.iter().zip(&share_grads).for_each(|(score, &grad)| delta += score.share.times(grad));
-        query.with_terms(head, &scores, &share_grads, delta)
+        let sink_grad = statistics.sink.times(query.center(head, delta));
+        Self {
+            sink_grad: sink_grad.rounded(head.problem.dtype()),
+            ..query.with_terms(head, &scores, &share_grads, delta)
+        }
     }
 
     fn of_some_keys(head: &Head<impl Elements>, row: Row, saved: &Saved) -> Self {
@@ -123,6 +128,14 @@ impl Query {
         scores.iter().map(share_grad).collect()
     }
 
+    /// What the softmax's derivative adds to the gradient of each share.
+    fn center(&self, head: &Head<impl Elements>, delta: Number) -> Number {
+        let lse_grad = head.elements.row(Operand::LseGrad, self.row, 0..1).pop().map_or(0.0, f64::from);
+        let mut center = Number::new(lse_grad, lse_grad);
+        center += delta.scaled(-1.0);
+        center
+    }
+
     fn with_terms(
         self,
         head: &Head<impl Elements>,
@@ -131,10 +144,9 @@ impl Query {
         delta: Number,
     ) -> Self {
         let dtype = head.problem.dtype();
-        let lse_grad = head.elements.row(Operand::LseGrad, self.row, 0..1).pop().map_or(0.0, f64::from);
+        let center = self.center(head, delta);
         let term = |(score, &(mut grad)): (&Score, &Number)| {
-            grad += delta.scaled(-1.0);
-            grad += Number::new(lse_grad, lse_grad);
+            grad += center;
             let score_grad = score.share.times(grad).rounded(dtype);
             let scaled_grad = score_grad.times(score.slope).rounded(dtype);
             Term {
@@ -148,7 +160,7 @@ impl Query {
     }
 }
 
-/// The gradients of Q and of the mask.
+/// The gradients of Q, the sinks and the mask.
 fn sum_over_keys(head: &Head<impl Elements>, queries: &[Query]) -> Results {
     let q_grad = |query: &Query| {
         let mut sums = vec![Number::ZERO; query.query.len()];
@@ -159,6 +171,9 @@ fn sum_over_keys(head: &Head<impl Elements>, queries: &[Query]) -> Results {
         (query.row, sums)
     };
     let mut gradients = Results::from([(Operand::QGrad, queries.par_iter().map(q_grad).collect())]);
+    for query in queries.iter().filter(|_| head.problem.options.sinks) {
+        add_row(&mut gradients, Operand::SinksGrad, [0, query.row[1], 0], &[query.sink_grad]);
+    }
     let Some(layout) = head.problem.layout(Operand::MaskGrad) else { return gradients };
     for query in queries {
         let mut sums = vec![Number::ZERO; layout.sizes[3] as usize];
@@ -284,6 +299,8 @@ mod tests {
         for builder in [
             small(),
             biased([2, 6, 3, 5]).softcap(1.5).scale(-0.7),
+            biased([2, 6, 3, 1]).sinks().softcap(1.5).key_lengths().causal(Causal::BottomRight),
+            small().sinks().dropout(0.3).weights(Weights::PerHead),
             biased([1, 6, 1, 5]).dropout(0.3).weights(Weights::PerHead),
             biased([2, 1, 3, 1]).causal(Causal::BottomRight).key_lengths().weights(Weights::Averaged),
         ] {

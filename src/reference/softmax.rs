@@ -14,18 +14,20 @@ pub const SWALLOWING_SIZE: f64 = 1e9;
 #[derive(Clone, Copy, Debug)]
 pub struct Statistics {
     pub row: Row,
-    /// The largest score, or `-inf` where the query sees no key.
+    /// The largest score, a sink included, or `-inf` where there is none.
     pub maximum: f64,
     /// The sum of `exp(score - maximum)`.
     pub sum: f64,
     /// The size of the terms that make up the largest score, which bounds its rounding error.
     pub score_size: f64,
+    /// The share of the sink, or 0.
+    pub sink: Number,
 }
 
 impl Statistics {
     /// Whether one key has all but a thousandth of the weight.
     pub fn is_dominated(&self) -> bool {
-        (1.0..1.001).contains(&self.sum)
+        (1.0..1.001).contains(&self.sum) && self.sink.exact < 0.5
     }
 }
 
@@ -95,17 +97,27 @@ impl<'a, E: Elements> Head<'a, E> {
     /// The scores of a query with their shares. The head must have all its keys.
     pub fn softmax(&self, row: Row, query: &[f32]) -> (Vec<Score>, Statistics) {
         let mut scores = self.scores(row, query);
-        let (shares, maximum, sum) = softmax(scores.iter().map(|score| score.exact));
-        let (plain_shares, ..) = softmax(scores.iter().map(|score| score.plain));
-        for ((score, exact), plain) in scores.iter_mut().zip(shares).zip(plain_shares) {
-            score.share = Number::new(exact, rounded(self.problem.dtype(), plain));
-        }
-        let score_size = scores.iter().find(|score| score.exact == maximum).map_or(0.0, |score| {
+        let sink = self.of_head(Operand::Sinks, row).filter(|&sink| sink != f64::NEG_INFINITY);
+        let round = |value| rounded(self.problem.dtype(), value);
+        let (shares, maximum, sum) = softmax(scores.iter().map(|score| score.exact).chain(sink));
+        let (plain_shares, ..) = softmax(scores.iter().map(|score| score.plain).chain(sink.map(round)));
+        let mut shares =
+            shares.into_iter().zip(plain_shares).map(|(exact, plain)| Number::new(exact, round(plain)));
+        scores.iter_mut().zip(&mut shares).for_each(|(score, share)| score.share = share);
+        let highest = scores.iter().max_by(|left, right| left.exact.total_cmp(&right.exact));
+        let score_size = highest.map_or(0.0, |score| {
             let terms = query.iter().zip(&self.keys[score.place].key);
             let terms = terms.map(|(&q, &k)| (f64::from(q) * f64::from(k)).abs());
             terms.sum::<f64>() * f64::from(self.problem.scale.abs()) + score.bias.abs()
         });
-        (scores, Statistics { row, maximum, sum, score_size })
+        (scores, Statistics { row, maximum, sum, score_size, sink: shares.next().unwrap_or(Number::ZERO) })
+    }
+
+    /// The number that a tensor with one for each head has for a query, if the call has that tensor.
+    pub fn of_head(&self, operand: Operand, [batch, head, _]: Row) -> Option<f64> {
+        let [batches, heads, ..] = self.problem.layout(operand)?.sizes;
+        let row = [batch % batches, head / (self.problem.heads() / heads), 0];
+        Some(self.elements.row(operand, row, 0..1)[0].into())
     }
 
     pub fn scores(&self, row: Row, query: &[f32]) -> Vec<Score> {

@@ -25,6 +25,18 @@ DEV void store_stats(char* stats, i64 index, float row_max, float sum) {
   store_global(stats + 8 * index + 4, sum);
 }
 
+// A sink is like one more split, whose one weight is 1 and has no value.
+template <int N>
+DEV void add_sinks(const Params& p, const ThreadRows<N>& rows, float (&row_max)[N], Blend (&blends)[N]) {
+  // {% if SINKS %}
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float sink = load_global<float>(p.sinks.row(0, rows.head[i], 0));
+    blends[i] = sink == minus_infinity() ? Blend{1.f, 0.f} : blend_into(row_max[i], sink);
+  }
+  // {% endif %}
+}
+
 // Gives the factors that turn the rows' weighted values into the output: 0 for an empty row. With
 // `stores` it also leaves the row statistics and the log-sum-exp, as far as the caller wants them.
 //
@@ -34,16 +46,20 @@ template <int N, class Totals>
 DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& totals, bool stores,
                      float (&factor)[N]) {
   const bool wants_stats = p.stats || p.lse;
-  float sum[N];
+  float row_max[N], sum[N];
+  Blend with_sink[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) row_max[i] = totals.max_of(i);
+  add_sinks(p, rows, row_max, with_sink);
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    sum[i] = totals.sum_of(i);
-    factor[i] = sum[i] == 0.f ? 0.f : 1.f / sum[i];
+    sum[i] = SINKS ? with_sink[i](totals.sum_of(i), 1.f) : totals.sum_of(i);
+    factor[i] = sum[i] == 0.f ? 0.f : (SINKS ? with_sink[i].own : 1.f) / sum[i];
     if constexpr (Totals::NOTES_ROUNDING) sum[i] = totals.sum[i];
   }
   if (Totals::NOTES_ROUNDING && wants_stats) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum[i] = quad_sum(sum[i]);
+    for (int i = 0; i < N; ++i) sum[i] = SINKS ? with_sink[i](quad_sum(sum[i]), 1.f) : quad_sum(sum[i]);
   }
 #pragma unroll
   for (int i = 0; OUT_SCALED && i < N; ++i) factor[i] *= p.out_scale;
@@ -55,7 +71,7 @@ DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& t
   for (int i = 0; i < N; ++i) {
     if (rows.index[i] >= rows.sequence.queries(p)) continue;
     const i64 index = rows.sequence.stats_index(p, rows.head[i], rows.index[i]);
-    if (p.stats) store_stats(p.stats, index, totals.max_of(i), sum[i]);
-    if (p.lse) store_global(p.lse + 4 * index, fmaf(log2f(sum[i]), LN_2, totals.max_of(i)));
+    if (p.stats) store_stats(p.stats, index, row_max[i], sum[i]);
+    if (p.lse) store_global(p.lse + 4 * index, fmaf(log2f(sum[i]), LN_2, row_max[i]));
   }
 }

@@ -78,7 +78,7 @@ DEV void add_terms(const Params& p, const Place& place, const StatsOfRows& stats
   restore_weights(s, gain, stats, stats.any_unfolded());
   const auto kept = Dropout(p, place.sequence, place.head).draw<SCORES>(p, place.row, place.column);
   add_weights_gradient(p, place, dp);
-  if constexpr (FUNCTION == MASK_GRADIENT && SUMS_COLUMNS) {
+  if constexpr (FUNCTION == MASK_GRADIENT && !NEEDS_DP) {
     // All else in dS cancels along a row, and would leave only its rounding errors.
 #pragma unroll
     for (int i = 0; i < SCORES; ++i)

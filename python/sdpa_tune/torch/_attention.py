@@ -71,6 +71,7 @@ class _Keywords(TypedDict, total=False):
     chunk: int | None
     key_lengths: Tensor | None
     softcap: float | None
+    sinks: Tensor | None
     allow_lowp_kv: bool
     k_scale: float
     v_scale: float
@@ -118,6 +119,7 @@ def attention(
     chunk: int | None = None,
     key_lengths: Tensor | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     allow_lowp_kv: bool = False,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
@@ -135,6 +137,8 @@ def attention(
         key_lengths: how many keys each batch entry has: int32 or int64 on the query's device, with the
             dimensions before the heads. Keys and values past that may hold anything.
         softcap: replaces each scaled score `s` by `softcap * tanh(s / softcap)`, before the mask.
+        sinks: a score for each head, which joins each row's softmax and has no value. It is neither scaled
+            nor capped, counts in the log-sum-exp, and has a gradient.
         allow_lowp_kv: `key` and `value` may be float8 under a 16-bit `query`, and stand for their elements
             times `k_scale` and `v_scale`. Such a call has no gradients.
         return_lse: also returns each row's log-sum-exp, in float32. It is `-inf` if the row sees no key.
@@ -167,7 +171,7 @@ def attention(
         attn_mask, is_causal, causal_corner, bool(diagonal) or key_lengths is not None
     )
     # By their names in the table of tensors.
-    others = {"key_lengths": key_lengths}
+    others = {"key_lengths": key_lengths, "sinks": sinks}
     reason = _checks.obstacle(query, key, value, mask)
     for name, tensor in others.items():
         if reason is None and tensor is not None:

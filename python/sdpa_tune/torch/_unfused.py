@@ -37,11 +37,15 @@ def forward(inputs: Inputs, options: Options) -> dict[str, Tensor]:
 def backward(inputs: Inputs, upstream: BackwardInputs, options: Options) -> dict[str, Tensor]:
     """The gradients of the inputs, from those of the results."""
     with _attention(inputs, options) as it:
-        out_grad, _, centered = it.pull_back(upstream)
-        scores_grad = it.soft * centered
+        out_grad, soft_grad, center = it.pull_back(upstream)
+        scores_grad = it.soft * (soft_grad + center)
         products_grad = scores_grad * it.slope * it.scale
         return it.to_inputs(
-            q=products_grad @ it.k, k=products_grad.mT @ it.q, v=it.weights.mT @ out_grad, mask=scores_grad
+            q=products_grad @ it.k,
+            k=products_grad.mT @ it.q,
+            v=it.weights.mT @ out_grad,
+            mask=scores_grad,
+            sinks=(it.sink_share * center).sum((-2, -1)),
         )
 
 
@@ -59,14 +63,16 @@ def double_backward(
         scores_dot = scaled_dot * it.slope
         if direction.mask is not None:
             scores_dot = scores_dot + direction.mask
-        lse_dot = _row_sums(it.soft * scores_dot)
+        sink_dot = 0 if direction.sinks is None else _per_head(direction.sinks)
+        lse_dot = _row_sums(it.soft * scores_dot) + it.sink_share * sink_dot
         soft_dot = it.soft * (scores_dot - lse_dot)
         weights_dot = soft_dot * it.gains
         out_dot = weights_dot @ it.v + it.weights @ v_dot
 
-        out_grad, soft_grad, centered = it.pull_back(upstream)
+        out_grad, soft_grad, center = it.pull_back(upstream)
         soft_grad_dot = out_grad @ v_dot.mT * it.gains
-        centered_dot = soft_grad_dot - _row_sums(soft_dot * soft_grad + it.soft * soft_grad_dot)
+        center_dot = -_row_sums(soft_dot * soft_grad + it.soft * soft_grad_dot)
+        centered, centered_dot = soft_grad + center, soft_grad_dot + center_dot
         scores_grad, scores_grad_dot = it.soft * centered, soft_dot * centered + it.soft * centered_dot
         products_grad = scores_grad * it.slope * it.scale
         products_grad_dot = (scores_grad_dot * it.slope + scores_grad * it.curvature * scaled_dot) * it.scale
@@ -75,6 +81,7 @@ def double_backward(
             k=products_grad_dot.mT @ it.q + products_grad.mT @ q_dot,
             v=weights_dot.mT @ out_grad,
             mask=scores_grad_dot,
+            sinks=(it.sink_share * ((sink_dot - lse_dot) * center + center_dot)).sum((-2, -1)),
         )
         of_upstream = {"out_grad": out_dot.to(inputs.q.dtype), "lse_grad": lse_dot.squeeze(-1)}
         return of_inputs | of_upstream | it.as_returned("weights_grad", weights_dot)
@@ -114,11 +121,14 @@ class _Attention:
             scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
         for seen in self._rules(diagonal):
             scores = scores.where(seen, -torch.inf)
+        if inputs.sinks is not None:
+            scores = torch.cat([scores, _per_head(inputs.sinks).expand(*scores.shape[:-1], 1)], -1)
 
         self.is_empty = scores.isneginf().all(-1, keepdim=True)
         # No derivative of an empty row's softmax would be finite.
         self.visible_scores = scores.masked_fill(self.is_empty, 0)
-        self.soft = self.visible_scores.softmax(-1).masked_fill(self.is_empty, 0)
+        shares = self.visible_scores.softmax(-1).masked_fill(self.is_empty, 0)
+        self.soft, self.sink_share = shares[..., :len_k], _row_sums(shares[..., len_k:])
         self.gains: Tensor | float = 1.0 if seed is None else self._dropout_gains(seed, len_q, len_k)
         self.weights = self.soft if seed is None else self.soft * self.gains
 
@@ -153,7 +163,7 @@ class _Attention:
         return {name: (weights.sum(-3) / heads if heads else weights).to(self._inputs.q.dtype)}
 
     def pull_back(self, upstream: BackwardInputs) -> tuple[Tensor, Tensor, Tensor]:
-        """The gradients of the output and of the softmax, and what `soft` times is that of the scores."""
+        """The gradients of the output and of the softmax, and what the softmax's derivative adds to that."""
         out_grad, lse_grad, returned_grad = (
             upstream.out_grad.float(),
             upstream.lse_grad,
@@ -166,8 +176,8 @@ class _Attention:
                 returned_grad.float().unsqueeze(-3) / heads if heads else returned_grad
             )
         soft_grad = weights_grad * self.gains
-        centered = soft_grad - _row_sums(self.soft * soft_grad)
-        return out_grad, soft_grad, centered if lse_grad is None else centered + lse_grad.unsqueeze(-1)
+        center = -_row_sums(self.soft * soft_grad)
+        return out_grad, soft_grad, center if lse_grad is None else center + lse_grad.unsqueeze(-1)
 
     def _averaged_heads(self) -> int:
         """0 if the returned weights have every axis."""
@@ -212,6 +222,11 @@ def _attention(inputs: Inputs, options: Options) -> Iterator[_Attention]:
         yield _Attention(inputs, options)
     finally:
         torch.set_autocast_dtype(device, before)
+
+
+def _per_head(numbers: Tensor) -> Tensor:
+    """So that they broadcast over each head's scores."""
+    return numbers.float()[..., None, None]
 
 
 def _row_sums(matrices: Tensor) -> Tensor:

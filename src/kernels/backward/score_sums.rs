@@ -10,7 +10,7 @@ use crate::{
     arch::Target,
     error::{Result, ensure},
     kernels::{
-        arguments::{Arguments, Tiling},
+        arguments::{Arguments, Geometry, Tiling},
         mask::MaskSource,
         portable::covering,
     },
@@ -58,8 +58,31 @@ impl Assembly<'_> {
         sums.add(problem, self.target, &mut self.program)
     }
 
-    /// Adds the mask's gradient, if it is wanted, and ends the call.
+    fn add_sinks_gradient(&mut self) {
+        const THREADS: u32 = 1024;
+        let problem = self.problem;
+        if !problem.options.sinks || problem.heads() == 0 {
+            return;
+        }
+        let (mut arguments, groups_a_head) = (Arguments::new(), problem.len_q().div_ceil(16));
+        arguments.constants.push(("Element", problem.dtype().into()));
+        arguments.params.extend(self.prepared.params());
+        arguments.params.extend([
+            ("sinks", Value::tensor(Role::Sinks, &problem.tensor(Role::Sinks))),
+            ("sinks_grad", Value::tensor(Role::SinksGrad, &problem.tensor(Role::SinksGrad))),
+            ("heads", Value::count(problem.heads())),
+            ("len_q", Value::count(problem.len_q())),
+            ("groups", Value::count(problem.batch() * groups_a_head)),
+            ("groups_a_head", Value::Divisor(groups_a_head.max(1))),
+        ]);
+        let geometry =
+            Geometry { blocks: problem.heads(), threads: THREADS, shared_bytes: THREADS / 8, wants_l1: true };
+        self.program.steps.push(arguments.launch("sum_sinks", self.target, geometry));
+    }
+
+    /// Adds the gradients of the sinks and of the mask, as far as they are wanted, and ends the call.
     pub fn finish(mut self) -> Result<Program> {
+        self.add_sinks_gradient();
         if let Some(&layout) = self.problem.layout(Role::MaskGrad) {
             let prepared = self.prepared;
             let sums = Sums {
@@ -80,7 +103,9 @@ impl Sums {
         if self.layout.is_empty() {
             return Ok(());
         }
-        let needs_dp = self.function == Function::MaskGradient && self.layout.sizes[3] == problem.len_k();
+        // Summed over its keys, dP cancels out of a row's dS, unless a sink takes a share.
+        let cancels = self.layout.sizes[3] != problem.len_k() && !problem.options.sinks;
+        let needs_dp = self.function == Function::MaskGradient && !cancels;
         let work = Work { by_keys: false, makes_dqk: false, makes_dv: false, needs_dp, rows_stay: false };
         let (rows, columns) = (covering(problem.len_q(), 64), covering(problem.len_k(), 64));
         let pieces =

@@ -1,7 +1,7 @@
 //! Gradients: those forward cases that are worth their kernels, and what only a backward call has.
 
 use super::{
-    BACKWARD, Case, Group, Shape, dominance, huge, layout,
+    BACKWARD, Case, Group, Shape, dominance, heads, huge, layout,
     masks::{self, trained},
     random, scores, weights,
 };
@@ -36,6 +36,7 @@ pub fn groups() -> Vec<Group> {
         ("dtypes", scores::dtypes(BACKWARD)),
         ("dropout", weights::dropout(BACKWARD)),
         ("weights", weights::weights(BACKWARD)),
+        ("sinks", heads::sinks(BACKWARD)),
         ("lse", lse_gradients()),
         ("deterministic", deterministic()),
         ("random", random::backward_cases()),

@@ -6,6 +6,7 @@
 mod backward;
 mod configs;
 mod dominance;
+mod heads;
 mod huge;
 mod layout;
 mod masks;
@@ -88,7 +89,7 @@ fn spiked(case: Case) -> Case {
 pub fn all() -> Vec<Case> {
     let in_both_shapes =
         |cases: fn(Shape) -> Vec<Case>| [RAGGED, DECODING].into_iter().flat_map(cases).collect();
-    let groups: [Group; 15] = [
+    let groups: Vec<Group> = vec![
         ("layout", in_both_shapes(layout::strides)),
         ("dims", in_both_shapes(layout::head_dims)),
         ("sizes", layout::sizes()),
@@ -102,6 +103,7 @@ pub fn all() -> Vec<Case> {
         ("dtypes", in_both_shapes(scores::dtypes)),
         ("dropout", in_both_shapes(weights::dropout)),
         ("weights", in_both_shapes(weights::weights)),
+        ("sinks", in_both_shapes(heads::sinks)),
         ("random", random::cases()),
         ("huge", huge::cases()),
     ];

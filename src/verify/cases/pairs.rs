@@ -12,7 +12,7 @@ use crate::{
     problem::{
         Causal::{BottomRight, TopLeft},
         DType::{Bool, F8E4M3, F16, F32},
-        Operand::Mask,
+        Operand::{Mask, Sinks},
         Weights::{Averaged, PerHead},
     },
     verify::{case::Storage, tensor::lowest},
@@ -50,6 +50,7 @@ const AXES: &[&[Value]] = &[
         backward("trained", |it| masks::trained(biased(it), &[0])),
     ],
     &[both("softcap", |it| it.change(|it| it.softcap(2.0)))],
+    &[both("sinks", |it| it.change(|it| it.sinks()).filled(Sinks, |_, normal| 4.0 + normal))],
     &[both("dropout", |it| it.change(|it| it.dropout(0.5)))],
     &[
         both("per_head", |it| it.change(|it| it.weights(PerHead))),

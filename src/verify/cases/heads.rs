@@ -1,0 +1,29 @@
+//! What a call has one of for each head.
+
+use super::{Case, Shape, masks::trained, spiked};
+use crate::problem::{Causal::BottomRight, DType::F32, Operand::Sinks};
+
+pub fn sinks(shape: Shape) -> Vec<Case> {
+    let with = |case: Case, sink: fn(u32, f32) -> f32| {
+        case.change(|it| it.sinks()).filled(Sinks, move |[_, head, ..], normal| sink(head, normal))
+    };
+    // About as heavy as all of a row's keys.
+    let usual = |case| with(case, |_, normal| 6.0 + normal);
+    let mut cases = vec![
+        usual(shape.case("usual")),
+        usual(shape.case("neither_scaled_nor_capped").change(|it| it.softcap(2.0).scale(0.3))),
+        spiked(usual(shape.case("under_spikes"))),
+        with(shape.case("far_above_and_below"), |head, _| [60.0, -60.0][head as usize % 2]),
+        with(shape.case("too_large_to_fold"), |head, _| [3e4, -3e38][head as usize % 2]),
+        usual(shape.case("without_keys").change(|it| it.len_k(0))),
+    ];
+    let empty_rows = |name| shape.case(name).change(|it| it.causal(BottomRight)).with_key_lengths(&[70, 0]);
+    cases.push(usual(empty_rows("on_empty_rows")));
+    cases.push(with(empty_rows("of_minus_infinity"), |head, _| [f32::NEG_INFINITY, 1.0][head as usize % 2]));
+    if shape.is_backward {
+        cases.push(usual(empty_rows("with_lse_grad")).with_lse_grad());
+        cases.push(usual(trained(shape.case("with_a_bias_for_each_row").change(|it| it.mask(F32)), &[3])));
+        cases.push(usual(shape.case("without_queries").set(|it| it.shape[2] = 0)));
+    }
+    cases
+}
