@@ -83,6 +83,10 @@ def attend_with_extras(
     query, key, value, mask, _, _ = arguments
     reason = _checks.obstacle(query, key, value, mask)
     options: dict[str, Any] = {"scale": scale, "softcap": softcap, "enable_gqa": query.shape[1] > 1}
+    # Kernels take a sink for each head. The rest are applied below: for each query, or after the weights.
+    is_late = reason is not None or (with_weights and weights_ignore_sinks)
+    if sinks is not None and sinks.shape == (query.shape[1], 1, 1) and not is_late:
+        options["sinks"], sinks = sinks.flatten(), None
     if reason is not None:
         out, lse, *more = hand_over(f"a tensor is {reason}", _unfused, *arguments, scale, softcap)
     elif sinks is None and not with_weights:
