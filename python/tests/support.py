@@ -58,6 +58,7 @@ def plain_parts(
     chunk: int | None = None,
     key_lengths: Tensor | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     gains: Tensor | float = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,12 +73,14 @@ def plain_parts(
         scores = scores.masked_fill(~attn_mask, -torch.inf)
     elif attn_mask is not None:
         scores = scores + attn_mask.to(dtype)
-    if is_causal or window is not None or chunk or key_lengths is not None:
+    if is_causal or window is not None or chunk or key_lengths is not None or alibi_slopes is not None:
         rows, keys = (torch.arange(it.shape[-2], device=q.device) for it in (q, k))
         count = len(keys) if key_lengths is None else key_lengths[..., None, None, None]
         ahead = keys - rows[:, None] - (count - len(rows) if causal_corner == "bottom_right" else 0)
         before, after = (1 << 30 if keys is None else keys for keys in window or (None, None))
         seen = (keys < count) & (ahead >= -before) & (ahead <= (0 if is_causal else after))
+        if alibi_slopes is not None:
+            scores = scores - (alibi_slopes.double()[..., None, None] * ahead.abs()).to(dtype)
         if chunk:
             seen = seen & (keys // chunk == (keys - ahead) // chunk)
         scores = scores.masked_fill(~seen, -torch.inf)

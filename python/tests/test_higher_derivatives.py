@@ -46,6 +46,10 @@ CASES: dict[str, Callable[[], tuple[Any, dict[str, Any]]]] = {
     "window": lambda: (small(), {"window": (3, 1)}),
     "open window": lambda: (small(), {"window": (3, None), "causal_corner": "bottom_right"}),
     "chunks": lambda: (small(), {"chunk": 4, "causal_corner": "bottom_right"}),
+    "alibi": lambda: (
+        small(),
+        {"alibi_slopes": torch.tensor([0.5, 0.2, 0.0], device=DEVICE), "softcap": 1.5},
+    ),
     "cache": lambda: (
         small(),
         {

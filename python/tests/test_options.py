@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from sdpa_tune import InvalidInputError
+from sdpa_tune import InvalidInputError, UnsupportedError
 from sdpa_tune.torch import attention
 from support import FP32, assert_same, check_training, every_regime, inputs, normal, plain, small
 
@@ -100,3 +100,16 @@ def test_sinks_under_compile_vmap_and_higher_derivatives(compiler):
 def test_sinks_of_another_shape_are_refused():
     with pytest.raises(InvalidInputError, match=r"sinks is \(4,\)"):
         attention(*small(), sinks=normal(4))
+
+
+@every_regime
+@pytest.mark.parametrize("for_each_entry", [False, True])
+def test_alibi(regime, for_each_entry):
+    q, k, v = trained(regime)
+    slopes = torch.rand(q.shape[1 - for_each_entry : 2], device=q.device) / 4
+    check_training(q, k, v, alibi_slopes=slopes, causal_corner="bottom_right")
+
+
+def test_slopes_that_need_a_gradient_are_refused():
+    with pytest.raises(UnsupportedError, match="alibi_slopes"):
+        attention(*small(), alibi_slopes=normal(3).requires_grad_())

@@ -54,6 +54,7 @@ pub struct Shape {
     chunked: bool,
     key_lengths: bool,
     softcap: bool,
+    alibi: bool,
     /// Whether its rows' alignment or a gradient of the weights rules out the fastest kernels.
     is_hampered: bool,
 }
@@ -100,6 +101,7 @@ impl Shape {
             chunked: rules.chunk.is_some(),
             key_lengths: rules.key_lengths,
             softcap: problem.softcap().is_some(),
+            alibi: options.alibi_slopes,
             is_hampered: [Operand::Q, Operand::K, Operand::V, Operand::Out, Operand::OutGrad]
                 .into_iter()
                 .any(|operand| problem.layout(operand).is_some_and(|it| it.vector_bytes() < 16))
@@ -148,6 +150,7 @@ impl Shape {
             (self.chunked != other.chunked, 0.5),
             (self.key_lengths != other.key_lengths, 0.25),
             (self.softcap != other.softcap, 0.75),
+            (self.alibi != other.alibi, 0.75),
             (self.cut_short != other.cut_short, 2.0),
             (mask_bytes(self) != mask_bytes(other), 0.5),
             // What won without the fastest kernels says nothing where they run.

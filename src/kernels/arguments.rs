@@ -194,6 +194,7 @@ impl Arguments {
             ("PRESCALE", prescale.into()),
         ]);
         self.params.extend([("prescale", Value::Float(prescale_by)), ("gain", Value::Float(gain))]);
+        self.flag_and_tensor("ALIBI", problem, Role::AlibiSlopes);
     }
 
     fn dropout(&mut self, problem: &Problem) {

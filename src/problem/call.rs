@@ -55,6 +55,7 @@ options! {
     v_scale: Option<Real>,
     scale: Option<Real>,
     softcap: Option<Real>,
+    alibi_slopes: bool,
     sinks: bool,
     dropout: Real,
     causal: Option<Causal>,
@@ -132,7 +133,7 @@ impl ProblemBuilder {
         self.with(|it| it.causal = Some(corner))
     }
 
-    /// Where the diagonal of a [`window`](Self::window) or a [`chunk`](Self::chunk) starts, in a call that is not [`causal`](Self::causal).
+    /// Where the diagonal of a [`window`](Self::window), a [`chunk`](Self::chunk) or [`alibi`](Self::alibi) starts, in a call that is not [`causal`](Self::causal).
     /// The default is the top left.
     pub fn diagonal(self, corner: Causal) -> Self {
         self.with(|it| it.diagonal = Some(corner))
@@ -177,6 +178,14 @@ impl ProblemBuilder {
     /// Replaces each scaled score `s` by `cap · tanh(s / cap)`, before any mask.
     pub fn softcap(self, cap: f32) -> Self {
         self.with(|it| it.softcap = Some(cap.into()))
+    }
+
+    /// ALiBi: takes from each score its head's [slope](Operand::AlibiSlopes) times the distance of its key from
+    /// the query's [diagonal](Self::diagonal), after any softcap. There is one slope for each head, unless their
+    /// [`strides`](Self::strides) give each batch entry its own. They get no gradient.
+    pub fn alibi(mut self) -> Self {
+        self.0.strides.entry(Operand::AlibiSlopes).or_insert([0, 1, 0, 0]);
+        self.with(|it| it.alibi_slopes = true)
     }
 
     /// Each row's softmax has one more score, its head's [sink](Operand::Sinks), which has no value. A

@@ -64,6 +64,9 @@ macro_rules! tensors {
             Sinks sinks: reads f32 = Spec::input(Fixed(F32), [One, Heads, One, One]).when(|it| it.sinks);
             /// The gradient of the sinks, of their shape, which a backward call writes.
             SinksGrad sinks_grad: writes f32 = Spec::gradient(Operand::Sinks);
+            /// The slopes of [ALiBi](crate::ProblemBuilder::alibi), if the problem has it: (batch, heads, 1, 1).
+            AlibiSlopes alibi_slopes: reads f32 =
+                Spec::input(Fixed(F32), [Batch, Heads, One, One]).strided().when(|it| it.alibi_slopes);
 
             /// What a [`MaskScan`](crate::MaskScan) found in a prepared mask.
             MaskSummary mask_summary = Spec::opaque(Read).when(|it| it.mask_prepared);

@@ -94,7 +94,8 @@ impl Options {
         let window = self.window.map(|sides| sides.map(|keys| keys.min(MAX_COUNT)));
         let window = window
             .filter(|&[before, after]| before < MAX_COUNT || after < MAX_COUNT && self.causal.is_none());
-        let has_diagonal = self.causal.is_none() && (window.is_some() || self.chunk.is_some());
+        let has_diagonal =
+            self.causal.is_none() && (window.is_some() || self.chunk.is_some() || self.alibi_slopes);
         let unless = |size: Option<usize>, default| size.filter(|&size| size != default);
         Self {
             heads_k: unless(self.heads_k, heads),

@@ -300,6 +300,7 @@ mod tests {
             small(),
             biased([2, 6, 3, 5]).softcap(1.5).scale(-0.7),
             biased([2, 6, 3, 1]).sinks().softcap(1.5).key_lengths().causal(Causal::BottomRight),
+            small().alibi().softcap(1.5),
             small().sinks().dropout(0.3).weights(Weights::PerHead),
             biased([1, 6, 1, 5]).dropout(0.3).weights(Weights::PerHead),
             biased([2, 1, 3, 1]).causal(Causal::BottomRight).key_lengths().weights(Weights::Averaged),

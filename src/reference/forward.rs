@@ -124,6 +124,16 @@ mod tests {
     }
 
     #[test]
+    fn alibi_lowers_keys_on_both_sides_of_the_diagonal_and_a_sink_takes_a_share() {
+        // The slope and the sink are 1.
+        let (ramp, e) = (|| Ramp { mask: [0.0; 3], key_length: 0 }, 1_f64.exp());
+        assert_output(three_keys().alibi(), ramp(), [0, 0, 1], (2.0 + 6.0 / e) / (2.0 + 4.0 / e));
+        let from_the_right = three_keys().alibi().diagonal(Causal::BottomRight);
+        assert_output(from_the_right, ramp(), [0, 0, 0], (2.0 + 6.0 / e) / (2.0 + 4.0 / e));
+        assert_output(three_keys().sinks(), ramp(), [0, 0, 0], 8.0 / (6.0 + e));
+    }
+
+    #[test]
     fn weights_show_dropout_and_average_over_heads() {
         let ramp = Ramp { mask: [0.0; 3], key_length: 0 };
         let rows: Vec<_> = (0..4).map(|head| [0, head, 1]).collect();

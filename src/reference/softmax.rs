@@ -128,6 +128,8 @@ impl<'a, E: Elements> Head<'a, E> {
         let slope = |capped: f64| softcap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2));
         let (scale, gain) = (f64::from(problem.scale), f64::from(Dropout::of(problem.dropout()).gain));
         let visible = problem.rules.visible(row[2], problem.len_q(), self.length);
+        let alibi_slope = self.of_head(Operand::AlibiSlopes, row).unwrap_or(0.0);
+        let diagonal = problem.rules.diagonal(row[2], problem.len_q(), self.length);
         let [first, end] =
             [visible.start, visible.end].map(|bound| self.keys.partition_point(|key| key.index < bound));
         let score = |(place, bias): (usize, f64)| {
@@ -135,13 +137,16 @@ impl<'a, E: Elements> Head<'a, E> {
             let product = Number::dot_product(query, &key.key);
             let exact = cap(product.exact * scale);
             let plain = round(cap(round(round(product.plain.into()) * scale)));
+            let slope = Number::new(slope(exact), slope(plain));
+            let alibi = -alibi_slope * (i64::from(key.index) - diagonal).abs() as f64;
+            let (exact, plain) = (exact + alibi, round(plain + round(alibi)));
             let is_swallowed = bias.abs() >= SWALLOWING_SIZE;
             Score {
                 place,
                 exact: if is_swallowed { rounded(DType::F32, exact + bias) } else { exact + bias },
                 plain: round(plain + bias),
-                bias,
-                slope: Number::new(slope(exact), slope(plain)),
+                bias: bias + alibi,
+                slope,
                 gain: if problem.dropout() == 0.0 || (self.keeps)(row[2], key.index) { gain } else { 0.0 },
                 share: Number::ZERO,
             }

@@ -167,7 +167,7 @@ impl Case {
                 match element {
                     _ if is_cut && row as i32 >= lengths[batch as usize % lengths.len()] => f32::NAN,
                     Some(element) => element(index, normal),
-                    None => usual_element(&layout, normal),
+                    None => usual_element(operand, &layout, normal),
                 }
             })
         };

@@ -67,8 +67,13 @@ fn writer(problem: &Problem, operand: Operand) -> Writer {
 }
 
 /// A tensor's usual element, from a standard normal number.
-pub fn usual_element(layout: &Layout, normal: f32) -> f32 {
-    if layout.dtype == DType::Bool { f32::from(normal > 0.0) } else { normal }
+pub fn usual_element(operand: Operand, layout: &Layout, normal: f32) -> f32 {
+    match operand {
+        // Models have slopes from 1/2 to 1/256.
+        Operand::AlibiSlopes => (2.0 * normal - 4.5).clamp(-8.0, -1.0).exp2(),
+        _ if layout.dtype == DType::Bool => f32::from(normal > 0.0),
+        _ => normal,
+    }
 }
 
 impl Inputs {
@@ -102,7 +107,7 @@ impl Inputs {
         let lengths = (0..batches).map(|batch| padded_length(batch, batches, problem.len_k()) as i32);
         Self::new(problem, seed, &lengths.collect::<Vec<_>>(), |operand, layout| {
             let noise = Noise::new(seed, operand);
-            HostTensor::repeating(layout, |at| usual_element(&layout, noise.normal(at)))
+            HostTensor::repeating(layout, |at| usual_element(operand, &layout, noise.normal(at)))
         })
     }
 

@@ -7,6 +7,8 @@ macro_rules! switches {
         $declare! {
             /// Scores pass through tanh
             softcap: |call| call.softcap(30.0), |options| options.softcap.is_some();
+            /// Scores fall with the distance from the diagonal, by a slope for each head
+            alibi: |call| call.alibi(), |options| options.alibi_slopes;
             /// Each head has a sink: one more score, with no value
             sinks: |call| call.sinks(), |options| options.sinks;
         }

@@ -71,6 +71,11 @@ struct BlockRange {
 
 // ---- The rules. Each query sees one interval of keys, whose bounds never fall as the query rises.
 
+// The key that a query is aligned with. It may lie outside the sequence.
+DEV int diagonal_of(const Params& p, const Sequence& sequence, int query) {
+  return BOTTOM_RIGHT ? query + sequence.keys - sequence.queries(p) : query;
+}
+
 // Cuts `seen` to the chunk that `key` is in. `shift` leads from keys to what `seen` counts.
 DEV Interval within_chunk(const Params& p, Interval seen, int key, int shift = 0) {
   // {% if CHUNKED %}
@@ -83,7 +88,7 @@ DEV Interval within_chunk(const Params& p, Interval seen, int key, int shift = 0
 }
 
 DEV Interval visible_keys(const Params& p, const Sequence& sequence, int query) {
-  const int keys = sequence.keys, diagonal = BOTTOM_RIGHT ? query + keys - sequence.queries(p) : query;
+  const int keys = sequence.keys, diagonal = diagonal_of(p, sequence, query);
   const Interval window = {BOUNDED_BEFORE ? max(0, diagonal - p.keys_before) : 0,
                            BOUNDED_AFTER ? clamp(diagonal + p.keys_after + 1, 0, keys) : keys};
   return within_chunk(p, window, diagonal);

@@ -6,7 +6,7 @@
 // they can: their natural value is the fragment's times a positive `gain`.
 
 // Whether something may be added to the scores.
-constexpr bool BIASED = !SAME<Mask, Bool>;
+constexpr bool BIASED = ALIBI || !SAME<Mask, Bool>;
 
 // Which scores a fragment holds. They may lie outside the sequence, on either side.
 struct Coordinates {
@@ -67,8 +67,30 @@ DEV void apply_rules(const Params& p, float (&s)[N], const Place& place) {
 }
 // {% endif %}
 
-// Applies the scale, the softcap, the mask tensor and the rules, and returns the gain. `gain` is `p.gain`,
-// from wherever the kernel keeps it. The kernel also supplies, to be called only where they are needed:
+// Leaves the scores in natural units. Each lies a constant away from its row's first, which spares a
+// conversion a score.
+template <int N>
+DEV void add_alibi(const Params& p, float (&s)[N], float& gain, const Coordinates& at) {
+  // {% if ALIBI %}
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float slope = load_global<float>(p.alibi_slopes.row(at.sequence().batch, at.head(2 * half), 0));
+    const QueryKey first = at.position(2 * half);
+    const int past_diagonal = first.key - diagonal_of(p, at.sequence(), first.query);
+    const float distance = ROW_AXIS == QUERIES ? past_diagonal : -past_diagonal;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (half_of(i) == half)
+        s[i] = fmaf(-slope, fabsf(distance + (i / 4 * 8 + i % 2)), rounded_product(s[i], gain));
+    }
+  }
+  gain = 1.f;
+  // {% endif %}
+}
+
+// Applies the scale, the softcap, ALiBi, the mask tensor and the rules, and returns the gain. `gain` is
+// `p.gain`, from wherever the kernel keeps it. The kernel also supplies, to be called only where they are
+// needed:
 //   where()           the fragment's Coordinates, or in backward its Place, which converts to them
 //   apply_mask(gain)  its way to bring in the mask tensor. A bias leaves a gain of 1
 //   is_edge()         whether the rules may hide some of the fragment
@@ -84,6 +106,7 @@ DEV float transform_scores(const Params& p, float (&s)[N], float gain, Where whe
     }
   }
   at_slope();
+  if constexpr (ALIBI) add_alibi(p, s, gain, where());
   apply_mask(gain);
   if (is_edge()) {
     const auto at = where();

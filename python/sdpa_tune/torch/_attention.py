@@ -71,6 +71,7 @@ class _Keywords(TypedDict, total=False):
     chunk: int | None
     key_lengths: Tensor | None
     softcap: float | None
+    alibi_slopes: Tensor | None
     sinks: Tensor | None
     allow_lowp_kv: bool
     k_scale: float
@@ -119,6 +120,7 @@ def attention(
     chunk: int | None = None,
     key_lengths: Tensor | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     allow_lowp_kv: bool = False,
     k_scale: float = 1.0,
@@ -129,14 +131,16 @@ def attention(
     """`scaled_dot_product_attention`, with all else that the kernels can do. It never goes to PyTorch.
 
     Args:
-        causal_corner: where the diagonal of `is_causal`, `window` and `chunk` starts. From `"bottom_right"`,
-            the last query is aligned with the last key, as when queries continue a cache.
+        causal_corner: where the diagonal of `is_causal`, `window`, `chunk` and ALiBi starts. From
+            `"bottom_right"`, the last query is aligned with the last key, as when queries continue a cache.
         window: how many keys before and after its diagonal a query sees, besides the one on it. `None`
             leaves a side open. With `is_causal`, it sees none after.
         chunk: cuts the keys into chunks of this many. A query sees only the one that its diagonal is in.
         key_lengths: how many keys each batch entry has: int32 or int64 on the query's device, with the
             dimensions before the heads. Keys and values past that may hold anything.
         softcap: replaces each scaled score `s` by `softcap * tanh(s / softcap)`, before the mask.
+        alibi_slopes: (heads,), or with batch dimensions before that. Each score falls by its head's slope
+            times the distance of its key from the query's diagonal, after the softcap. They get no gradient.
         sinks: a score for each head, which joins each row's softmax and has no value. It is neither scaled
             nor capped, counts in the log-sum-exp, and has a gradient.
         allow_lowp_kv: `key` and `value` may be float8 under a 16-bit `query`, and stand for their elements
@@ -161,9 +165,9 @@ def attention(
     if causal_corner not in ("top_left", "bottom_right"):
         raise InvalidInputError(f"causal_corner is {causal_corner!r}; give 'top_left' or 'bottom_right'")
     diagonal = None if is_causal or causal_corner == "top_left" else causal_corner
-    if diagonal and window is None and chunk is None:
+    if diagonal and window is None and chunk is None and alibi_slopes is None:
         raise InvalidInputError(
-            f"causal_corner is {causal_corner!r}, which needs is_causal=True, a window or a chunk"
+            f"causal_corner is {causal_corner!r}, which needs is_causal=True, a window, a chunk or ALiBi"
         )
     if return_weights not in (None, "per_head", "averaged"):
         raise InvalidInputError(f"return_weights is {return_weights!r}; give 'per_head', 'averaged' or None")
@@ -171,7 +175,7 @@ def attention(
         attn_mask, is_causal, causal_corner, bool(diagonal) or key_lengths is not None
     )
     # By their names in the table of tensors.
-    others = {"key_lengths": key_lengths, "sinks": sinks}
+    others = {"key_lengths": key_lengths, "alibi_slopes": alibi_slopes, "sinks": sinks}
     reason = _checks.obstacle(query, key, value, mask)
     for name, tensor in others.items():
         if reason is None and tensor is not None:

@@ -115,6 +115,8 @@ class _Attention:
             squashed = torch.tanh(scores / options.softcap)
             scores, self.slope = options.softcap * squashed, 1 - squashed * squashed
             self.curvature = -2 / options.softcap * squashed * self.slope
+        if inputs.alibi_slopes is not None:
+            scores = scores - _per_head(inputs.alibi_slopes) * (self._keys - diagonal).abs()
         if mask is None and inputs.mask_summary is not None:
             mask = _summary.boolean_mask(inputs.mask_summary, len_q, len_k)
         if mask is not None:

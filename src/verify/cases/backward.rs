@@ -37,6 +37,7 @@ pub fn groups() -> Vec<Group> {
         ("dropout", weights::dropout(BACKWARD)),
         ("weights", weights::weights(BACKWARD)),
         ("sinks", heads::sinks(BACKWARD)),
+        ("alibi", heads::alibi(BACKWARD)),
         ("lse", lse_gradients()),
         ("deterministic", deterministic()),
         ("random", random::backward_cases()),

@@ -1,7 +1,12 @@
 //! What a call has one of for each head.
 
 use super::{Case, Shape, masks::trained, spiked};
-use crate::problem::{Causal::BottomRight, DType::F32, Operand::Sinks};
+use crate::problem::{
+    Causal::BottomRight,
+    DType::F32,
+    Operand::{AlibiSlopes, Sinks},
+};
+use crate::verify::case::Storage;
 
 pub fn sinks(shape: Shape) -> Vec<Case> {
     let with = |case: Case, sink: fn(u32, f32) -> f32| {
@@ -26,4 +31,15 @@ pub fn sinks(shape: Shape) -> Vec<Case> {
         cases.push(usual(shape.case("without_queries").set(|it| it.shape[2] = 0)));
     }
     cases
+}
+
+pub fn alibi(shape: Shape) -> Vec<Case> {
+    let case = |name| shape.case(name).change(|it| it.alibi());
+    let keys = shape.len_k as i32;
+    vec![
+        case("for_each_head"),
+        case("for_each_batch_entry").stored(&[AlibiSlopes], Storage::padded([0, 3, 0, 0])),
+        case("of_0_and_below").filled(AlibiSlopes, |[_, head, ..], _| [0.0, -0.2][head as usize % 2]),
+        case("on_a_cache").change(|it| it.causal(BottomRight)).with_key_lengths(&[keys - 7, 37]),
+    ]
 }

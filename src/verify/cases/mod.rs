@@ -104,6 +104,7 @@ pub fn all() -> Vec<Case> {
         ("dropout", in_both_shapes(weights::dropout)),
         ("weights", in_both_shapes(weights::weights)),
         ("sinks", in_both_shapes(heads::sinks)),
+        ("alibi", in_both_shapes(heads::alibi)),
         ("random", random::cases()),
         ("huge", huge::cases()),
     ];

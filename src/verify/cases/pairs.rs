@@ -50,6 +50,7 @@ const AXES: &[&[Value]] = &[
         backward("trained", |it| masks::trained(biased(it), &[0])),
     ],
     &[both("softcap", |it| it.change(|it| it.softcap(2.0)))],
+    &[both("alibi", |it| it.change(|it| it.alibi()))],
     &[both("sinks", |it| it.change(|it| it.sinks()).filled(Sinks, |_, normal| 4.0 + normal))],
     &[both("dropout", |it| it.change(|it| it.dropout(0.5)))],
     &[
