@@ -113,3 +113,28 @@ def test_alibi(regime, for_each_entry):
 def test_slopes_that_need_a_gradient_are_refused():
     with pytest.raises(UnsupportedError, match="alibi_slopes"):
         attention(*small(), alibi_slopes=normal(3).requires_grad_())
+
+
+@every_regime
+def test_the_largest_visible_score_of_each_head(regime):
+    q, k, v = trained(regime)
+    out, most = attention(q, k, v, is_causal=True, return_max_scores=True)
+    scores = q.double() @ k.double().mT / 8
+    assert_same(most, scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf).amax((-2, -1)))
+    assert (most.dtype, most.requires_grad) == (FP32, False)
+    grads = [torch.autograd.grad(it.sum(), v) for it in (out, attention(q, k, v, is_causal=True))]
+    torch.testing.assert_close(*grads, atol=0.05, rtol=0.02)
+
+
+@pytest.mark.parametrize(("len_q", "len_k"), [(0, 14), (9, 0)])
+def test_the_largest_of_no_scores_is_minus_infinity(len_q, len_k):
+    _, most = attention(*small(len_q=len_q, len_k=len_k), return_max_scores=True)
+    assert most.tolist() == [[-torch.inf] * 3] * 2
+
+
+def test_the_largest_scores_under_compile_and_forward_mode(compiler):
+    tensors = small()
+    call = partial(attention, return_lse=True, return_max_scores=True)
+    expected = call(*tensors)
+    assert_same(torch.compile(call, fullgraph=True, backend="aot_eager")(*tensors), expected)
+    assert_same(torch.func.jvp(call, tensors, tensors)[0], expected)

@@ -60,7 +60,7 @@ pub fn run(options: &Options, grid: &Grid) -> Result<()> {
 
 fn describe(step: &Step) -> String {
     match step {
-        Step::Zero { bytes, .. } => format!("zero {}", output::size(*bytes)),
+        Step::Fill { words, .. } => format!("fill {}", output::size(4 * words)),
         Step::Launch(launch) => format!(
             "{}: {} of {} threads, {} of shared memory",
             launch.kernel.name,

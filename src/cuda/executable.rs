@@ -136,12 +136,12 @@ impl Executable {
         let mut launched = 0;
         for step in &self.program.steps {
             match step {
-                Step::Zero { bytes: 0, .. } => {}
-                Step::Zero { at, bytes } => {
+                Step::Fill { words: 0, .. } => {}
+                Step::Fill { at, words, value } => {
                     let address = addresses.address(at.role) + at.offset;
                     // SAFETY: the caller's promise.
-                    unsafe { sys::cuMemsetD8Async(address, 0, *bytes as usize, stream) }
-                        .during(format_args!("zeroing {bytes} bytes of {:?}", at.role))?;
+                    unsafe { sys::cuMemsetD32Async(address, *value, *words as usize, stream) }
+                        .during(format_args!("filling {words} words of {:?}", at.role))?;
                 }
                 Step::Launch(launch) => {
                     if launch.blocks > 0 {

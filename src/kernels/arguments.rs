@@ -101,6 +101,7 @@ impl Arguments {
         arguments.constants.push(("RECOMPUTES", false.into()));
         arguments.output(problem);
         arguments.schedule(problem, tiling, sections);
+        arguments.flag_and_tensor("MAX_SCORES", problem, Role::MaxScores);
         arguments
     }
 

@@ -16,8 +16,8 @@ pub use mask::{is_worth_scanning, needs_scan, scan_program};
 use crate::{
     arch::Target,
     error::{Result, ensure, error, suggestion},
-    plan::Program,
-    problem::Problem,
+    plan::{Program, Step},
+    problem::{Operand, Problem},
 };
 
 /// A way to compute attention. Only `supports` is asked about empty or unsupported problems.
@@ -121,6 +121,11 @@ pub fn program(problem: &Problem, config: &Config, target: &Target) -> Result<Pr
     if !is_empty(problem) {
         config.family().supports(problem, target)?;
         program = config.family().program(problem, config, target)?;
+    }
+    if let Some(layout) = problem.layout(Operand::MaxScores) {
+        // Kernels only raise them.
+        let (words, value) = (layout.span_bytes() / 4, f32::NEG_INFINITY.to_bits());
+        program.steps.insert(0, Step::Fill { at: Operand::MaxScores.into(), words, value });
     }
     backward::add_weights(problem, target, &mut program)?;
     Ok(program)

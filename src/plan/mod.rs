@@ -42,14 +42,19 @@ impl Program {
     pub fn launches(&self) -> impl Iterator<Item = &Launch> {
         self.steps.iter().filter_map(|step| match step {
             Step::Launch(launch) => Some(launch),
-            Step::Zero { .. } => None,
+            Step::Fill { .. } => None,
         })
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
-    Zero { at: Address, bytes: u64 },
+    /// Sets `words` of 32 bits to `value`.
+    Fill {
+        at: Address,
+        words: u64,
+        value: u32,
+    },
     Launch(Launch),
 }
 

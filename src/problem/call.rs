@@ -67,6 +67,7 @@ options! {
     mask: Option<DType>,
     mask_prepared: bool,
     weights: Option<Weights>,
+    max_scores: bool,
     backward: bool,
     deterministic: bool,
     mask_grad: Option<[usize; 4]>,
@@ -221,6 +222,12 @@ impl ProblemBuilder {
     /// ```
     pub fn weights(self, weights: Weights) -> Self {
         self.with(|it| it.weights = Some(weights))
+    }
+
+    /// A forward call also returns the [largest score](Operand::MaxScores) of each batch entry and head, as
+    /// optimisers that clip scores need.
+    pub fn max_scores(self) -> Self {
+        self.with(|it| it.max_scores = true)
     }
 
     /// Computes the gradients of Q, K and V, from the forward call's output and row statistics and

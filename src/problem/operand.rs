@@ -67,6 +67,11 @@ macro_rules! tensors {
             /// The slopes of [ALiBi](crate::ProblemBuilder::alibi), if the problem has it: (batch, heads, 1, 1).
             AlibiSlopes alibi_slopes: reads f32 =
                 Spec::input(Fixed(F32), [Batch, Heads, One, One]).strided().when(|it| it.alibi_slopes);
+            /// The largest score that the softmax sees, contiguous as (batch, heads), if a forward problem
+            /// [asks for it](crate::ProblemBuilder::max_scores). It includes any bias, but no sink, hidden key or
+            /// NaN, and is `-inf` where nothing is left.
+            MaxScores max_scores: writes f32 =
+                Spec::result(Fixed(F32), [Batch, Heads, One, One]).when(|it| it.max_scores);
 
             /// What a [`MaskScan`](crate::MaskScan) found in a prepared mask.
             MaskSummary mask_summary = Spec::opaque(Read).when(|it| it.mask_prepared);

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::{
     Elements, Number, Results, Row, Statistics, add_row,
-    softmax::{Head, by_head},
+    softmax::{Head, Score, by_head},
     summed_row,
 };
 use crate::problem::{Operand, Problem};
@@ -22,8 +22,14 @@ pub fn attend(problem: &Problem, elements: &impl Elements, rows: &[Row]) -> Atte
         rows.par_iter().map(|&row| attend_row(head, row)).collect::<Vec<_>>()
     });
     let mut attended = Attended::default();
-    for (out, weights, statistics) in heads.into_iter().flatten() {
+    for (out, weights, highest, statistics) in heads.into_iter().flatten() {
         attended.results.entry(Operand::Out).or_default().insert(statistics.row, out);
+        if problem.options.max_scores {
+            let of_heads = attended.results.entry(Operand::MaxScores).or_default();
+            let most =
+                &mut of_heads.entry([statistics.row[0], statistics.row[1], 0]).or_insert(vec![highest])[0];
+            *most = Number::new(most.exact.max(highest.exact), most.plain.max(highest.plain).into());
+        }
         attended.statistics.push(statistics);
         if let Some(layout) = problem.layout(Operand::Weights) {
             add_row(&mut attended.results, Operand::Weights, summed_row(layout, statistics.row), &weights);
@@ -37,7 +43,8 @@ pub fn attend(problem: &Problem, elements: &impl Elements, rows: &[Row]) -> Atte
     attended
 }
 
-fn attend_row(head: &Head<impl Elements>, row: Row) -> (Vec<Number>, Vec<Number>, Statistics) {
+/// The output, the weights, the largest score and the statistics.
+fn attend_row(head: &Head<impl Elements>, row: Row) -> (Vec<Number>, Vec<Number>, Number, Statistics) {
     let (problem, dtype) = (head.problem, head.problem.dtype());
     let (scores, statistics) = head.softmax(row, &head.elements.row(Operand::Q, row, 0..problem.head_dim()));
     let mut out = vec![Number::ZERO; problem.head_dim_v() as usize];
@@ -49,7 +56,8 @@ fn attend_row(head: &Head<impl Elements>, row: Row) -> (Vec<Number>, Vec<Number>
         weights.get_mut(score.place).into_iter().for_each(|it| *it = weight);
     }
     out.iter_mut().for_each(|sum| *sum = sum.scaled(problem.v_scale().into()).rounded(dtype));
-    (out, weights, statistics)
+    let most = |of: fn(&Score) -> f64| scores.iter().map(of).fold(f64::NEG_INFINITY, f64::max);
+    (out, weights, Number::new(most(|it| it.exact), most(|it| it.plain)), statistics)
 }
 
 #[cfg(test)]
@@ -131,6 +139,13 @@ mod tests {
         let from_the_right = three_keys().alibi().diagonal(Causal::BottomRight);
         assert_output(from_the_right, ramp(), [0, 0, 0], (2.0 + 6.0 / e) / (2.0 + 4.0 / e));
         assert_output(three_keys().sinks(), ramp(), [0, 0, 0], 8.0 / (6.0 + e));
+    }
+
+    #[test]
+    fn a_heads_largest_score_is_among_the_visible_ones() {
+        let problem = three_keys().causal(Causal::TopLeft).sinks().max_scores().build().unwrap();
+        let attended = attend(&problem, &Ramp { mask: [0.0; 3], key_length: 0 }, &[[0, 2, 0], [0, 2, 1]]);
+        assert!((attended.results[&Operand::MaxScores][&[0, 2, 0]][0].exact - 2_f64.ln()).abs() < 1e-6);
     }
 
     #[test]

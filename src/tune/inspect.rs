@@ -145,7 +145,7 @@ fn program(role: Role, gathered: &Layout, target: &Target) -> (Program, usize) {
     };
     let params = Params(pointers.map(|(name, address)| (name, Value::Pointer(address))).into());
     program.steps = vec![
-        Step::Zero { at: findings, bytes: FINDINGS_BYTES },
+        Step::Fill { at: findings, words: FINDINGS_BYTES / 4, value: 0 },
         Step::Launch(Launch { kernel, blocks: 4 * target.sm_count, params }),
     ];
     (program, findings.offset as usize)

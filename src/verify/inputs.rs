@@ -168,7 +168,7 @@ impl Inputs {
 
 /// The least that leaves a backward problem its output and statistics.
 pub fn forward_of(problem: &Problem) -> Result<Problem> {
-    problem.changed(|it| (it.backward, it.weights) = (false, None))
+    problem.changed(|it| (it.backward, it.weights, it.max_scores) = (false, None, false))
 }
 
 /// From a quarter of the keys in the first batch entry to all in the last.

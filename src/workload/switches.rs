@@ -11,6 +11,8 @@ macro_rules! switches {
             alibi: |call| call.alibi(), |options| options.alibi_slopes;
             /// Each head has a sink: one more score, with no value
             sinks: |call| call.sinks(), |options| options.sinks;
+            /// Forward also returns each head's largest score
+            max_scores: |call| call.max_scores(), |options| options.max_scores;
         }
     };
 }

@@ -192,3 +192,33 @@ struct TrustingSoftmax : Softmax {
   }
 };
 // {% endif %}
+
+// The true largest score of a lane's two rows, which `row_max` need not be. It is kept only with MAX_SCORES.
+struct MaxScores {
+  float most[2];
+
+  DEV void reset() { most[0] = most[1] = minus_infinity(); }
+
+  template <int N>
+  DEV void note(const float (&s)[N], float gain) {
+    if constexpr (MAX_SCORES) {
+      float own[2] = {s[0], s[2]};
+#pragma unroll
+      for (int i = 1; i < N; ++i) own[half_of(i)] = fmaxf(own[half_of(i)], s[i]);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) most[half] = fmaxf(most[half], own[half] * gain);
+    }
+  }
+
+  // Raises the maximum of each row's head.
+  DEV void store(const Params& p, const Rows& rows) const {
+    // {% if MAX_SCORES %}
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float of_row = quad_max(most[half]);
+      if (lane_index() % 4 == 0 && rows.index[half] < rows.sequence.queries(p) && of_row > minus_infinity())
+        atomic_max_global(p.max_scores.row(rows.sequence.batch, rows.head[half], 0), of_row);
+    }
+    // {% endif %}
+  }
+};

@@ -212,6 +212,7 @@ class Consumer {
   float s[BLOCK_K / 2], o[HEAD_DIM_V / 2];
   u32 weights[BLOCK_K / 4];
   TrustingSoftmax softmax;
+  MaxScores max_scores;
   TensorMask<BLOCK_K / 2, false> mask;
   Dropout dropout;
   Kept<BLOCK_K / 2> kept;
@@ -261,6 +262,7 @@ class Consumer {
     unmasked = keys_of_all(p, job.sequence, first_row, first_row + 15);
     dropout = Dropout(p, job.sequence, job.head);
     softmax.reset();
+    max_scores.reset();
     clear(o);
     prepare_scores(job);
   }
@@ -328,6 +330,7 @@ class Consumer {
     };
     const bool is_whole = contains(unmasked, block.start(), BLOCK_K);
     gain = transform_scores(p, s, scale_gain, where, apply_mask, [&] { return !is_whole; }, [] {});
+    max_scores.note(s, gain);
     const int row = job.row + warp_row;
     kept = key == block.start() ? dropout.draw<BLOCK_K / 2>(p, row, key)
                                 : dropout.draw_singly<BLOCK_K / 2>(p, row, key);
@@ -428,7 +431,10 @@ class Consumer {
     return job;
   }
 
-  DEV void finish_tile(const Job& job) { finish_rows(p, rows_of(job), softmax, true, normaliser); }
+  DEV void finish_tile(const Job& job) {
+    finish_rows(p, rows_of(job), softmax, true, normaliser);
+    if (MAX_SCORES) max_scores.store(p, rows_of(job));
+  }
 
   DEV void store_output(const Job& job) {
     if constexpr (O_SHARED) {

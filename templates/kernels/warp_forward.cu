@@ -233,9 +233,11 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
   const Dropout dropout(p, job.sequence, job.head);  // of a tile with one head
   Rows rows[ROW_TILES];
   Softmax softmax[ROW_TILES];
+  MaxScores max_scores[ROW_TILES];
   float o[ROW_TILES][SLICE / 2] = {};
 #pragma unroll
-  for (int t = 0; t < ROW_TILES; ++t) rows[t] = rows_from(p, job, first_row + 16 * t), softmax[t].reset();
+  for (int t = 0; t < ROW_TILES; ++t)
+    rows[t] = rows_from(p, job, first_row + 16 * t), softmax[t].reset(), max_scores[t].reset();
 
 #pragma unroll 1
   for (int index = 0; index < pipeline.blocks; ++index) {
@@ -270,6 +272,7 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
       const auto apply_mask = [&](float& gain) { mask[t].apply(p, block.need(), rows[t], key, s[t], gain); };
       const auto is_edge = [&] { return !contains(unmasked, key, BLOCK_K); };
       float gain = transform_scores(p, s[t], p.gain, where, apply_mask, is_edge, [] {}), shrink[2];
+      max_scores[t].note(s[t], gain);
       if (softmax[t].observe(s[t], gain, shrink)) scale_rows(o[t], shrink);
       const auto kept = dropout.draw<BLOCK_K / 2>(p, first_row + 16 * t, key);
       softmax[t].count(softmax[t].exponentiate(s[t], gain, kept, weights[t]));
@@ -277,6 +280,8 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
     add_values<KV_PITCH, true>(o, weights, v_at);
   }
 
+#pragma unroll
+  for (int t = 0; t < ROW_TILES; ++t) max_scores[t].store(p, rows[t]);
   if constexpr (SPLIT && TEAMS > 1) {
     merge_teams(o[0], softmax[0]);
     if (thread_index() >= TEAM_THREADS) return;

@@ -47,3 +47,13 @@ DEV void store_global(char* at, T value) {
 
 // Returns the value before.
 DEV int atomic_add_global(char* at, int value) { return atomicAdd(reinterpret_cast<int*>(at), value); }
+
+// Floats with no sign sort as signed integers do, and those with one as unsigned integers in reverse.
+DEV void atomic_max_global(char* at, float value) {
+  const int bits = __float_as_int(value);
+  if (bits >= 0) {
+    atomicMax(reinterpret_cast<int*>(at), bits);
+  } else {
+    atomicMin(reinterpret_cast<u32*>(at), u32(bits));
+  }
+}

@@ -44,9 +44,9 @@ impl Simulator {
 
     fn execute(&self, program: &Program, memory: &mut Memory, seed: u64) -> Result<(), Stop> {
         let run = |step: &Step| match step {
-            Step::Zero { at, bytes } => {
-                memory.bytes(at.role, at.offset..at.offset + bytes).map(|it| it.fill(0))
-            }
+            Step::Fill { at, words, value } => memory
+                .bytes(at.role, at.offset..at.offset + 4 * words)
+                .map(|it| it.copy_from_slice(&value.to_ne_bytes().repeat(*words as usize))),
             Step::Launch(launch) => self.kernel(launch).and_then(|kernel| {
                 let ran = launch::run(kernel, launch, memory, seed);
                 ran.map_err(|fault| format!("{}: {fault}", launch.kernel.name))

@@ -101,6 +101,7 @@ def attention(
     *,
     return_lse: bool = False,
     return_weights: WeightsKind | None = None,
+    return_max_scores: bool = False,
     **keywords: Unpack[_Keywords],
 ) -> Any: ...
 
@@ -127,6 +128,7 @@ def attention(
     v_scale: float = 1.0,
     return_lse: bool = False,
     return_weights: WeightsKind | None = None,
+    return_max_scores: bool = False,
 ) -> Tensor | tuple[Tensor, ...]:
     """`scaled_dot_product_attention`, with all else that the kernels can do. It never goes to PyTorch.
 
@@ -148,10 +150,12 @@ def attention(
         return_lse: also returns each row's log-sum-exp, in float32. It is `-inf` if the row sees no key.
         return_weights: also returns the weights, after dropout: `"per_head"`, or `"averaged"` over the
             heads, without that dimension.
+        return_max_scores: also returns the largest score of each batch entry and head, in float32, with any
+            bias and no sink. It is `-inf` if all keys are hidden.
 
     Returns:
-        The output. If more is asked for, a tuple of the output, the log-sum-exp and the weights, less what
-        is not. Gradients flow through all three.
+        The output. If more is asked for, a tuple of the output, the log-sum-exp, the weights and the
+        largest scores, less what is not. Gradients flow through the first three.
 
     Raises:
         UnsupportedError: also for what `scaled_dot_product_attention` hands over to PyTorch.
@@ -199,6 +203,7 @@ def attention(
         softcap=None if softcap is None else float(softcap),
         lse=bool(return_lse),
         weights=return_weights,
+        max_scores=bool(return_max_scores),
     )
     results = attend(query, key, value, mask, options, summary, None, **others)
     count = len(asked_for(options))

@@ -35,6 +35,7 @@ class Options(NamedTuple):
     # Each asks for the result of its name. A call returns them in this order.
     lse: bool = False
     weights: str | None = None
+    max_scores: bool = False
 
 
 _TYPES = get_type_hints(Options)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sdpa_tune.torch import _checks, _summary
@@ -31,7 +32,15 @@ def forward(inputs: Inputs, options: Options) -> dict[str, Tensor]:
         lse = (top + total.log()).masked_fill(it.is_empty, -torch.inf).squeeze(-1)
         stats = torch.cat([top, total.masked_fill(it.is_empty, 0)], -1).detach()
         out = _laid_out((it.weights @ it.v).to(inputs.q.dtype), it.out_strides)
-        return {"out": out, "stats": stats, "lse": lse, **it.as_returned("weights", it.weights)}
+        visible = it.scores.detach().flatten(-2)
+        most = F.pad(visible.masked_fill(visible.isnan(), -torch.inf), (0, 1), value=-torch.inf).amax(-1)
+        return {
+            "out": out,
+            "stats": stats,
+            "lse": lse,
+            "max_scores": most,
+            **it.as_returned("weights", it.weights),
+        }
 
 
 def backward(inputs: Inputs, upstream: BackwardInputs, options: Options) -> dict[str, Tensor]:
@@ -123,6 +132,7 @@ class _Attention:
             scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
         for seen in self._rules(diagonal):
             scores = scores.where(seen, -torch.inf)
+        self.scores = scores
         if inputs.sinks is not None:
             scores = torch.cat([scores, _per_head(inputs.sinks).expand(*scores.shape[:-1], 1)], -1)
 

@@ -224,7 +224,7 @@ impl Family for Hopper {
         let counted = knobs.dynamic && tiles > target.sm_count;
         let counter = program.reserve(if counted { 4 } else { 0 });
         if counted {
-            program.steps.push(Step::Zero { at: counter, bytes: 4 });
+            program.steps.push(Step::Fill { at: counter, words: 1, value: 0 });
         }
         MaskSource::new(problem, knobs.scan, target, &mut program)?.attach(
             tiling,

@@ -4,7 +4,7 @@ use super::{Case, Shape, masks::trained, spiked};
 use crate::problem::{
     Causal::BottomRight,
     DType::F32,
-    Operand::{AlibiSlopes, Sinks},
+    Operand::{AlibiSlopes, K, Q, Sinks},
 };
 use crate::verify::case::Storage;
 
@@ -41,5 +41,20 @@ pub fn alibi(shape: Shape) -> Vec<Case> {
         case("for_each_batch_entry").stored(&[AlibiSlopes], Storage::padded([0, 3, 0, 0])),
         case("of_0_and_below").filled(AlibiSlopes, |[_, head, ..], _| [0.0, -0.2][head as usize % 2]),
         case("on_a_cache").change(|it| it.causal(BottomRight)).with_key_lengths(&[keys - 7, 37]),
+    ]
+}
+
+pub fn max_scores(shape: Shape) -> Vec<Case> {
+    let case = |name| shape.case(name).change(|it| it.max_scores());
+    let first_column =
+        |value: f32| move |[.., column]: [u32; 4], normal| if column == 0 { value } else { normal };
+    vec![
+        case("usual"),
+        spiked(case("under_spikes")),
+        // Padding rows and keys score 0.
+        case("all_below_zero").filled(Q, first_column(-16.0)).filled(K, first_column(16.0)),
+        case("of_an_empty_entry").change(|it| it.causal(BottomRight)).with_key_lengths(&[70, 0]),
+        case("without_keys").change(|it| it.len_k(0)),
+        case("without_queries").set(|it| it.shape[2] = 0),
     ]
 }

@@ -105,6 +105,7 @@ pub fn all() -> Vec<Case> {
         ("weights", in_both_shapes(weights::weights)),
         ("sinks", in_both_shapes(heads::sinks)),
         ("alibi", in_both_shapes(heads::alibi)),
+        ("max_scores", in_both_shapes(heads::max_scores)),
         ("random", random::cases()),
         ("huge", huge::cases()),
     ];

@@ -57,6 +57,7 @@ const AXES: &[&[Value]] = &[
         both("per_head", |it| it.change(|it| it.weights(PerHead))),
         both("averaged", |it| it.change(|it| it.weights(Averaged))),
     ],
+    &[forward("max_scores", |it| it.change(|it| it.max_scores()))],
     &[backward("lse", Case::with_lse_grad)],
     &[backward("deterministic", |it| it.change(|it| it.deterministic()))],
     &[

@@ -41,9 +41,11 @@ impl Expected {
             false => Self::forward(inputs, &queries),
             true => Self::backward(problem, gradients(problem, inputs, &queries)),
         };
-        for Output { layout, reference, .. } in &mut expected.outputs {
+        for Output { role, layout, reference, .. } in &mut expected.outputs {
+            let lowest = Number { exact: f64::NEG_INFINITY, plain: f32::NEG_INFINITY, has_terms: true };
+            let of_nothing = if *role == Role::MaxScores { lowest } else { Number::ZERO };
             for row in rows(layout) {
-                reference.entry(row).or_insert_with(|| vec![Number::ZERO; layout.sizes[3] as usize]);
+                reference.entry(row).or_insert_with(|| vec![of_nothing; layout.sizes[3] as usize]);
             }
         }
         expected.with_tolerances()
@@ -145,11 +147,11 @@ impl Expected {
 
     /// The error rule.
     fn with_tolerances(mut self) -> Self {
-        // `max` passes over the NaN of rows that are meant to be NaN. A dominated row has a rule of its own,
+        // Some rows are meant to be NaN or infinite. A dominated row has a rule of its own,
         // and its large values must not excuse the others' errors.
         let most = |output: &Output, size: fn(&Number) -> f64| {
             let usual = output.reference.iter().filter(|(row, _)| !output.dominated.contains_key(*row));
-            usual.flat_map(|(_, numbers)| numbers).map(size).fold(0.0, f64::max)
+            usual.flat_map(|(_, numbers)| numbers).map(size).filter(|it| it.is_finite()).fold(0.0, f64::max)
         };
         let largest_of = |output: &Output| most(output, |it| it.exact.abs()).max(0.1);
         // A gradient may cancel to zero, so the largest of them all counts, but for sums over whole heads.

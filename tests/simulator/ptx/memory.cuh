@@ -34,3 +34,8 @@ DEV int atomic_add_global(char* at, int value) {
   store_global(at, before + value);
   return before;
 }
+
+DEV void atomic_max_global(char* at, float value) {
+  sim::let_others_run();
+  if (value > load_global<float>(at)) store_global(at, value);
+}

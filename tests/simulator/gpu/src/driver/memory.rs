@@ -81,6 +81,11 @@ entry_points! {
     fn cuMemsetD8Async(address: u64, byte: u8, bytes: usize, stream: usize) {
         enqueue(stream, move || on_host(address, bytes).map(|to| to.write_bytes(byte, bytes)))
     }
+    fn cuMemsetD32Async(address: u64, word: u32, words: usize, stream: usize) {
+        require(address.is_multiple_of(4), "an address aligned to 4 bytes")?;
+        let fill = move |to: *mut u8| std::slice::from_raw_parts_mut(to.cast(), words).fill(word);
+        enqueue(stream, move || on_host(address, 4 * words).map(fill))
+    }
     fn cuMemcpyHtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: usize) { copy(to, from, bytes, stream) }
     fn cuMemcpyDtoHAsync_v2(to: u64, from: u64, bytes: usize, stream: usize) { copy(to, from, bytes, stream) }
 }
