@@ -7,7 +7,18 @@ import torch
 
 from sdpa_tune import InvalidInputError, UnsupportedError
 from sdpa_tune.torch import attention
-from support import FP32, assert_same, check_training, every_regime, inputs, normal, plain, small
+from support import (
+    FP32,
+    assert_right,
+    assert_same,
+    check_training,
+    every_regime,
+    inputs,
+    needs_gpu,
+    normal,
+    plain,
+    small,
+)
 
 reference = partial(plain, FP32)
 
@@ -138,3 +149,41 @@ def test_the_largest_scores_under_compile_and_forward_mode(compiler):
     expected = call(*tensors)
     assert_same(torch.compile(call, fullgraph=True, backend="aot_eager")(*tensors), expected)
     assert_same(torch.func.jvp(call, tensors, tensors)[0], expected)
+
+
+def in_fp8(regime):
+    """With half as many heads in K and V."""
+    q, k, v = inputs(regime)
+    return q, k[:, ::2].to(torch.float8_e4m3fn), v[:, ::2].to(torch.float8_e4m3fn)
+
+
+@every_regime
+@pytest.mark.parametrize("axes", [2, 1, 0])
+def test_fp8_scales_for_each_entry_and_head(regime, axes):
+    q, k, v = in_fp8(regime)
+    k_scale, v_scale = (0.5 + torch.rand(k.shape[2 - axes : 2], device=q.device) for _ in range(2))
+    out = attention(q, k, v, enable_gqa=True, allow_lowp_kv=True, k_scale=k_scale, v_scale=v_scale)
+    scaled = [it.double() * scale[..., None, None] for it, scale in ((k, k_scale), (v, v_scale))]
+    assert_right(out, q, *scaled, enable_gqa=True)
+
+
+def test_heads_that_share_their_keys_may_differ_in_scale():
+    q, k, v = in_fp8("decode")
+    k, v, scale = k[:, :1].expand_as(k), v[:, :1].expand_as(v), torch.tensor([0.5, 2.0], device=q.device)
+    out = attention(q, k, v, enable_gqa=True, allow_lowp_kv=True, k_scale=0.3, v_scale=scale)
+    assert_right(out, q, 0.3 * k.double(), v.double() * scale[:, None, None], enable_gqa=True)
+
+
+@needs_gpu
+def test_a_graph_reads_fp8_scales_in_each_replay():
+    (q, k, v), scale, graph = in_fp8("decode"), torch.ones((), device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = attention(q, k, v, enable_gqa=True, allow_lowp_kv=True, k_scale=scale, v_scale=scale)
+    scale.fill_(0.25)
+    graph.replay()
+    assert_right(out, q, k.double() / 4, v.double() / 4, enable_gqa=True)
+
+
+def test_a_tensor_of_scales_needs_fp8():
+    with pytest.raises(InvalidInputError, match="only 8-bit ones"):
+        attention(*small(), k_scale=normal(3))

@@ -169,6 +169,9 @@ impl Arguments {
         self.constants.push(("OUT_SCALED", is_scaled.into()));
         self.params
             .push(("out_scale", Value::Float(problem.v_scale() * Dropout::of(problem.dropout()).gain)));
+        self.flag_and_tensor("V_SCALES", problem, Role::VScales);
+        let heads_a_scale = || Value::Divisor(group(problem, problem.v.sizes[1]).max(1));
+        self.params.extend(problem.options.v_scales.then(|| ("heads_a_v_scale", heads_a_scale())));
         self.flag_and_tensor("SINKS", problem, Role::Sinks);
     }
 
@@ -181,8 +184,9 @@ impl Arguments {
 
     fn scores(&mut self, problem: &Problem) {
         // The softmax folds the scale into its exponentials only if that keeps the order of
-        // scores, and leaves minus infinity what it is.
-        let prescale = problem.softcap().is_none() && !(1e-20..1e20).contains(&problem.scale);
+        // scores, and leaves minus infinity what it is. One on the device might not.
+        let folds = (1e-20..1e20).contains(&problem.scale) && !problem.options.k_scales;
+        let prescale = problem.softcap().is_none() && !folds;
         // A cap past 1e18 changes no score that a softmax can tell apart, and would overflow.
         let (prescale_by, gain) = match problem.softcap().map(|cap| cap.min(1e18)) {
             Some(cap) => (problem.scale / cap, cap),
@@ -195,6 +199,7 @@ impl Arguments {
             ("PRESCALE", prescale.into()),
         ]);
         self.params.extend([("prescale", Value::Float(prescale_by)), ("gain", Value::Float(gain))]);
+        self.flag_and_tensor("K_SCALES", problem, Role::KScales);
         self.flag_and_tensor("ALIBI", problem, Role::AlibiSlopes);
     }
 

@@ -53,6 +53,8 @@ options! {
     /// In a [`Problem`], `scale` includes it.
     k_scale: Option<Real>,
     v_scale: Option<Real>,
+    k_scales: bool,
+    v_scales: bool,
     scale: Option<Real>,
     softcap: Option<Real>,
     alibi_slopes: bool,
@@ -127,6 +129,17 @@ impl ProblemBuilder {
         self.with(|it| {
             (it.kv_dtype, it.k_scale, it.v_scale) = (Some(dtype), Some(k_scale.into()), Some(v_scale.into()))
         })
+    }
+
+    /// 8-bit keys are also multiplied by a [scale](Operand::KScales) for each batch entry and head, which is read
+    /// on the device. Broadcast them with zeros in their [`strides`](Self::strides).
+    pub fn k_scales(self) -> Self {
+        self.with(|it| it.k_scales = true)
+    }
+
+    /// Like [`k_scales`](Self::k_scales), for the values.
+    pub fn v_scales(self) -> Self {
+        self.with(|it| it.v_scales = true)
     }
 
     /// Hides the keys after each query's diagonal.

@@ -72,6 +72,12 @@ macro_rules! tensors {
             /// NaN, and is `-inf` where nothing is left.
             MaxScores max_scores: writes f32 =
                 Spec::result(Fixed(F32), [Batch, Heads, One, One]).when(|it| it.max_scores);
+            /// The [scales](crate::ProblemBuilder::k_scales) of 8-bit keys: (batch, K's heads, 1, 1).
+            KScales k_scales: reads f32 =
+                Spec::input(Fixed(F32), [Batch, KeyHeads, One, One]).strided().when(|it| it.k_scales);
+            /// The [scales](crate::ProblemBuilder::v_scales) of 8-bit values: (batch, V's heads, 1, 1).
+            VScales v_scales: reads f32 =
+                Spec::input(Fixed(F32), [Batch, ValueHeads, One, One]).strided().when(|it| it.v_scales);
 
             /// What a [`MaskScan`](crate::MaskScan) found in a prepared mask.
             MaskSummary mask_summary = Spec::opaque(Read).when(|it| it.mask_prepared);

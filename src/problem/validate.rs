@@ -153,6 +153,11 @@ impl Options {
                 "K and V are {kv_dtype} under a Q of {dtype}; allow_lowp_kv takes e4m3 or e5m2 under fp16 or bf16"
             );
         }
+        ensure!(
+            self.kv_dtype.is_some() || !(self.k_scales || self.v_scales),
+            Invalid,
+            "K and V are {dtype}, and only 8-bit ones have tensors of scales; use allow_lowp_kv, or give none"
+        );
         if let Some(mask) = self.mask {
             ensure!(
                 [DType::Bool, DType::F32, dtype].contains(&mask),
@@ -241,6 +246,7 @@ mod tests {
             (plain().strides(Operand::K, [usize::MAX, 0, 64, 1]), Unsupported, "K of shape"),
             (plain().causal(Causal::TopLeft).diagonal(Causal::BottomRight), Invalid, "give one corner"),
             (plain().chunk(0), Invalid, "chunk is 0"),
+            (plain().v_scales(), Invalid, "only 8-bit ones"),
             (plain().dropout(1.5), Invalid, "rate is 1.5"),
             (plain().dropout(f32::NAN), Invalid, "rate is NaN"),
             (plain().backward().strides(Operand::KGrad, [0, 6400, 64, 1]), Invalid, "KGrad of shape"),

@@ -55,7 +55,8 @@ fn attend_row(head: &Head<impl Elements>, row: Row) -> (Vec<Number>, Vec<Number>
         weight.add_multiple(&head.keys[score.place].value, &mut out);
         weights.get_mut(score.place).into_iter().for_each(|it| *it = weight);
     }
-    out.iter_mut().for_each(|sum| *sum = sum.scaled(problem.v_scale().into()).rounded(dtype));
+    let v_scale = f64::from(problem.v_scale()) * head.of_head(Operand::VScales, row).unwrap_or(1.0);
+    out.iter_mut().for_each(|sum| *sum = sum.scaled(v_scale).rounded(dtype));
     let most = |of: fn(&Score) -> f64| scores.iter().map(of).fold(f64::NEG_INFINITY, f64::max);
     (out, weights, Number::new(most(|it| it.exact), most(|it| it.plain)), statistics)
 }

@@ -108,9 +108,13 @@ impl<'a, E: Elements> Head<'a, E> {
         let score_size = highest.map_or(0.0, |score| {
             let terms = query.iter().zip(&self.keys[score.place].key);
             let terms = terms.map(|(&q, &k)| (f64::from(q) * f64::from(k)).abs());
-            terms.sum::<f64>() * f64::from(self.problem.scale.abs()) + score.bias.abs()
+            terms.sum::<f64>() * self.scale(row).abs() + score.bias.abs()
         });
         (scores, Statistics { row, maximum, sum, score_size, sink: shares.next().unwrap_or(Number::ZERO) })
+    }
+
+    fn scale(&self, row: Row) -> f64 {
+        f64::from(self.problem.scale) * self.of_head(Operand::KScales, row).unwrap_or(1.0)
     }
 
     /// The number that a tensor with one for each head has for a query, if the call has that tensor.
@@ -126,7 +130,7 @@ impl<'a, E: Elements> Head<'a, E> {
         let softcap = problem.softcap().map(f64::from);
         let cap = |score: f64| softcap.map_or(score, |cap| cap * (score / cap).tanh());
         let slope = |capped: f64| softcap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2));
-        let (scale, gain) = (f64::from(problem.scale), f64::from(Dropout::of(problem.dropout()).gain));
+        let (scale, gain) = (self.scale(row), f64::from(Dropout::of(problem.dropout()).gain));
         let visible = problem.rules.visible(row[2], problem.len_q(), self.length);
         let alibi_slope = self.of_head(Operand::AlibiSlopes, row).unwrap_or(0.0);
         let diagonal = problem.rules.diagonal(row[2], problem.len_q(), self.length);

@@ -5,6 +5,8 @@
 macro_rules! switches {
     ($declare:ident) => {
         $declare! {
+            /// 8-bit K and V have a scale on the device for each batch entry and head
+            kv_scales: |call| call.k_scales().v_scales(), |options| options.k_scales || options.v_scales;
             /// Scores pass through tanh
             softcap: |call| call.softcap(30.0), |options| options.softcap.is_some();
             /// Scores fall with the distance from the diagonal, by a slope for each head

@@ -63,6 +63,11 @@ DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& t
   }
 #pragma unroll
   for (int i = 0; OUT_SCALED && i < N; ++i) factor[i] *= p.out_scale;
+  // {% if V_SCALES %}
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    factor[i] *= load_global<float>(p.v_scales.row(rows.sequence.batch, rows.head[i] / p.heads_a_v_scale, 0));
+  // {% endif %}
 
   if (!stores) return;
   // The lanes of a quad share a fragment's rows.

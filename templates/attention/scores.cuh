@@ -99,9 +99,17 @@ template <int N, class Where, class ApplyMask, class IsEdge, class AtSlope>
 DEV float transform_scores(const Params& p, float (&s)[N], float gain, Where where, ApplyMask apply_mask,
                            IsEdge is_edge, AtSlope at_slope) {
   if constexpr (SOFTCAP || PRESCALE) {
+    float prescale[2] = {p.prescale, p.prescale};
+    // {% if K_SCALES %}
+    const Coordinates at = where();
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      prescale[half] *=
+          load_global<float>(p.k_scales.row(at.sequence().batch, at.head(2 * half) / p.group_k, 0));
+    // {% endif %}
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      s[i] *= p.prescale;
+      s[i] *= prescale[half_of(i)];
       if constexpr (SOFTCAP) s[i] = SAME<Element, F32> ? tanhf(s[i]) : tanh_fast(s[i]);
     }
   }

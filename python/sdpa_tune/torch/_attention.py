@@ -74,8 +74,8 @@ class _Keywords(TypedDict, total=False):
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     allow_lowp_kv: bool
-    k_scale: float
-    v_scale: float
+    k_scale: float | Tensor
+    v_scale: float | Tensor
 
 
 @overload
@@ -124,8 +124,8 @@ def attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     allow_lowp_kv: bool = False,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
     return_lse: bool = False,
     return_weights: WeightsKind | None = None,
     return_max_scores: bool = False,
@@ -146,7 +146,9 @@ def attention(
         sinks: a score for each head, which joins each row's softmax and has no value. It is neither scaled
             nor capped, counts in the log-sum-exp, and has a gradient.
         allow_lowp_kv: `key` and `value` may be float8 under a 16-bit `query`, and stand for their elements
-            times `k_scale` and `v_scale`. Such a call has no gradients.
+            times `k_scale` and `v_scale`. Each is a number, or a tensor on the query's device that
+            broadcasts to (..., that input's heads), which a CUDA graph reads anew in each replay. Such a call
+            has no gradients.
         return_lse: also returns each row's log-sum-exp, in float32. It is `-inf` if the row sees no key.
         return_weights: also returns the weights, after dropout: `"per_head"`, or `"averaged"` over the
             heads, without that dimension.
@@ -180,6 +182,10 @@ def attention(
     )
     # By their names in the table of tensors.
     others = {"key_lengths": key_lengths, "alibi_slopes": alibi_slopes, "sinks": sinks}
+    (k_scale, others["k_scales"]), (v_scale, others["v_scales"]) = (
+        _read_scale(k_scale, query),
+        _read_scale(v_scale, query),
+    )
     reason = _checks.obstacle(query, key, value, mask)
     for name, tensor in others.items():
         if reason is None and tensor is not None:
@@ -195,8 +201,8 @@ def attention(
         enable_gqa=bool(enable_gqa),
         family=_family.forced,
         allow_lowp_kv=bool(allow_lowp_kv),
-        k_scale=float(k_scale),
-        v_scale=float(v_scale),
+        k_scale=k_scale,
+        v_scale=v_scale,
         diagonal=diagonal,
         window=None if window is None else _read_window(window),
         chunk=None if chunk is None else _read_chunk(chunk),
@@ -222,6 +228,13 @@ def _read_mask(
         mask, summary = mask._open()
     implied = corner_of_bias(mask, is_causal, keeps_corner)
     return (mask, summary, causal) if implied is None else (None, None, implied)
+
+
+def _read_scale(scale: Any, query: Tensor) -> tuple[float, Tensor | None]:
+    """As a number and a tensor. Like PyTorch, it takes a lone element on the CPU for a number."""
+    if isinstance(scale, Tensor) and (scale.device == query.device or not scale.is_cpu or scale.numel() != 1):
+        return 1.0, scale
+    return float(scale), None
 
 
 def _read_window(window: Any) -> tuple[int, int]:

@@ -3,8 +3,8 @@
 use super::{Case, Shape, masks::trained, spiked};
 use crate::problem::{
     Causal::BottomRight,
-    DType::F32,
-    Operand::{AlibiSlopes, K, Q, Sinks},
+    DType::{F8E4M3, F32},
+    Operand::{AlibiSlopes, K, KScales, Q, Sinks, VScales},
 };
 use crate::verify::case::Storage;
 
@@ -56,5 +56,20 @@ pub fn max_scores(shape: Shape) -> Vec<Case> {
         case("of_an_empty_entry").change(|it| it.causal(BottomRight)).with_key_lengths(&[70, 0]),
         case("without_keys").change(|it| it.len_k(0)),
         case("without_queries").set(|it| it.shape[2] = 0),
+    ]
+}
+
+/// Their usual elements are normal, so half of them are negative.
+pub fn scales(shape: Shape) -> Vec<Case> {
+    let case = |name| shape.case(name).change(|it| it.allow_lowp_kv(F8E4M3, 0.7, 1.9));
+    let both = |name| case(name).change(|it| it.k_scales().v_scales());
+    vec![
+        both("for_each_entry_and_head"),
+        both("broadcast")
+            .stored(&[KScales], Storage::broadcast(&[0, 1]))
+            .stored(&[VScales], Storage::broadcast(&[1])),
+        both("of_zero").filled(KScales, |_, _| 0.0),
+        both("of_other_heads_in_v").change(|it| it.heads_k_and_v(1, 2)),
+        case("of_keys_alone").change(|it| it.k_scales()),
     ]
 }

@@ -106,6 +106,7 @@ pub fn all() -> Vec<Case> {
         ("sinks", in_both_shapes(heads::sinks)),
         ("alibi", in_both_shapes(heads::alibi)),
         ("max_scores", in_both_shapes(heads::max_scores)),
+        ("fp8_scales", in_both_shapes(heads::scales)),
         ("random", random::cases()),
         ("huge", huge::cases()),
     ];

@@ -31,7 +31,10 @@ const AXES: &[&[Value]] = &[
         both("grouped", |it| it.change(|it| it.heads_kv(1))),
         both("k_grouped", |it| it.change(|it| it.heads_k_and_v(1, 2))),
     ],
-    &[forward("e4m3", |it| it.change(|it| it.allow_lowp_kv(F8E4M3, 0.7, 1.9)))],
+    &[
+        forward("e4m3", |it| it.change(|it| it.allow_lowp_kv(F8E4M3, 0.7, 1.9))),
+        forward("scales", |it| it.change(|it| it.allow_lowp_kv(F8E4M3, 0.7, 1.9).k_scales().v_scales())),
+    ],
     &[
         both("top_left", |it| it.change(|it| it.causal(TopLeft))),
         both("bottom_right", |it| it.change(|it| it.causal(BottomRight))),
