@@ -7,7 +7,7 @@ use std::{
 
 use criterion::Criterion;
 use sdpa_tune::{
-    Causal, DType, Problem, RawTensors, Runtime, Source, Tensors,
+    Causal, DType, Operand, Problem, RawTensors, Runtime, Source, Tensors,
     cudarc::driver::{CudaStream, DevicePtr},
     half::bf16,
     internals::{
@@ -15,7 +15,6 @@ use sdpa_tune::{
         cuda::Addresses,
         db::{Database, Dispatcher, Machine, Record},
         kernels,
-        plan::Role,
         workload::Outline,
     },
 };
@@ -108,8 +107,13 @@ fn run(criterion: &mut Criterion, runtime: &Runtime) -> Outcome {
     let (at, out_at, workspace_at) =
         (input.device_ptr(&stream).0, out.device_ptr(&stream).0, workspace.device_ptr(&stream).0);
 
-    let roles =
-        [(Role::Q, at), (Role::K, at), (Role::V, at), (Role::Out, out_at), (Role::Workspace, workspace_at)];
+    let roles = [
+        (Operand::Q, at),
+        (Operand::K, at),
+        (Operand::V, at),
+        (Operand::Out, out_at),
+        (Operand::Workspace, workspace_at),
+    ];
     let addresses: Addresses = roles.into_iter().collect();
     let launches = executable.program().launches().zip(executable.functions());
     let packed = launches.map(|(launch, function)| Ok((launch, function, launch.params.pack(&addresses)?)));

@@ -7,43 +7,45 @@ use cudarc::driver::sys::{self, CUtensorMapDataType};
 use super::{Device, Function, Version, driver::During};
 use crate::{
     error::Result,
-    plan::{Binder, Launch, PackedParams, Program, Role, Step, TensorMap},
-    problem::DType,
+    plan::{Binder, Launch, PackedParams, Program, Step, TensorMap},
+    problem::{DType, Operand},
 };
 
 /// A `CUstream`. Null is the default stream.
 pub type RawStream = sys::CUstream;
 
-/// The device address of each role. One that is not set is null.
+/// The device address of each operand. One that is not set is null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Addresses([u64; Role::COUNT]);
+pub struct Addresses([u64; Operand::COUNT]);
 
 impl Addresses {
     #[must_use]
-    pub fn with(mut self, role: Role, address: u64) -> Self {
-        self.set(role, address);
+    pub fn with(mut self, operand: Operand, address: u64) -> Self {
+        self.set(operand, address);
         self
     }
 
-    pub fn set(&mut self, role: Role, address: u64) {
-        self.0[role as usize] = address;
+    pub fn set(&mut self, operand: Operand, address: u64) {
+        self.0[operand as usize] = address;
     }
 }
 
-impl FromIterator<(Role, u64)> for Addresses {
-    fn from_iter<I: IntoIterator<Item = (Role, u64)>>(pairs: I) -> Self {
-        pairs.into_iter().fold(Self::default(), |addresses, (role, address)| addresses.with(role, address))
+impl FromIterator<(Operand, u64)> for Addresses {
+    fn from_iter<I: IntoIterator<Item = (Operand, u64)>>(pairs: I) -> Self {
+        pairs
+            .into_iter()
+            .fold(Self::default(), |addresses, (operand, address)| addresses.with(operand, address))
     }
 }
 
 /// Encoding needs a current context.
 impl Binder for Addresses {
-    fn address(&self, role: Role) -> u64 {
-        self.0[role as usize]
+    fn address(&self, operand: Operand) -> u64 {
+        self.0[operand as usize]
     }
 
     fn encode(&self, map: &TensorMap) -> Result<[u8; 128]> {
-        let TensorMap { role, layout, box_rows } = map;
+        let TensorMap { operand, layout, box_rows } = map;
         let element = match layout.dtype {
             DType::F16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
             DType::Bf16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
@@ -57,7 +59,7 @@ impl Binder for Addresses {
         let [batch_stride, head_stride, row_stride, _] = layout.byte_strides();
         let (sizes, strides) = ([columns, rows, heads, batch], [row_stride, head_stride, batch_stride]);
         let (box_sizes, steps) = ([128 / layout.dtype.bytes(), *box_rows, 1, 1], [1_u32; 4]);
-        let address = self.address(*role);
+        let address = self.address(*operand);
         let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
         // SAFETY: the arrays have the lengths that rank 4 needs, and the address is not read.
         unsafe {
@@ -129,7 +131,7 @@ impl Executable {
     /// Enqueues every step, without allocating, locking or waiting.
     ///
     /// # Safety
-    /// `stream` belongs to the device's context, or to a green context within it. Each role that the program
+    /// `stream` belongs to the device's context, or to a green context within it. Each operand that the program
     /// uses has memory of the size and alignment that its problem states, valid until the steps have run.
     pub unsafe fn run(&self, stream: RawStream, addresses: &Addresses) -> Result<()> {
         let _current = self.device.enter_for(stream)?;
@@ -138,10 +140,10 @@ impl Executable {
             match step {
                 Step::Fill { words: 0, .. } => {}
                 Step::Fill { at, words, value } => {
-                    let address = addresses.address(at.role) + at.offset;
+                    let address = addresses.address(at.operand) + at.offset;
                     // SAFETY: the caller's promise.
                     unsafe { sys::cuMemsetD32Async(address, *value, *words as usize, stream) }
-                        .during(format_args!("filling {words} words of {:?}", at.role))?;
+                        .during(format_args!("filling {words} words of {:?}", at.operand))?;
                 }
                 Step::Launch(launch) => {
                     if launch.blocks > 0 {

@@ -2,8 +2,8 @@
 
 use crate::{
     arch::Target,
-    plan::{Constant, Kernel, Launch, Params, Role, Step, Value},
-    problem::{Dropout, Problem},
+    plan::{Constant, Kernel, Launch, Params, Step, Value},
+    problem::{Dropout, Operand, Problem},
 };
 
 /// A kernel's constants and parameters, as they are gathered.
@@ -101,7 +101,7 @@ impl Arguments {
         arguments.constants.push(("RECOMPUTES", false.into()));
         arguments.output(problem);
         arguments.schedule(problem, tiling, sections);
-        arguments.flag_and_tensor("MAX_SCORES", problem, Role::MaxScores);
+        arguments.flag_and_tensor("MAX_SCORES", problem, Operand::MaxScores);
         arguments
     }
 
@@ -140,7 +140,7 @@ impl Arguments {
             ("KEY_LENGTHS", rules.key_lengths.into()),
         ]);
         self.params.extend([
-            ("key_lengths", Value::Pointer(Role::KeyLengths.into())),
+            ("key_lengths", Value::Pointer(Operand::KeyLengths.into())),
             ("len_q", Value::count(problem.len_q())),
             ("len_k", Value::count(problem.len_k())),
             ("keys_before", Value::count(rules.keys_before().unwrap_or(0))),
@@ -157,9 +157,9 @@ impl Arguments {
             ("OUT_ALIGNED", (problem.out.vector_bytes() >= 4 * problem.dtype().bytes()).into()),
         ]);
         self.params.extend([
-            ("out", Value::tensor(Role::Out, &problem.out)),
-            ("stats", Value::Pointer(Role::Stats.into())),
-            ("lse", Value::Pointer(Role::Lse.into())),
+            ("out", Value::tensor(Operand::Out, &problem.out)),
+            ("stats", Value::Pointer(Operand::Stats.into())),
+            ("lse", Value::Pointer(Operand::Lse.into())),
         ]);
     }
 
@@ -169,14 +169,14 @@ impl Arguments {
         self.constants.push(("OUT_SCALED", is_scaled.into()));
         self.params
             .push(("out_scale", Value::Float(problem.v_scale() * Dropout::of(problem.dropout()).gain)));
-        self.flag_and_tensor("V_SCALES", problem, Role::VScales);
+        self.flag_and_tensor("V_SCALES", problem, Operand::VScales);
         let heads_a_scale = || Value::Divisor(group(problem, problem.v.sizes[1]).max(1));
         self.params.extend(problem.options.v_scales.then(|| ("heads_a_v_scale", heads_a_scale())));
-        self.flag_and_tensor("SINKS", problem, Role::Sinks);
+        self.flag_and_tensor("SINKS", problem, Operand::Sinks);
     }
 
     /// Tells a kernel whether the call has the tensor, and passes it under its name.
-    pub fn flag_and_tensor(&mut self, flag: &'static str, problem: &Problem, operand: Role) {
+    pub fn flag_and_tensor(&mut self, flag: &'static str, problem: &Problem, operand: Operand) {
         let layout = problem.layout(operand);
         self.constants.push((flag, layout.is_some().into()));
         self.params.extend(layout.map(|layout| (operand.name(), Value::tensor(operand, layout))));
@@ -199,8 +199,8 @@ impl Arguments {
             ("PRESCALE", prescale.into()),
         ]);
         self.params.extend([("prescale", Value::Float(prescale_by)), ("gain", Value::Float(gain))]);
-        self.flag_and_tensor("K_SCALES", problem, Role::KScales);
-        self.flag_and_tensor("ALIBI", problem, Role::AlibiSlopes);
+        self.flag_and_tensor("K_SCALES", problem, Operand::KScales);
+        self.flag_and_tensor("ALIBI", problem, Operand::AlibiSlopes);
     }
 
     fn dropout(&mut self, problem: &Problem) {
@@ -208,7 +208,7 @@ impl Arguments {
         if problem.dropout() > 0.0 {
             let dropout = Dropout::of(problem.dropout());
             self.params.extend([
-                ("seed", Value::Pointer(Role::Seed.into())),
+                ("seed", Value::Pointer(Operand::Seed.into())),
                 ("drop_below", Value::count(dropout.threshold)),
                 ("kept_gain", Value::Float(dropout.gain)),
             ]);

@@ -4,8 +4,8 @@ use super::arguments::{Arguments, Geometry, Tiling};
 use crate::{
     arch::Target,
     error::{Result, ensure},
-    plan::{Address, Program, Role, Value},
-    problem::{DType, Layout, Problem},
+    plan::{Address, Program, Value},
+    problem::{DType, Layout, Operand, Problem},
 };
 
 const CELL: u32 = 64;
@@ -105,8 +105,8 @@ impl Summary {
         arguments.constants.push(("Mask", self.mask.dtype.into()));
         arguments.params.extend(self.params(at));
         arguments.params.extend([
-            ("mask", Value::tensor(Role::Mask, &self.mask)),
-            ("mask_end", Value::Pointer(Address { role: Role::Mask, offset: self.mask.span_bytes() })),
+            ("mask", Value::tensor(Operand::Mask, &self.mask)),
+            ("mask_end", Value::Pointer(Address { operand: Operand::Mask, offset: self.mask.span_bytes() })),
             ("rows", Value::count(rows)),
             ("columns", Value::count(self.mask.sizes[3])),
             ("segments", Value::Divisor(self.segments())),
@@ -181,7 +181,7 @@ impl<'a> MaskSource<'a> {
             let summary = Summary::of(mask);
             let at = if problem.options.mask_prepared {
                 program.summary_bytes = summary.bytes;
-                Role::MaskSummary.into()
+                Operand::MaskSummary.into()
             } else {
                 summary.scan_into_workspace(target, program)?
             };
@@ -206,9 +206,9 @@ impl<'a> MaskSource<'a> {
                 .constants
                 .extend([("MASK_CONTIGUOUS", contiguous.into()), ("MASK_PAIRS", pairs.into())]);
         }
-        arguments.params.push(("mask", Value::tensor(Role::Mask, &mask)));
+        arguments.params.push(("mask", Value::tensor(Operand::Mask, &mask)));
         let Some((summary, at)) = &self.summary else {
-            arguments.params.push(("mask_bits", Value::Tensor(Role::Mask.into(), [0; 4])));
+            arguments.params.push(("mask_bits", Value::Tensor(Operand::Mask.into(), [0; 4])));
             return Ok(());
         };
 

@@ -7,8 +7,8 @@ use super::{
 use crate::{
     arch::Target,
     error::{Result, ensure},
-    plan::{Address, Program, Role, Step, Value},
-    problem::{DType, Layout, Problem},
+    plan::{Address, Program, Step, Value},
+    problem::{DType, Layout, Operand, Problem},
 };
 
 /// Half of the smallest L2 among the larger GPUs.
@@ -197,9 +197,9 @@ impl WarpKernel {
         arguments.params.extend(partial_params(partials));
         arguments.output_scale(problem);
         arguments.params.extend([
-            ("q", Value::tensor(Role::Q, &problem.q)),
-            ("k", Value::tensor(Role::K, &problem.k)),
-            ("v", Value::tensor(Role::V, &problem.v)),
+            ("q", Value::tensor(Operand::Q, &problem.q)),
+            ("k", Value::tensor(Operand::K, &problem.k)),
+            ("v", Value::tensor(Operand::V, &problem.v)),
             ("pack", Value::Divisor(tiling.pack)),
             ("splits", Value::Divisor(splits)),
             ("prefetch_keys", Value::count(self.packing.map_or(0, |packing| packing.prefetch_keys))),

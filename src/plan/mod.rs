@@ -4,19 +4,21 @@ mod params;
 
 pub use params::{Binder, PackedParams, Params, TensorMap, Value};
 
-pub use crate::problem::Operand as Role;
-use crate::{arch::Arch, problem::DType};
+use crate::{
+    arch::Arch,
+    problem::{DType, Operand},
+};
 
 /// A byte offset into a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
-    pub role: Role,
+    pub operand: Operand,
     pub offset: u64,
 }
 
-impl From<Role> for Address {
-    fn from(role: Role) -> Self {
-        Self { role, offset: 0 }
+impl From<Operand> for Address {
+    fn from(operand: Operand) -> Self {
+        Self { operand, offset: 0 }
     }
 }
 
@@ -24,7 +26,7 @@ impl From<Role> for Address {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Program {
     pub workspace_bytes: u64,
-    /// How much of [`Role::MaskSummary`] it reads.
+    /// How much of [`Operand::MaskSummary`] it reads.
     pub summary_bytes: u64,
     /// Whether a call reads its mask tensor. The summary of a boolean one holds every element.
     pub reads_mask: bool,
@@ -36,7 +38,7 @@ impl Program {
     pub fn reserve(&mut self, bytes: u64) -> Address {
         let offset = self.workspace_bytes.next_multiple_of(128);
         self.workspace_bytes = offset + bytes;
-        Address { role: Role::Workspace, offset }
+        Address { operand: Operand::Workspace, offset }
     }
 
     pub fn launches(&self) -> impl Iterator<Item = &Launch> {

@@ -1,7 +1,10 @@
 //! A kernel's parameter struct: declared by the renderer and filled at run time from one list.
 
-use super::{Address, Role};
-use crate::{error::Result, problem::Layout};
+use super::Address;
+use crate::{
+    error::Result,
+    problem::{Layout, Operand},
+};
 
 /// No kernel's parameters are larger than this.
 const PARAMS_CAPACITY: usize = 1536;
@@ -10,7 +13,7 @@ const PARAMS_CAPACITY: usize = 1536;
 /// memory by 128 bytes. Elements out of range load as zeros and are not stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorMap {
-    pub role: Role,
+    pub operand: Operand,
     pub layout: Layout,
     pub box_rows: u32,
 }
@@ -34,8 +37,8 @@ impl Value {
         Self::Int(count as i32)
     }
 
-    pub fn tensor(role: Role, layout: &Layout) -> Self {
-        Self::Tensor(role.into(), layout.byte_strides())
+    pub fn tensor(operand: Operand, layout: &Layout) -> Self {
+        Self::Tensor(operand.into(), layout.byte_strides())
     }
 
     pub fn type_name(&self) -> &'static str {
@@ -60,7 +63,7 @@ impl Value {
 
 /// Gives symbolic values their meaning for one run.
 pub trait Binder {
-    fn address(&self, role: Role) -> u64;
+    fn address(&self, operand: Operand) -> u64;
     fn encode(&self, map: &TensorMap) -> Result<[u8; 128]>;
 }
 
@@ -85,7 +88,7 @@ impl Params {
     /// Lays the fields out as a C++ compiler does.
     pub fn pack(&self, binder: &impl Binder) -> Result<PackedParams> {
         let mut packed = PackedParams { bytes: [0; PARAMS_CAPACITY], end: 0 };
-        let resolve = |at: &Address| (binder.address(at.role) + at.offset).to_ne_bytes();
+        let resolve = |at: &Address| (binder.address(at.operand) + at.offset).to_ne_bytes();
         for (_, value) in &self.0 {
             packed.end = packed.end.next_multiple_of(value.alignment());
             match value {

@@ -8,8 +8,7 @@ use super::{Element, plan::check_stream, raw::Needs, tensors::Access};
 use crate::{
     cuda::{Addresses, Executable},
     error::{Result, error},
-    plan::Role,
-    problem::{Layout, Problem},
+    problem::{Layout, Operand, Problem},
 };
 
 /// Prepares masks of one dtype, shape and strides.
@@ -72,8 +71,8 @@ impl MaskScan {
     ) -> Result<PreparedMask<'a, T>> {
         let device = self.executable.device();
         check_stream(device, stream)?;
-        Access::Read(mask).check(Role::Mask, &self.needs(), stream)?;
-        Access::Write(summary).check(Role::MaskSummary, &self.needs(), stream)?;
+        Access::Read(mask).check(Operand::Mask, &self.needs(), stream)?;
+        Access::Write(summary).check(Operand::MaskSummary, &self.needs(), stream)?;
         {
             // Before the slices are bound, and until they are released: cudarc switches context for both.
             let _current = device.enter()?;
@@ -97,9 +96,9 @@ impl MaskScan {
     /// shape and strides, and `summary` of [`summary_bytes`](Self::summary_bytes) that overlap nothing else.
     /// Both stay valid until the scan has run.
     pub unsafe fn run_raw(&self, stream: *mut c_void, mask: u64, summary: u64) -> Result<()> {
-        self.needs().check_address(Role::Mask, mask)?;
-        self.needs().check_address(Role::MaskSummary, summary)?;
-        let addresses = Addresses::default().with(Role::Mask, mask).with(Role::Workspace, summary);
+        self.needs().check_address(Operand::Mask, mask)?;
+        self.needs().check_address(Operand::MaskSummary, summary)?;
+        let addresses = Addresses::default().with(Operand::Mask, mask).with(Operand::Workspace, summary);
         // SAFETY: the caller's promise.
         unsafe { self.executable.run(stream.cast(), &addresses) }
     }

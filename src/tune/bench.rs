@@ -15,7 +15,7 @@ use crate::{
     cuda::{Buffer, Device, Event, Executable, Graph, Stream},
     error::{Error, Result, error},
     kernels::Config,
-    plan::Role,
+    problem::Operand,
     verify::{DeviceTensors, Expected, POISON},
 };
 
@@ -137,7 +137,8 @@ impl Bench {
         let executable = load(self.stream.device(), code)?;
         self.loaded.push(executable.clone());
         let workspace = self.poisoned_workspace(code.program.workspace_bytes as usize)?;
-        let (stream, addresses) = (&self.stream, self.tensors.addresses().with(Role::Workspace, workspace));
+        let (stream, addresses) =
+            (&self.stream, self.tensors.addresses().with(Operand::Workspace, workspace));
         // SAFETY: the buffers were made for this problem and this program, and `self` holds them and
         // the kernels for as long as any graph.
         let call = || unsafe { executable.run(stream.raw(), &addresses) };
@@ -193,7 +194,7 @@ fn load(device: &Device, code: &Code) -> Result<Executable> {
 fn run_once(stream: &Stream, code: &Code, tensors: &DeviceTensors) -> Result<()> {
     let executable = load(stream.device(), code)?;
     let workspace = Buffer::new(stream.device(), code.program.workspace_bytes as usize)?;
-    let addresses = tensors.addresses().with(Role::Workspace, workspace.address());
+    let addresses = tensors.addresses().with(Operand::Workspace, workspace.address());
     // SAFETY: the tensors are those of the program's problem, and all that it uses outlives the wait.
     let enqueued = unsafe { executable.run(stream.raw(), &addresses) };
     enqueued.and(stream.synchronize())

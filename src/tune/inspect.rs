@@ -6,8 +6,8 @@ use crate::{
     arch::Target,
     cuda::{Addresses, Buffer, Executable, Stream},
     error::Result,
-    plan::{Address, Kernel, Launch, Params, Program, Role, Step, Value},
-    problem::{DType, Layout},
+    plan::{Address, Kernel, Launch, Params, Program, Step, Value},
+    problem::{DType, Layout, Operand},
     reference::Row,
     verify::{Expected, Mismatch, Output, read_row, row_offset},
 };
@@ -43,7 +43,8 @@ impl Inspector {
     pub fn new(stream: &Stream, cubin: &[u8], expected: &Expected) -> Result<Self> {
         let station = |output: &Output| {
             let rows: Vec<Row> = output.rows().collect();
-            let (program, findings_at) = program(output.role, &gathered(output), &stream.device().target());
+            let (program, findings_at) =
+                program(output.operand, &gathered(output), &stream.device().target());
             let scratch = Buffer::new(stream.device(), program.workspace_bytes as usize)?;
             stream.write(&scratch, 0, bytemuck::cast_slice(&request(&output.layout, &rows)))?;
             Ok(Station {
@@ -64,7 +65,7 @@ impl Inspector {
         expected: &Expected,
     ) -> Result<Result<Inspected, Mismatch>> {
         let report = |Station { executable, scratch, findings_at }: &Station| {
-            let addresses = addresses.with(Role::Workspace, scratch.address());
+            let addresses = addresses.with(Operand::Workspace, scratch.address());
             // SAFETY: the caller's promise, and `scratch` has the size that the program asks for.
             unsafe { executable.run(stream.raw(), &addresses) }?;
             let mut bytes = vec![0; scratch.bytes() - findings_at];
@@ -92,8 +93,8 @@ fn judge(expected: &Expected, reports: &[Vec<u8>]) -> Result<Inspected, Mismatch
         let gaps = output.layout.span_bytes() / u64::from(dtype.bytes())
             - sizes.map(u64::from).iter().product::<u64>();
         let unwritten = match not_finite.checked_sub(gaps) {
-            Some(count) => format!("{count} elements of {:?} are unwritten or not finite", output.role),
-            None => format!("gaps in {:?} are written", output.role),
+            Some(count) => format!("{count} elements of {:?} are unwritten or not finite", output.operand),
+            None => format!("gaps in {:?} are written", output.operand),
         };
         match (output.check_rows((0..gathered.sizes[2]).map(row)), not_finite.abs_diff(gaps)) {
             (Ok(accuracy), 0) => all.error = all.error.max(accuracy.error),
@@ -123,13 +124,13 @@ fn request(out: &Layout, rows: &[Row]) -> Vec<u64> {
 }
 
 /// The steps, and where the findings start in their workspace.
-fn program(role: Role, gathered: &Layout, target: &Target) -> (Program, usize) {
+fn program(operand: Operand, gathered: &Layout, target: &Target) -> (Program, usize) {
     let mut program = Program::default();
     let request = program.reserve(REQUEST_BYTES + 8 * u64::from(gathered.sizes[2]));
     let findings = program.reserve(FINDINGS_BYTES + gathered.span_bytes());
     let after = |address: Address, bytes| Address { offset: address.offset + bytes, ..address };
     let pointers = [
-        ("out", role.into()),
+        ("out", operand.into()),
         ("request", request),
         ("row_starts", after(request, REQUEST_BYTES)),
         ("findings", findings),
@@ -161,7 +162,7 @@ mod tests {
         // With one key, the output is V.
         let job = Job::new(Outline { len_k: 1, ..Outline::new(DType::Bf16, [1, 1, 4, 8]) }.into());
         let prepared = job.prepare(u64::MAX).unwrap();
-        let (expected, values) = (&prepared.expected, prepared.inputs.tensors[&Role::V].row([0, 0, 0], 8));
+        let (expected, values) = (&prepared.expected, prepared.inputs.tensors[&Operand::V].row([0, 0, 0], 8));
         let verdict = |not_finite: u64, slip: f32| {
             let element =
                 |[_, _, row, column]: [u32; 4]| values[column as usize] + slip * f32::from(row == 3);

@@ -187,7 +187,9 @@ impl Check {
             expected.check(&again).map_err(|mismatch| Stop::from(mismatch).during(what))?;
             let mut pairs = expected.outputs().iter().zip(first.iter().zip(&again));
             match pairs.find(|(output, (first, again))| output.repeats && first != again) {
-                Some((output, _)) => Err(Stop::Failed(format!("{what} gives {:?} other bits", output.role))),
+                Some((output, _)) => {
+                    Err(Stop::Failed(format!("{what} gives {:?} other bits", output.operand)))
+                }
                 None => Ok(()),
             }
         };

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     cuda::{Addresses, Buffer, Stream},
     error::{Result, error},
-    plan::Role,
+    problem::Operand,
 };
 
 /// Each buffer is an allocation of its own that ends where the tensor does, so that
@@ -18,7 +18,7 @@ pub struct DeviceTensors(Vec<Allocation>);
 
 #[derive(Debug)]
 struct Allocation {
-    role: Role,
+    operand: Operand,
     buffer: Buffer,
     offset: usize,
     writer: Writer,
@@ -40,7 +40,7 @@ impl DeviceTensors {
             } else {
                 stream.fill(&buffer, POISON)?;
             }
-            Ok(Allocation { role: contents.role, buffer, offset, writer: contents.writer })
+            Ok(Allocation { operand: contents.operand, buffer, offset, writer: contents.writer })
         };
         inputs.buffers(workspace_bytes, with_stats).into_iter().map(allocate).collect::<Result<_>>().map(Self)
     }
@@ -54,13 +54,13 @@ impl DeviceTensors {
     }
 
     pub fn addresses(&self) -> Addresses {
-        self.0.iter().map(|it| (it.role, it.buffer.address() + it.offset as u64)).collect()
+        self.0.iter().map(|it| (it.operand, it.buffer.address() + it.offset as u64)).collect()
     }
 
     /// Once all work so far has run.
     pub fn read(&self, stream: &Stream, pieces: &[Piece]) -> Result<Vec<Vec<u8>>> {
-        let read = |(role, range): &Piece| {
-            let allocation = self.allocation(*role)?;
+        let read = |(operand, range): &Piece| {
+            let allocation = self.allocation(*operand)?;
             let mut bytes = vec![0; (range.end - range.start) as usize];
             stream.read(&allocation.buffer, allocation.offset + range.start as usize, &mut bytes)?;
             Ok(bytes)
@@ -68,7 +68,10 @@ impl DeviceTensors {
         pieces.iter().map(read).collect()
     }
 
-    fn allocation(&self, role: Role) -> Result<&Allocation> {
-        self.0.iter().find(|it| it.role == role).ok_or_else(|| error!(Invalid, "the call has no {role:?}"))
+    fn allocation(&self, operand: Operand) -> Result<&Allocation> {
+        self.0
+            .iter()
+            .find(|it| it.operand == operand)
+            .ok_or_else(|| error!(Invalid, "the call has no {operand:?}"))
     }
 }

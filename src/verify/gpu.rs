@@ -12,7 +12,7 @@ use super::{
     check::Check,
     device::DeviceTensors,
     output::Accuracy,
-    run::{Backend, Call, Stop},
+    run::{Backend, Run, Stop},
     tensor::POISON,
 };
 use crate::{
@@ -21,7 +21,8 @@ use crate::{
     cuda::{Buffer, Compiler, Device, Executable, Function, Stream},
     error::{ErrorKind, Result, ensure},
     files::cache_dir,
-    plan::{Kernel, Launch, Program, Role},
+    plan::{Kernel, Launch, Program},
+    problem::Operand,
 };
 
 /// No case takes a second, even under compute-sanitizer.
@@ -81,7 +82,7 @@ impl Backend for Gpu {
         Ok(self.cache.cubin(self.compiler, launch).map(drop)?)
     }
 
-    fn run(&self, call: &Call) -> Result<Vec<Vec<u8>>, Stop> {
+    fn run(&self, call: &Run) -> Result<Vec<Vec<u8>>, Stop> {
         // Outside the lock, in case a kernel was not foreseen.
         let is_new = |launch: &&Launch| !self.state().functions.contains_key(&launch.kernel);
         let programs = call.forward.into_iter().chain([call.program]);
@@ -109,7 +110,7 @@ impl Backend for Gpu {
         state.stream.fill(&workspace, POISON)?;
         let addresses = tensors.addresses();
         let first =
-            forward.iter().map(|forward| (forward, addresses.with(Role::Workspace, workspace.address())));
+            forward.iter().map(|forward| (forward, addresses.with(Operand::Workspace, workspace.address())));
         let enqueued = first.chain([(&executable, addresses)]).try_for_each(|(executable, addresses)| {
             // SAFETY: the buffers are those of the programs' problem, and live until the stream is idle.
             unsafe { executable.run(state.stream.raw(), &addresses) }

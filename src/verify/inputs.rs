@@ -5,7 +5,6 @@ use std::{collections::BTreeMap, ops::Range};
 use super::tensor::{HostTensor, POISON, lowest};
 use crate::{
     error::Result,
-    plan::Role,
     problem::{DType, Layout, Operand, Problem, Use},
     reference::{Elements, Row},
     workload::{Fill, MaskTensor, Pattern, Workload},
@@ -24,7 +23,7 @@ pub struct Inputs {
 /// One buffer of a call, and what it holds beforehand.
 #[derive(Clone, Copy, Debug)]
 pub struct Contents<'a> {
-    pub role: Role,
+    pub operand: Operand,
     pub bytes: u64,
     /// Repeated to fill the buffer.
     pub period: &'a [u8],
@@ -137,8 +136,8 @@ impl Inputs {
     /// Every buffer of a call. Those that it writes on request are there only `with_stats`.
     pub fn buffers(&self, workspace_bytes: u64, with_stats: bool) -> Vec<Contents<'_>> {
         static NO_PATCHES: BTreeMap<u64, Vec<u8>> = BTreeMap::new();
-        let poisoned = |role, bytes, writer| Contents {
-            role,
+        let poisoned = |operand, bytes, writer| Contents {
+            operand,
             bytes,
             period: &[POISON],
             patches: &NO_PATCHES,

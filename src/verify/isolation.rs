@@ -47,7 +47,7 @@ pub fn check(problem: &Problem, output: &Output, calm: &[u8], disturbed: &[u8]) 
     };
     match output.rows().filter(|row| is_watched(problem, row[2])).find(differs) {
         Some(row) => {
-            Err(Mismatch(format!("other rows and unseen keys change row {row:?} of {:?}", output.role)))
+            Err(Mismatch(format!("other rows and unseen keys change row {row:?} of {:?}", output.operand)))
         }
         None => Ok(()),
     }

@@ -22,5 +22,5 @@ pub use expected::{Expected, Piece};
 pub use gpu::{Gpu, Report, sweep};
 pub use inputs::{Contents, Inputs, Writer};
 pub use output::{Accuracy, Mismatch, Output};
-pub use run::{Backend, Call, Stop, forward_program};
+pub use run::{Backend, Run, Stop, forward_program};
 pub use tensor::{HostTensor, POISON, lowest, read_row, row_offset};

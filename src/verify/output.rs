@@ -6,8 +6,7 @@ use rayon::prelude::*;
 
 use super::tensor::{nth_row, read_row, row_count};
 use crate::{
-    plan::Role,
-    problem::{DType, Layout},
+    problem::{DType, Layout, Operand},
     reference::{Number, Row, Rows, rounded},
 };
 
@@ -42,7 +41,7 @@ impl Accuracy {
 /// The reference for some or all rows of a tensor.
 #[derive(Clone, Debug)]
 pub struct Output {
-    pub role: Role,
+    pub operand: Operand,
     pub layout: Layout,
     /// Whether every run of one program must give it the same bits.
     pub repeats: bool,
@@ -67,7 +66,10 @@ impl Output {
         if (self.reference.len() as u64) < row_count(layout) {
             let rows = (0..row_count(layout)).into_par_iter().map(|index| nth_row(layout, index));
             if let Some(row) = rows.find_first(|&row| !read_row(layout, span, row).all(f32::is_finite)) {
-                return Err(Mismatch(format!("row {row:?} of {:?} is unwritten or not finite", self.role)));
+                return Err(Mismatch(format!(
+                    "row {row:?} of {:?} is unwritten or not finite",
+                    self.operand
+                )));
             }
         }
         Ok(accuracy)
@@ -93,7 +95,7 @@ impl Output {
                     wrong_rows.push([batch, head, row]);
                 }
                 if error > allowed && error > worst.0 {
-                    let place = format!("{:?}[{batch}, {head}, {row}, {column}]", self.role);
+                    let place = format!("{:?}[{batch}, {head}, {row}, {column}]", self.operand);
                     worst = (error, format!("{place} is {found}, not {exact:.6} ± {allowed:.2e}"));
                 }
             }
@@ -135,7 +137,7 @@ impl Output {
         let pairs = || self.rows().flat_map(|row| elements(first, row).zip(elements(second, row)));
         let (unequal, count) = (pairs().filter(|(x, y)| x != y && !x.is_nan()).count(), pairs().count());
         if self.layout.dtype.is_half() && 2 * unequal > count {
-            return Err(Mismatch(format!("{unequal} of {count} elements of {:?} differ", self.role)));
+            return Err(Mismatch(format!("{unequal} of {count} elements of {:?} differ", self.operand)));
         }
         Ok(accuracy)
     }

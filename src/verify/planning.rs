@@ -7,7 +7,7 @@ use crate::{
     arch::{Arch, Target},
     error::{ErrorKind, Result},
     kernels::{self, Config},
-    plan::{Binder, Program, Role, TensorMap, Value},
+    plan::{Binder, Program, TensorMap, Value},
     problem::{
         Causal,
         DType::{Bf16, Bool, F8E4M3, F8E5M2, F16, F32},
@@ -146,7 +146,7 @@ fn target() -> impl Strategy<Value = Target> {
 struct Unbound;
 
 impl Binder for Unbound {
-    fn address(&self, _: Role) -> u64 {
+    fn address(&self, _: Operand) -> u64 {
         0
     }
 

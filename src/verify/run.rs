@@ -12,8 +12,8 @@ use crate::{
     arch::Target,
     error::{Error, Result},
     kernels::{self, Config},
-    plan::{Launch, Program, Role},
-    problem::{Layout, Problem},
+    plan::{Launch, Program},
+    problem::{Layout, Operand, Problem},
 };
 
 /// Why a check did not pass.
@@ -45,7 +45,7 @@ impl From<Mismatch> for Stop {
 }
 
 /// One run of a program, on fresh [buffers](Inputs::buffers).
-pub struct Call<'a> {
+pub struct Run<'a> {
     /// Runs first, with a workspace of its own, to leave a backward program its output and statistics.
     pub forward: Option<&'a Program>,
     pub program: &'a Program,
@@ -67,7 +67,7 @@ pub trait Backend: Sync {
     /// Does the slow part of a launch ahead of time.
     fn compile(&self, launch: &Launch) -> Result<(), Stop>;
 
-    fn run(&self, call: &Call) -> Result<Vec<Vec<u8>>, Stop>;
+    fn run(&self, call: &Run) -> Result<Vec<Vec<u8>>, Stop>;
 }
 
 /// The steps that leave a backward problem its output and statistics, under the default config. A forward
@@ -94,7 +94,8 @@ impl Runner<'_> {
     /// The same inputs, with the mask scanned ahead of the call.
     pub fn with_prepared_mask(&self, inputs: &Inputs) -> Result<Inputs, Stop> {
         let program = &kernels::scan_program(&inputs.problem, &self.target)?;
-        let summary = self.alone(program, inputs, &[(Role::Workspace, 0..program.workspace_bytes)])?.concat();
+        let summary =
+            self.alone(program, inputs, &[(Operand::Workspace, 0..program.workspace_bytes)])?.concat();
         let problem = inputs.problem.with_prepared_mask();
         Ok(Inputs { problem, mask_summary: Some(summary), ..inputs.clone() })
     }
@@ -108,14 +109,14 @@ impl Runner<'_> {
         let (problem, outputs) = (&inputs.problem, expected.outputs());
         let mut fetch: Vec<_> = outputs.iter().map(whole).collect();
         if !problem.is_backward() {
-            fetch.extend([Role::Stats, Role::Lse].map(|it| (it, 0..problem.tensor(it).span_bytes())));
+            fetch.extend([Operand::Stats, Operand::Lse].map(|it| (it, 0..problem.tensor(it).span_bytes())));
         }
         let mut spans = self.call(inputs, true, 0, &fetch)?;
         let accuracy = expected.check(&spans)?;
         if let [stats, lse] = &spans.split_off(outputs.len())[..] {
             expected.check_stats(stats, lse)?;
         }
-        outputs.iter().zip(&spans).try_for_each(|(it, span)| check_gaps(it.role, &it.layout, span))?;
+        outputs.iter().zip(&spans).try_for_each(|(it, span)| check_gaps(it.operand, &it.layout, span))?;
         Ok((spans, accuracy))
     }
 
@@ -129,13 +130,16 @@ impl Runner<'_> {
         let is_small = |output: &Output| output.layout.span_bytes() < 1 << 28;
         let pieces = |output: &Output| match is_small(output) {
             true => vec![whole(output)],
-            false => output.rows().map(|row| (output.role, row_bytes(&output.layout, row))).collect(),
+            false => output.rows().map(|row| (output.operand, row_bytes(&output.layout, row))).collect(),
         };
         let fetch: Vec<_> = expected.outputs().iter().flat_map(pieces).collect();
         let fetched = self.call(inputs, false, 0, &fetch)?;
         let check = |output: &Output| {
-            let mut own =
-                fetch.iter().zip(&fetched).filter(|((role, _), _)| *role == output.role).map(|it| it.1);
+            let mut own = fetch
+                .iter()
+                .zip(&fetched)
+                .filter(|((operand, _), _)| *operand == output.operand)
+                .map(|it| it.1);
             match is_small(output) {
                 true => output.check(own.next().map_or(&[], Vec::as_slice)),
                 false => output.check_rows(own.map(|bytes| decode_row(&output.layout, bytes).collect())),
@@ -153,20 +157,20 @@ impl Runner<'_> {
     ) -> Result<Vec<Vec<u8>>, Stop> {
         let forward = forward_program(&inputs.problem, &self.target)?;
         let program = &kernels::program(&inputs.problem, self.config, &self.target)?;
-        self.backend.run(&Call { forward: forward.as_ref(), program, inputs, with_stats, seed, fetch })
+        self.backend.run(&Run { forward: forward.as_ref(), program, inputs, with_stats, seed, fetch })
     }
 
     fn alone(&self, program: &Program, inputs: &Inputs, fetch: &[Piece]) -> Result<Vec<Vec<u8>>, Stop> {
-        self.backend.run(&Call { forward: None, program, inputs, with_stats: true, seed: 2, fetch })
+        self.backend.run(&Run { forward: None, program, inputs, with_stats: true, seed: 2, fetch })
     }
 }
 
 fn whole(output: &Output) -> Piece {
-    (output.role, 0..output.layout.span_bytes())
+    (output.operand, 0..output.layout.span_bytes())
 }
 
 /// What lies between an output's elements belongs to someone else.
-fn check_gaps(role: Role, layout: &Layout, span: &[u8]) -> Result<(), Mismatch> {
+fn check_gaps(operand: Operand, layout: &Layout, span: &[u8]) -> Result<(), Mismatch> {
     let mut gaps = span.to_vec();
     for row in rows(layout).filter(|_| !layout.is_empty()) {
         let Range { start, end } = row_bytes(layout, row);
@@ -175,8 +179,9 @@ fn check_gaps(role: Role, layout: &Layout, span: &[u8]) -> Result<(), Mismatch> 
         }
     }
     let written = gaps.iter().position(|&byte| byte != POISON);
-    written
-        .map_or(Ok(()), |at| Err(Mismatch(format!("byte {at} of {role:?} is written, but is in no element"))))
+    written.map_or(Ok(()), |at| {
+        Err(Mismatch(format!("byte {at} of {operand:?} is written, but is in no element")))
+    })
 }
 
 #[cfg(test)]
@@ -188,8 +193,8 @@ mod tests {
     fn a_store_between_rows_is_found() {
         let layout = Layout::new(DType::F16, [1, 1, 2, 3], [0, 0, 5, 1], 16);
         let mut span = HostTensor::from_fn(layout, |_| 1.0).period().to_vec();
-        assert!(check_gaps(Role::Out, &layout, &span).is_ok());
+        assert!(check_gaps(Operand::Out, &layout, &span).is_ok());
         span[6] = 0;
-        assert!(check_gaps(Role::Out, &layout, &span).unwrap_err().0.starts_with("byte 6"));
+        assert!(check_gaps(Operand::Out, &layout, &span).unwrap_err().0.starts_with("byte 6"));
     }
 }

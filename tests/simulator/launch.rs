@@ -3,13 +3,14 @@
 use std::{ffi::CString, ops::Range};
 
 use sdpa_tune::internals::{
-    plan::{self, Binder, Role, Value},
+    plan::{self, Binder, Value},
+    problem::Operand,
     verify::{Contents, Writer},
 };
 use simulated_gpu::{Buffer, Grid, Kernel, TensorMap};
 
 struct Allocation {
-    role: Role,
+    operand: Operand,
     name: CString,
     address: u64,
     contents: Vec<u8>,
@@ -28,10 +29,11 @@ impl Memory {
                 contents[at as usize..][..bytes.len()].copy_from_slice(bytes);
             }
             Allocation {
-                role: buffer.role,
-                name: CString::new(format!("{:?}", buffer.role)).expect("no role has a zero in its name"),
+                operand: buffer.operand,
+                name: CString::new(format!("{:?}", buffer.operand))
+                    .expect("no operand has a zero in its name"),
                 // In the middle of a range of 2^44 bytes, and aligned no better than promised.
-                address: ((2 * buffer.role as u64 + 3) << 43) + 16 + u64::from(buffer.misalignment),
+                address: ((2 * buffer.operand as u64 + 3) << 43) + 16 + u64::from(buffer.misalignment),
                 contents,
                 writable: buffer.writer == Writer::Call,
             }
@@ -41,17 +43,17 @@ impl Memory {
 
     /// Takes what a forward call left for a backward one.
     pub fn inherit(&mut self, forward: Self) {
-        for theirs in forward.0.into_iter().filter(|it| matches!(it.role, Role::Out | Role::Stats)) {
-            if let Some(ours) = self.0.iter_mut().find(|it| it.role == theirs.role) {
+        for theirs in forward.0.into_iter().filter(|it| matches!(it.operand, Operand::Out | Operand::Stats)) {
+            if let Some(ours) = self.0.iter_mut().find(|it| it.operand == theirs.operand) {
                 ours.contents = theirs.contents;
             }
         }
     }
 
-    pub fn bytes(&mut self, role: Role, range: Range<u64>) -> Result<&mut [u8], String> {
-        let allocation = self.0.iter_mut().find(|it| it.role == role);
+    pub fn bytes(&mut self, operand: Operand, range: Range<u64>) -> Result<&mut [u8], String> {
+        let allocation = self.0.iter_mut().find(|it| it.operand == operand);
         let bytes = allocation.and_then(|it| it.contents.get_mut(range.start as usize..range.end as usize));
-        bytes.ok_or_else(|| format!("bytes {range:?} lie outside {role:?}"))
+        bytes.ok_or_else(|| format!("bytes {range:?} lie outside {operand:?}"))
     }
 
     fn encoded(&self, map: &plan::TensorMap) -> Result<[u8; 128], String> {
@@ -61,13 +63,13 @@ impl Memory {
         let (mut byte_strides, mut sizes) = (map.layout.byte_strides(), map.layout.sizes);
         byte_strides.reverse();
         sizes.reverse();
-        TensorMap { address: self.address(map.role), byte_strides, sizes, box_rows: map.box_rows }.encode()
+        TensorMap { address: self.address(map.operand), byte_strides, sizes, box_rows: map.box_rows }.encode()
     }
 }
 
 impl Binder for Memory {
-    fn address(&self, role: Role) -> u64 {
-        self.0.iter().find(|it| it.role == role).map_or(0, |it| it.address)
+    fn address(&self, operand: Operand) -> u64 {
+        self.0.iter().find(|it| it.operand == operand).map_or(0, |it| it.address)
     }
 
     fn encode(&self, map: &plan::TensorMap) -> sdpa_tune::Result<[u8; 128]> {

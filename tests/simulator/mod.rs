@@ -11,7 +11,7 @@ use std::{
 use sdpa_tune::internals::{
     plan::{self, Launch, Program, Step},
     render::render,
-    verify::{Backend, Call, Piece, Stop},
+    verify::{Backend, Piece, Run, Stop},
 };
 use simulated_gpu::{Kernel, with_plain_instructions};
 
@@ -45,7 +45,7 @@ impl Simulator {
     fn execute(&self, program: &Program, memory: &mut Memory, seed: u64) -> Result<(), Stop> {
         let run = |step: &Step| match step {
             Step::Fill { at, words, value } => memory
-                .bytes(at.role, at.offset..at.offset + 4 * words)
+                .bytes(at.operand, at.offset..at.offset + 4 * words)
                 .map(|it| it.copy_from_slice(&value.to_ne_bytes().repeat(*words as usize))),
             Step::Launch(launch) => self.kernel(launch).and_then(|kernel| {
                 let ran = launch::run(kernel, launch, memory, seed);
@@ -61,7 +61,7 @@ impl Backend for Simulator {
         self.kernel(launch).map(drop).map_err(Stop::Failed)
     }
 
-    fn run(&self, call: &Call) -> Result<Vec<Vec<u8>>, Stop> {
+    fn run(&self, call: &Run) -> Result<Vec<Vec<u8>>, Stop> {
         let mut memory = Memory::new(&call.inputs.buffers(call.program.workspace_bytes, call.with_stats));
         if let Some(forward) = call.forward {
             let mut theirs = Memory::new(&call.inputs.forward().buffers(forward.workspace_bytes, true));
@@ -69,7 +69,7 @@ impl Backend for Simulator {
             memory.inherit(theirs);
         }
         self.execute(call.program, &mut memory, self.seed.wrapping_add(call.seed))?;
-        let fetch = |(role, range): &Piece| memory.bytes(*role, range.clone()).map(|it| it.to_vec());
+        let fetch = |(operand, range): &Piece| memory.bytes(*operand, range.clone()).map(|it| it.to_vec());
         call.fetch.iter().map(fetch).collect::<Result<_, _>>().map_err(Stop::Failed)
     }
 }

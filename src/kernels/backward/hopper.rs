@@ -14,7 +14,7 @@ use crate::{
         hopper::supports_operands,
         mask,
     },
-    plan::{Constant, Program, Role, Step, TensorMap, Value},
+    plan::{Constant, Program, Step, TensorMap, Value},
     problem::{Operand, Problem},
 };
 
@@ -165,9 +165,9 @@ impl Kernel {
     }
 
     fn maps(&self, problem: &Problem) -> [(&'static str, Value); 6] {
-        let map = |(role, layout), box_rows| Value::Map(TensorMap { role, layout, box_rows });
-        let queries = [(Role::Q, problem.q), (Role::OutGrad, problem.tensor(Role::OutGrad))];
-        let keys = [(Role::K, problem.k), (Role::V, problem.v)];
+        let map = |(operand, layout), box_rows| Value::Map(TensorMap { operand, layout, box_rows });
+        let queries = [(Operand::Q, problem.q), (Operand::OutGrad, problem.tensor(Operand::OutGrad))];
+        let keys = [(Operand::K, problem.k), (Operand::V, problem.v)];
         let ([row_qk, row_vdo], [column_qk, column_vdo]) =
             if self.pass == Pass::Queries { (queries, keys) } else { (keys, queries) };
         let [qk_grad, v_grad] = self.pass.outputs(problem).map(|output| output.unwrap_or(row_qk));
@@ -193,7 +193,7 @@ fn finish_queries(assembly: &Assembly<'_>, block_q: u32) -> Step {
         ("DQ_COLUMNS", dq_columns(problem).into()),
     ]);
     arguments.params.extend([
-        ("q_grad", Value::tensor(Role::QGrad, &problem.tensor(Role::QGrad))),
+        ("q_grad", Value::tensor(Operand::QGrad, &problem.tensor(Operand::QGrad))),
         ("sums", Value::Pointer(assembly.prepared.sums)),
         ("scale", Value::Float(problem.scale)),
         ("len_q", Value::count(problem.len_q())),
@@ -236,7 +236,7 @@ impl Family for HopperBackward {
             "hopper's backward needs as many heads in K as in V, not {heads_k} and {heads_v}"
         );
         ensure!(
-            problem.layout(Role::WeightsGrad).is_none(),
+            problem.layout(Operand::WeightsGrad).is_none(),
             Unsupported,
             "hopper takes no gradient of the weights"
         );

@@ -4,27 +4,27 @@ use crate::{
     arch::Target,
     error::{Result, ensure},
     kernels::arguments::{Arguments, Geometry},
-    plan::{Address, Program, Role, Value},
-    problem::{DType, Layout},
+    plan::{Address, Program, Value},
+    problem::{DType, Layout, Operand},
 };
 
 pub struct Destination {
-    role: Role,
+    operand: Operand,
     layout: Layout,
     /// How many there are, and where. Each is a batch of its own, in fp32, with rows of whole fours.
     parts: Option<(u32, Address)>,
 }
 
 impl Destination {
-    pub fn new(role: Role, layout: Layout, parts: u32, program: &mut Program) -> Result<Self> {
-        let mut destination = Self { role, layout, parts: None };
+    pub fn new(operand: Operand, layout: Layout, parts: u32, program: &mut Program) -> Result<Self> {
+        let mut destination = Self { operand, layout, parts: None };
         if parts > 1 {
             let fours = destination.fours();
             let all_batches = u64::from(parts) * u64::from(layout.sizes[0]);
             ensure!(
                 fours.max(all_batches) < 1 << 30,
                 Unsupported,
-                "{role:?} is too large to be summed in parts"
+                "{operand:?} is too large to be summed in parts"
             );
             destination.parts = Some((parts, program.reserve(16 * fours * u64::from(parts))));
         }
@@ -46,7 +46,7 @@ impl Destination {
             Some((_, at)) => {
                 Value::Tensor(at, Layout::contiguous_strides(self.padded()).map(|stride| 4 * stride))
             }
-            None => Value::tensor(self.role, &self.layout),
+            None => Value::tensor(self.operand, &self.layout),
         }
     }
 
@@ -61,7 +61,7 @@ impl Destination {
             ("ALIGNED", has_aligned_fours(&self.layout).into()),
         ]);
         arguments.params.extend([
-            ("result", Value::tensor(self.role, &self.layout)),
+            ("result", Value::tensor(self.operand, &self.layout)),
             ("parts", Value::Pointer(at)),
             ("part_count", Value::count(parts)),
             ("count", Value::count(count)),

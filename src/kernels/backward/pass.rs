@@ -8,8 +8,8 @@ use crate::{
         arguments::{Arguments, Sections, Tiling, group},
         mask::MaskSource,
     },
-    plan::{Program, Role, Step, Value},
-    problem::{DType, Layout, Problem},
+    plan::{Program, Step, Value},
+    problem::{DType, Layout, Operand, Problem},
 };
 
 /// Which gradients a pass makes.
@@ -45,9 +45,9 @@ impl Pass {
     }
 
     /// dQ or dK, and dV.
-    pub fn outputs(self, problem: &Problem) -> [Option<(Role, Layout)>; 2] {
-        let qk = if self == Self::Queries { Role::QGrad } else { Role::KGrad };
-        [(self.makes_dqk(), qk), (self.makes_dv(), Role::VGrad)]
+    pub fn outputs(self, problem: &Problem) -> [Option<(Operand, Layout)>; 2] {
+        let qk = if self == Self::Queries { Operand::QGrad } else { Operand::KGrad };
+        [(self.makes_dqk(), qk), (self.makes_dv(), Operand::VGrad)]
             .map(|(makes, it)| makes.then(|| (it, problem.tensor(it))))
     }
 
@@ -135,7 +135,7 @@ impl<'a> Assembly<'a> {
 
         let outputs = pass.outputs(problem).into_iter().flatten();
         let destinations =
-            outputs.map(|(role, layout)| Destination::new(role, layout, splits, &mut self.program));
+            outputs.map(|(operand, layout)| Destination::new(operand, layout, splits, &mut self.program));
         let destinations = destinations.collect::<Result<Vec<_>>>()?;
         arguments.constants.extend([
             ("Element", problem.dtype().into()),

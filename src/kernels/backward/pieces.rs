@@ -9,8 +9,8 @@ use crate::{
         arguments::{Arguments, Geometry, SharedMemory},
         warp_kernel::copy_bytes,
     },
-    plan::{Constant, Role, Value},
-    problem::{DType, Problem},
+    plan::{Constant, Value},
+    problem::{DType, Operand, Problem},
 };
 
 /// The widest piece. One gradient of that width takes half of a thread's registers.
@@ -80,9 +80,11 @@ impl Pieces {
     /// Adds the arguments, and returns the geometry of a launch.
     pub fn attach(&self, problem: &Problem, blocks: u32, arguments: &mut Arguments) -> Geometry {
         let [chunk, chunk_v] = self.widths(problem);
-        let out_grad = *problem.layout(Role::OutGrad).unwrap_or(&problem.q);
-        let weights_grad =
-            problem.layout(Role::WeightsGrad).copied().filter(|_| self.work.needs_dp || !self.work.makes_dv);
+        let out_grad = *problem.layout(Operand::OutGrad).unwrap_or(&problem.q);
+        let weights_grad = problem
+            .layout(Operand::WeightsGrad)
+            .copied()
+            .filter(|_| self.work.needs_dp || !self.work.makes_dv);
         arguments.constants.extend([
             ("KvElement", problem.k.dtype.into()),
             ("TEAM_THREADS", self.threads().into()),
@@ -99,14 +101,14 @@ impl Pieces {
             ("OUT_GRAD_VECTOR", copy_bytes(&[out_grad]).into()),
         ]);
         arguments.params.extend([
-            ("q", Value::tensor(Role::Q, &problem.q)),
-            ("k", Value::tensor(Role::K, &problem.k)),
-            ("v", Value::tensor(Role::V, &problem.v)),
-            ("out_grad", Value::tensor(Role::OutGrad, &out_grad)),
+            ("q", Value::tensor(Operand::Q, &problem.q)),
+            ("k", Value::tensor(Operand::K, &problem.k)),
+            ("v", Value::tensor(Operand::V, &problem.v)),
+            ("out_grad", Value::tensor(Operand::OutGrad, &out_grad)),
         ]);
         if let Some(layout) = weights_grad {
             arguments.params.extend([
-                ("weights_grad", Value::tensor(Role::WeightsGrad, &layout)),
+                ("weights_grad", Value::tensor(Operand::WeightsGrad, &layout)),
                 ("head_share", Value::Float(head_share(problem, layout.sizes[1]))),
             ]);
         }

@@ -4,8 +4,8 @@ use crate::{
     arch::Target,
     error::{Result, ensure},
     kernels::arguments::{Arguments, Geometry},
-    plan::{Address, Program, Role, Value},
-    problem::Problem,
+    plan::{Address, Program, Value},
+    problem::{Operand, Problem},
 };
 
 /// The size of the statistics of 16 rows in `templates/attention/statistics.cuh`.
@@ -26,7 +26,7 @@ pub struct Prepared {
 impl Prepared {
     /// For a kernel that reads forward's own statistics.
     pub fn none() -> Self {
-        let nowhere = Role::Workspace.into();
+        let nowhere = Operand::Workspace.into();
         Self { statistics: nowhere, groups: 0, counters: nowhere, sums: nowhere }
     }
 
@@ -52,7 +52,7 @@ impl Prepared {
             return Ok(prepared);
         }
 
-        let (dtype, out_grad) = (problem.dtype(), problem.tensor(Role::OutGrad));
+        let (dtype, out_grad) = (problem.dtype(), problem.tensor(Operand::OutGrad));
         let aligned = problem.out.vector_bytes() == 16 && out_grad.vector_bytes() == 16;
         let lanes = if aligned && problem.head_dim_v() * dtype.bytes() <= 32 { 2 } else { 8 };
         let mut arguments = Arguments::new();
@@ -63,9 +63,9 @@ impl Prepared {
         ]);
         arguments.params.extend(prepared.params());
         arguments.params.extend([
-            ("out", Value::tensor(Role::Out, &problem.out)),
-            ("out_grad", Value::tensor(Role::OutGrad, &out_grad)),
-            ("lse_grad", Value::Pointer(Role::LseGrad.into())),
+            ("out", Value::tensor(Operand::Out, &problem.out)),
+            ("out_grad", Value::tensor(Operand::OutGrad, &out_grad)),
+            ("lse_grad", Value::Pointer(Operand::LseGrad.into())),
             ("counters", Value::Pointer(prepared.counters)),
             ("counter_count", Value::count(COUNTERS)),
             ("sums", Value::Pointer(prepared.sums)),
@@ -85,7 +85,7 @@ impl Prepared {
     /// For `statistics.cuh`.
     pub fn params(&self) -> [(&'static str, Value); 3] {
         [
-            ("stats", Value::Pointer(Role::Stats.into())),
+            ("stats", Value::Pointer(Operand::Stats.into())),
             ("prepared", Value::Pointer(self.statistics)),
             ("stats_groups", Value::Divisor(self.groups.max(1))),
         ]

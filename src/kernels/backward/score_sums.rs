@@ -14,8 +14,8 @@ use crate::{
         mask::MaskSource,
         portable::covering,
     },
-    plan::{Program, Role, Value},
-    problem::{DType, Dropout, Layout, Problem},
+    plan::{Program, Value},
+    problem::{DType, Dropout, Layout, Operand, Problem},
 };
 
 /// In the order of the kernel's own.
@@ -28,7 +28,7 @@ enum Function {
 
 struct Sums {
     function: Function,
-    role: Role,
+    operand: Operand,
     /// Summed over its axes of size 1.
     layout: Layout,
     factor: f32,
@@ -37,10 +37,15 @@ struct Sums {
 
 /// Adds the steps that write the weights, after those of a forward call that returns them.
 pub fn add_weights(problem: &Problem, target: &Target, program: &mut Program) -> Result<()> {
-    let Some(&layout) = problem.layout(Role::Weights) else { return Ok(()) };
+    let Some(&layout) = problem.layout(Operand::Weights) else { return Ok(()) };
     let factor = Dropout::of(problem.dropout()).gain * head_share(problem, layout.sizes[1]);
-    let sums =
-        Sums { function: Function::Weights, role: Role::Weights, layout, factor, prepared: Prepared::none() };
+    let sums = Sums {
+        function: Function::Weights,
+        operand: Operand::Weights,
+        layout,
+        factor,
+        prepared: Prepared::none(),
+    };
     sums.add(problem, target, program)
 }
 
@@ -48,13 +53,14 @@ impl Assembly<'_> {
     /// Completes delta where the weights have a gradient. It must come before any pass.
     pub fn add_delta_terms(&mut self) -> Result<()> {
         let problem = self.problem;
-        if problem.layout(Role::WeightsGrad).is_none() {
+        if problem.layout(Operand::WeightsGrad).is_none() {
             return Ok(());
         }
         let layout =
             Layout::new(DType::F32, [problem.batch(), problem.heads(), problem.len_q(), 1], [0; 4], 4);
         let (factor, prepared) = (Dropout::of(problem.dropout()).gain, self.prepared);
-        let sums = Sums { function: Function::DeltaTerms, role: Role::Workspace, layout, factor, prepared };
+        let sums =
+            Sums { function: Function::DeltaTerms, operand: Operand::Workspace, layout, factor, prepared };
         sums.add(problem, self.target, &mut self.program)
     }
 
@@ -68,8 +74,8 @@ impl Assembly<'_> {
         arguments.constants.push(("Element", problem.dtype().into()));
         arguments.params.extend(self.prepared.params());
         arguments.params.extend([
-            ("sinks", Value::tensor(Role::Sinks, &problem.tensor(Role::Sinks))),
-            ("sinks_grad", Value::tensor(Role::SinksGrad, &problem.tensor(Role::SinksGrad))),
+            ("sinks", Value::tensor(Operand::Sinks, &problem.tensor(Operand::Sinks))),
+            ("sinks_grad", Value::tensor(Operand::SinksGrad, &problem.tensor(Operand::SinksGrad))),
             ("heads", Value::count(problem.heads())),
             ("len_q", Value::count(problem.len_q())),
             ("groups", Value::count(problem.batch() * groups_a_head)),
@@ -83,11 +89,11 @@ impl Assembly<'_> {
     /// Adds the gradients of the sinks and of the mask, as far as they are wanted, and ends the call.
     pub fn finish(mut self) -> Result<Program> {
         self.add_sinks_gradient();
-        if let Some(&layout) = self.problem.layout(Role::MaskGrad) {
+        if let Some(&layout) = self.problem.layout(Operand::MaskGrad) {
             let prepared = self.prepared;
             let sums = Sums {
                 function: Function::MaskGradient,
-                role: Role::MaskGrad,
+                operand: Operand::MaskGrad,
                 layout,
                 factor: 1.0,
                 prepared,
@@ -122,13 +128,13 @@ impl Sums {
             blocks.max(steps) < 1 << 30,
             Unsupported,
             "{:?} takes more tiles than a launch can number; split the batch",
-            self.role
+            self.operand
         );
         // Delta is added to in place.
         let most_splits = if self.function == Function::DeltaTerms { 1 } else { steps / 4 };
         let splits = (4 * target.sm_count / blocks).min(most_splits).max(1);
         let parts = splits * if is_summed[2] { pieces.threads() / 32 } else { 1 };
-        let destination = Destination::new(self.role, self.layout, parts, program)?;
+        let destination = Destination::new(self.operand, self.layout, parts, program)?;
 
         let mut arguments = Arguments::for_recomputing(problem, tiling);
         MaskSource::new(problem, false, target, program)?.attach(tiling, program, &mut arguments)?;
@@ -147,7 +153,7 @@ impl Sums {
         arguments.params.extend(self.prepared.params());
         arguments.params.extend([
             ("result", destination.tensor()),
-            ("lse_grad", Value::Pointer(Role::LseGrad.into())),
+            ("lse_grad", Value::Pointer(Operand::LseGrad.into())),
             ("factor", Value::Float(self.factor)),
             ("batches", Value::count(self.layout.sizes[0])),
             ("steps", Value::count(steps)),

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     arch::{Arch, Target},
     error::{Result, ensure},
-    plan::{Constant, Program, Role, Step, TensorMap, Value},
+    plan::{Constant, Program, Step, TensorMap, Value},
     problem::{Layout, Operand, Problem},
 };
 
@@ -231,18 +231,18 @@ impl Family for Hopper {
             &mut program,
             &mut arguments,
         )?;
-        let map = |role, layout, box_rows| Value::Map(TensorMap { role, layout, box_rows });
+        let map = |operand, layout, box_rows| Value::Map(TensorMap { operand, layout, box_rows });
         arguments.params.push(("dynamic", Value::Int(counted.into())));
         arguments.output_scale(problem);
         arguments.params.extend([
             ("counter", Value::Pointer(counter)),
-            ("q", map(Role::Q, problem.q, knobs.block_q)),
-            ("k", map(Role::K, problem.k, knobs.block_k)),
-            ("v", map(Role::V, problem.v, knobs.block_k)),
-            ("out_map", map(Role::Out, problem.out, 16)),
+            ("q", map(Operand::Q, problem.q, knobs.block_q)),
+            ("k", map(Operand::K, problem.k, knobs.block_k)),
+            ("v", map(Operand::V, problem.v, knobs.block_k)),
+            ("out_map", map(Operand::Out, problem.out, 16)),
         ]);
         if let Some(mask) = problem.mask.filter(|_| knobs.bias_shared) {
-            arguments.params.push(("bias", map(Role::Mask, mask, knobs.block_q)));
+            arguments.params.push(("bias", map(Operand::Mask, mask, knobs.block_q)));
         }
         let geometry = Geometry {
             blocks: tiles.min(target.sm_count),

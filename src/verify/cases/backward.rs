@@ -1,7 +1,7 @@
 //! Gradients: those forward cases that are worth their kernels, and what only a backward call has.
 
 use super::{
-    BACKWARD, Case, Group, Shape, dominance, heads, huge, layout,
+    BACKWARD, Case, Group, Sizes, dominance, heads, huge, layout,
     masks::{self, trained},
     random, scores, weights,
 };
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// With two heads of K and V.
-const GROUPED: Shape = Shape { heads: 4, ..BACKWARD };
+const GROUPED: Sizes = Sizes { heads: 4, ..BACKWARD };
 
 pub fn groups() -> Vec<Group> {
     vec![
@@ -132,7 +132,7 @@ fn sizes() -> Vec<Case> {
 
 fn mask_gradients() -> Vec<Case> {
     let biased = |name: &str| BACKWARD.case(name).change(|it| it.mask(Bf16));
-    let small = Shape { len_q: 70, len_k: 141, ..BACKWARD };
+    let small = Sizes { len_q: 70, len_k: 141, ..BACKWARD };
     // A sum over the keys is the gradient of the log-sum-exp, so without that it would be zero.
     let summed = |axes: usize| {
         let axes: Vec<_> = (0..4).filter(|axis| axes >> axis & 1 == 1).collect();
@@ -185,7 +185,7 @@ fn lse_gradients() -> Vec<Case> {
 fn deterministic() -> Vec<Case> {
     let band = |[.., query, key]: [u32; 4]| (query + 100).wrapping_sub(key) < 90;
     // With so many tiles of keys that the order of their sums would show.
-    let shape = Shape { len_q: 139, len_k: 531, ..BACKWARD };
+    let shape = Sizes { len_q: 139, len_k: 531, ..BACKWARD };
     let cases = [
         shape.case("plain"),
         shape.case_of("causal_d128", F16, 128).change(|it| it.causal(TopLeft).len_k(139)),

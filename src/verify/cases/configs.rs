@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{BACKWARD, Case, DECODING, RAGGED, Shape, spiked};
+use super::{BACKWARD, Case, DECODING, RAGGED, Sizes, spiked};
 use crate::{
     arch::{Arch, Target},
     db::Database,
@@ -18,13 +18,13 @@ const MOST_WINNERS: usize = 32;
 const MOST_BACKWARD_WINNERS: usize = 12;
 
 /// With several of even the largest tiles each way.
-const MANY_TILES: Shape = Shape { len_q: 397, len_k: 603, sm_count: 2, ..RAGGED };
-const SHORT: Shape = Shape { name: "short", len_q: 29, len_k: 45, ..MANY_TILES };
-const MANY_TILES_BACKWARD: Shape = Shape { len_q: 269, len_k: 395, ..BACKWARD };
-const SHORT_BACKWARD: Shape = Shape { name: "short_backward", is_backward: true, ..SHORT };
+const MANY_TILES: Sizes = Sizes { len_q: 397, len_k: 603, sm_count: 2, ..RAGGED };
+const SHORT: Sizes = Sizes { name: "short", len_q: 29, len_k: 45, ..MANY_TILES };
+const MANY_TILES_BACKWARD: Sizes = Sizes { len_q: 269, len_k: 395, ..BACKWARD };
+const SHORT_BACKWARD: Sizes = Sizes { name: "short_backward", is_backward: true, ..SHORT };
 
 /// The kinds of problem that a sample is spread over.
-fn kinds(shape: Shape) -> Vec<Case> {
+fn kinds(shape: Sizes) -> Vec<Case> {
     let kind =
         |name, dtype, head_dim| spiked(shape.case_of(name, dtype, head_dim)).change(|it| it.heads_kv(1));
     let causal = |case: Case| case.change(|it| it.causal(Causal::BottomRight));
@@ -94,12 +94,12 @@ struct Choice {
 }
 
 /// Search spaces may be narrower for a small problem than for the real ones that it stands for.
-fn at_full_size(shape: Shape) -> Shape {
+fn at_full_size(shape: Sizes) -> Sizes {
     let grown = |length| if length > 64 { 4096 } else { length };
-    Shape { len_q: grown(shape.len_q), len_k: grown(shape.len_k), ..shape }
+    Sizes { len_q: grown(shape.len_q), len_k: grown(shape.len_k), ..shape }
 }
 
-fn choices(family: &dyn Family, shape: Shape, arch: Arch) -> Result<Vec<Choice>> {
+fn choices(family: &dyn Family, shape: Sizes, arch: Arch) -> Result<Vec<Choice>> {
     let mut choices = Vec::new();
     for (kind, (case, large)) in kinds(shape).into_iter().zip(kinds(at_full_size(shape))).enumerate() {
         let (problem, target) = (case.problem()?, case.target(arch));

@@ -1,6 +1,6 @@
 //! Scores as trained models have them: rows that one key dominates, beside rows that it must not disturb.
 
-use super::{Case, Shape, scores::sharp};
+use super::{Case, Sizes, scores::sharp};
 use crate::problem::{
     Causal::BottomRight,
     DType::{Bf16, Bool, F16, F32},
@@ -27,7 +27,7 @@ fn led(case: Case, len_k: u32, levels: &'static [f32]) -> Case {
     })
 }
 
-pub fn leading_keys(shape: Shape) -> Vec<Case> {
+pub fn leading_keys(shape: Sizes) -> Vec<Case> {
     let case = |name, dtype| led(shape.case_of(name, dtype, 64), shape.len_k, &[0.0]);
     let raised = |name, dtype| led(shape.case_of(name, dtype, 64), shape.len_k, &[250.0, -990.0, 9000.0]);
     vec![
@@ -42,7 +42,7 @@ pub fn leading_keys(shape: Shape) -> Vec<Case> {
     ]
 }
 
-pub fn isolated_rows(shape: Shape) -> Vec<Case> {
+pub fn isolated_rows(shape: Sizes) -> Vec<Case> {
     let case = |name, dtype| {
         let case = shape.case_of(name, dtype, 64).change(|it| it.causal(BottomRight)).disturbed_too();
         // Otherwise dQ is summed in no fixed order.

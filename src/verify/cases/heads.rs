@@ -1,6 +1,6 @@
 //! What a call has one of for each head.
 
-use super::{Case, Shape, masks::trained, spiked};
+use super::{Case, Sizes, masks::trained, spiked};
 use crate::problem::{
     Causal::BottomRight,
     DType::{F8E4M3, F32},
@@ -8,7 +8,7 @@ use crate::problem::{
 };
 use crate::verify::case::Storage;
 
-pub fn sinks(shape: Shape) -> Vec<Case> {
+pub fn sinks(shape: Sizes) -> Vec<Case> {
     let with = |case: Case, sink: fn(u32, f32) -> f32| {
         case.change(|it| it.sinks()).filled(Sinks, move |[_, head, ..], normal| sink(head, normal))
     };
@@ -33,7 +33,7 @@ pub fn sinks(shape: Shape) -> Vec<Case> {
     cases
 }
 
-pub fn alibi(shape: Shape) -> Vec<Case> {
+pub fn alibi(shape: Sizes) -> Vec<Case> {
     let case = |name| shape.case(name).change(|it| it.alibi());
     let keys = shape.len_k as i32;
     vec![
@@ -44,7 +44,7 @@ pub fn alibi(shape: Shape) -> Vec<Case> {
     ]
 }
 
-pub fn max_scores(shape: Shape) -> Vec<Case> {
+pub fn max_scores(shape: Sizes) -> Vec<Case> {
     let case = |name| shape.case(name).change(|it| it.max_scores());
     let first_column =
         |value: f32| move |[.., column]: [u32; 4], normal| if column == 0 { value } else { normal };
@@ -60,7 +60,7 @@ pub fn max_scores(shape: Shape) -> Vec<Case> {
 }
 
 /// Their usual elements are normal, so half of them are negative.
-pub fn scales(shape: Shape) -> Vec<Case> {
+pub fn scales(shape: Sizes) -> Vec<Case> {
     let case = |name| shape.case(name).change(|it| it.allow_lowp_kv(F8E4M3, 0.7, 1.9));
     let both = |name| case(name).change(|it| it.k_scales().v_scales());
     vec![

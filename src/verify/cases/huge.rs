@@ -1,6 +1,6 @@
 //! Counts past a grid's limits and offsets past 32 bits.
 
-use super::{BACKWARD, Case, DECODING, RAGGED, Shape, masks::trained};
+use super::{BACKWARD, Case, DECODING, RAGGED, Sizes, masks::trained};
 use crate::problem::{
     Causal,
     DType::{Bf16, Bool},
@@ -18,7 +18,7 @@ pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         weighed(short("70000_heads_of_weights", 1, 70_000)),
         spread(
-            weighed(Shape { name: "prefill", ..RAGGED }.case("distant_weight_rows")),
+            weighed(Sizes { name: "prefill", ..RAGGED }.case("distant_weight_rows")),
             &[Operand::Weights],
             2,
         ),
@@ -27,7 +27,7 @@ pub fn cases() -> Vec<Case> {
         Case::new("mask_past_2_32", Problem::builder(Bf16, [1, 1, 66_000, 64]).mask(Bool)),
     ];
     // Named without `ragged`, the filter under which compute-sanitizer runs.
-    for shape in [Shape { name: "prefill", ..RAGGED }, DECODING] {
+    for shape in [Sizes { name: "prefill", ..RAGGED }, DECODING] {
         cases.extend([
             spread(shape.case("distant_query_batches"), &[Q, Out], 0),
             spread(shape.case("distant_query_rows"), &[Q, Out], 2),
@@ -41,10 +41,10 @@ pub fn cases() -> Vec<Case> {
 }
 
 pub fn backward_cases() -> Vec<Case> {
-    let shape = Shape { heads: 4, ..BACKWARD };
+    let shape = Sizes { heads: 4, ..BACKWARD };
     let turned = |case: Case| case.change(|it| it.backward());
     let biased = shape.case("distant_mask_rows").change(|it| it.mask(Bf16));
-    let long = Shape { len_q: 4100, len_k: 4100, ..shape };
+    let long = Sizes { len_q: 4100, len_k: 4100, ..shape };
     let mut cases = vec![
         turned(short("70000_batch_entries::backward", 70_000, 1)),
         turned(short("70000_heads::backward", 1, 70_000)),

@@ -1,6 +1,6 @@
 //! Strides, head counts, head dims and sizes.
 
-use super::{Case, DECODING, Shape};
+use super::{Case, DECODING, Sizes};
 use crate::{
     problem::{
         Causal, DType,
@@ -12,7 +12,7 @@ use crate::{
 
 pub const ALL: &[Operand] = &[Q, K, V, Out, OutGrad, QGrad, KGrad, VGrad];
 
-pub fn strides(shape: Shape) -> Vec<Case> {
+pub fn strides(shape: Sizes) -> Vec<Case> {
     let stored = |name, operands, storage| shape.case(name).stored(operands, storage);
     let offset = |offset| Storage { offset, ..Storage::CONTIGUOUS };
     let fused = |heads: u32| Storage { padding: [0, 8 - heads, 0, 0], ..Storage::ordered([0, 2, 1, 3]) };
@@ -46,7 +46,7 @@ pub fn strides(shape: Shape) -> Vec<Case> {
     ]
 }
 
-pub fn head_dims(shape: Shape) -> Vec<Case> {
+pub fn head_dims(shape: Sizes) -> Vec<Case> {
     let dims: &[(usize, usize)] = if shape.name != DECODING.name {
         &[
             (1, 1),
@@ -68,7 +68,7 @@ pub fn head_dims(shape: Shape) -> Vec<Case> {
     };
     let case = |&(dim, dim_v): &(usize, usize)| {
         let shrink = dim.div_ceil(256) as u32;
-        let shape = Shape { len_q: shape.len_q.div_ceil(shrink), len_k: shape.len_k / shrink, ..shape };
+        let shape = Sizes { len_q: shape.len_q.div_ceil(shrink), len_k: shape.len_k / shrink, ..shape };
         let case = shape.case_of(&format!("d{dim}_{dim_v}"), DType::Bf16, dim);
         case.change(|it| it.head_dim_v(dim_v)).stored(ALL, Storage::padded([0, 0, 1, 8]))
     };

@@ -1,6 +1,6 @@
 //! Mask rules and mask tensors.
 
-use super::{Case, RAGGED, Shape};
+use super::{Case, RAGGED, Sizes};
 use crate::{
     problem::{
         Causal::{BottomRight, TopLeft},
@@ -18,7 +18,7 @@ pub fn trained(case: Case, axes: &[usize]) -> Case {
     case.change(|it| it.mask_grad(shape)).stored(&[Mask], Storage::broadcast(axes))
 }
 
-pub fn rules(shape: Shape) -> Vec<Case> {
+pub fn rules(shape: Sizes) -> Vec<Case> {
     let keys = shape.len_k as i32;
     let causal = |name, corner| shape.case(name).change(|it| it.causal(corner));
     let window = |name, before, after| shape.case(name).change(|it| it.window(before, after));
@@ -53,12 +53,12 @@ pub fn rules(shape: Shape) -> Vec<Case> {
     ]
 }
 
-pub fn tensors(shape: Shape) -> Vec<Case> {
+pub fn tensors(shape: Sizes) -> Vec<Case> {
     [layouts(shape), hidden_keys(shape), biases(shape), lowest_fills(shape)].into_iter().flatten().collect()
 }
 
 /// Masks together with other features. One shape is enough for most, so they take the `cheap` one.
-pub fn combinations(full: Shape, cheap: Shape) -> Vec<Case> {
+pub fn combinations(full: Sizes, cheap: Sizes) -> Vec<Case> {
     let case = |name: &str, dtype| masked(cheap, name, dtype);
     let all_true = |shape, name| marked(masked(shape, name, Bool), 0.0, |_| true);
     let twinned = |mut case: Case, twin| {
@@ -107,9 +107,9 @@ pub fn combinations(full: Shape, cheap: Shape) -> Vec<Case> {
 }
 
 /// The scan settles 8 rows by 512 keys at once where all are alike. Here one differs, near their edges.
-fn lone_elements(like: Shape) -> Vec<Case> {
+fn lone_elements(like: Sizes) -> Vec<Case> {
     const KEYS: [u32; 9] = [0, 1, 255, 256, 496, 511, 512, 1008, 1023];
-    let shape = Shape { heads: 2, len_q: 73, len_k: 1101, ..like };
+    let shape = Sizes { heads: 2, len_q: 73, len_k: 1101, ..like };
     let is_lone = |[batch, head, query, key]: [u32; 4]| {
         let band = query / 8 + head;
         query % 8 == (band + 3 * batch) % 8 && key == KEYS[(band + batch) as usize % KEYS.len()]
@@ -127,8 +127,8 @@ fn lone_elements(like: Shape) -> Vec<Case> {
 
 /// With keys enough that every family's default config scans, and queries so few that all serve them.
 pub fn prepared(heads: u32) -> Vec<Case> {
-    let shape = Shape { name: "scanned", heads, len_q: 70, len_k: 1101, ..RAGGED };
-    let decoding = Shape { name: "decoding", len_q: 3, sm_count: 14, ..shape };
+    let shape = Sizes { name: "scanned", heads, len_q: 70, len_k: 1101, ..RAGGED };
+    let decoding = Sizes { name: "decoding", len_q: 3, sm_count: 14, ..shape };
     // Hidden, mixed and clear cells, which lie elsewhere for each batch entry and head.
     let stripe = |[batch, head, query, key]: [u32; 4]| {
         key.wrapping_sub(300 * batch + 70 * head + query) < 400 && (key < 800 || key % 3 == 0)
@@ -153,7 +153,7 @@ pub fn prepared(heads: u32) -> Vec<Case> {
     cases.map(prepared).into()
 }
 
-fn masked(shape: Shape, name: &str, dtype: DType) -> Case {
+fn masked(shape: Sizes, name: &str, dtype: DType) -> Case {
     shape.case(name).change(|it| it.mask(dtype))
 }
 
@@ -167,7 +167,7 @@ pub fn marked(case: Case, fill: f32, visible: impl Fn([u32; 4]) -> bool + Send +
     })
 }
 
-fn layouts(shape: Shape) -> Vec<Case> {
+fn layouts(shape: Sizes) -> Vec<Case> {
     let storages = [
         ("contiguous", Storage::CONTIGUOUS),
         ("aligned_rows", Storage::padded([0, 0, 0, shape.len_k.next_multiple_of(16) - shape.len_k])),
@@ -186,7 +186,7 @@ fn layouts(shape: Shape) -> Vec<Case> {
     cases
 }
 
-fn hidden_keys(shape: Shape) -> Vec<Case> {
+fn hidden_keys(shape: Sizes) -> Vec<Case> {
     let (last, shift) = (shape.len_k - 1, shape.len_k - shape.len_q);
     let mut cases = Vec::new();
     for dtype in [Bool, Bf16] {
@@ -229,7 +229,7 @@ fn outweighed(case: Case, score: f32, fill: f32) -> Case {
         .filled(V, move |[.., key, _], normal| normal + if is_special(key) { 4.0 } else { 0.0 })
 }
 
-fn biases(shape: Shape) -> Vec<Case> {
+fn biases(shape: Sizes) -> Vec<Case> {
     let corner = |[.., query, key]: [u32; 4], _| f32::from(query < 2 && key < 100);
     let fp32 = |name, dtype| shape.case_of(name, F32, 64).change(|it| it.mask(dtype));
     vec![
@@ -249,7 +249,7 @@ fn biases(shape: Shape) -> Vec<Case> {
 }
 
 /// A lowest number is an ordinary one: it matters where a row has nothing else.
-fn lowest_fills(shape: Shape) -> Vec<Case> {
+fn lowest_fills(shape: Sizes) -> Vec<Case> {
     let shift = shape.len_k - shape.len_q;
     let left_padded =
         move |[batch, _, query, key]: [u32; 4]| key <= query + shift && key > batch * (shift + 1);

@@ -27,7 +27,7 @@ use crate::problem::{
 
 /// Sizes that no tile divides. Most cases run in both shapes, so that they reach every family.
 #[derive(Clone, Copy, Debug)]
-struct Shape {
+struct Sizes {
     name: &'static str,
     /// Each two share a head of K and V.
     heads: u32,
@@ -37,17 +37,17 @@ struct Shape {
     is_backward: bool,
 }
 
-const RAGGED: Shape =
-    Shape { name: "ragged", heads: 4, len_q: 203, len_k: 333, sm_count: 3, is_backward: false };
+const RAGGED: Sizes =
+    Sizes { name: "ragged", heads: 4, len_q: 203, len_k: 333, sm_count: 3, is_backward: false };
 /// With enough SMs that keys are split.
-const DECODING: Shape = Shape { name: "decoding", len_q: 3, len_k: 901, sm_count: 14, ..RAGGED };
+const DECODING: Sizes = Sizes { name: "decoding", len_q: 3, len_k: 901, sm_count: 14, ..RAGGED };
 /// Smaller, as a score costs four times as much.
-const BACKWARD: Shape =
-    Shape { name: "backward", heads: 2, len_q: 163, len_k: 277, sm_count: 2, is_backward: true };
+const BACKWARD: Sizes =
+    Sizes { name: "backward", heads: 2, len_q: 163, len_k: 277, sm_count: 2, is_backward: true };
 
 type Group = (&'static str, Vec<Case>);
 
-impl Shape {
+impl Sizes {
     fn problem(self, dtype: DType, head_dim: usize) -> ProblemBuilder {
         self.with_heads(dtype, [2, self.heads as usize], head_dim).heads_kv(self.heads as usize / 2)
     }
@@ -88,7 +88,7 @@ fn spiked(case: Case) -> Case {
 /// Every case that runs under each family's default config.
 pub fn all() -> Vec<Case> {
     let in_both_shapes =
-        |cases: fn(Shape) -> Vec<Case>| [RAGGED, DECODING].into_iter().flat_map(cases).collect();
+        |cases: fn(Sizes) -> Vec<Case>| [RAGGED, DECODING].into_iter().flat_map(cases).collect();
     let groups: Vec<Group> = vec![
         ("layout", in_both_shapes(layout::strides)),
         ("dims", in_both_shapes(layout::head_dims)),

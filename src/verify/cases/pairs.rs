@@ -5,7 +5,7 @@
 
 use foldhash::HashSet;
 
-use super::{BACKWARD, Case, DECODING, Shape, layout::ALL, masks};
+use super::{BACKWARD, Case, DECODING, Sizes, layout::ALL, masks};
 use crate::{
     arch::Arch,
     kernels::{self, Config},
@@ -69,13 +69,13 @@ const AXES: &[&[Value]] = &[
     ],
 ];
 
-const FEW_KEYS: Shape = Shape { len_q: 141, len_k: 70, ..BACKWARD };
+const FEW_KEYS: Sizes = Sizes { len_q: 141, len_k: 70, ..BACKWARD };
 
 fn base(is_backward: bool) -> Case {
-    Shape { is_backward, ..BACKWARD }.case("").change(|it| it.heads_kv(2))
+    Sizes { is_backward, ..BACKWARD }.case("").change(|it| it.heads_kv(2))
 }
 
-fn sized(case: Case, shape: Shape) -> Case {
+fn sized(case: Case, shape: Sizes) -> Case {
     let mut case =
         case.set(|it| (it.shape[2], it.len_k) = (shape.len_q as usize, Some(shape.len_k as usize)));
     case.sm_count = shape.sm_count;

@@ -1,6 +1,6 @@
 //! Scales, extreme scores and dtypes.
 
-use super::{Case, Shape, spiked};
+use super::{Case, Sizes, spiked};
 use crate::{
     problem::{
         Causal::BottomRight,
@@ -10,7 +10,7 @@ use crate::{
     verify::case::Storage,
 };
 
-pub fn extremes(shape: Shape) -> Vec<Case> {
+pub fn extremes(shape: Sizes) -> Vec<Case> {
     let causal = |name| shape.case(name).change(|it| it.causal(BottomRight));
     let first_column =
         |value: f32| move |[.., column]: [u32; 4], normal| if column == 0 { value } else { normal };
@@ -68,7 +68,7 @@ pub fn sharp(case: Case) -> Case {
     [Q, K, V].into_iter().fold(case, |case, operand| case.filled(operand, |_, normal| 3.0 * normal))
 }
 
-pub fn dtypes(shape: Shape) -> Vec<Case> {
+pub fn dtypes(shape: Sizes) -> Vec<Case> {
     let fp8 = |name, dtype, kv_dtype| {
         shape.case_of(name, dtype, 64).change(|it| it.allow_lowp_kv(kv_dtype, 0.7, 1.9))
     };

@@ -1,6 +1,6 @@
 //! Dropout and the attention weights, in either direction.
 
-use super::{Case, Shape, masks::marked, scores::sharp, spiked};
+use super::{Case, Sizes, masks::marked, scores::sharp, spiked};
 use crate::{
     problem::{
         Causal::BottomRight,
@@ -11,7 +11,7 @@ use crate::{
     verify::{case::Storage, tensor::lowest},
 };
 
-pub fn dropout(shape: Shape) -> Vec<Case> {
+pub fn dropout(shape: Sizes) -> Vec<Case> {
     let dropping = |case: Case| case.change(|it| it.dropout(0.5));
     let case = |name| dropping(shape.case(name));
     let mut cases = vec![
@@ -39,7 +39,7 @@ pub fn dropout(shape: Shape) -> Vec<Case> {
 }
 
 /// A forward call returns them, and a backward call is given their gradient.
-pub fn weights(shape: Shape) -> Vec<Case> {
+pub fn weights(shape: Sizes) -> Vec<Case> {
     let keys = shape.len_k as i32;
     let mut cases = Vec::new();
     for (kind, weights) in [("per_head", PerHead), ("averaged", Averaged)] {

@@ -13,7 +13,6 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind},
-    plan::Role,
     problem::{DType, Operand, Problem},
     reference::{
         Number, Results, Row, Rows, SWALLOWING_SIZE, Saved, Statistics, attend, gradients, key_gradients,
@@ -22,7 +21,7 @@ use crate::{
 };
 
 /// Some bytes of one of a call's buffers.
-pub type Piece = (Role, Range<u64>);
+pub type Piece = (Operand, Range<u64>);
 
 /// The reference for some or all rows: computed once, then compared with any number of calls.
 #[derive(Clone, Debug)]
@@ -41,9 +40,9 @@ impl Expected {
             false => Self::forward(inputs, &queries),
             true => Self::backward(problem, gradients(problem, inputs, &queries)),
         };
-        for Output { role, layout, reference, .. } in &mut expected.outputs {
+        for Output { operand, layout, reference, .. } in &mut expected.outputs {
             let lowest = Number { exact: f64::NEG_INFINITY, plain: f32::NEG_INFINITY, has_terms: true };
-            let of_nothing = if *role == Role::MaxScores { lowest } else { Number::ZERO };
+            let of_nothing = if *operand == Operand::MaxScores { lowest } else { Number::ZERO };
             for row in rows(layout) {
                 reference.entry(row).or_insert_with(|| vec![of_nothing; layout.sizes[3] as usize]);
             }
@@ -65,10 +64,10 @@ impl Expected {
             true => Self::backward(problem, row_gradients(problem, inputs, &queries)),
         };
         // What is gathered from many queries is right only where the sample has them all.
-        for Output { role, reference, .. } in &mut expected.outputs {
-            match role {
-                Role::Weights | Role::MaskGrad => reference.retain(|row, _| sums.contains(row)),
-                _ if role.spec().is_per_head() => reference.clear(),
+        for Output { operand, reference, .. } in &mut expected.outputs {
+            match operand {
+                Operand::Weights | Operand::MaskGrad => reference.retain(|row, _| sums.contains(row)),
+                _ if operand.spec().is_per_head() => reference.clear(),
                 _ => {}
             }
         }
@@ -123,10 +122,10 @@ impl Expected {
     }
 
     fn empty(problem: &Problem) -> Self {
-        let output = |(role, layout)| {
-            let repeats = role != Role::QGrad || problem.options.deterministic;
+        let output = |(operand, layout)| {
+            let repeats = operand != Operand::QGrad || problem.options.deterministic;
             Output {
-                role,
+                operand,
                 layout,
                 repeats,
                 reference: Rows::new(),
@@ -138,8 +137,8 @@ impl Expected {
     }
 
     fn set(&mut self, references: Results) {
-        for (role, rows) in references {
-            if let Some(output) = self.outputs.iter_mut().find(|it| it.role == role) {
+        for (operand, rows) in references {
+            if let Some(output) = self.outputs.iter_mut().find(|it| it.operand == operand) {
                 output.reference = rows;
             }
         }
@@ -155,7 +154,7 @@ impl Expected {
         };
         let largest_of = |output: &Output| most(output, |it| it.exact.abs()).max(0.1);
         // A gradient may cancel to zero, so the largest of them all counts, but for sums over whole heads.
-        let by_rows = self.outputs.iter().filter(|it| !it.role.spec().is_per_head());
+        let by_rows = self.outputs.iter().filter(|it| !it.operand.spec().is_per_head());
         let largest_gradient =
             self.problem.is_backward().then(|| by_rows.map(largest_of).fold(0.0, f64::max));
         for output in &mut self.outputs {
@@ -256,10 +255,10 @@ impl<'a> Fetched<'a> {
         let mut pieces = Vec::new();
         for &[batch, head] in heads {
             let first = row_index(problem, [batch, head, 0]);
-            pieces.push((Role::Stats, 8 * first..8 * (first + u64::from(len_q))));
+            pieces.push((Operand::Stats, 8 * first..8 * (first + u64::from(len_q))));
             let bytes = |query| row_bytes(out, [batch, head, query]);
             let starts = (0..len_q).step_by(rows_a_piece as usize);
-            pieces.extend(starts.map(|at| (Role::Out, bytes(at).start..bytes(at + rows_a_piece - 1).end)));
+            pieces.extend(starts.map(|at| (Operand::Out, bytes(at).start..bytes(at + rows_a_piece - 1).end)));
         }
         let mut fetched = read(&pieces)?.into_iter();
         let of_head = |&head| (head, fetched.by_ref().take(1 + (len_q / rows_a_piece) as usize).collect());
