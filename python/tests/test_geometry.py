@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from sdpa_tune.torch import kernel_family
+from sdpa_tune.torch import attention, kernel_family
 from sdpa_tune.torch._shapes import View
 from support import DEVICE, FP32, check, check_training, normal, plain, stored_as
 
@@ -62,6 +62,14 @@ def test_any_ranks_broadcasts_and_strides(enable_gqa: bool, tidy: bool) -> None:
         leaves = [it.requires_grad_() for it in (q, k, v)] + [mask.requires_grad_(rng.random() < 0.7)]
         upstream = () if options else [scrambled(rng, [*scores[:-1], DIM], tidy)]
         check_training(*leaves, upstream=upstream, enable_gqa=enable_gqa, **options)
+
+
+@pytest.mark.parametrize("family", ["hopper", "decode"])
+@pytest.mark.parametrize(("len_k", "dim_v"), [(0, 64), (5, 0)])
+def test_a_forced_family_does_not_refuse_a_call_with_no_values(family: str, len_k: int, dim_v: int) -> None:
+    q, k, v = normal(2, 200, 64), normal(2, len_k, 64), normal(2, len_k, dim_v)
+    with kernel_family(family):
+        assert torch.equal(attention(q, k, v), q.new_zeros(2, 200, dim_v))
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (3, 2, 1, 0)])

@@ -212,7 +212,7 @@ def attention(
         max_scores=bool(return_max_scores),
     )
     results = attend(query, key, value, mask, options, summary, None, **others)
-    count = len(asked_for(options))
+    count = 1 if len(results) == 1 else len(asked_for(options))
     return results[:count] if count > 1 else results[0]
 
 

@@ -73,7 +73,8 @@ def plan_forward(
     outputs = forward_outputs(inputs, options, sizes, with_stats)
     copies = _copies(given, sizes)
     runs = _runs(_keys(inputs, options), given, copies | outputs)
-    plan = _load(runs, inputs.q, options.family, lambda: inputs.mask)
+    # Any family will do for a call with no values.
+    plan = _load(runs, inputs.q, options.family, lambda: inputs.mask, insists=inputs.v.numel() > 0)
     run = _launch.runner(plan, runs.operands, inputs.q.get_device(), INPUTS, outputs, copies)
     trained = [INPUTS[place] for place in wanted]
     is_basic = (
@@ -108,7 +109,8 @@ def plan_backward(tensors: Tensors, options: Options, wanted: Wanted, is_determi
         if not runs.collide:
             break
     mask = partial(unpack, inputs.mask_summary) if unpack else lambda: inputs.mask
-    plan = _load(runs, inputs.q, options.family, mask, is_backward=True)
+    # Autograd chooses the layout of a gradient, so the caller could not have met the family's needs.
+    plan = _load(runs, inputs.q, options.family, mask, insists=False)
     run = _launch.runner(plan, runs.operands, inputs.q.get_device(), BACKWARD_INPUTS, outputs, copies)
     if unpack:
         # A plan that reads no mask still wants an address for it.
@@ -193,13 +195,14 @@ def _load(
     query: Tensor,
     family: str | None,
     mask: Callable[[], Tensor],
-    is_backward: bool = False,
+    *,
+    insists: bool,
 ) -> _native.Plan:
+    """Unless it `insists`, another family serves what this one cannot."""
     try:
         plan = _devices.plan(query.get_device(), runs, family)
     except UnsupportedError:
-        # Autograd chooses the layout of a gradient, so the caller could not have met the family's needs.
-        if family is None or not is_backward:
+        if family is None or insists:
             raise
         plan = _devices.plan(query.get_device(), runs, None)
     for observer in observers:
