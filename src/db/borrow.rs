@@ -54,10 +54,17 @@ impl Entry {
     }
 }
 
-/// The entries that were measured on this very shape, the best first.
-pub fn exact<'a>(entries: impl Iterator<Item = &'a Entry>, shape: &Shape) -> Vec<&'a Entry> {
-    let mut exact: Vec<_> = entries.filter(|entry| shape.is_exactly(&entry.shape)).collect();
-    exact.sort_by_key(|entry| (entry.source, entry.handicap.to_bits()));
+/// The entries that were measured on this very shape, the best first. Some may lack a tensor of the problem.
+pub fn exact<'a>(
+    entries: impl Iterator<Item = &'a Entry>,
+    (problem, shape): (&Problem, &Shape),
+) -> Vec<&'a Entry> {
+    let mut exact: Vec<_> = entries.filter(|entry| shape.is_measured_by(&entry.shape)).collect();
+    exact.sort_by_cached_key(|entry| {
+        let theirs = entry.record.workload.problem().map(Problem::with_prepared_mask);
+        let is_same_call = theirs.is_ok_and(|it| it == problem.with_prepared_mask());
+        (!shape.has_tensors_of(&entry.shape), entry.source, entry.handicap.to_bits(), !is_same_call)
+    });
     exact
 }
 
@@ -75,7 +82,7 @@ pub fn borrowed<'a>(
         let outgrown = usual.family().is_fastest_at_scale()
             && !entry.config.family().is_fastest_at_scale()
             && !shape.is_within_double(&entry.shape);
-        distance <= cut_off && !outgrown && !shape.is_exactly(&entry.shape)
+        distance <= cut_off && !outgrown && !shape.is_measured_by(&entry.shape)
     };
     let estimate = |problem: &Problem, config| kernels::estimate(problem, config, target);
     let near: Vec<_> = entries

@@ -244,7 +244,8 @@ impl Dispatcher {
         let entries = self.regimes.get(&shape.regime).into_iter().flatten();
         let entries =
             entries.filter(move |entry| family.is_none_or(|it| it.name() == entry.config.family().name()));
-        let exact = borrow::exact(entries.clone(), &shape).into_iter().map(|entry| (entry, true));
+        let exact = borrow::exact(entries.clone(), (problem, &shape)).into_iter();
+        let exact = exact.map(move |entry| (entry, shape.has_tensors_of(&entry.shape)));
         let borrowed =
             iter::once_with(move || borrow::borrowed(entries, (problem, &shape), family, &self.target));
         exact.chain(borrowed.flatten().map(|entry| (entry, false))).filter_map(|(entry, exact)| {

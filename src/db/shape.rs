@@ -57,6 +57,8 @@ pub struct Shape {
     alibi: bool,
     /// Whether its rows' alignment or a gradient of the weights rules out the fastest kernels.
     is_hampered: bool,
+    /// A bit for each tensor that the call has.
+    tensors: u64,
 }
 
 impl Shape {
@@ -102,16 +104,25 @@ impl Shape {
             key_lengths: rules.key_lengths,
             softcap: problem.softcap().is_some(),
             alibi: options.alibi_slopes,
-            is_hampered: [Operand::Q, Operand::K, Operand::V, Operand::Out, Operand::OutGrad]
-                .into_iter()
-                .any(|operand| problem.layout(operand).is_some_and(|it| it.vector_bytes() < 16))
-                || problem.layout(Operand::WeightsGrad).is_some(),
+            is_hampered: problem.layouts().any(|(operand, layout)| {
+                operand.spec().has_head_dim() && layout.vector_bytes() < 16 || operand == Operand::WeightsGrad
+            }),
+            tensors: problem.layouts().map(|(operand, _)| 1 << operand as u32).sum(),
         }
     }
 
     /// Whether the two are the same to lookup, given that their regime is.
     pub fn is_exactly(&self, other: &Self) -> bool {
         self.sizes == other.sizes && self.differences(other) == 0.0
+    }
+
+    /// Whether the other's record counts as this one's own. One that paid for a further tensor does not.
+    pub fn is_measured_by(&self, other: &Self) -> bool {
+        self.is_exactly(other) && other.tensors & !self.tensors == 0
+    }
+
+    pub fn has_tensors_of(&self, other: &Self) -> bool {
+        self.tensors == other.tensors
     }
 
     pub fn is_within_double(&self, other: &Self) -> bool {

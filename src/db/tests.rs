@@ -5,7 +5,7 @@ use crate::{
     arch::Target,
     kernels::{self, Config},
     problem::{Causal, DType, Operand, Problem},
-    workload::{Outline, suite},
+    workload::{Outline, Workload, suite},
 };
 
 const GPU: &str = "Test GPU";
@@ -381,5 +381,27 @@ fn the_memo_tells_close_problems_apart() {
             assert_eq!(*choice.program, kernels::program(&problem, &choice.config, &target()).unwrap());
             assert!(Arc::ptr_eq(&choice, &dispatcher.lookup(&problem, None).unwrap()));
         }
+    }
+}
+
+#[test]
+fn calls_of_one_shape_each_find_their_own_record() {
+    let plain = square(1024);
+    let contiguous = Problem::builder(DType::Bf16, [4, 16, 1024, 128]).build().unwrap();
+    let workloads = [
+        plain.into(),
+        Outline { sinks: true, ..plain }.into(),
+        Outline { max_scores: true, ..plain }.into(),
+        Workload::exact(&contiguous, None).unwrap(),
+    ];
+    let all = dispatcher(workloads.clone().map(|workload| Record { workload, ..record(plain) }));
+    for workload in workloads {
+        let origin = all.lookup(&workload.problem().unwrap(), None).unwrap().origin.clone();
+        assert!(origin.is_exact() && origin.record.unwrap().workload == workload, "{workload}");
+    }
+    let with_sinks = Outline { sinks: true, ..plain };
+    for (measured, called) in [(plain, with_sinks), (with_sinks, plain)] {
+        let choice = dispatcher([record(measured)]).lookup(&called.problem().unwrap(), None).unwrap();
+        assert!(!choice.origin.is_exact(), "{called}");
     }
 }

@@ -118,6 +118,10 @@ impl Spec {
         (self.may_be_null)(options)
     }
 
+    pub fn has_head_dim(&self) -> bool {
+        matches!(self.axes[3], Axis::Dim | Axis::ValueDim)
+    }
+
     /// Whether it has one row for all of a head's queries and keys.
     pub fn is_per_head(&self) -> bool {
         self.axes[2] == Axis::One
