@@ -43,7 +43,7 @@ impl Recorder {
     }
 
     fn add_for(&self, dispatcher: &Dispatcher, problem: &Problem, pattern: Option<&str>) -> Result<()> {
-        if problem.q.is_empty() || problem.v.is_empty() {
+        if problem.is_empty() {
             return Ok(());
         }
         let pattern = pattern.map(str::parse::<Mask>).transpose()?.and_then(|mask| mask.tensor);

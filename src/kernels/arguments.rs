@@ -112,7 +112,7 @@ impl Arguments {
         arguments
     }
 
-    /// For the rules, the scale, the softcap and dropout.
+    /// For the rules, the transform of the scores and dropout.
     fn for_scores(problem: &Problem, tiling: Tiling) -> Self {
         let mut arguments = Self::new();
         arguments.rules(problem, tiling);

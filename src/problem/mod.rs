@@ -131,6 +131,16 @@ impl Problem {
         self.options.backward
     }
 
+    /// Whether some rows may see more keys than others.
+    pub(crate) fn is_uneven(&self) -> bool {
+        self.rules.differ_by_query() || self.rules.key_lengths || self.mask.is_some()
+    }
+
+    /// Whether a size of 0 leaves no product to compute.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.q.is_empty() || self.v.is_empty()
+    }
+
     pub(crate) fn softcap(&self) -> Option<f32> {
         self.options.softcap.map(f32::from)
     }

@@ -90,7 +90,7 @@ pub mod window_sides {
     use super::MAX_COUNT;
 
     #[derive(Serialize, Deserialize)]
-    #[serde(rename_all = "lowercase", expecting = "a number of keys, or \"all\"")]
+    #[serde(rename_all = "lowercase", expecting = "each side of `window` is a number of keys, or \"all\"")]
     enum Side {
         All,
         #[serde(untagged)]

@@ -156,7 +156,7 @@ impl Options {
         ensure!(
             self.kv_dtype.is_some() || !(self.k_scales || self.v_scales),
             Invalid,
-            "K and V are {dtype}, and only 8-bit ones have tensors of scales; use allow_lowp_kv, or give none"
+            "K and V are {dtype}, and only 8-bit ones have tensors of scales; give them an 8-bit kv_dtype (allow_lowp_kv), or no scales"
         );
         if let Some(mask) = self.mask {
             ensure!(
@@ -190,7 +190,7 @@ impl Options {
             ensure!(
                 causal == diagonal,
                 Invalid,
-                "causal is {causal:?} and diagonal is {diagonal:?}; give one corner"
+                "`causal` and `diagonal` start from opposite corners; give one corner"
             );
         }
         Ok(())

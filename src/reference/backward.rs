@@ -28,7 +28,7 @@ pub fn gradients(problem: &Problem, elements: &impl Elements, rows: &[Row]) -> R
     sum_over_heads(problem, heads)
 }
 
-/// Like [`gradients`], but only those of Q and the mask.
+/// Like [`gradients`], but without those of K and V.
 pub fn row_gradients(problem: &Problem, elements: &impl Elements, rows: &[Row]) -> Results {
     let heads = by_head(problem, elements, rows, |head, rows| {
         sum_over_keys(head, &rows.par_iter().map(|&row| Query::of_all_keys(head, row)).collect::<Vec<_>>())

@@ -46,7 +46,11 @@ impl Inspector {
             let (program, findings_at) =
                 program(output.operand, &gathered(output), &stream.device().target());
             let scratch = Buffer::new(stream.device(), program.workspace_bytes as usize)?;
-            stream.write(&scratch, 0, bytemuck::cast_slice(&request(&output.layout, &rows)))?;
+            stream.write(
+                &scratch,
+                0,
+                bytemuck::cast_slice(&request(output.operand, &output.layout, &rows)),
+            )?;
             Ok(Station {
                 executable: Executable::load(stream.device(), program, |_| Ok(cubin))?,
                 scratch,
@@ -110,14 +114,19 @@ fn judge(expected: &Expected, reports: &[Vec<u8>]) -> Result<Inspected, Mismatch
 }
 
 /// The kernel's `Request`, followed by its `row_starts`.
-fn request(out: &Layout, rows: &[Row]) -> Vec<u64> {
+fn request(operand: Operand, out: &Layout, rows: &[Row]) -> Vec<u64> {
     let words_per_element = u64::from(out.dtype.bytes()) / WORD_BYTES;
     let header = [
         out.span_bytes() / WORD_BYTES,
         u64::from(out.sizes[3]) * words_per_element,
         out.strides[3] * words_per_element,
         words_per_element - 1,
-        if out.dtype == DType::F16 { 0x7c00 } else { 0x7f80 },
+        match (operand, out.dtype) {
+            // With the first bit of the fraction, only NaN counts: a head that sees no key has -inf.
+            (Operand::MaxScores, _) => 0x7fc0,
+            (_, DType::F16) => 0x7c00,
+            _ => 0x7f80,
+        },
         rows.len() as u64,
     ];
     header.into_iter().chain(rows.iter().map(|&row| row_offset(out, row) / WORD_BYTES)).collect()
@@ -185,7 +194,11 @@ mod tests {
     #[test]
     fn a_request_counts_in_words() {
         let out = |dtype| Layout::new(dtype, [2, 3, 5, 8], [120, 8, 24, 1], 16);
-        assert_eq!(request(&out(DType::F16), &[[0, 1, 0], [1, 0, 2]]), [240, 8, 1, 0, 0x7c00, 2, 8, 168]);
-        assert_eq!(request(&out(DType::F32), &[[1, 0, 2]]), [480, 16, 2, 1, 0x7f80, 1, 336]);
+        assert_eq!(
+            request(Operand::Out, &out(DType::F16), &[[0, 1, 0], [1, 0, 2]]),
+            [240, 8, 1, 0, 0x7c00, 2, 8, 168]
+        );
+        assert_eq!(request(Operand::Out, &out(DType::F32), &[[1, 0, 2]]), [480, 16, 2, 1, 0x7f80, 1, 336]);
+        assert_eq!(request(Operand::MaxScores, &out(DType::F32), &[])[4], 0x7fc0);
     }
 }

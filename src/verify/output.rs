@@ -46,6 +46,8 @@ pub struct Output {
     /// Whether every run of one program must give it the same bits.
     pub repeats: bool,
     pub(super) reference: Rows,
+    /// The reference is a maximum over sampled rows, so any larger value may be right.
+    pub(super) is_lower_bound: bool,
     /// The largest absolute error that is right.
     pub(super) tolerance: f64,
     /// The rows of an output that one key dominates, with the weight of the other keys beside its own.
@@ -65,7 +67,8 @@ impl Output {
         let accuracy = self.check_rows(self.rows().map(|row| read_row(layout, span, row).collect()))?;
         if (self.reference.len() as u64) < row_count(layout) {
             let rows = (0..row_count(layout)).into_par_iter().map(|index| nth_row(layout, index));
-            if let Some(row) = rows.find_first(|&row| !read_row(layout, span, row).all(f32::is_finite)) {
+            let is_written = |it: f32| it.is_finite() || self.is_lower_bound && it == f32::NEG_INFINITY;
+            if let Some(row) = rows.find_first(|&row| !read_row(layout, span, row).all(is_written)) {
                 return Err(Mismatch(format!(
                     "row {row:?} of {:?} is unwritten or not finite",
                     self.operand
@@ -87,6 +90,7 @@ impl Output {
                 let allowed = if has_terms { allowance(exact) } else { 0.0 };
                 let error = match (found.is_nan(), exact.is_nan()) {
                     (true, true) => 0.0,
+                    (false, false) if self.is_lower_bound && f64::from(found) >= exact => 0.0,
                     (false, false) => (f64::from(found) - exact).abs(),
                     _ => f64::INFINITY,
                 };

@@ -198,6 +198,7 @@ impl Grid {
             .times(&masks, |it, mask| Outline { mask, ..it })?;
         let product = self
             .times_switches(product)?
+            .times(&[()], |it, ()| Outline { max_scores: it.max_scores && !it.backward, ..it })?
             .times(&self.causal, |it, Causality(causal)| Outline { causal, ..it })?
             .times(&self.len_q, |it, len_q| Outline { len_q, len_k: len_q, ..it })?
             .times(&self.len_k, |it, len_k| Outline { len_k, ..it })?

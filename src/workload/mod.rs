@@ -36,8 +36,11 @@ impl Workload {
     pub fn exact(problem: &Problem, pattern: Option<MaskTensor>) -> Result<Self> {
         let problem = problem.changed(|it| it.mask_prepared = false)?;
         problem.forward()?;
-        let is_empty = problem.q.is_empty() || problem.v.is_empty();
-        ensure!(!is_empty, Invalid, "a size of the call is 0, which leaves nothing to tune; give 1 or more");
+        ensure!(
+            !problem.is_empty(),
+            Invalid,
+            "a size of the call is 0, which leaves nothing to tune; give 1 or more"
+        );
         let pattern = match (pattern, problem.mask) {
             (None, mask) => mask.as_ref().map(MaskTensor::guess),
             (Some(pattern), mask) => {

@@ -75,8 +75,7 @@ impl Deal {
     fn splits(&self, problem: &Problem) -> u32 {
         /// A split must pay for its fp32 sums.
         const FEWEST_STEPS: u64 = 8;
-        let uneven = problem.rules.differ_by_query() || problem.rules.key_lengths || problem.mask.is_some();
-        let wanted = self.slots * (1 + u32::from(uneven)) / self.tiling.tiles(problem);
+        let wanted = self.slots * (1 + u32::from(problem.is_uneven())) / self.tiling.tiles(problem);
         let steps = u64::from(self.group(problem)) * u64::from(self.tiling.column_blocks(problem));
         (steps / FEWEST_STEPS).min(wanted.into()).max(1) as u32
     }

@@ -2,7 +2,7 @@
 //!
 //! Work is counted in keys: what one consumer does for one key of a block.
 
-use super::{Knobs, is_uneven};
+use super::Knobs;
 use crate::{
     arch::Target,
     kernels::estimate::{Memory, PADDED_SHARE, is_padded, overlapped},
@@ -49,7 +49,7 @@ pub fn microseconds(knobs: &Knobs, problem: &Problem, target: &Target) -> f32 {
     let sampled: f32 = (0..samples).map(|sample| blocks(knobs, problem, middle_of(sample))).sum();
     let mean_blocks = (last_blocks + sampled * last as f32 / samples.max(1) as f32) / (last + 1) as f32;
     let waves = heads as f32 * (last + 1) as f32 / target.sm_count as f32;
-    let work_us = if is_uneven(problem) {
+    let work_us = if problem.is_uneven() {
         let longest = last_blocks.max(blocks(knobs, problem, last.saturating_sub(1)));
         tile_us(longest).max(tile_us(mean_blocks) * (waves + UNEVEN_TAIL * waves.min(1.0)))
     } else {

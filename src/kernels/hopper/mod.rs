@@ -120,11 +120,6 @@ impl Knobs {
     }
 }
 
-/// Whether tiles may differ in length.
-fn is_uneven(problem: &Problem) -> bool {
-    problem.rules.differ_by_query() || problem.rules.key_lengths || problem.mask.is_some()
-}
-
 fn can_share_bias(problem: &Problem) -> bool {
     let fits =
         |mask: Layout| mask.dtype == problem.dtype() && mask.row_alignment() == 16 && mask.strides[2] != 0;

@@ -1,6 +1,6 @@
 //! Which of the family's configs to try, and which to use untried.
 
-use super::{BLOCK_KS, Knobs, can_share_bias, estimate, is_uneven};
+use super::{BLOCK_KS, Knobs, can_share_bias, estimate};
 use crate::{
     arch::Target,
     kernels::{arguments::vary, mask},
@@ -40,7 +40,7 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
         o_shared: true,
         pingpong: block_q > 64,
         chain: problem.mask.is_none(),
-        dynamic: is_uneven(problem),
+        dynamic: problem.is_uneven(),
         section_mib: 16,
         scan: mask::scan_pays(problem),
         bias_shared: false,

@@ -64,9 +64,10 @@ impl Expected {
             true => Self::backward(problem, row_gradients(problem, inputs, &queries)),
         };
         // What is gathered from many queries is right only where the sample has them all.
-        for Output { operand, reference, .. } in &mut expected.outputs {
+        for Output { operand, reference, is_lower_bound, .. } in &mut expected.outputs {
             match operand {
                 Operand::Weights | Operand::MaskGrad => reference.retain(|row, _| sums.contains(row)),
+                Operand::MaxScores => *is_lower_bound = true,
                 _ if operand.spec().is_per_head() => reference.clear(),
                 _ => {}
             }
@@ -129,6 +130,7 @@ impl Expected {
                 layout,
                 repeats,
                 reference: Rows::new(),
+                is_lower_bound: false,
                 tolerance: 0.0,
                 dominated: BTreeMap::new(),
             }
@@ -169,7 +171,7 @@ impl Expected {
         self
     }
 
-    /// The output and then any weights; or the gradients of Q, K, V and then any of the mask.
+    /// What the call writes but for its row statistics, in the order of the table.
     pub fn outputs(&self) -> &[Output] {
         &self.outputs
     }

@@ -115,3 +115,11 @@ fn sampled_gradients_are_right_and_no_looser_than_all() {
         }
     }
 }
+
+#[test]
+fn a_sample_bounds_the_largest_scores_from_below() {
+    let inputs = inputs(builder().max_scores());
+    let (all, sampled) = (Expected::all_rows(&inputs), Expected::sampled_rows(&inputs));
+    let check = |change| sampled.check(&spans(&all, Operand::MaxScores, [1, 1, 0, 0], change));
+    assert!(check(0.0).is_ok() && check(-100.0).is_err() && check(f32::NAN).is_err());
+}
