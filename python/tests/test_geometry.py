@@ -50,7 +50,7 @@ def test_any_ranks_broadcasts_and_strides(enable_gqa: bool, tidy: bool) -> None:
         q, k, v = tensors
         scores = [*plain(q.dtype, q, k, v, enable_gqa=enable_gqa).shape[:-1], LEN_K]
         mask_leading = [rng.choice([size, 1]) for size in scores[:-2]][rng.randrange(len(scores) - 1) :]
-        mask = scrambled(rng, [*mask_leading, LEN_Q, LEN_K], tidy)
+        mask = scrambled(rng, [*mask_leading, rng.choice([LEN_Q, 1]), LEN_K], tidy)
         check(q, k, v, mask, enable_gqa=enable_gqa)
         lengths_shape = [rng.choice([size, 1]) for size in scores[:-3]]
         extras: dict[str, Any] = {
@@ -58,6 +58,11 @@ def test_any_ranks_broadcasts_and_strides(enable_gqa: bool, tidy: bool) -> None:
             "return_lse": True,
             "return_weights": rng.choice(["per_head", "averaged"]),
         }
+        if rng.random() < 0.3 and len(scores) > 2:
+            extras = {
+                "sinks": normal(scores[-3], dtype=FP32),
+                "alibi_slopes": normal(*lengths_shape, scores[-3], dtype=FP32),
+            }
         options = {name: extra for name, extra in extras.items() if rng.random() < 0.3 and len(scores) > 2}
         leaves = [it.requires_grad_() for it in (q, k, v)] + [mask.requires_grad_(rng.random() < 0.7)]
         upstream = () if options else [scrambled(rng, [*scores[:-1], DIM], tidy)]

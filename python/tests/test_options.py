@@ -4,10 +4,13 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
 
 from sdpa_tune import InvalidInputError, UnsupportedError
-from sdpa_tune.torch import attention
+from sdpa_tune.torch import attention, patch
 from support import (
+    DEVICE,
     FP32,
     assert_right,
     assert_same,
@@ -185,5 +188,30 @@ def test_a_graph_reads_fp8_scales_in_each_replay():
 
 
 def test_a_tensor_of_scales_needs_fp8():
-    with pytest.raises(InvalidInputError, match="only 8-bit ones"):
+    with pytest.raises(InvalidInputError, match="are for float8"):
         attention(*small(), k_scale=normal(3))
+
+
+def test_frozen_sinks_may_change_before_backward() -> None:
+    (q, k, v), sinks = small(), normal(3, dtype=FP32)
+    expected = torch.autograd.grad(attention(q, k, v, sinks=sinks).sum(), q)[0]
+    out = attention(q, k, v, sinks=sinks)
+    sinks.add_(3)
+    assert torch.equal(torch.autograd.grad(out.sum(), q)[0], expected)
+
+
+def test_numbers_of_other_types_are_taken_for_their_value() -> None:
+    q, k, v = small()
+    assert torch.equal(attention(q, k, v, dropout_p=1e-50), attention(q, k, v))
+    assert torch.equal(attention(q, k, v, window=(3, False)), attention(q, k, v, window=(3, 0)))
+    bias = causal_lower_right(q.shape[-2], k.shape[-2])
+    with patch():
+        found = F.scaled_dot_product_attention(q, k, v, bias, scale=torch.tensor(0.25))
+    assert torch.equal(found, attention(q, k, v, bias, scale=0.25))
+
+
+def test_forward_mode_refuses_scales_of_wide_keys() -> None:
+    q, k, v = (it.detach() for it in small())
+    scale = torch.full((3,), 2.0, device=DEVICE)
+    with pytest.raises(InvalidInputError, match="are for float8"):
+        torch.func.jvp(lambda q: attention(q, k, v, k_scale=scale), (q,), (q,))

@@ -92,6 +92,8 @@ q, k, v = (torch.randn(2, 3, 20, 16, device={DEVICE!r}).bfloat16().requires_grad
 bias = torch.randn(3, 20, 20, device={DEVICE!r}, requires_grad=True)
 out, weights = attention(q, k, v, bias, return_weights="averaged")
 (out.sum() + weights.square().sum()).backward()
+attention(q, k[:, :, :0], v[:, :, :0], is_causal=True).sum().backward()
+attention(q[:, :, :0], k, v).sum().backward()
 print(bias.grad.abs().sum().item())
 """
 

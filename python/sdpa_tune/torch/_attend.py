@@ -19,6 +19,9 @@ from sdpa_tune.torch._planning import PlannedCall, plan_forward
 from sdpa_tune.torch._shapes import seed_shape
 from sdpa_tune.torch._tracing import is_plain
 
+# In float32, which is how kernels take a rate.
+_ROUNDS_TO_ZERO = 2.0**-150
+
 
 def attend(
     query: Tensor,
@@ -39,7 +42,7 @@ def attend(
         original = mask
         query, key, value, mask = autocast(query, key, value, mask)
         summary = summary if mask is original else None
-    if options.dropout != 0:
+    if not 0 <= options.dropout <= _ROUNDS_TO_ZERO:
         check_dropout(options.dropout)
         # Drawn on the device, it follows the generator's state and is new in each replay of a graph.
         others["seed"] = torch.randint(1 << 62, seed_shape(query, key, value), device=query.device)

@@ -244,7 +244,7 @@ def _read_window(window: Any) -> tuple[int, int]:
         raise InvalidInputError(
             f"window is {window!r}; give (keys before, keys after), each an integer from 0 up or None"
         )
-    before, after = [min(keys, MAX_WINDOW) for keys in sides]
+    before, after = [min(+keys, MAX_WINDOW) for keys in sides]  # the sign makes a bool an int
     return before, after
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, is_grad_enabled
 
 from sdpa_tune._errors import UnsupportedError
 from sdpa_tune.torch import _calls, _unfused
+from sdpa_tune.torch._checks import TITLES
 from sdpa_tune.torch._claims import Claim
 from sdpa_tune.torch._internals import SingleLevelFunction, is_deterministic, with_direct_backward
 from sdpa_tune.torch._operands import (
@@ -40,10 +41,11 @@ def wanted_gradients(inputs: Inputs, options: Options) -> Wanted:
     asking = [name for name, tensor in given.items() if tensor.requires_grad]
     if not asking:
         return ()
-    check_differentiable(inputs, options)
     for name in asking:
         if name not in GRADIENTS:
-            raise UnsupportedError(f"{name} requires a gradient, and has none; pass {name}.detach()")
+            title = TITLES.get(name, name)
+            raise UnsupportedError(f"{title} requires a gradient, and has none; pass {title}.detach()")
+    check_differentiable(inputs, options)
     return tuple(INPUTS.index(it) for it in given if it in GRADIENTS and (it != "mask" or it in asking))
 
 

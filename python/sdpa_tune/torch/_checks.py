@@ -24,6 +24,8 @@ TITLES = {
     "mask": "attn_mask",
     "mask_summary": "the mask's summary",
     "seed": "the seed",
+    "k_scales": "k_scale",
+    "v_scales": "v_scale",
 }
 
 
@@ -70,7 +72,7 @@ def check_call(inputs: Inputs, options: Options) -> Sizes:
                 f"query is on {query.device} and {TITLES.get(name, name)} is on {tensor.device}; "
                 "move them to one device"
             )
-    _check_dtypes(query, inputs.k, inputs.v, inputs.mask, options)
+    _check_dtypes(inputs, options)
     sizes = axis_sizes(query.shape, inputs.k.shape, inputs.v.shape, options)
     if inputs.mask is not None:
         check_broadcasts("attn_mask", inputs.mask.shape, "the scores", shape_of("mask", sizes))
@@ -78,8 +80,10 @@ def check_call(inputs: Inputs, options: Options) -> Sizes:
         if tensor is not None and name != "mask_summary":
             dtype = TABLE[name].element
             if isinstance(dtype, torch.dtype):
-                _check_numbers(TITLES.get(name, name), tensor.dtype, dtype)
-                check_broadcasts(TITLES.get(name, name), tensor.shape, "the call's", shape_of(name, sizes))
+                title, has_heads = TITLES.get(name, name), TABLE[name].axes != ("Batch",)
+                _check_numbers(title, tensor.dtype, dtype)
+                whole = "the dimensions up to the heads" if has_heads else "the dimensions before the heads"
+                check_broadcasts(title, tensor.shape, whole, shape_of(name, sizes))
     return sizes
 
 
@@ -91,8 +95,8 @@ def _check_numbers(title: str, given: torch.dtype, read: torch.dtype) -> None:
         raise InvalidInputError(f"{title} is {given}; make it int32 or int64")
 
 
-def _check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> None:
-    dtype = query.dtype
+def _check_dtypes(inputs: Inputs, options: Options) -> None:
+    dtype, key, value, mask = inputs.q.dtype, inputs.k, inputs.v, inputs.mask
     lowp = key.dtype == value.dtype and key.dtype in FP8
     if not (dtype == key.dtype == value.dtype or (lowp and options.allow_lowp_kv)):
         remedy = "pass allow_lowp_kv=True to sdpa_tune.torch.attention" if lowp else "cast them to one dtype"
@@ -103,5 +107,6 @@ def _check_dtypes(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
         )
     if dtype not in FLOATS and dtype != torch.float64:
         raise InvalidInputError(f"query is {dtype}; use float16, bfloat16 or float32")
-    if not lowp and (options.k_scale, options.v_scale) != (1, 1):
+    has_scales = inputs.k_scales is not None or inputs.v_scales is not None
+    if not lowp and (has_scales or (options.k_scale, options.v_scale) != (1, 1)):
         raise InvalidInputError(f"k_scale and v_scale are for float8 keys and values, and key is {key.dtype}")

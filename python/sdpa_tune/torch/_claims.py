@@ -15,13 +15,13 @@ from sdpa_tune._native import is_worth_scanning
 from sdpa_tune.torch import _back_ends, _calls, _checks, _summary
 from sdpa_tune.torch._internals import example_size, without_guards
 from sdpa_tune.torch._launch import Steps
-from sdpa_tune.torch._operands import GRADIENTS, INPUTS, MASK, OWN_INPUTS, SUMMARY, Inputs
+from sdpa_tune.torch._operands import INPUTS, MASK, OWN_INPUTS, SUMMARY, Inputs
 from sdpa_tune.torch._options import Options
 from sdpa_tune.torch._shapes import shape_of
 from sdpa_tune.torch._snapshot import copied, snapshot_operator
 
 # They are small, and often buffers, which `DistributedDataParallel` rewrites between forward and backward.
-_CONSTANTS = [place for place, name in enumerate(INPUTS) if name not in GRADIENTS and name not in OWN_INPUTS]
+_SMALL = [place for place, name in enumerate(INPUTS) if place > SUMMARY and name not in OWN_INPUTS]
 
 
 class Claim(NamedTuple):
@@ -35,7 +35,8 @@ def claim_of(inputs: Inputs, options: Options, *, is_plain: bool) -> Claim | Non
     """None if the inputs can be saved as they are. Unless the call `is_plain`, the steps are operators."""
     query, key, value, mask, summary = inputs.q, inputs.k, inputs.v, inputs.mask, inputs.mask_summary
     copy = copied if is_plain else snapshot_operator
-    copies = tuple((place, place, copy) for place in _CONSTANTS if inputs[place] is not None)
+    constants = [place for place in _SMALL if inputs[place] is not None and not inputs[place].requires_grad]
+    copies = tuple((place, place, copy) for place in constants)
     if mask is None:
         return Claim(copies) if copies else None
     rows = shape_of("lse", _checks.check_call(inputs, options))

@@ -53,6 +53,22 @@ def runner(
     )
 
 
+def filler(outputs: Mapping[str, Allocation]) -> Run:
+    """For a call with no scores. It needs no kernel of ours, so none can be missing from a bundle."""
+
+    def filled(given: Tensor, name: str, wanted: Allocation) -> Tensor:
+        result = given.new_empty_strided(wanted.shape, wanted.strides, dtype=wanted.dtype).zero_()
+        if name in ("lse", "max_scores", "stats"):
+            (result[..., 0] if name == "stats" else result).fill_(-torch.inf)
+        return result
+
+    def run(tensors: Tensors) -> Tensors:
+        given = next(it for it in tensors if it is not None)
+        return tuple(filled(given, name, wanted) for name, wanted in outputs.items())
+
+    return run
+
+
 # Each makes a tensor from that in one place, for another place.
 Steps = Sequence[tuple[int, int, Callable[[Tensor], Tensor | None]]]
 

@@ -221,6 +221,7 @@ def _causal_bias(always: bool, theirs: Callable[..., Tensor]) -> Callable[..., T
             return theirs(*arguments)
         if reason := _reason_to_leave(always, query, key, value, None):
             return hand_over(reason, theirs, *arguments)
+        scale = None if scale is None else float(scale)
         options = Options(
             "bottom_right", scale, float(dropout_p), enable_gqa, _family_for(query), layout=AS_PYTORCH
         )

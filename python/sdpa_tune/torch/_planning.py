@@ -73,9 +73,12 @@ def plan_forward(
     outputs = forward_outputs(inputs, options, sizes, with_stats)
     copies = _copies(given, sizes)
     runs = _runs(_keys(inputs, options), given, copies | outputs)
-    # Any family will do for a call with no values.
-    plan = _load(runs, inputs.q, options.family, lambda: inputs.mask, insists=inputs.v.numel() > 0)
-    run = _launch.runner(plan, runs.operands, inputs.q.get_device(), INPUTS, outputs, copies)
+    if _has_no_scores(inputs, sizes):
+        run = _launch.filler(outputs)
+    else:
+        # Any family will do for a call with no values.
+        plan = _load(runs, inputs.q, options.family, lambda: inputs.mask, insists=inputs.v.numel() > 0)
+        run = _launch.runner(plan, runs.operands, inputs.q.get_device(), INPUTS, outputs, copies)
     trained = [INPUTS[place] for place in wanted]
     is_basic = (
         trained == [name for name in given if name != "mask"] == ["q", "k", "v"] and (*outputs,) == KEPT
@@ -92,6 +95,10 @@ def plan_backward(tensors: Tensors, options: Options, wanted: Wanted, is_determi
         name: getattr(Options(), name) for name in asked_for(options) if GRADIENTS.get(name) not in given
     }
     keys = _keys(inputs, options._replace(**unused)) | {"backward": True, "deterministic": is_deterministic}
+    trained = [INPUTS[place] for place in wanted]
+    returned = [_launch.gradient_like(name, given[name]) for name in trained]
+    if _has_no_scores(inputs, sizes):
+        return PlannedCall(_launch.filler(dict(zip(trained, returned, strict=True))), options)
     copies = _copies(given, sizes)
     made, unpack = dict(copies), None
     if inputs.mask is None and inputs.mask_summary is not None:
@@ -101,7 +108,6 @@ def plan_backward(tensors: Tensors, options: Options, wanted: Wanted, is_determi
         check_broadcasts("the mask's summary", shape, "the scores", shape_of("mask", sizes))
         made["mask"], keys["mask"] = Allocation(*View.contiguous(shape), torch.bool), "bool"
 
-    trained = [INPUTS[place] for place in wanted]
     # Two runs must not write the same elements, so a gradient may need more of the batch's dimensions.
     for apart in range(len(sizes["Batch"]) + 1):
         outputs = {GRADIENTS[name]: _gradient(name, inputs, sizes, apart) for name in trained}
@@ -116,9 +122,13 @@ def plan_backward(tensors: Tensors, options: Options, wanted: Wanted, is_determi
         # A plan that reads no mask still wants an address for it.
         places = (BACKWARD_INPUTS.index("mask_summary"), BACKWARD_INPUTS.index("mask"))
         run = _launch.with_replaced(run, [(*places, unpack if plan.reads_mask else lambda summary: summary)])
-    returned = [_launch.gradient_like(name, given[name]) for name in trained]
     sums = [None if it == computed else it for it, computed in zip(returned, outputs.values(), strict=True)]
     return PlannedCall(_launch.with_sums(run, sums) if any(sums) else run, options)
+
+
+def _has_no_scores(inputs: Inputs, sizes: Sizes) -> bool:
+    """A sink is a score of each query."""
+    return 0 in shape_of("mask" if inputs.sinks is None else "lse", sizes)
 
 
 def _check_upstream(given: Mapping[str, Tensor], inputs: Inputs, options: Options, sizes: Sizes) -> None:
