@@ -101,15 +101,19 @@ constexpr bool BY_KEYS = false;
 constexpr bool BOUNDED_BEFORE = false;
 constexpr bool BOUNDED_AFTER = false;
 constexpr bool BOTTOM_RIGHT = false;
+constexpr bool CHUNKED = false;
 constexpr bool KEY_LENGTHS = false;
 constexpr int HEAD_DIM = 64;
 constexpr bool SOFTCAP = false;
 constexpr bool PRESCALE = false;
+constexpr bool K_SCALES = false;
+constexpr bool ALIBI = false;
 constexpr bool DROPOUT = false;
 constexpr bool RECOMPUTES = false;
 using Element = Bf16;
 constexpr int HEAD_DIM_V = 64;
 constexpr bool OUT_ALIGNED = true;
+constexpr bool MAX_SCORES = false;
 constexpr bool TRUSTING = true;
 constexpr int STAGES = 3;
 constexpr int Q_STAGES = 2;
@@ -139,6 +143,8 @@ constexpr int BLOCKS_AT = 147648;
 constexpr bool MASKED = false;
 constexpr bool SCANNED = false;
 constexpr bool OUT_SCALED = false;
+constexpr bool V_SCALES = false;
+constexpr bool SINKS = false;
 
 struct Params {
   char* key_lengths;
@@ -268,6 +274,16 @@ DEV void store_global(char* at, T value) {
 
 // Returns the value before.
 DEV int atomic_add_global(char* at, int value) { return atomicAdd(reinterpret_cast<int*>(at), value); }
+
+// Floats with no sign sort as signed integers do, and those with one as unsigned integers in reverse.
+DEV void atomic_max_global(char* at, float value) {
+  const int bits = __float_as_int(value);
+  if (bits >= 0) {
+    atomicMax(reinterpret_cast<int*>(at), bits);
+  } else {
+    atomicMin(reinterpret_cast<u32*>(at), u32(bits));
+  }
+}
 
 // ---- Arithmetic and conversions. In a pair, the first element is in the low bits.
 
@@ -588,17 +604,29 @@ struct BlockRange {
 
 // ---- The rules. Each query sees one interval of keys, whose bounds never fall as the query rises.
 
+// The key that a query is aligned with. It may lie outside the sequence.
+DEV int diagonal_of(const Params& p, const Sequence& sequence, int query) {
+  return BOTTOM_RIGHT ? query + sequence.keys - sequence.queries(p) : query;
+}
+
+// Cuts `seen` to the chunk that `key` is in. `shift` leads from keys to what `seen` counts.
+DEV Interval within_chunk(const Params& p, Interval seen, int key, int shift = 0) {
+  return seen;
+}
+
 DEV Interval visible_keys(const Params& p, const Sequence& sequence, int query) {
-  const int keys = sequence.keys, diagonal = BOTTOM_RIGHT ? query + keys - sequence.queries(p) : query;
-  return {BOUNDED_BEFORE ? max(0, diagonal - p.keys_before) : 0,
-          BOUNDED_AFTER ? clamp(diagonal + p.keys_after + 1, 0, keys) : keys};
+  const int keys = sequence.keys, diagonal = diagonal_of(p, sequence, query);
+  const Interval window = {BOUNDED_BEFORE ? max(0, diagonal - p.keys_before) : 0,
+                           BOUNDED_AFTER ? clamp(diagonal + p.keys_after + 1, 0, keys) : keys};
+  return within_chunk(p, window, diagonal);
 }
 
 // The same rules, seen from a key.
 DEV Interval visible_queries(const Params& p, const Sequence& sequence, int key) {
   const int queries = sequence.queries(p), diagonal = BOTTOM_RIGHT ? key - sequence.keys + queries : key;
-  return {BOUNDED_AFTER ? max(0, diagonal - p.keys_after) : 0,
-          BOUNDED_BEFORE ? clamp(diagonal + p.keys_before + 1, 0, queries) : queries};
+  const Interval window = {BOUNDED_AFTER ? max(0, diagonal - p.keys_after) : 0,
+                           BOUNDED_BEFORE ? clamp(diagonal + p.keys_before + 1, 0, queries) : queries};
+  return within_chunk(p, window, key, diagonal - key);
 }
 
 // The keys that some query from `first` to `last` sees. The others are never loaded.
@@ -677,6 +705,11 @@ DEV void store_stats(char* stats, i64 index, float row_max, float sum) {
   store_global(stats + 8 * index + 4, sum);
 }
 
+// A sink is like one more split, whose one weight is 1 and has no value.
+template <int N>
+DEV void add_sinks(const Params& p, const ThreadRows<N>& rows, float (&row_max)[N], Blend (&blends)[N]) {
+}
+
 // Gives the factors that turn the rows' weighted values into the output: 0 for an empty row. With
 // `stores` it also leaves the row statistics and the log-sum-exp, as far as the caller wants them.
 //
@@ -686,16 +719,20 @@ template <int N, class Totals>
 DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& totals, bool stores,
                      float (&factor)[N]) {
   const bool wants_stats = p.stats || p.lse;
-  float sum[N];
+  float row_max[N], sum[N];
+  Blend with_sink[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) row_max[i] = totals.max_of(i);
+  add_sinks(p, rows, row_max, with_sink);
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    sum[i] = totals.sum_of(i);
-    factor[i] = sum[i] == 0.f ? 0.f : 1.f / sum[i];
+    sum[i] = SINKS ? with_sink[i](totals.sum_of(i), 1.f) : totals.sum_of(i);
+    factor[i] = sum[i] == 0.f ? 0.f : (SINKS ? with_sink[i].own : 1.f) / sum[i];
     if constexpr (Totals::NOTES_ROUNDING) sum[i] = totals.sum[i];
   }
   if (Totals::NOTES_ROUNDING && wants_stats) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum[i] = quad_sum(sum[i]);
+    for (int i = 0; i < N; ++i) sum[i] = SINKS ? with_sink[i](quad_sum(sum[i]), 1.f) : quad_sum(sum[i]);
   }
 #pragma unroll
   for (int i = 0; OUT_SCALED && i < N; ++i) factor[i] *= p.out_scale;
@@ -707,8 +744,8 @@ DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& t
   for (int i = 0; i < N; ++i) {
     if (rows.index[i] >= rows.sequence.queries(p)) continue;
     const i64 index = rows.sequence.stats_index(p, rows.head[i], rows.index[i]);
-    if (p.stats) store_stats(p.stats, index, totals.max_of(i), sum[i]);
-    if (p.lse) store_global(p.lse + 4 * index, fmaf(log2f(sum[i]), LN_2, totals.max_of(i)));
+    if (p.stats) store_stats(p.stats, index, row_max[i], sum[i]);
+    if (p.lse) store_global(p.lse + 4 * index, fmaf(log2f(sum[i]), LN_2, row_max[i]));
   }
 }
 
@@ -1028,7 +1065,7 @@ struct TensorMask {
 // they can: their natural value is the fragment's times a positive `gain`.
 
 // Whether something may be added to the scores.
-constexpr bool BIASED = !SAME<Mask, Bool>;
+constexpr bool BIASED = ALIBI || !SAME<Mask, Bool>;
 
 // Which scores a fragment holds. They may lie outside the sequence, on either side.
 struct Coordinates {
@@ -1077,8 +1114,15 @@ DEV void apply_rules(const Params& p, float (&s)[N], const Rows& rows, int key, 
   }
 }
 
-// Applies the scale, the softcap, the mask tensor and the rules, and returns the gain. `gain` is `p.gain`,
-// from wherever the kernel keeps it. The kernel also supplies, to be called only where they are needed:
+// Leaves the scores in natural units. Each lies a constant away from its row's first, which spares a
+// conversion a score.
+template <int N>
+DEV void add_alibi(const Params& p, float (&s)[N], float& gain, const Coordinates& at) {
+}
+
+// Applies the scale, the softcap, ALiBi, the mask tensor and the rules, and returns the gain. `gain` is
+// `p.gain`, from wherever the kernel keeps it. The kernel also supplies, to be called only where they are
+// needed:
 //   where()           the fragment's Coordinates, or in backward its Place, which converts to them
 //   apply_mask(gain)  its way to bring in the mask tensor. A bias leaves a gain of 1
 //   is_edge()         whether the rules may hide some of the fragment
@@ -1087,13 +1131,15 @@ template <int N, class Where, class ApplyMask, class IsEdge, class AtSlope>
 DEV float transform_scores(const Params& p, float (&s)[N], float gain, Where where, ApplyMask apply_mask,
                            IsEdge is_edge, AtSlope at_slope) {
   if constexpr (SOFTCAP || PRESCALE) {
+    float prescale[2] = {p.prescale, p.prescale};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      s[i] *= p.prescale;
+      s[i] *= prescale[half_of(i)];
       if constexpr (SOFTCAP) s[i] = SAME<Element, F32> ? tanhf(s[i]) : tanh_fast(s[i]);
     }
   }
   at_slope();
+  if constexpr (ALIBI) add_alibi(p, s, gain, where());
   apply_mask(gain);
   if (is_edge()) {
     const auto at = where();
@@ -1292,6 +1338,28 @@ struct TrustingSoftmax : Softmax {
       seconds += to_float(Element{u16(weights[i] >> 16)});
     }
     return surplus_of(half) + (sums.all[half] > heavy_from(sum[half]) ? firsts + seconds : 0.f);
+  }
+};
+
+// The true largest score of a lane's two rows, which `row_max` need not be. It is kept only with MAX_SCORES.
+struct MaxScores {
+  float most[2];
+
+  DEV void reset() { most[0] = most[1] = minus_infinity(); }
+
+  template <int N>
+  DEV void note(const float (&s)[N], float gain) {
+    if constexpr (MAX_SCORES) {
+      float own[2] = {s[0], s[2]};
+#pragma unroll
+      for (int i = 1; i < N; ++i) own[half_of(i)] = fmaxf(own[half_of(i)], s[i]);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) most[half] = fmaxf(most[half], own[half] * gain);
+    }
+  }
+
+  // Raises the maximum of each row's head.
+  DEV void store(const Params& p, const Rows& rows) const {
   }
 };
 
@@ -1559,6 +1627,7 @@ class Consumer {
   float s[BLOCK_K / 2], o[HEAD_DIM_V / 2];
   u32 weights[BLOCK_K / 4];
   TrustingSoftmax softmax;
+  MaxScores max_scores;
   TensorMask<BLOCK_K / 2, false> mask;
   Dropout dropout;
   Kept<BLOCK_K / 2> kept;
@@ -1608,6 +1677,7 @@ class Consumer {
     unmasked = keys_of_all(p, job.sequence, first_row, first_row + 15);
     dropout = Dropout(p, job.sequence, job.head);
     softmax.reset();
+    max_scores.reset();
     clear(o);
     prepare_scores(job);
   }
@@ -1675,6 +1745,7 @@ class Consumer {
     };
     const bool is_whole = contains(unmasked, block.start(), BLOCK_K);
     gain = transform_scores(p, s, scale_gain, where, apply_mask, [&] { return !is_whole; }, [] {});
+    max_scores.note(s, gain);
     const int row = job.row + warp_row;
     kept = key == block.start() ? dropout.draw<BLOCK_K / 2>(p, row, key)
                                 : dropout.draw_singly<BLOCK_K / 2>(p, row, key);
@@ -1775,7 +1846,10 @@ class Consumer {
     return job;
   }
 
-  DEV void finish_tile(const Job& job) { finish_rows(p, rows_of(job), softmax, true, normaliser); }
+  DEV void finish_tile(const Job& job) {
+    finish_rows(p, rows_of(job), softmax, true, normaliser);
+    if (MAX_SCORES) max_scores.store(p, rows_of(job));
+  }
 
   DEV void store_output(const Job& job) {
     if constexpr (O_SHARED) {
