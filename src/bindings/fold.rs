@@ -94,8 +94,17 @@ impl Folded {
             axis => axis != Axis::One,
         };
         let operands = || views.iter().map(|&(operand, _)| operand);
-        let (mut batches, [heads, rows, columns]) = dimensions(views, has_axis);
+        // In a packed batch, a tensor that has something for each sequence has a dimension for those.
+        let is_own = |operand: Operand, index: usize| match operand.spec().axes[index] {
+            Axis::Sequences | Axis::Offsets => options.sequences.is_some(),
+            _ => index > 0 && has_axis(operand, index),
+        };
+        let (mut batches, [sequences, heads, rows, columns]) = dimensions(views, is_own);
         let mut heads = with_shared_heads(heads, operands());
+        if options.sequences.is_some() {
+            batches.retain(|it| it.size() != 1);
+            return Self { outer: batches, axes: [sequences, heads, rows, columns] };
+        }
 
         // A tensor with no batch axis may differ between runs, but not within one.
         let can_be_batch = |it: &Dimension| operands().all(|one| has_axis(one, 0) || it.stride(one) == 0);
@@ -126,18 +135,18 @@ impl Folded {
     }
 }
 
-/// The output's batch dimensions, and the heads, rows and columns.
+/// The output's batch dimensions, and the sequences, heads, rows and columns.
 fn dimensions(
     views: &[(Operand, &View)],
-    has_axis: impl Fn(Operand, usize) -> bool,
-) -> (Vec<Dimension>, [Dimension; 3]) {
+    is_own: impl Fn(Operand, usize) -> bool,
+) -> (Vec<Dimension>, [Dimension; 4]) {
     let out = views.iter().find(|(operand, _)| *operand == Operand::Out).map(|(_, view)| &view.shape[..]);
     let batch_sizes = out.and_then(|shape| shape.split_last_chunk::<3>()).map_or(&[][..], |(sizes, _)| sizes);
     let mut batches: Vec<_> = batch_sizes.iter().map(|&size| Dimension::broadcast(size)).collect();
-    let mut matrices = [Dimension::broadcast(1); 3];
+    let mut matrices = [Dimension::broadcast(1); 4];
     for &(operand, view) in views {
         let mut steps = view.steps();
-        let own = matrices.iter_mut().enumerate().rev().filter(|(index, _)| has_axis(operand, index + 1));
+        let own = matrices.iter_mut().enumerate().rev().filter(|(index, _)| is_own(operand, *index));
         own.zip(&mut steps).for_each(|((_, axis), step)| axis.0[operand as usize] = step);
         batches.iter_mut().rev().zip(steps).for_each(|(it, (_, stride))| it.0[operand as usize].1 = stride);
     }

@@ -45,7 +45,7 @@ impl Binder for Addresses {
     }
 
     fn encode(&self, map: &TensorMap) -> Result<[u8; 128]> {
-        let TensorMap { operand, layout, box_rows } = map;
+        let TensorMap { operand, layout, .. } = map;
         let element = match layout.dtype {
             DType::F16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
             DType::Bf16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
@@ -54,23 +54,20 @@ impl Binder for Addresses {
             DType::I32 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_INT32,
             DType::U64 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
         };
-        // The driver counts axes from the innermost, whose stride it takes to be one element.
-        let [batch, heads, rows, columns] = layout.sizes.map(u64::from);
-        let [batch_stride, head_stride, row_stride, _] = layout.byte_strides();
-        let (sizes, strides) = ([columns, rows, heads, batch], [row_stride, head_stride, batch_stride]);
-        let (box_sizes, steps) = ([128 / layout.dtype.bytes(), *box_rows, 1, 1], [1_u32; 4]);
+        let (axes, steps) = (map.axes(), [1_u32; 5]);
         let address = self.address(*operand);
         let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
-        // SAFETY: the arrays have the lengths that rank 4 needs, and the address is not read.
+        // SAFETY: the arrays have the lengths that the rank needs, and the address is not read.
         unsafe {
             sys::cuTensorMapEncodeTiled(
                 &mut encoded,
                 element,
-                4,
+                axes.rank,
                 address as *mut c_void,
-                sizes.as_ptr(),
-                strides.as_ptr(),
-                box_sizes.as_ptr(),
+                axes.sizes.as_ptr(),
+                // The driver takes the innermost stride to be one element.
+                axes.byte_strides[1..].as_ptr(),
+                axes.box_sizes.as_ptr(),
                 steps.as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,

@@ -37,6 +37,24 @@ impl Tiling {
         self.key_heads.unwrap_or(problem.heads() / self.pack)
     }
 
+    pub fn tile_rows(&self) -> u32 {
+        if self.is_by_keys() { self.block_k } else { self.block_q }
+    }
+
+    pub fn block_columns(&self) -> u32 {
+        if self.is_by_keys() { self.block_q } else { self.block_k }
+    }
+
+    /// The memory that a job reads for each column, and how many of its [`heads`](Self::heads) share that.
+    pub fn column_bytes(&self, problem: &Problem) -> (u64, u32) {
+        let row_bytes = u64::from((problem.head_dim() + problem.head_dim_v()) * problem.k.dtype.bytes());
+        match self.key_heads {
+            // The sums of dQ take as much again as Q and dO.
+            Some(own) => (2 * row_bytes * u64::from(group(problem, own)), 1),
+            None => (row_bytes, self.heads(problem) / problem.k.sizes[1]),
+        }
+    }
+
     pub fn row_blocks(&self, problem: &Problem) -> u32 {
         self.block_counts(problem)[usize::from(self.is_by_keys())]
     }
@@ -60,11 +78,21 @@ pub fn group(problem: &Problem, heads: u32) -> u32 {
     problem.heads().checked_div(heads).unwrap_or(0)
 }
 
+/// How many consecutive query heads share both their K and their V, as far as a tile may hold them together.
+pub fn sharing_heads(problem: &Problem) -> u32 {
+    let (mut a, mut b) = (group(problem, problem.k.sizes[1]), group(problem, problem.v.sizes[1]));
+    while b != 0 {
+        (a, b) = (b, a % b);
+    }
+    // Such rows are numbered in 32 bits, and dropout draws for rows of one head.
+    if problem.dropout() == 0.0 && u64::from(a) * u64::from(problem.len_q()) <= 1 << 29 { a } else { 1 }
+}
+
 /// Which tiles are in flight together, where long ones go first.
 #[derive(Clone, Copy)]
 pub struct Sections {
     /// About how much memory their blocks may span.
-    bytes: u64,
+    pub bytes: u64,
     /// For tiles of keys: the fewest in the last section, which must even out the last wave.
     tail_tiles: u32,
 }
@@ -95,12 +123,11 @@ impl Arguments {
         Self { constants: Vec::with_capacity(48), params: Vec::with_capacity(32) }
     }
 
-    /// For a forward kernel, but for the mask tensor and [`output_scale`](Self::output_scale).
-    pub fn for_attention(problem: &Problem, tiling: Tiling, sections: Sections) -> Self {
+    /// For a forward kernel, but for its schedule, the mask tensor and [`output_scale`](Self::output_scale).
+    pub fn for_attention(problem: &Problem, tiling: Tiling) -> Self {
         let mut arguments = Self::for_scores(problem, tiling);
         arguments.constants.push(("RECOMPUTES", false.into()));
         arguments.output(problem);
-        arguments.schedule(problem, tiling, sections);
         arguments.flag_and_tensor("MAX_SCORES", problem, Operand::MaxScores);
         arguments
     }
@@ -126,9 +153,25 @@ impl Arguments {
         arguments
     }
 
+    /// For `sequence.cuh`.
+    pub fn sequences(&mut self, problem: &Problem) {
+        self.constants.push(("PACKED", problem.is_packed().into()));
+        self.params.extend([
+            ("key_lengths", Value::Pointer(Operand::KeyLengths.into())),
+            ("len_q", Value::count(problem.len_q())),
+            ("len_k", Value::count(problem.len_k())),
+        ]);
+        if problem.is_packed() {
+            let arrays = [Operand::QueryLengths, Operand::QueryOffsets, Operand::KeyOffsets];
+            self.params.extend(arrays.map(|it| (it.name(), Value::Pointer(it.into()))));
+            self.params.push(("sequences", Value::count(problem.sequences())));
+        }
+    }
+
     /// For `sequence.cuh` and `rules.cuh`.
     pub fn rules(&mut self, problem: &Problem, tiling: Tiling) {
         let rules = problem.rules;
+        self.sequences(problem);
         self.constants.extend([
             ("BLOCK_Q", tiling.block_q.into()),
             ("BLOCK_K", tiling.block_k.into()),
@@ -140,9 +183,6 @@ impl Arguments {
             ("KEY_LENGTHS", rules.key_lengths.into()),
         ]);
         self.params.extend([
-            ("key_lengths", Value::Pointer(Operand::KeyLengths.into())),
-            ("len_q", Value::count(problem.len_q())),
-            ("len_k", Value::count(problem.len_k())),
             ("keys_before", Value::count(rules.keys_before().unwrap_or(0))),
             ("keys_after", Value::count(rules.keys_after().unwrap_or(0))),
         ]);
@@ -154,7 +194,7 @@ impl Arguments {
         self.constants.extend([
             ("Element", problem.dtype().into()),
             ("HEAD_DIM_V", problem.head_dim_v().into()),
-            ("OUT_ALIGNED", (problem.out.vector_bytes() >= 4 * problem.dtype().bytes()).into()),
+            ("OUT_ALIGNED", problem.out.has_aligned_fours().into()),
         ]);
         self.params.extend([
             ("out", Value::tensor(Operand::Out, &problem.out)),
@@ -215,17 +255,14 @@ impl Arguments {
         }
     }
 
-    /// For `schedule.cuh`. There must be tiles, and fewer than 2^31.
+    /// For `schedule.cuh`, on a rectangular batch. There must be tiles, and fewer than 2^31.
     pub fn schedule(&mut self, problem: &Problem, tiling: Tiling, sections: Sections) {
         let (heads, row_blocks) = (problem.batch() * tiling.heads(problem), tiling.row_blocks(problem));
         let batch_first = problem.mask.is_some_and(|mask| mask.strides[0] == 0 && mask.strides[1] != 0);
-        let row_bytes = u64::from((problem.head_dim() + problem.head_dim_v()) * problem.k.dtype.bytes());
-        let (head_bytes, sharing) = match tiling.key_heads {
-            // The sums of dQ take as much again as Q and dO.
-            Some(own) => (2 * row_bytes * u64::from(problem.len_q()) * u64::from(group(problem, own)), 1),
-            None if batch_first => (row_bytes * u64::from(problem.len_k()), 1),
-            None => (row_bytes * u64::from(problem.len_k()), tiling.heads(problem) / problem.k.sizes[1]),
-        };
+        let (column_bytes, sharing) = tiling.column_bytes(problem);
+        let head_bytes =
+            column_bytes * u64::from(if tiling.is_by_keys() { problem.len_q() } else { problem.len_k() });
+        let sharing = if batch_first { 1 } else { sharing };
         let widest =
             ((sections.bytes / head_bytes.max(1)).max(1) * u64::from(sharing)).min(heads.into()) as u32;
         let section_heads = heads.div_ceil(heads.div_ceil(widest)).next_multiple_of(sharing);

@@ -7,6 +7,7 @@ mod decode;
 mod estimate;
 mod hopper;
 mod mask;
+mod packed;
 mod portable;
 mod warp_kernel;
 

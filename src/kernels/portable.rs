@@ -63,6 +63,12 @@ impl Knobs {
     }
 }
 
+/// For the sequences of a packed batch that have at most `short_len` queries and keys.
+pub(super) fn for_short_sequences(short_len: u32) -> WarpKernel {
+    let block_q = if short_len <= 32 { 32 } else { 64 };
+    Knobs { block_q, block_k: 32, warp_rows: 16, sides: 1, stages: 3, teams: 1, scan: false }.kernel()
+}
+
 /// Whether a row of the output is more than one warp holds with ease.
 fn is_wide(problem: &Problem) -> bool {
     problem.head_dim_v() * problem.dtype().bytes() > 512
@@ -88,6 +94,7 @@ impl Family for Portable {
     }
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
+        let problem = &problem.typical();
         let fills_gpu = problem.rows() >= 256 * u64::from(target.sm_count);
         let narrow = problem.head_dim().max(problem.head_dim_v()) * problem.dtype().bytes() <= 256;
         let block_q = covering(problem.len_q(), if fills_gpu || !narrow { 128 } else { 64 });
@@ -117,8 +124,11 @@ impl Family for Portable {
         if super::hopper::serves_large(problem, target) {
             return Vec::new();
         }
+        let (is_packed, problem) = (problem.is_packed(), &problem.typical());
         let (block_q, block_k) = (covering(problem.len_q(), 128), covering(problem.len_k(), 64));
-        vary(&mut space, &[block_q, (block_q / 2).max(16)], |knobs, value| knobs.block_q = value);
+        // Some sequences of a packed batch are far shorter than the typical one.
+        let heights = [block_q, block_q / 2, block_q / 4].map(|rows| rows.max(16));
+        vary(&mut space, &heights[..2 + usize::from(is_packed)], |knobs, value| knobs.block_q = value);
         let block_k = if is_wide(problem) { block_k.min(32) } else { block_k };
         vary(&mut space, &[block_k, (block_k / 2).max(16)], |knobs, value| knobs.block_k = value);
         // A lone warp takes long over even one block of fp32.

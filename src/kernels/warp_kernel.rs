@@ -3,6 +3,7 @@
 use super::{
     arguments::{Arguments, Geometry, Sections, Tiling},
     mask::MaskSource,
+    packed::{ANY_LENGTH, Lengths, Listed, Request},
 };
 use crate::{
     arch::Target,
@@ -46,6 +47,7 @@ pub fn can_prefetch(problem: &Problem, scan: bool, target: &Target) -> bool {
     target.arch.number() >= 90
         && !(scan && problem.mask.is_some())
         && !problem.rules.key_lengths
+        && !problem.is_packed()
         && copy_bytes(&[problem.k, problem.v]) == 16
         && whole_vectors(problem.head_dim())
         && whole_vectors(problem.head_dim_v())
@@ -154,19 +156,35 @@ impl WarpKernel {
     }
 
     pub fn program(&self, problem: &Problem, target: &Target) -> Result<Program> {
+        let mut program = Program::default();
+        if let Some(listed) = self.add_steps(problem, target, ANY_LENGTH, &mut program)? {
+            listed.fill_gaps(problem, target, &mut program);
+        }
+        Ok(program)
+    }
+
+    /// Of a packed batch it takes the sequences of `lengths`, and returns their list.
+    pub fn add_steps(
+        &self,
+        problem: &Problem,
+        target: &Target,
+        lengths: Lengths,
+        program: &mut Program,
+    ) -> Result<Option<Listed>> {
         self.check(problem, target)?;
-        let tiling = self.tiling();
-        let splits = self.splits();
-        let teams = self.teams_per_split(problem) * u64::from(splits);
+        let (tiling, splits, sections) = (self.tiling(), self.splits(), Sections::new(SECTION_BYTES, target));
+        let request = Request { tiling, lengths, section_bytes: sections.bytes, splitting: None };
+        let listed = problem.is_packed().then(|| request.list(problem, target, program)).transpose()?;
+        let tiles = listed.map_or_else(|| tiling.tiles(problem), |it| it.most_jobs);
+        let teams = u64::from(tiles) * u64::from(self.slices(problem).count) * u64::from(splits);
         ensure!(teams < (1 << 31) - 8, Unsupported, "it has {teams} tiles, more than a launch can number");
 
-        let mut program = Program::default();
-        let mut arguments = Arguments::for_attention(problem, tiling, Sections::new(SECTION_BYTES, target));
-        MaskSource::new(problem, self.scan, target, &mut program)?.attach(
-            tiling,
-            &mut program,
-            &mut arguments,
-        )?;
+        let mut arguments = Arguments::for_attention(problem, tiling);
+        match listed {
+            Some(listed) => listed.attach(&mut arguments),
+            None => arguments.schedule(problem, tiling, sections),
+        }
+        MaskSource::new(problem, self.scan, target, program)?.attach(tiling, program, &mut arguments)?;
         let (chunks, slices, memory) = (self.chunks(problem), self.slices(problem), self.memory(problem));
         arguments.constants.extend([
             ("KvElement", problem.k.dtype.into()),
@@ -174,7 +192,7 @@ impl WarpKernel {
             ("DIM_SPLITS", self.dim_splits.into()),
             ("ROW_TILES", self.row_tiles.into()),
             ("STAGES", self.stages.into()),
-            ("PACKED", self.packing.is_some().into()),
+            ("PACKS_HEADS", self.packing.is_some().into()),
             ("SPLIT", self.packing.is_some().into()),
             ("PREFETCHES", (self.packing.is_some() && can_prefetch(problem, self.scan, target)).into()),
             ("CHUNKS", chunks.count.into()),
@@ -214,7 +232,7 @@ impl WarpKernel {
         if parts > 1 {
             program.steps.push(combine(problem, slices.columns(), parts, partials, target));
         }
-        Ok(program)
+        Ok(listed)
     }
 }
 
@@ -227,13 +245,13 @@ fn combine(problem: &Problem, columns: u32, splits: u32, partials: [Address; 2],
     const THREADS: u32 = 128;
     let sharers = splits.div_ceil(4).next_power_of_two().min(32);
     let mut arguments = Arguments::new();
+    arguments.sequences(problem);
     arguments.output(problem);
     arguments.constants.push(("COLUMNS", columns.into()));
     arguments.params.extend(partial_params(partials));
     arguments.output_scale(problem);
     arguments.params.extend([
         ("rows", Value::count(problem.rows() as u32)),
-        ("len_q", Value::count(problem.len_q())),
         ("splits", Value::count(splits)),
         ("sharers", Value::Divisor(sharers)),
         ("queries", Value::Divisor(problem.len_q())),

@@ -3,7 +3,7 @@
 use super::Address;
 use crate::{
     error::Result,
-    problem::{Layout, Operand},
+    problem::{Layout, Operand, Problem},
 };
 
 /// No kernel's parameters are larger than this.
@@ -16,6 +16,56 @@ pub struct TensorMap {
     pub operand: Operand,
     pub layout: Layout,
     pub box_rows: u32,
+    /// How many heads alternate in those rows. If several do, their axis comes before that of the rows.
+    pub box_heads: u32,
+    /// Whether each copy says where the rows end. Then the map has 2^30 rows, of which a sequence takes the
+    /// last. A fourth axis moves those to the sequence's end, and a fifth takes the 2^30 rows back off the
+    /// address, by overflowing its 64 bits: the base itself must be mapped memory.
+    pub is_packed: bool,
+}
+
+/// The axes of a map, from the innermost. Those past its rank mean nothing.
+#[derive(Clone, Copy, Debug)]
+pub struct MapAxes {
+    pub rank: u32,
+    pub sizes: [u64; 5],
+    pub byte_strides: [u64; 5],
+    pub box_sizes: [u32; 5],
+}
+
+impl TensorMap {
+    /// `PACKED_MAP_ROWS` in `templates/prelude.cuh`.
+    const PACKED_ROWS: u64 = 1 << 30;
+    /// The rows of a packed batch must lie closer than this.
+    pub const WRAPPING_STRIDE: u64 = 1 << 34;
+
+    pub fn axes(&self) -> MapAxes {
+        let [batch, heads, rows, columns] = self.layout.sizes.map(u64::from);
+        let [batch_stride, head_stride, row_stride, element_bytes] = self.layout.byte_strides();
+        let mut axes = MapAxes {
+            rank: 4,
+            sizes: [columns, rows, heads, batch, 1],
+            byte_strides: [element_bytes, row_stride, head_stride, batch_stride, 0],
+            box_sizes: [
+                128 / self.layout.dtype.bytes(),
+                self.box_rows / self.box_heads,
+                self.box_heads,
+                1,
+                1,
+            ],
+        };
+        if self.is_packed {
+            axes.rank = 5;
+            axes.sizes = [columns, Self::PACKED_ROWS, heads, rows + 1, Self::PACKED_ROWS + 1];
+            axes.byte_strides[3..].copy_from_slice(&[row_stride, Self::WRAPPING_STRIDE - row_stride]);
+        }
+        if self.box_heads > 1 {
+            axes.sizes.swap(1, 2);
+            axes.byte_strides.swap(1, 2);
+            axes.box_sizes.swap(1, 2);
+        }
+        axes
+    }
 }
 
 /// A field of the struct. The C++ types are in `templates/prelude.cuh`.
@@ -39,6 +89,16 @@ impl Value {
 
     pub fn tensor(operand: Operand, layout: &Layout) -> Self {
         Self::Tensor(operand.into(), layout.byte_strides())
+    }
+
+    /// Boxes of one head.
+    pub fn map(problem: &Problem, operand: Operand, box_rows: u32) -> Self {
+        Self::map_of_heads(problem, operand, box_rows, 1)
+    }
+
+    pub fn map_of_heads(problem: &Problem, operand: Operand, box_rows: u32, box_heads: u32) -> Self {
+        let (layout, is_packed) = (problem.tensor(operand), problem.is_packed());
+        Self::Map(TensorMap { operand, layout, box_rows, box_heads, is_packed })
     }
 
     pub fn type_name(&self) -> &'static str {

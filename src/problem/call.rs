@@ -49,6 +49,11 @@ options! {
     heads_v: Option<usize>,
     len_k: Option<usize>,
     head_dim_v: Option<usize>,
+    /// Of a packed batch.
+    sequences: Option<usize>,
+    max_len_q: Option<usize>,
+    max_len_k: Option<usize>,
+    query_lengths: bool,
     kv_dtype: Option<DType>,
     /// In a [`Problem`], `scale` includes it.
     k_scale: Option<Real>,
@@ -83,7 +88,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Call {
     pub options: Options,
-    /// In elements. A tensor that has none here is contiguous.
+    /// In elements. A tensor that has none here is contiguous, in a packed batch as (tokens, heads, dim).
     pub strides: BTreeMap<Operand, [usize; 4]>,
     /// In bytes. A tensor that has none here is aligned to 16.
     pub alignment: BTreeMap<Operand, usize>,
@@ -122,6 +127,48 @@ impl ProblemBuilder {
     /// The head dim of V and of the output.
     pub fn head_dim_v(self, head_dim_v: usize) -> Self {
         self.with(|it| it.head_dim_v = Some(head_dim_v))
+    }
+
+    /// The batch is packed: its one entry holds this many sequences end to end, each of which attends to itself.
+    /// So `len_q` and `len_k` count the rows of all. The [offsets](Operand::QueryOffsets) are read on the device,
+    /// and one plan or CUDA graph serves any that fit. Sequences may be empty.
+    ///
+    /// Q, K, V, the output and their gradients lie as (tokens, heads, dim) unless they are given
+    /// [`strides`](Self::strides). Rules, ALiBi and dropout go by the position within a sequence, and what other
+    /// calls have for each batch entry, this has for each sequence. It can have no mask tensor or weights.
+    ///
+    /// A row that no sequence has gets zeros, and a log-sum-exp of `-inf`. If offsets fall or leave the tensors,
+    /// or a sequence is longer than [stated](Self::max_lengths), all results of the call are NaN.
+    ///
+    /// ```no_run
+    /// use sdpa_tune::{Causal, DType, Problem, Runtime, Tensors};
+    ///
+    /// let runtime = Runtime::new(0)?;
+    /// let problem = Problem::builder(DType::F32, [1, 8, 1000, 64]).packed(3).max_lengths(600, 600);
+    /// let plan = runtime.plan(&problem.causal(Causal::TopLeft).build()?)?;
+    ///
+    /// let stream = runtime.context().default_stream();
+    /// let offsets = stream.clone_htod(&[0, 600, 610, 1000])?;
+    /// let (qkv, mut out) = (stream.alloc_zeros::<f32>(512_000)?, stream.alloc_zeros::<f32>(512_000)?);
+    /// let mut workspace = stream.alloc_zeros::<u8>(plan.workspace_bytes())?;
+    /// let tensors = Tensors::new(&qkv, &qkv, &qkv, &mut out).query_offsets(&offsets).key_offsets(&offsets);
+    /// plan.run(&stream, tensors.workspace(&mut workspace))?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn packed(self, sequences: usize) -> Self {
+        self.with(|it| it.sequences = Some(sequences))
+    }
+
+    /// No sequence of a [`packed`](Self::packed) batch has more queries or keys than this. It helps to choose the
+    /// config, and may be far too large. The default is all rows.
+    pub fn max_lengths(self, queries: usize, keys: usize) -> Self {
+        self.with(|it| (it.max_len_q, it.max_len_k) = (Some(queries), Some(keys)))
+    }
+
+    /// Each sequence of a [`packed`](Self::packed) batch uses only its first so many queries. Like
+    /// [`key_lengths`](Self::key_lengths) they are read on the device, and clamped to what the offsets leave.
+    pub fn query_lengths(self) -> Self {
+        self.with(|it| it.query_lengths = true)
     }
 
     /// K and V are stored in an 8-bit float `dtype`, and stand for their elements times these scales.
@@ -167,7 +214,7 @@ impl ProblemBuilder {
     }
 
     /// Each batch entry has its own number of keys, read at run time from an `i32` array on the
-    /// device and clamped to `0..=len_k`.
+    /// device and clamped to `0..=len_k`. So has each sequence of a packed batch, up to what its offsets leave.
     pub fn key_lengths(self) -> Self {
         self.with(|it| it.key_lengths = true)
     }

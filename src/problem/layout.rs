@@ -60,6 +60,11 @@ impl Layout {
         1 << (self.row_alignment() | self.sizes[3].wrapping_mul(self.dtype.bytes())).trailing_zeros()
     }
 
+    /// Whether a kernel may store four elements at a time.
+    pub fn has_aligned_fours(&self) -> bool {
+        self.vector_bytes() >= 4 * self.dtype.bytes()
+    }
+
     /// Whether the two differ at most in alignment, and in how often they repeat a broadcast batch
     /// entry, head or row.
     pub fn has_the_elements_of(&self, other: &Self) -> bool {

@@ -5,6 +5,7 @@ mod dropout;
 mod dtype;
 mod layout;
 mod operand;
+mod packed;
 mod rule;
 mod spec;
 mod spelling;
@@ -79,7 +80,7 @@ impl Problem {
     pub(crate) fn call(&self) -> Call {
         let mut call = Call::from(self.options);
         for (operand, layout) in self.strided() {
-            let usual = Layout::new(layout.dtype, layout.sizes, Layout::contiguous_strides(layout.sizes), 16);
+            let usual = Layout::new(layout.dtype, layout.sizes, operand.usual_strides(&self.options), 16);
             if layout.strides != usual.strides {
                 call.strides.insert(operand, layout.strides.map(|stride| stride as usize));
             }
@@ -133,7 +134,7 @@ impl Problem {
 
     /// Whether some rows may see more keys than others.
     pub(crate) fn is_uneven(&self) -> bool {
-        self.rules.differ_by_query() || self.rules.key_lengths || self.mask.is_some()
+        self.rules.differ_by_query() || self.rules.key_lengths || self.mask.is_some() || self.is_packed()
     }
 
     /// Whether a size of 0 leaves no product to compute.

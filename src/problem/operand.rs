@@ -1,7 +1,7 @@
 //! The table of a call's tensors. Validation, binding, test buffers and Python's operands all follow it.
 
 use super::{
-    Options,
+    Layout, Options,
     spec::{Axis::*, Element::*, Spec, Use::*},
 };
 use crate::problem::DType::{F32, I32, U64};
@@ -39,10 +39,21 @@ macro_rules! tensors {
             /// [`ProblemBuilder::mask_grad`](crate::ProblemBuilder::mask_grad).
             MaskGrad mask_grad: writes T = Spec::gradient(Operand::Mask).when(|it| it.mask_grad.is_some());
 
-            /// The number of keys of each batch entry, if the problem
+            /// The number of keys of each sequence, if the problem
             /// [has them](crate::ProblemBuilder::key_lengths).
             KeyLengths key_lengths: reads i32 =
-                Spec::input(Fixed(I32), [Batch, One, One, One]).when(|it| it.key_lengths);
+                Spec::input(Fixed(I32), [Sequences, One, One, One]).when(|it| it.key_lengths);
+            /// How many queries each sequence of a packed batch uses, if the problem
+            /// [says so](crate::ProblemBuilder::query_lengths).
+            QueryLengths query_lengths: reads i32 =
+                Spec::input(Fixed(I32), [Sequences, One, One, One]).when(|it| it.query_lengths);
+            /// The first query of each sequence of a [packed](crate::ProblemBuilder::packed) batch, and then the end
+            /// of the last.
+            QueryOffsets query_offsets: reads i32 =
+                Spec::input(Fixed(I32), [Offsets, One, One, One]).when(|it| it.sequences.is_some());
+            /// The same for the keys. For self-attention, give the same tensor.
+            KeyOffsets key_offsets: reads i32 =
+                Spec::input(Fixed(I32), [Offsets, One, One, One]).when(|it| it.sequences.is_some());
             /// A seed and an offset, if the problem has dropout. The same two numbers drop the same weights, so
             /// change either between steps. They are read on the device, where a graph's replay can change them.
             Seed seed: reads u64 = Spec::input(Fixed(U64), [One, One, One, Two]).when(|it| *it.dropout > 0.0);
@@ -66,18 +77,18 @@ macro_rules! tensors {
             SinksGrad sinks_grad: writes f32 = Spec::gradient(Operand::Sinks);
             /// The slopes of [ALiBi](crate::ProblemBuilder::alibi), if the problem has it: (batch, heads, 1, 1).
             AlibiSlopes alibi_slopes: reads f32 =
-                Spec::input(Fixed(F32), [Batch, Heads, One, One]).strided().when(|it| it.alibi_slopes);
+                Spec::input(Fixed(F32), [Sequences, Heads, One, One]).strided().when(|it| it.alibi_slopes);
             /// The largest score that the softmax sees, contiguous as (batch, heads), if a forward problem
             /// [asks for it](crate::ProblemBuilder::max_scores). It includes any bias, but no sink, hidden key or
             /// NaN, and is `-inf` where nothing is left.
             MaxScores max_scores: writes f32 =
-                Spec::result(Fixed(F32), [Batch, Heads, One, One]).when(|it| it.max_scores);
+                Spec::result(Fixed(F32), [Sequences, Heads, One, One]).when(|it| it.max_scores);
             /// The [scales](crate::ProblemBuilder::k_scales) of 8-bit keys: (batch, K's heads, 1, 1).
             KScales k_scales: reads f32 =
-                Spec::input(Fixed(F32), [Batch, KeyHeads, One, One]).strided().when(|it| it.k_scales);
+                Spec::input(Fixed(F32), [Sequences, KeyHeads, One, One]).strided().when(|it| it.k_scales);
             /// The [scales](crate::ProblemBuilder::v_scales) of 8-bit values: (batch, V's heads, 1, 1).
             VScales v_scales: reads f32 =
-                Spec::input(Fixed(F32), [Batch, ValueHeads, One, One]).strided().when(|it| it.v_scales);
+                Spec::input(Fixed(F32), [Sequences, ValueHeads, One, One]).strided().when(|it| it.v_scales);
 
             /// What a [`MaskScan`](crate::MaskScan) found in a prepared mask.
             MaskSummary mask_summary = Spec::opaque(Read).when(|it| it.mask_prepared);
@@ -130,6 +141,16 @@ impl Operand {
             specs
         };
         &SPECS[self as usize]
+    }
+
+    /// Those of a call that gives none: contiguous, but that the rows of a packed batch are (tokens, heads, dim).
+    pub(crate) fn usual_strides(self, options: &Options) -> [u64; 4] {
+        let sizes @ [batch, heads, rows, columns] = self.shape(options).map(|size| size as u32);
+        if options.sequences.is_none() || !self.spec().has_head_dim() {
+            return Layout::contiguous_strides(sizes);
+        }
+        let [batch, row, head, column] = Layout::contiguous_strides([batch, rows, heads, columns]);
+        [batch, head, row, column]
     }
 
     /// Its four sizes in a call. They mean nothing if it is opaque.

@@ -32,6 +32,10 @@ pub enum Axis {
     One,
     Two,
     Batch,
+    /// The batch entries, or the sequences of a packed batch.
+    Sequences,
+    /// One more than those.
+    Offsets,
     Heads,
     KeyHeads,
     ValueHeads,
@@ -147,6 +151,8 @@ impl Axis {
             Self::One => 1,
             Self::Two => 2,
             Self::Batch => batch,
+            Self::Sequences => options.sequences.unwrap_or(batch),
+            Self::Offsets => Self::Sequences.size(options) + 1,
             Self::WeightHeads if options.weights == Some(Weights::Averaged) => 1,
             Self::Heads | Self::WeightHeads => heads,
             Self::KeyHeads => options.heads_k.unwrap_or(heads),

@@ -16,6 +16,7 @@ fn usual_scale(head_dim: usize) -> f32 {
 impl Call {
     pub fn build(&self) -> Result<Problem> {
         self.options.check_sizes()?;
+        self.options.check_packing()?;
         self.options.check_dtypes()?;
         self.options.check_numbers()?;
         self.options.check_rules()?;
@@ -53,7 +54,7 @@ impl Call {
         };
         let shape = operand.shape(options);
         let sizes = shape.map(|size| size as u32);
-        let contiguous = Layout::contiguous_strides(sizes);
+        let contiguous = operand.usual_strides(options);
         if !spec.is_strided {
             return Ok(Some(Layout::new(dtype, sizes, contiguous, spec.alignment)));
         }
@@ -102,6 +103,8 @@ impl Options {
             heads_v: unless(self.heads_v, heads),
             len_k: unless(self.len_k, len_q),
             head_dim_v: unless(self.head_dim_v, head_dim),
+            max_len_q: self.sequences.and(self.max_len_q).filter(|&most| most < len_q),
+            max_len_k: self.sequences.and(self.max_len_k).filter(|&most| most < self.len_k.unwrap_or(len_q)),
             k_scale: None,
             v_scale: self.kv_dtype.and(self.v_scale).filter(|&scale| scale != 1.0),
             scale: (self.scale() != usual_scale(head_dim)).then(|| self.scale().into()),
@@ -140,6 +143,30 @@ impl Options {
                 "Q has {heads} heads and {name} has {shared}; {name}'s count must divide Q's"
             );
         }
+        Ok(())
+    }
+
+    fn check_packing(&self) -> Result<()> {
+        let Some(sequences) = self.sequences else {
+            ensure!(
+                !self.query_lengths,
+                Invalid,
+                "only a packed batch has query lengths; give its offsets too"
+            );
+            return Ok(());
+        };
+        let [batch, heads, ..] = self.shape;
+        ensure!(batch == 1, Invalid, "a packed batch has {batch} batch entries; put all sequences into one");
+        ensure!(
+            sequences.saturating_mul(heads.max(1)) <= MAX_COUNT,
+            Unsupported,
+            "{sequences} sequences × heads {heads} is more than 2^29; split the batch"
+        );
+        ensure!(
+            self.mask.is_none() && self.weights.is_none(),
+            Unsupported,
+            "a packed batch takes no mask tensor and returns no weights; for those, pad it to a rectangular one"
+        );
         Ok(())
     }
 
@@ -246,6 +273,14 @@ mod tests {
             (plain().strides(Operand::K, [usize::MAX, 0, 64, 1]), Unsupported, "K of shape"),
             (plain().causal(Causal::TopLeft).diagonal(Causal::BottomRight), Invalid, "give one corner"),
             (plain().chunk(0), Invalid, "chunk is 0"),
+            (plain().packed(3), Invalid, "a packed batch has 2 batch entries"),
+            (plain().query_lengths(), Invalid, "only a packed batch"),
+            (Problem::builder(DType::Bf16, [1, 8, 9, 64]).packed(usize::MAX), Unsupported, "split the batch"),
+            (
+                Problem::builder(DType::Bf16, [1, 8, 9, 64]).packed(2).mask(DType::Bool),
+                Unsupported,
+                "no mask",
+            ),
             (plain().v_scales(), Invalid, "only 8-bit ones"),
             (plain().dropout(1.5), Invalid, "rate is 1.5"),
             (plain().dropout(f32::NAN), Invalid, "rate is NaN"),

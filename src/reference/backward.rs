@@ -272,7 +272,7 @@ mod tests {
             columns.map(|column| self.element(operand, row, column)).collect()
         }
 
-        fn key_length(&self, batch: u32) -> i32 {
+        fn integer(&self, _: Operand, batch: u32) -> i32 {
             [5, 2][batch as usize]
         }
 

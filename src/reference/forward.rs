@@ -19,15 +19,15 @@ pub struct Attended {
 /// Attention for the queries `rows`, among which those of one head should be neighbours.
 pub fn attend(problem: &Problem, elements: &impl Elements, rows: &[Row]) -> Attended {
     let heads = by_head(problem, elements, rows, |head, rows| {
-        rows.par_iter().map(|&row| attend_row(head, row)).collect::<Vec<_>>()
+        let sequence = |row: Row| head.sequences.of_query(row[2]).map(|it| it.index);
+        rows.par_iter().map(|&row| (sequence(row), attend_row(head, row))).collect::<Vec<_>>()
     });
     let mut attended = Attended::default();
-    for (out, weights, highest, statistics) in heads.into_iter().flatten() {
+    for (sequence, (out, weights, highest, statistics)) in heads.into_iter().flatten() {
         attended.results.entry(Operand::Out).or_default().insert(statistics.row, out);
-        if problem.options.max_scores {
+        if let Some(sequence) = sequence.filter(|_| problem.options.max_scores) {
             let of_heads = attended.results.entry(Operand::MaxScores).or_default();
-            let most =
-                &mut of_heads.entry([statistics.row[0], statistics.row[1], 0]).or_insert(vec![highest])[0];
+            let most = &mut of_heads.entry([sequence, statistics.row[1], 0]).or_insert(vec![highest])[0];
             *most = Number::new(most.exact.max(highest.exact), most.plain.max(highest.plain).into());
         }
         attended.statistics.push(statistics);
@@ -84,7 +84,7 @@ mod tests {
             }
         }
 
-        fn key_length(&self, _: u32) -> i32 {
+        fn integer(&self, _: Operand, _: u32) -> i32 {
             self.key_length
         }
 

@@ -3,6 +3,7 @@
 mod backward;
 mod forward;
 mod number;
+mod sequence;
 mod softmax;
 
 use std::collections::BTreeMap;
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 pub use backward::{Saved, gradients, key_gradients, row_gradients};
 pub use forward::attend;
 pub use number::{Number, rounded, unit_roundoff};
+pub use sequence::Sequences;
 pub use softmax::{SWALLOWING_SIZE, Statistics};
 
 use crate::problem::{Layout, Operand};
@@ -28,8 +30,8 @@ pub trait Elements: Sync {
     /// Some elements of a row, or none of an optional tensor that is not given. A boolean is 0 or 1.
     fn row(&self, operand: Operand, row: Row, columns: std::ops::Range<u32>) -> Vec<f32>;
 
-    /// A batch entry's number of keys, before clamping. Asked only where the problem has that rule.
-    fn key_length(&self, batch: u32) -> i32;
+    /// One of the lengths or offsets, as it is stored. Asked only where the problem has them.
+    fn integer(&self, operand: Operand, index: u32) -> i32;
 
     /// The seed and offset of dropout.
     fn seed(&self) -> [u64; 2];

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Elements, Number, Row, number::rounded};
+use super::{Elements, Number, Row, Sequences, number::rounded};
 use crate::problem::{DType, Dropout, Operand, Problem};
 
 /// From this size on a number swallows what is added to it in `f32`, which defines the result.
@@ -35,11 +35,9 @@ impl Statistics {
 pub struct Head<'a, E> {
     pub problem: &'a Problem,
     pub elements: &'a E,
-    /// The batch entry's key length.
-    length: u32,
+    pub sequences: Sequences,
     /// In rising order.
     pub keys: Vec<Key>,
-    keeps: Box<dyn Fn(u32, u32) -> bool + Sync>,
 }
 
 pub struct Key {
@@ -71,27 +69,23 @@ impl Score {
 }
 
 impl<'a, E: Elements> Head<'a, E> {
-    /// Reads those of `keys` that lie within the key length.
+    /// Reads those of `keys` that some sequence has.
     pub fn read(
         problem: &'a Problem,
         elements: &'a E,
         [batch, head]: [u32; 2],
         keys: impl IntoParallelIterator<Item = u32>,
     ) -> Self {
-        let length = match problem.rules.key_lengths {
-            true => (elements.key_length(batch).max(0) as u32).min(problem.len_k()),
-            false => problem.len_k(),
-        };
+        let sequences = Sequences::of(problem, elements, batch).unwrap_or_default();
         let read = |operand, [_, heads, _, dim]: [u32; 4], index| {
             elements.row(operand, [batch, head / (problem.heads() / heads), index], 0..dim)
         };
-        let keys = keys.into_par_iter().filter(|&index| index < length).map(|index| Key {
+        let keys = keys.into_par_iter().filter(|&index| sequences.of_key(index).is_some()).map(|index| Key {
             index,
             key: read(Operand::K, problem.k.sizes, index),
             value: read(Operand::V, problem.v.sizes, index),
         });
-        let keeps = Dropout::of(problem.dropout()).keeps(elements.seed(), batch * problem.heads() + head);
-        Self { problem, elements, length, keys: keys.collect(), keeps: Box::new(keeps) }
+        Self { problem, elements, keys: keys.collect(), sequences }
     }
 
     /// The scores of a query with their shares. The head must have all its keys.
@@ -117,23 +111,28 @@ impl<'a, E: Elements> Head<'a, E> {
         f64::from(self.problem.scale) * self.of_head(Operand::KScales, row).unwrap_or(1.0)
     }
 
-    /// The number that a tensor with one for each head has for a query, if the call has that tensor.
-    pub fn of_head(&self, operand: Operand, [batch, head, _]: Row) -> Option<f64> {
+    /// The number that a tensor with one for each head has for a query, if the call has that tensor and
+    /// the query a sequence.
+    pub fn of_head(&self, operand: Operand, [_, head, query]: Row) -> Option<f64> {
         let [batches, heads, ..] = self.problem.layout(operand)?.sizes;
-        let row = [batch % batches, head / (self.problem.heads() / heads), 0];
+        let row = [self.sequences.of_query(query)?.index % batches, head / (self.problem.heads() / heads), 0];
         Some(self.elements.row(operand, row, 0..1)[0].into())
     }
 
     pub fn scores(&self, row: Row, query: &[f32]) -> Vec<Score> {
         let problem = self.problem;
+        let Some(sequence) = self.sequences.of_query(row[2]) else { return Vec::new() };
+        let keeps = Dropout::of(problem.dropout())
+            .keeps(self.elements.seed(), sequence.index * problem.heads() + row[1]);
+        let is_kept = |key: u32| keeps(row[2] - sequence.queries.start, key - sequence.keys.start);
         let round = |value| rounded(problem.dtype(), value);
         let softcap = problem.softcap().map(f64::from);
         let cap = |score: f64| softcap.map_or(score, |cap| cap * (score / cap).tanh());
         let slope = |capped: f64| softcap.map_or(1.0, |cap| 1.0 - (capped / cap).powi(2));
         let (scale, gain) = (self.scale(row), f64::from(Dropout::of(problem.dropout()).gain));
-        let visible = problem.rules.visible(row[2], problem.len_q(), self.length);
+        let visible = sequence.visible(problem, row[2]);
         let alibi_slope = self.of_head(Operand::AlibiSlopes, row).unwrap_or(0.0);
-        let diagonal = problem.rules.diagonal(row[2], problem.len_q(), self.length);
+        let diagonal = sequence.diagonal(problem, row[2]);
         let [first, end] =
             [visible.start, visible.end].map(|bound| self.keys.partition_point(|key| key.index < bound));
         let score = |(place, bias): (usize, f64)| {
@@ -151,7 +150,7 @@ impl<'a, E: Elements> Head<'a, E> {
                 plain: round(plain + bias),
                 bias: bias + alibi,
                 slope,
-                gain: if problem.dropout() == 0.0 || (self.keeps)(row[2], key.index) { gain } else { 0.0 },
+                gain: if problem.dropout() == 0.0 || is_kept(key.index) { gain } else { 0.0 },
                 share: Number::ZERO,
             }
         };

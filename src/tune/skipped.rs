@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use crate::{
     problem::{DType, Operand},
-    reference::{Elements, SWALLOWING_SIZE},
+    reference::{SWALLOWING_SIZE, Sequences},
     verify::{Inputs, lowest},
 };
 
@@ -31,10 +31,10 @@ pub fn share_of_cells_skipped(inputs: &Inputs) -> f64 {
 fn live_cells(inputs: &Inputs, batch: u32, head: u32, band: u32) -> u64 {
     let problem = &inputs.problem;
     let (len_q, len_k) = (problem.len_q(), problem.len_k());
-    let keys = (inputs.key_length(batch).max(0) as u32).min(len_k);
+    let sequences = Sequences::of(problem, inputs, batch).unwrap_or_default();
     let mut live = vec![false; len_k.div_ceil(CELL) as usize];
     for query in band * CELL..len_q.min((band + 1) * CELL) {
-        let visible = problem.rules.visible(query, len_q, keys);
+        let visible = sequences.of_query(query).map_or(0..0, |it| it.visible(problem, query));
         let mark = |key: u32| live[(key / CELL) as usize] = true;
         match inputs.tensors.get(&Operand::Mask) {
             None => visible.clone().step_by(CELL as usize).chain(visible.clone().next_back()).for_each(mark),

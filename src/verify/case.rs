@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    inputs::{Inputs, Noise, usual_element},
+    inputs::{Inputs, Integers, Noise, usual_element},
     tensor::HostTensor,
 };
 use crate::{
     arch::{Arch, Target},
     error::Result,
     problem::{Layout, Operand, Options, Problem, ProblemBuilder},
+    reference::Sequences,
 };
 
 /// Makes an element from its index and a standard normal number.
@@ -21,7 +22,7 @@ pub struct Case {
     pub name: String,
     builder: ProblemBuilder,
     elements: BTreeMap<Operand, Element>,
-    key_lengths: Vec<i32>,
+    integers: Integers,
     /// So few that each block of a persistent kernel takes several tiles.
     pub sm_count: u32,
     /// Too large to hold on the host, to check in full, or to simulate.
@@ -78,12 +79,12 @@ impl Storage {
 
 impl Case {
     pub fn new(name: impl Into<String>, builder: ProblemBuilder) -> Self {
-        let (name, elements, key_lengths) = (name.into(), Default::default(), Vec::new());
+        let (name, elements, integers) = (name.into(), Default::default(), Integers::new());
         Self {
             name,
             builder,
             elements,
-            key_lengths,
+            integers,
             sm_count: 3,
             is_huge: false,
             twin: None,
@@ -137,7 +138,27 @@ impl Case {
 
     /// Repeated over the batch. K and V are NaN past each length.
     pub fn with_key_lengths(self, key_lengths: &[i32]) -> Self {
-        Self { key_lengths: key_lengths.to_vec(), ..self.change(ProblemBuilder::key_lengths) }
+        self.change(ProblemBuilder::key_lengths).with_integers(Operand::KeyLengths, key_lengths)
+    }
+
+    /// Lengths or offsets, repeated as far as the tensor goes.
+    pub fn with_integers(mut self, operand: Operand, numbers: &[i32]) -> Self {
+        self.integers.insert(operand, numbers.to_vec());
+        self
+    }
+
+    /// A packed batch of just these sequences, each of so many queries and keys.
+    pub fn with_sequences(self, lengths: &[[i32; 2]]) -> Self {
+        let [queries, keys] = [0, 1].map(|axis| {
+            let ends = lengths.iter().scan(0, |end, it| Some(*end += it[axis]).map(|()| *end));
+            [0].into_iter().chain(ends).collect::<Vec<_>>()
+        });
+        let longest = |axis: usize| lengths.iter().map(|it| it[axis] as usize).max().unwrap_or(0);
+        let [len_q, len_k] = [&queries, &keys].map(|offsets| offsets[lengths.len()] as usize);
+        self.set(|it| (it.shape[0], it.shape[2], it.len_k) = (1, len_q, Some(len_k)))
+            .change(|it| it.packed(lengths.len()).max_lengths(longest(0), longest(1)))
+            .with_integers(Operand::QueryOffsets, &queries)
+            .with_integers(Operand::KeyOffsets, &keys)
     }
 
     pub fn disturbed_too(self) -> Self {
@@ -154,24 +175,36 @@ impl Case {
             .iter()
             .fold(0, |all, &byte| all << 8 | u64::from(byte));
         if self.is_huge {
-            return Ok(Inputs::random(&problem, seed));
+            return Ok(Inputs::random_with(&problem, seed, self.integers.clone()));
         }
+        let counts =
+            Inputs::new(&problem, seed, &self.integers, |_, it| HostTensor::from_bytes(it, Vec::new()));
+        let is_ragged = problem.is_packed() || problem.rules.key_lengths;
+        let entries = (0..problem.batch()).take_while(|_| is_ragged);
+        let sequences: Vec<_> = entries.map(|batch| Sequences::of(&problem, &counts, batch)).collect();
+        let is_unused = |operand, [batch, _, row, _]: [u32; 4]| {
+            let own = sequences.get(batch as usize).and_then(Option::as_ref);
+            own.is_some_and(|own| match operand {
+                Operand::K | Operand::V => own.of_key(row).is_none(),
+                Operand::Q | Operand::OutGrad => own.of_query(row).is_none(),
+                _ => false,
+            })
+        };
         let tensor = |operand, layout: Layout| {
-            let (noise, lengths) = (Noise::new(seed, operand), &self.key_lengths);
+            let noise = Noise::new(seed, operand);
             // Memory that batch entries or keys share is needed by some of them.
             let unshared = (0..3).step_by(2).all(|axis| layout.strides[axis] != 0 || layout.sizes[axis] == 1);
-            let is_cut = problem.rules.key_lengths && unshared && matches!(operand, Operand::K | Operand::V);
             let element = self.elements.get(&operand);
-            HostTensor::from_fn(layout, |index @ [batch, _, row, _]| {
+            HostTensor::from_fn(layout, |index| {
                 let normal = noise.normal(Noise::position(index));
                 match element {
-                    _ if is_cut && row as i32 >= lengths[batch as usize % lengths.len()] => f32::NAN,
+                    _ if unshared && is_unused(operand, index) => f32::NAN,
                     Some(element) => element(index, normal),
                     None => usual_element(operand, &layout, normal),
                 }
             })
         };
-        let mut inputs = Inputs::new(&problem, seed, &self.key_lengths, tensor);
+        let mut inputs = Inputs::new(&problem, seed, &self.integers, tensor);
         let lse_grad = problem.layout(Operand::LseGrad).filter(|_| self.has_lse_grad);
         inputs.tensors.extend(lse_grad.map(|&layout| (Operand::LseGrad, tensor(Operand::LseGrad, layout))));
         Ok(inputs)

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::{inputs::Inputs, sample};
 use crate::{
     problem::Operand,
-    reference::{Elements, Row, attend},
+    reference::{Elements, Row, Sequences, attend},
 };
 
 /// What the chosen key scores, in turn: from where it barely dominates to where weights overflow.
@@ -37,8 +37,8 @@ impl Inputs {
     /// A query that gives `score` to some key that the rules let it see.
     fn aimed_query(&self, [batch, head, query]: Row, score: f32, random: &mut Rng) -> Option<Vec<f32>> {
         let problem = &self.problem;
-        let keys = (self.key_length(batch).max(0) as u32).min(problem.len_k());
-        let index = random.choice(problem.rules.visible(query, problem.len_q(), keys))?;
+        let index =
+            random.choice(Sequences::of(problem, self, batch)?.of_query(query)?.visible(problem, query))?;
         let key_head = head / (problem.heads() / problem.k.sizes[1]);
         let key = self.row(Operand::K, [batch, key_head, index], 0..problem.head_dim());
         let factor = score / (problem.scale * key.iter().map(|it| it * it).sum::<f32>());

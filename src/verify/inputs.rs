@@ -5,10 +5,13 @@ use std::{collections::BTreeMap, ops::Range};
 use super::tensor::{HostTensor, POISON, lowest};
 use crate::{
     error::Result,
-    problem::{DType, Layout, Operand, Problem, Use},
+    problem::{DType, Layout, OPEN, Operand, Problem, Use},
     reference::{Elements, Row},
     workload::{Fill, MaskTensor, Pattern, Workload},
 };
+
+/// Lengths and offsets.
+pub type Integers = BTreeMap<Operand, Vec<i32>>;
 
 /// Everything that a call reads, but for what a [forward call](Self::forward) leaves a backward one.
 #[derive(Clone, Debug)]
@@ -76,11 +79,11 @@ pub fn usual_element(operand: Operand, layout: &Layout, normal: f32) -> f32 {
 }
 
 impl Inputs {
-    /// `floats` makes every tensor that does not hold integers. `key_lengths` is repeated over the batch.
+    /// `floats` makes every tensor that does not hold integers. Those of `integers` are repeated as needed.
     pub fn new(
         problem: &Problem,
         seed: u64,
-        key_lengths: &[i32],
+        integers: &Integers,
         floats: impl Fn(Operand, Layout) -> HostTensor,
     ) -> Self {
         let tensor = |(operand, layout): (Operand, Layout)| {
@@ -89,9 +92,9 @@ impl Inputs {
                     let mut random = fastrand::Rng::with_seed(seed);
                     bytemuck::bytes_of(&[random.u64(..), random.u64(..)]).to_vec()
                 }
-                Operand::KeyLengths => {
-                    let lengths = key_lengths.iter().cycle().take(problem.batch() as usize);
-                    lengths.flat_map(|length| length.to_ne_bytes()).collect()
+                _ if layout.dtype == DType::I32 => {
+                    let numbers = integers[&operand].iter().cycle().take(layout.sizes[0] as usize);
+                    numbers.flat_map(|number| number.to_ne_bytes()).collect()
                 }
                 _ => return (operand, floats(operand, layout)),
             };
@@ -100,11 +103,25 @@ impl Inputs {
         Self { problem: *problem, tensors: needed(problem).map(tensor).collect(), mask_summary: None }
     }
 
-    /// Cheap at any size: normal values, a random mask, and key lengths from a quarter to all.
+    /// Cheap at any size: normal values, a random mask, and key lengths from a quarter to all. A packed batch has
+    /// sequences of equal lengths, all of which are used.
     pub fn random(problem: &Problem, seed: u64) -> Self {
-        let batches = if problem.rules.key_lengths { problem.batch() } else { 0 };
-        let lengths = (0..batches).map(|batch| padded_length(batch, batches, problem.len_k()) as i32);
-        Self::new(problem, seed, &lengths.collect::<Vec<_>>(), |operand, layout| {
+        Self::random_with(problem, seed, Integers::new())
+    }
+
+    /// Like [`random`](Self::random), with these lengths or offsets in place of its own.
+    pub fn random_with(problem: &Problem, seed: u64, mut integers: Integers) -> Self {
+        for (operand, layout) in needed(problem).filter(|(_, layout)| layout.dtype == DType::I32) {
+            let (count, [len_q, len_k]) = (layout.sizes[0], problem.mean_lengths());
+            let usual = |index: u32| match operand {
+                Operand::QueryOffsets => (index * len_q).min(problem.len_q()),
+                Operand::KeyOffsets => (index * len_k).min(problem.len_k()),
+                _ if problem.is_packed() => OPEN,
+                _ => padded_length(index, count, problem.len_k()),
+            };
+            integers.entry(operand).or_insert_with(|| (0..count).map(|index| usual(index) as i32).collect());
+        }
+        Self::new(problem, seed, &integers, |operand, layout| {
             let noise = Noise::new(seed, operand);
             HostTensor::repeating(layout, |at| usual_element(operand, &layout, noise.normal(at)))
         })
@@ -224,9 +241,8 @@ impl Elements for Inputs {
         self.tensors.get(&operand).map_or_else(Vec::new, |tensor| tensor.columns(row, columns))
     }
 
-    fn key_length(&self, batch: u32) -> i32 {
-        let lengths = self.tensors.get(&Operand::KeyLengths);
-        lengths.map_or(i32::MAX, |it| bytemuck::pod_read_unaligned(&it.period()[4 * batch as usize..][..4]))
+    fn integer(&self, operand: Operand, index: u32) -> i32 {
+        bytemuck::pod_read_unaligned(&self.tensors[&operand].period()[4 * index as usize..][..4])
     }
 
     fn seed(&self) -> [u64; 2] {

@@ -96,9 +96,10 @@ class Pieces {
 
   DEV void load_statistics(u32 to, const Place& place) const {
     const char* from = statistic_address(p, place.sequence, place.head, place.column, OFFSET);
+    const int own_bytes = groups_from(p, place.sequence, place.column, BLOCK_COLUMNS) * GROUP_BYTES;
 #pragma unroll 1
     for (int at = 16 * thread_index(); at < BLOCK_COLUMNS / 16 * GROUP_BYTES; at += 16 * THREADS)
-      copy_async<16>(to + at, from + at, true);
+      copy_async<16>(to + at, from + at, !PACKED || at < own_bytes);
   }
 };
 

@@ -53,14 +53,15 @@ struct Block {
   DEV bool is_before_clear() const { return word & BEFORE_CLEAR; }
 };
 
-// All the blocks that hold some of `columns`. There is always one, though it may be hidden.
+// All the blocks that hold some of `columns`. There is always one, though it may be hidden. They are counted
+// from `anchor`, a multiple of 16 that none of the columns lies before.
 struct BlockRange {
   int origin, count;
 
-  DEV explicit BlockRange(Interval columns) {
-    const int last = max(columns.end - 1, 0) / BLOCK_COLUMNS;
-    count = max(last - columns.start / BLOCK_COLUMNS, 0) + 1;
-    origin = (BY_KEYS ? last - count + 1 : last) * BLOCK_COLUMNS;
+  DEV explicit BlockRange(Interval columns, int anchor = 0) {
+    const int last = max(columns.end - anchor - 1, 0) / BLOCK_COLUMNS;
+    count = max(last - (columns.start - anchor) / BLOCK_COLUMNS, 0) + 1;
+    origin = anchor + (BY_KEYS ? last - count + 1 : last) * BLOCK_COLUMNS;
   }
 
   static DEV int start(int origin, int index) {

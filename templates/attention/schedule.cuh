@@ -1,15 +1,7 @@
+#include "attention/job.cuh"
 #include "attention/rules.cuh"
 
-// ---- Jobs. A job is a tile of one sequence and head. With SPLIT, several jobs take a tile's blocks in
-// turns. With PACKED, the query heads that share K and V count as one, and alternate in the tile's rows.
-
-struct Job {
-  int row, head;
-  // {% if SPLIT is defined %}
-  int split;
-  // {% endif %}
-  Sequence sequence;
-};
+// ---- The schedule: which job has which index.
 
 // {% if SPLIT %}
 DEV const Divisor& splits(const Params& p) { return p.splits; }
@@ -17,7 +9,20 @@ DEV const Divisor& splits(const Params& p) { return p.splits; }
 DEV Divisor splits(const Params&) { return {1, 1, 0}; }
 // {% endif %}
 
-// ---- The schedule: which job has which index.
+// {% if PACKED %}
+DEV int tile_count(const Params& p) { return census(p).jobs; }
+
+// `list_jobs` has listed them. An index past the last gives nothing of use.
+DEV Job padded_job(const Params& p, int tile, int split) {
+  Job job = load_global<Job>(p.list + sizeof(Job) * min(tile, p.tiles - 1));
+  if (!RECOMPUTES) job.split = split;
+  return job;
+}
+
+DEV Job with_lengths(const Params&, const Job& job) { return job; }
+DEV Job job_at(const Params& p, int index) { return padded_job(p, index, 0); }
+// {% else %}
+DEV int tile_count(const Params& p) { return p.tiles; }
 
 // Where rows may see unequal numbers of columns, long tiles go first, so that short ones fill the last
 // wave. That is done within sections of heads whose columns fit in L2 together. The first may be
@@ -55,6 +60,7 @@ DEV Job with_lengths(const Params& p, Job job) {
 DEV Job job_at(const Params& p, int index) {
   return with_lengths(p, padded_job(p, index / splits(p), index % splits(p)));
 }
+// {% endif %}
 
 // ---- A tile's blocks: those that the rules leave, or those that the mask's list names.
 
@@ -65,12 +71,12 @@ class Walk {
   Walk() = default;
 
   // A tile of keys has a walk for each `head` of the queries.
-  DEV Walk(const Params& p, const Job& job, int head, Interval columns) {
+  DEV Walk(const Params& p, const Job& job, int head, Interval columns, int anchor = 0) {
     // {% if SCANNED %}
     list = p.lists.row(job.sequence.batch, head, job.row / TILE_ROWS);
     count = load_global<int>(list);
     // {% else %}
-    const BlockRange range(columns);
+    const BlockRange range(columns, anchor);
     origin = range.origin, count = range.count;
     // {% endif %}
   }
@@ -85,17 +91,19 @@ class Walk {
   int origin;
 };
 
-// {% if PACKED is defined %}
+// {% if PACKS_HEADS is defined %}
 // ---- A job's queries and keys, in a kernel that can pack heads.
 
-// {% if PACKED %}
+// {% if PACK is defined %}
+DEV Divisor packed_heads(const Params&) { return {PACK, 16 / PACK, 4}; }
+// {% elif PACKS_HEADS %}
 DEV const Divisor& packed_heads(const Params& p) { return p.pack; }
 // {% else %}
 DEV Divisor packed_heads(const Params&) { return {1, 1, 0}; }
 // {% endif %}
-DEV int query_of(const Params& p, int row) { return row / packed_heads(p); }
+DEV int query_of(const Params& p, int row) { return PACKS_HEADS ? row / packed_heads(p) : row; }
 DEV int head_of(const Params& p, const Job& job, int row) {
-  return job.head * packed_heads(p).value + row % packed_heads(p);
+  return PACKS_HEADS ? job.head * packed_heads(p).value + row % packed_heads(p) : job.head;
 }
 
 // Those of a fragment that starts at `first_row`.
@@ -112,13 +120,25 @@ DEV Interval keys_of_tile(const Params& p, const Job& job) {
 }
 // {% elif RECOMPUTES %}
 // ---- A backward job's steps: its blocks, for each query head that shares its rows. Each split leaves its
-// sums for `sum_parts`.
+// sums for `sum_parts`, or in a packed batch for `sum_splits`.
+
+// {% if PACKED %}
+DEV int job_count(const Params& p) { return tile_count(p); }
+DEV int split_of(const Job& job) { return SPLIT ? Share::of(job).split : 0; }
+DEV int splits_of(const Params&, const Job& job) { return SPLIT ? Share::of(job).splits : 1; }
+DEV bool leaves_part(const Params& p, const Job& job) { return splits_of(p, job) > 1; }
+// {% else %}
+DEV int job_count(const Params& p) { return p.jobs; }
+DEV int split_of(const Job& job) { return job.split; }
+DEV int splits_of(const Params& p, const Job&) { return splits(p).value; }
+DEV bool leaves_part(const Params&, const Job&) { return SPLIT; }
+// {% endif %}
 
 class Steps {
  public:
   int head;  // of the queries
 
-  DEV Steps(const Params& p, const Job& job) : index(job.split) {
+  DEV Steps(const Params& p, const Job& job) : index(split_of(job)) {
     const Interval columns = columns_of_any(p, job.sequence, job.row, TILE_ROWS);
     const int group = BY_KEYS ? p.group : 1;
     head = job.head * group;
@@ -132,7 +152,7 @@ class Steps {
   DEV Block block() const { return walk[index]; }
 
   DEV void advance(const Params& p, const Job& job) {
-    index += splits(p).value;
+    index += splits_of(p, job);
     settle(p, job);
   }
 
@@ -149,13 +169,24 @@ class Steps {
   }
 };
 
-// The rows of a gradient that a fragment belongs to. The sums of each split are a batch of their own.
-DEV Rows gradient_rows(const Params& p, const Job& job, int row_in_tile) {
-  return rows_of_head(job.sequence.in_part(job.split, p.batches), job.head, job.row + row_in_tile, ROW_AXIS);
-}
-
-template <int WIDTH, bool ALIGNED>
-DEV Output<Gradient, ALIGNED> gradient(const Params& p, const Job& job, const Tensor& tensor) {
-  return {tensor, job.sequence.capacity(p, ROW_AXIS), WIDTH};
+// Calls `store(output, rows)` with where a fragment of a gradient belongs: there, or among its `parts`.
+template <int WIDTH, class Store>
+DEV void with_destination(const Params& p, const Job& job, const Tensor& gradient, const Tensor& parts,
+                          int row_in_tile, Store store) {
+  const int height = job.sequence.capacity(p, ROW_AXIS), row = job.row + row_in_tile;
+  if (!leaves_part(p, job)) {
+    store(Output<Element, ALIGNED>{gradient, height, WIDTH},
+          rows_of_head(job.sequence, job.head, row, ROW_AXIS));
+    return;
+  }
+  // {% if SPLIT and PACKED %}
+  // A part is a tile, and takes the place of a head.
+  store(Output<F32, true>{parts, height - job.row, WIDTH},
+        rows_of_head({}, Share::of(job).part, row_in_tile));
+  // {% elif SPLIT %}
+  // The sums of each split are a batch of their own.
+  store(Output<F32, true>{parts, height, WIDTH},
+        rows_of_head(job.sequence.in_part(job.split, p.batches), job.head, row, ROW_AXIS));
+  // {% endif %}
 }
 // {% endif %}

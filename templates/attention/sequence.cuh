@@ -5,19 +5,14 @@
 
 enum Axis { QUERIES, KEYS };
 
+// {% if not PACKED %}
 // It holds only what differs between sequences. The rest is read from Params, which takes no register.
 struct Sequence {
   int batch, keys;
 
   // As if it had all the keys that it has room for. This reads no memory, so it may come before the wait
   // for the previous kernel.
-  static DEV Sequence padded(const Params& p, int batch) {
-    // {% if KEY_LENGTHS is defined %}
-    return {batch, p.len_k};
-    // {% else %}
-    return {batch, 0};  // this kernel has only queries
-    // {% endif %}
-  }
+  static DEV Sequence padded(const Params& p, int batch) { return {batch, p.len_k}; }
 
   static DEV Sequence at(const Params& p, int batch) {
     // {% if KEY_LENGTHS %}
@@ -58,6 +53,105 @@ struct Sequence {
   // Where a head starts in a workspace that pads its queries to `blocks` whole blocks.
   DEV int first_block(const Params& p, int head, int blocks) const {
     return (batch * int(p.heads) + head) * blocks;
+  }
+};
+// {% else %}
+// In a packed batch, all sequences lie in one batch entry, of `len_q` queries and `len_k` keys.
+struct Sequence {
+  int batch, keys, query_count, first_query, first_key;
+
+  static DEV int offset(const Params& p, Axis axis, int batch) {
+    return load_global<int>((axis == KEYS ? p.key_offsets : p.query_offsets) + 4 * i64(batch));
+  }
+
+  // All rows, as one sequence.
+  static DEV Sequence padded(const Params& p, int) { return {0, p.len_k, p.len_q}; }
+
+  // It lies within the tensors, whatever the offsets hold.
+  static DEV Sequence at(const Params& p, int batch) {
+    const auto rows = [&](Axis axis, int tokens, const char* lengths, int& first) {
+      first = clamp(offset(p, axis, batch), 0, tokens);
+      const int room = clamp(offset(p, axis, batch + 1), first, tokens) - first;
+      return lengths ? clamp(load_global<int>(lengths + 4 * i64(batch)), 0, room) : room;
+    };
+    Sequence sequence = {batch};
+    sequence.query_count = rows(QUERIES, p.len_q, p.query_lengths, sequence.first_query);
+    sequence.keys = rows(KEYS, p.len_k, p.key_lengths, sequence.first_key);
+    return sequence;
+  }
+
+  // The last one for which `starts_by(batch, offset)` holds, or else one with no rows.
+  template <class StartsBy>
+  static DEV Sequence last_that(const Params& p, Axis axis, StartsBy starts_by) {
+    int low = 0, high = p.sequences;
+#pragma unroll 1
+    while (low < high) {
+      const int middle = (low + high) / 2;
+      if (starts_by(middle, offset(p, axis, middle))) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low > 0 ? at(p, low - 1) : Sequence{};
+  }
+
+  DEV Sequence from_params(const Params&) const { return *this; }
+
+  DEV int queries(const Params&) const { return query_count; }
+  DEV int length(const Params&, Axis axis) const { return count(axis); }
+  DEV int capacity(const Params&, Axis axis) const { return count(axis); }
+  DEV int count(Axis axis) const { return axis == KEYS ? keys : query_count; }
+  DEV int longer_side() const { return max(query_count, keys); }
+  DEV int first(Axis axis) const { return axis == KEYS ? first_key : first_query; }
+
+  DEV char* row(Axis axis, const Tensor& tensor, int head, int index) const {
+    return tensor.row(0, head, first(axis) + index);
+  }
+  // The copy engine stops at the sequence's end, so it neither reads nor writes a neighbour's rows.
+  DEV Box box(Axis axis, int head, int index) const {
+    return {0, PACKED_MAP_ROWS - count(axis) + index, head, first(axis) + count(axis)};
+  }
+
+  DEV i64 stats_index(const Params& p, int head, int query) const {
+    return i64(head) * p.len_q + first_query + query;
+  }
+
+  // Here a workspace pads each sequence to blocks of 16 queries, for which it has one spare block.
+  DEV int first_block(const Params&, int head, int blocks) const {
+    return head * blocks + first_query / 16 + batch;
+  }
+};
+// {% endif %}
+
+// A row of the tensors, as its sequence counts it.
+struct SequenceRow {
+  Sequence sequence;
+  int index;  // at least the sequence's length, if no sequence has that row
+
+  static DEV SequenceRow of(const Params& p, Axis axis, int batch, int row) {
+    // {% if PACKED %}
+    const auto sequence = Sequence::last_that(p, axis, [&](int, int offset) { return offset <= row; });
+    return within(sequence, row - sequence.first(axis));
+    // {% else %}
+    return {Sequence::at(p, batch), row};
+    // {% endif %}
+  }
+
+  // The same for a query's place in a workspace that pads them.
+  static DEV SequenceRow of_padded(const Params& p, int batch, int row) {
+    // {% if PACKED %}
+    const auto starts_by = [&](int index, int offset) { return offset / 16 + index <= row / 16; };
+    const auto sequence = Sequence::last_that(p, QUERIES, starts_by);
+    return within(sequence, row - 16 * sequence.first_block(p, 0, 0));
+    // {% else %}
+    return {Sequence::at(p, batch), row};
+    // {% endif %}
+  }
+
+  // Malformed offsets may give a row before the sequence's first.
+  static DEV SequenceRow within(const Sequence& sequence, int index) {
+    return index < 0 ? SequenceRow{} : SequenceRow{sequence, index};
   }
 };
 

@@ -5,7 +5,8 @@
 // weight times its gradient, less the gradient of the log-sum-exp.
 //
 // In the workspace, every 16 rows have 16 floats of each kind, ordered so that the four columns that a
-// lane has of 16 are adjacent. Each head has `stats_groups` such groups.
+// lane has of 16 are adjacent. Each head has `stats_groups` such groups. In a packed batch, its last eight
+// are zeros.
 
 enum Statistic { OFFSET, DELTA, ROW_MAX };
 
@@ -16,6 +17,12 @@ DEV int within_group(int row) { return row % 8 / 2 * 16 + row % 16 / 8 * 8 + row
 DEV char* statistic_address(const Params& p, const Sequence& sequence, int head, int row, Statistic kind) {
   const int group = sequence.first_block(p, head, p.stats_groups.value) + row / 16;
   return p.prepared + i64(group) * GROUP_BYTES + 64 * kind + within_group(row);
+}
+
+// How many groups of a block are the sequence's own. In a packed batch the others are a neighbour's, and may
+// be NaN.
+DEV int groups_from(const Params& p, const Sequence& sequence, int first_row, int rows) {
+  return PACKED ? ceil_div(min(sequence.queries(p) - first_row, rows), 16) : rows / 16;
 }
 
 // The three, with no delta yet, from forward's statistics of a row.

@@ -61,7 +61,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine_splits(const __gri
   if (share != 0 || row >= p.rows) return;
 
   const int matrix = row / p.queries;
-  const ThreadRows<1> rows = {Sequence::at(p, matrix / p.heads), {matrix % p.heads}, {row % p.queries}};
+  const SequenceRow query = SequenceRow::of(p, QUERIES, matrix / p.heads, row % p.queries);
+  if (PACKED && query.index >= query.sequence.queries(p)) return;
+  const ThreadRows<1> rows = {query.sequence, {matrix % p.heads}, {query.index}};
   float factor[1];
   finish_rows(p, rows, total, column == 0, factor);
   const float* x = total.values;

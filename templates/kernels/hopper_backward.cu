@@ -31,6 +31,7 @@
 //
 // Roles: each SM runs one thread block, which takes tile after tile from a counter. One thread of the
 // first warpgroup, the producer, starts every load. Two more warpgroups, the consumers, own 64 rows each.
+// With LATE_CLEAR the second warp follows the steps, and sees to it that their sums of dQ are cleared.
 //
 // Protocol: each operand goes through a Ring. The slot of row_qk carries the Task, and that of column_qk the
 // Step and the queries' statistics. With ADDS_DQ, all consumer warps fill a Ring with dS, transposed. Its
@@ -55,8 +56,14 @@ struct alignas(16) Task {
 
 struct alignas(16) Step {
   Block block;
-  u32 query_block;  // among those of all heads
+  u32 query_block;  // among those of all heads, as `fragment_address` counts them
   int head;
+  // {% if PACKED %}
+  int groups;  // of 16 queries, that the sequence has in the block
+  DEV int group_count() const { return groups; }
+  // {% else %}
+  DEV int group_count() const { return BLOCK_Q / 16; }
+  // {% endif %}
 };
 
 constexpr u32 NO_BLOCK = ~0u;
@@ -74,7 +81,7 @@ class Producer {
 
   DEV void run() {
 #pragma unroll 1
-    for (int index = block_index(); index < p.jobs;
+    for (int index = block_index(); index < job_count(p);
          index = block_count() + atomic_add_global(p.counter, 1), ++tiles) {
       const Job job = job_at(p, index);
       Steps route(p, job);
@@ -94,6 +101,12 @@ class Producer {
     }
     announce({Job{}, NONE_LEFT});
     barrier_arrive_expecting(RowQkRing::at(tiles).full(), 0);
+    if constexpr (LATE_CLEAR) {
+      const ColumnQkRing ring = ColumnQkRing::at(steps);
+      ring.await_free();
+      store_shared(step_address(ring), Step{Block{}, NO_BLOCK});
+      barrier_arrive_expecting(ring.full(), 0);
+    }
   }
 
  private:
@@ -124,7 +137,11 @@ class Producer {
     const Box box = job.sequence.box(COLUMN_AXIS, BY_KEYS ? step.head : step.head / p.group_k, start);
     if (!contains(columns_of_all(p, job.sequence, job.row, TILE_ROWS), start, BLOCK_COLUMNS))
       step.block.word |= Block::EDGE;
-    step.query_block = job.sequence.first_block(p, step.head, p.query_blocks) + u32(start) / BLOCK_Q;
+    step.query_block =
+        job.sequence.first_block(p, step.head, p.query_blocks) + u32(start) / (PACKED ? 16 : BLOCK_Q);
+    // {% if PACKED %}
+    step.groups = groups_from(p, job.sequence, start, BLOCK_Q);
+    // {% endif %}
 
     const ColumnQkRing qk = ColumnQkRing::at(steps);
     qk.await_free();
@@ -135,14 +152,56 @@ class Producer {
     if constexpr (BY_KEYS) {
       // The consumers' loads of the last statistics have ended, as their products used them.
       if (!ADDS_DQ) fence_async_proxy();
-      bulk_load(stats_address(qk), p.prepared + u64(step.query_block) * STATS_BYTES, STATS_BYTES, qk.full());
+      load_statistics(qk, step);
     }
     const ColumnVdoRing vdo = ColumnVdoRing::at(steps);
     vdo.await_free();
     barrier_arrive_expecting(vdo.full(), Columns::bytes(HEAD_DIM_V));
     Columns{vdo.data()}.load<HEAD_DIM_V>(p.column_vdo, box, vdo.full());
   }
+
+  DEV void load_statistics(const ColumnQkRing& ring, const Step& step) const {
+    // {% if PACKED %}
+    const int own = step.groups * GROUP_BYTES;
+    const char* zeros = p.prepared + u64(p.query_blocks - 8) * GROUP_BYTES;
+    bulk_load(stats_address(ring), p.prepared + u64(step.query_block) * GROUP_BYTES, own, ring.full());
+    if (own < STATS_BYTES) bulk_load(stats_address(ring) + own, zeros, STATS_BYTES - own, ring.full());
+    // {% else %}
+    bulk_load(stats_address(ring), p.prepared + u64(step.query_block) * STATS_BYTES, STATS_BYTES,
+              ring.full());
+    // {% endif %}
+  }
 };
+
+// The first thread block to reach a block of queries clears its sums. Any other waits for that one, which is
+// running and waits for nothing. A step's dS counts as shared only after this, which holds back its dQ.
+DEV void clear_sums(const Params& p) {
+  barrier_arrive_if(DsRing::at(0).full(), lane_index() == 0);
+#pragma unroll 1
+  for (u32 steps = 0;; ++steps) {
+    ColumnQkRing ring = ColumnQkRing::at(steps);
+    ring.await_full();
+    const Step step = load_shared<Step>(step_address(ring));
+    if (uniform(step.query_block) == NO_BLOCK) return;
+    ring.release();
+    int state = CLAIMED;
+    while (lane_index() == 0 && state == CLAIMED)
+      state = raise_flag(flag_address(p, step.query_block, 0), CLAIMED);
+    if (uniform(state) == UNTOUCHED) {
+      char* sums = fragment_address(p, step.query_block, 0);
+      const int bytes = step.group_count() * (CONSUMER_WARPS * 16 / BLOCK_Q) * DQ_FRAGMENT_BYTES;
+#pragma unroll 4
+      for (int at = 16 * lane_index(); at < bytes; at += 16 * 32) store_global(sums + at, Words<4>{});
+      publish_stores();
+      sync_warp();
+      if (lane_index() < step.group_count())
+        raise_flag(flag_address(p, step.query_block, lane_index()), CLEARED);
+    }
+    if (steps > 0) DsRing::at(steps - 1).await_full();
+    sync_warp();
+    barrier_arrive_if(DsRing::at(steps + 1).full(), lane_index() == 0);
+  }
+}
 
 class Consumer {
  public:
@@ -257,6 +316,7 @@ class Consumer {
 
   DEV void read_step() {
     now = load_shared<Step>(step_address(column_qk));
+    if (PACKED && group_of(warp) >= now.group_count()) now.query_block = NO_BLOCK;
     now.block.word = uniform(now.block.word), now.query_block = uniform(now.query_block);
   }
 
@@ -424,17 +484,19 @@ class Consumer {
 
   DEV void store_gradients() {
     const Job job = task().job;
-    if constexpr (MAKES_DV) store_gradient(job, dv, kept_gain(p), p.v_grad, p.v_grad_map);
-    if constexpr (MAKES_DQK) store_gradient(job, dqk, p.scale, p.qk_grad, p.qk_grad_map);
+    if constexpr (MAKES_DV) store_gradient(job, dv, kept_gain(p), p.v_grad, p.v_parts, p.v_grad_map);
+    if constexpr (MAKES_DQK) store_gradient(job, dqk, p.scale, p.qk_grad, p.qk_parts, p.qk_grad_map);
   }
 
   template <int N>
-  DEV void store_gradient(const Job& job, float (&x)[N], float factor, const Tensor& tensor,
-                          const TensorMap& map) {
+  DEV void store_gradient(const Job& job, float (&x)[N], float factor, const Tensor& gradient,
+                          const Tensor& parts, const TensorMap& map) {
     const float factors[2] = {factor, factor};
     pin(x);
-    if constexpr (SPLIT || Panels<16>::bytes(2 * N) > STAGING_BYTES) {
-      gradient<2 * N, true>(p, job, tensor).store_fragment(gradient_rows(p, job, 16 * warp), 0, x, factors);
+    if (leaves_part(p, job) || Panels<16>::bytes(2 * N) > STAGING_BYTES) {
+      with_destination<2 * N>(p, job, gradient, parts, 16 * warp, [&](const auto& output, const Rows& rows) {
+        output.store_fragment(rows, 0, x, factors);
+      });
     } else {
       Panels<16>{staging()}.store(map, job.sequence.box(ROW_AXIS, job.head, job.row + 16 * warp), x, factors);
     }
@@ -448,10 +510,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_backward(const _
     tma_prefetch_map(p.row_vdo);
     tma_prefetch_map(p.column_vdo);
     RowQkRing::init(CONSUMER_WARPS);
-    ColumnQkRing::init(CONSUMER_WARPS);
+    ColumnQkRing::init(CONSUMER_WARPS + LATE_CLEAR);
     RowVdoRing::init(CONSUMER_WARPS);
     ColumnVdoRing::init(CONSUMER_WARPS);
-    DsRing::init(CONSUMER_WARPS, CONSUMER_WARPS);
+    DsRing::init(CONSUMER_WARPS, CONSUMER_WARPS + LATE_CLEAR);
     barrier_init_fence();
   }
   sync_block();
@@ -460,6 +522,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_backward(const _
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 0 && elect_one()) Producer(p).run();
+    if (LATE_CLEAR && warp == 1) clear_sums(p);
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, warp - 4).run();

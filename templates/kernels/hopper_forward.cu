@@ -17,7 +17,8 @@
 // ==== Attention forward on sm_90.
 //
 // Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q query
-// rows; a block is BLOCK_K keys. Each SM runs one thread block, which takes tile after tile.
+// rows, in which PACK heads alternate; a block is BLOCK_K keys. Each SM runs one thread block, which takes
+// tile after tile.
 //
 // Roles: one thread of the first warpgroup, the producer, picks tiles and starts every load. Each
 // further warpgroup, a consumer, owns 64 rows of the tile. It issues S of one block together with
@@ -34,7 +35,7 @@ constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 // the first keys. But a bias or a window favours the last, and beside a high max fp16 loses small weights.
 constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && !BIASED && !BOUNDED_BEFORE;
 // Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
-constexpr bool SITS_OUT = !MASKED && (GROUPS > 2 || GROUPS == 2 && BOUNDED_AFTER);
+constexpr bool SITS_OUT = !MASKED && (GROUPS > 2 || GROUPS == 2 && (BOUNDED_AFTER || PACKED));
 
 using QRing = Ring<Q_AT, Q_BYTES, Q_STAGES, Q_BARRIERS_AT>;
 using KRing = Ring<K_AT, K_BYTES, STAGES, K_BARRIERS_AT>;
@@ -59,12 +60,17 @@ DEV int loaded_key(Block block, const Job& job) {
 // Of K or V, whose heads each serve a `group` of the queries'.
 DEV Box key_box(const Job& job, Block block, const Divisor& group) {
   const int key = loaded_key(block, job);
-  return job.sequence.box(KEYS, job.head / group, key);
+  return job.sequence.box(KEYS, job.head * PACK / group, key);
 }
 
-DEV Interval keys_of_tile(const Params& p, const Job& job) {
-  return keys_of_any(p, job.sequence, job.row, min(job.row + BLOCK_Q, job.sequence.queries(p)) - 1);
+// Of Q or the output. A box of several heads has their axis before that of the rows.
+DEV Box query_box(const Params& p, const Job& job, int row) {
+  const Box box = job.sequence.box(QUERIES, job.head * PACK, query_of(p, row));
+  return PACKS_HEADS ? Box{box.column, box.head, box.row, box.batch} : box;
 }
+
+// A tile of several heads has few queries, whose windows often fit one block that starts where they do.
+DEV int anchor_of(Interval keys) { return PACKS_HEADS && BOUNDED_BEFORE ? keys.start & ~15 : 0; }
 
 class Producer {
  public:
@@ -79,7 +85,8 @@ class Producer {
       if (!Q_FREES_EARLY && round > 0) load_v(v_box);
       const Task job = start_tile(round == 0 ? block_index() : next_index(round));
       if (!job.exists()) break;
-      const Walk walk(p, job, job.head, keys_of_tile(p, job));
+      const Interval keys = keys_of_tile(p, job);
+      const Walk walk(p, job, job.head, keys, anchor_of(keys));
       const auto block_at = [&](int index) { return walk[FROM_FIRST_KEY ? walk.count - 1 - index : index]; };
       int index = 0;
       Block upcoming = block_at(0);  // read a step ahead, as a list is in global memory
@@ -115,12 +122,15 @@ class Producer {
 
   DEV Task start_tile(int index) {
     Task job = {padded_job(p, index, 0)};
-    job.sequence.keys = -1;
-    if (index < p.tiles) job = {with_lengths(p, job)};
+    if (index < tile_count(p)) {
+      job = {with_lengths(p, job)};
+    } else {
+      job.sequence.keys = -1;
+    }
     q_ring.await_free();
     store_shared(task_address(q_ring), job);
     if (job.exists()) {
-      fill<BLOCK_Q, HEAD_DIM>(q_ring, p.q, job.sequence.box(QUERIES, job.head, job.row));
+      fill<BLOCK_Q, HEAD_DIM>(q_ring, p.q, query_box(p, job, job.row));
     } else {
       barrier_arrive_expecting(q_ring.full(), 0);
     }
@@ -227,14 +237,17 @@ class Consumer {
   // Where the highest block that this warpgroup computes starts. It always has one, even with no rows.
   DEV int highest_start(const Job& job) const {
     const Sequence sequence = job.sequence.from_params(p);
-    const int first_row = job.row + 64 * group;
-    const int end = visible_keys(p, sequence, min(first_row + 64, sequence.queries(p)) - 1).end;
-    return BlockRange({0, first_row < sequence.queries(p) ? end : 0}).origin;
+    const int first = query_of(p, job.row + 64 * group), anchor = anchor_of(keys_of_tile(p, job));
+    const int end = visible_keys(p, sequence, min(first + 64 / PACK, sequence.queries(p)) - 1).end;
+    return BlockRange({anchor, first < sequence.queries(p) ? end : 0}, anchor).origin;
   }
 
   DEV int idle_blocks(const Job& job) const {
     if constexpr (!SITS_OUT) return 0;
-    const BlockRange all(keys_of_tile(p, {job.row, job.head, job.sequence.from_params(p)}));
+    Job own = job;
+    own.sequence = job.sequence.from_params(p);
+    const Interval keys = keys_of_tile(p, own);
+    const BlockRange all(keys, anchor_of(keys));
     return min((all.origin - highest_start(job)) / BLOCK_K, all.count - 1);
   }
   DEV int idle_before(const Job& job) const { return FROM_FIRST_KEY ? 0 : idle_blocks(job); }
@@ -258,8 +271,8 @@ class Consumer {
   }
 
   DEV void begin_tile(const Job& job) {
-    const int first_row = job.row + warp_row;
-    unmasked = keys_of_all(p, job.sequence, first_row, first_row + 15);
+    const int first = query_of(p, job.row + warp_row);
+    unmasked = keys_of_all(p, job.sequence, first, first + 16 / PACK - 1);
     dropout = Dropout(p, job.sequence, job.head);
     softmax.reset();
     max_scores.reset();
@@ -300,10 +313,10 @@ class Consumer {
   }
 
   DEV Rows rows_of(const Job& job) const {
-    const int first_row = not_hoisted(job.row + warp_row), head = not_hoisted(job.head);
-    Sequence sequence = job.sequence;
-    sequence.batch = not_hoisted(sequence.batch);
-    return rows_of_head(sequence, head, first_row);
+    Job own = job;
+    const int first_row = not_hoisted(job.row + warp_row);
+    own.head = not_hoisted(job.head), own.sequence.batch = not_hoisted(job.sequence.batch);
+    return rows_from(p, own, first_row);
   }
 
   // The scan's bits do not line up with a block that was moved.
@@ -422,6 +435,9 @@ class Consumer {
     q_ring.await_full();
     Task job = load_shared<Task>(task_address(q_ring));
     job.row = uniform(job.row), job.sequence.keys = uniform(job.sequence.keys);
+    // {% if PACKED %}
+    job.sequence.query_count = uniform(job.sequence.query_count);
+    // {% endif %}
     if constexpr (Q_REGS) {
       const auto queries = Panels<BLOCK_Q>{q_ring.data()}.from_row(warp_row);
 #pragma unroll
@@ -439,7 +455,7 @@ class Consumer {
   DEV void store_output(const Job& job) {
     if constexpr (O_SHARED) {
       const auto staging = Panels<BLOCK_Q>{shared_base() + O_AT}.from_row(warp_row);
-      staging.store(p.out_map, job.sequence.box(QUERIES, job.head, job.row + warp_row), o, normaliser);
+      staging.store(p.out_map, query_box(p, job, job.row + warp_row), o, normaliser);
     } else {
       const Output<Element, true> out = {p.out, job.sequence.queries(p), HEAD_DIM_V};
       out.store_fragment(rows_of(job), 0, o, normaliser);
@@ -460,6 +476,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(const __
   }
   sync_block();
   await_previous_kernel();
+  if (PACKED && block_index() >= tile_count(p)) return;
   const int warp = uniform(thread_index() / 32);
   if (warp < 4) {
     if constexpr (GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();

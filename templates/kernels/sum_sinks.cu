@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_sinks(const __grid_con
   float sum = 0.f;
 #pragma unroll 4
   for (int group = thread_index() / 16; group < p.groups; group += THREADS / 16) {
-    const Sequence sequence = Sequence::at(p, group / p.groups_a_head);
+    const Sequence sequence = Sequence::padded(p, group / p.groups_a_head);
     const int row = group % p.groups_a_head * 16 + thread_index() % 16;
     const auto read = [&](Statistic kind) {
       return load_global<float>(statistic_address(p, sequence, head, row, kind));

@@ -22,15 +22,17 @@ struct Route {
   DEV Place place(const Params&) const { return {job.sequence, steps.head, job.row, steps.block().start()}; }
 };
 
-template <class AnyOutput, int N>
-DEV void store_gradient(const AnyOutput& output, const Rows& rows, int column, const float (&x)[N],
-                        float factor) {
+template <int WIDTH, int N>
+DEV void store_gradient(const Params& p, const Job& job, const Tensor& gradient, const Tensor& parts, int row,
+                        int column, const float (&x)[N], float factor) {
   const float factors[2] = {factor, factor};
-  if constexpr (INTERLEAVED_OUTPUT) {
-    output.store_interleaved(rows, column, x, factors);
-  } else {
-    output.store_fragment(rows, column, x, factors);
-  }
+  with_destination<WIDTH>(p, job, gradient, parts, row, [&](const auto& output, const Rows& rows) {
+    if constexpr (INTERLEAVED_OUTPUT) {
+      output.store_interleaved(rows, column, x, factors);
+    } else {
+      output.store_fragment(rows, column, x, factors);
+    }
+  });
 }
 
 // Left to itself, the assembler spills fp32's split operands to fit one more thread block.
@@ -39,6 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, SAME<Element, F32>)
   const int warp = uniform(thread_index() / 32), slice = block_index() % SLICES;
   await_previous_kernel();
   const Job job = job_at(p, block_index() / SLICES);
+  if (PACKED && block_index() / SLICES >= job_count(p)) return;
   Route route = {job, Steps(p, job)};
   Pieces<Route> pieces(p, route, slice);
 
@@ -83,11 +86,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, SAME<Element, F32>)
 
 #pragma unroll
   for (int t = 0; t < ROW_TILES; ++t) {
-    const Rows rows = gradient_rows(p, job, not_hoisted(thread_index()) / 32 * WARP_ROWS + 16 * t);
+    const int row = not_hoisted(thread_index()) / 32 * WARP_ROWS + 16 * t;
     if (MAKES_DQK)
-      store_gradient(gradient<HEAD_DIM, ALIGNED>(p, job, p.qk_grad), rows, slice * CHUNK, dqk[t], p.scale);
+      store_gradient<HEAD_DIM>(p, job, p.qk_grad, p.qk_parts, row, slice * CHUNK, dqk[t], p.scale);
     if (MAKES_DV)
-      store_gradient(gradient<HEAD_DIM_V, ALIGNED>(p, job, p.v_grad), rows, slice * CHUNK_V, dv[t],
-                     kept_gain(p));
+      store_gradient<HEAD_DIM_V>(p, job, p.v_grad, p.v_parts, row, slice * CHUNK_V, dv[t], kept_gain(p));
   }
 }

@@ -8,7 +8,7 @@
 // ==== Attention forward on warp products, from sm_80 on: the portable and decode families.
 //
 // Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q rows;
-// a block is BLOCK_K keys. With PACKED, the rows of heads that share K and V alternate in one tile.
+// a block is BLOCK_K keys. With PACKS_HEADS, the rows of heads that share K and V alternate in one tile.
 //
 // Roles: a thread block is a few teams, each with its own shared memory. A team computes a slice of
 // the output columns of one tile, over every `splits`-th block. Each of its warps owns ROW_TILES
@@ -25,7 +25,7 @@ constexpr int PIECES = CHUNKS + 1, WARP_ROWS = 16 * ROW_TILES;
 constexpr int TEAMS = THREADS / TEAM_THREADS, WARPS = TEAM_THREADS / 32;
 constexpr int TEAM_CHUNK = DIM_SPLITS * CHUNK, TEAM_SLICE = DIM_SPLITS * SLICE;
 // Where no memory says what to load, that is worked out while the kernel before still runs.
-constexpr bool WAITS_LATE = !KEY_LENGTHS && !SCANNED;
+constexpr bool WAITS_LATE = !KEY_LENGTHS && !SCANNED && !PACKED;
 
 class Pipeline {
  public:
@@ -301,11 +301,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPLIT || SAME<Element, F32
     warp_forward(const __grid_constant__ Params p) {
   const int warp = uniform(thread_index() / 32), team = TEAMS == 1 ? 0 : warp / WARPS;
   const int unit = block_index() * TEAMS + team, sliced = unit / splits(p);
+  if (PACKED) await_previous_kernel();
   const Job padded = padded_job(p, sliced / SLICES, unit % splits(p));
   const int first_column = sliced % SLICES * TEAM_SLICE;
-  const bool exists = sliced / SLICES < p.tiles;
+  const bool exists = sliced / SLICES < tile_count(p);
   if (PREFETCHES && exists) prefetch_blocks(p, padded);
-  if (!WAITS_LATE || !exists) await_previous_kernel();
+  if (!PACKED && (!WAITS_LATE || !exists)) await_previous_kernel();
   if (!exists) return;
 
   const Job job = with_lengths(p, padded);

@@ -47,6 +47,24 @@ DEV void store_global(char* at, T value) {
 
 // Returns the value before.
 DEV int atomic_add_global(char* at, int value) { return atomicAdd(reinterpret_cast<int*>(at), value); }
+DEV int atomic_add_shared(u32 at, int value) {
+  return atomicAdd(static_cast<int*>(__cvta_shared_to_generic(at)), value);
+}
+
+// Raises a flag, and returns what it was. What another thread published before raising it is then visible.
+DEV int raise_flag(char* at, int value) {
+  int before;
+  asm volatile("atom.acquire.gpu.global.max.s32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(at), "r"(value)
+               : "memory");
+  return before;
+}
+// Orders this thread's stores before a flag that is raised next, for the copy engine too.
+DEV void publish_stores() {
+  if constexpr (ARCH >= 90) asm volatile("fence.proxy.async.global;" ::: "memory");
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
 
 // Floats with no sign sort as signed integers do, and those with one as unsigned integers in reverse.
 DEV void atomic_max_global(char* at, float value) {

@@ -14,18 +14,35 @@ DEV void tma_prefetch_map(const TensorMap& map) {
 
 // Counts the whole box's bytes on `barrier`, zero fill included.
 DEV void tma_load(u32 to, const TensorMap& map, Box box, u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, { %3, %4, %5, %6 }], [%2];" ::"r"(to),
-      "l"(&map), "r"(barrier), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch)
-      : "memory");
+  if constexpr (PACKED) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, { %3, %4, %5, %6, %7 }], [%2];" ::"r"(to),
+        "l"(&map), "r"(barrier), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch),
+        "r"(PACKED_MAP_ROWS)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, { %3, %4, %5, %6 }], [%2];" ::"r"(to),
+        "l"(&map), "r"(barrier), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch)
+        : "memory");
+  }
 }
 
 DEV void tma_store(const TensorMap& map, Box box, u32 from) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, { %2, %3, %4, %5 }], [%0];" ::"r"(from),
-      "l"(&map), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch)
-      : "memory");
+  if constexpr (PACKED) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, { %2, %3, %4, %5, %6 }], [%0];" ::"r"(
+            from),
+        "l"(&map), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch), "r"(PACKED_MAP_ROWS)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, { %2, %3, %4, %5 }], [%0];" ::"r"(from),
+        "l"(&map), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch)
+        : "memory");
+  }
 }
 DEV void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Returns once this thread's committed stores have read their shared memory.

@@ -60,10 +60,10 @@ impl Memory {
         if map.layout.strides[3] != 1 {
             return Err(format!("{map:?} needs contiguous rows"));
         }
-        let (mut byte_strides, mut sizes) = (map.layout.byte_strides(), map.layout.sizes);
-        byte_strides.reverse();
-        sizes.reverse();
-        TensorMap { address: self.address(map.operand), byte_strides, sizes, box_rows: map.box_rows }.encode()
+        let axes = map.axes();
+        let (rank, byte_strides, box_sizes) = (axes.rank, axes.byte_strides, axes.box_sizes);
+        let (address, sizes) = (self.address(map.operand), axes.sizes.map(|size| size as u32));
+        TensorMap { address, rank, byte_strides, sizes, box_sizes }.encode()
     }
 }
 

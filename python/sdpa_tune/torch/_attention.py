@@ -8,11 +8,11 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from sdpa_tune._errors import InvalidInputError, UnsupportedError
-from sdpa_tune.torch import _checks, _family
+from sdpa_tune.torch import _checks, _family, _packed
 from sdpa_tune.torch._attend import attend, attend_again, autocast, check_dropout, corner_of_bias
 from sdpa_tune.torch._internals import attention_function, is_context_parallel
 from sdpa_tune.torch._operands import Inputs
-from sdpa_tune.torch._options import Options, asked_for
+from sdpa_tune.torch._options import HEADS_INSIDE_ROWS, Options, asked_for
 from sdpa_tune.torch._prepared_mask import PreparedMask
 from sdpa_tune.torch._stats import CONTEXT_PARALLEL, hand_over, is_handing_over
 
@@ -70,6 +70,11 @@ class _Keywords(TypedDict, total=False):
     window: tuple[int | None, int | None] | None
     chunk: int | None
     key_lengths: Tensor | None
+    query_offsets: Tensor | None
+    key_offsets: Tensor | None
+    query_lengths: Tensor | None
+    max_query_length: int | None
+    max_key_length: int | None
     softcap: float | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
@@ -120,6 +125,11 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     chunk: int | None = None,
     key_lengths: Tensor | None = None,
+    query_offsets: Tensor | None = None,
+    key_offsets: Tensor | None = None,
+    query_lengths: Tensor | None = None,
+    max_query_length: int | None = None,
+    max_key_length: int | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -140,6 +150,17 @@ def attention(
         chunk: cuts the keys into chunks of this many. A query sees only the one that its diagonal is in.
         key_lengths: how many keys each batch entry has: int32 or int64 on the query's device, with the
             dimensions before the heads. Keys and values past that may hold anything.
+        query_offsets: makes this a packed batch, whose `query`, `key`, `value` and output are (tokens, heads,
+            dim). Sequence `i` has the queries from `query_offsets[i]` up to `query_offsets[i + 1]`. They are
+            int32 or int64 on the query's device, and are read only there. The log-sum-exp is (heads, tokens),
+            and what other calls have for each batch entry, this has for each sequence. Rows that no sequence
+            has are zeros. If offsets fall or leave the tensors, all results are NaN.
+        key_offsets: the same for keys and values. The default is `query_offsets`.
+        query_lengths: how many of its queries each sequence of a packed batch uses, as `key_lengths` says of
+            its keys.
+        max_query_length: no sequence of a packed batch is longer, or else all results are NaN. It helps to
+            choose the kernel, and may be far too large or left out.
+        max_key_length: the same for keys. With no `key_offsets`, the default is `max_query_length`.
         softcap: replaces each scaled score `s` by `softcap * tanh(s / softcap)`, before the mask.
         alibi_slopes: (heads,), or with batch dimensions before that. Each score falls by its head's slope
             times the distance of its key from the query's diagonal, after the softcap. They get no gradient.
@@ -182,6 +203,16 @@ def attention(
     )
     # By their names in the table of tensors.
     others = {"key_lengths": key_lengths, "alibi_slopes": alibi_slopes, "sinks": sinks}
+    is_packed = query_offsets is not None
+    if is_packed:
+        if key_offsets is None:
+            key_offsets = query_offsets
+            max_key_length = max_query_length if max_key_length is None else max_key_length
+        others |= {"query_offsets": query_offsets, "key_offsets": key_offsets, "query_lengths": query_lengths}
+    elif not (key_offsets is query_lengths is max_query_length is max_key_length is None):
+        raise InvalidInputError(
+            "key_offsets, query_lengths and the largest lengths are for a packed batch; give query_offsets too"
+        )
     (k_scale, others["k_scales"]), (v_scale, others["v_scales"]) = (
         _read_scale(k_scale, query),
         _read_scale(v_scale, query),
@@ -194,6 +225,10 @@ def attention(
         raise UnsupportedError(
             f"a tensor is {reason}; scaled_dot_product_attention hands such calls to PyTorch"
         )
+    sequences = None
+    if is_packed:
+        sequences = _packed.count_sequences(query, key, value, query_offsets, key_offsets)
+        query, key, value = query.transpose(0, 1), key.transpose(0, 1), value.transpose(0, 1)
     options = Options(
         causal=causal,
         scale=None if scale is None else float(scale),
@@ -207,11 +242,17 @@ def attention(
         window=None if window is None else _read_window(window),
         chunk=None if chunk is None else _read_chunk(chunk),
         softcap=None if softcap is None else float(softcap),
+        sequences=sequences,
+        max_len_q=None if max_query_length is None else _packed.read_length("query", max_query_length),
+        max_len_k=None if max_key_length is None else _packed.read_length("key", max_key_length),
+        layout=HEADS_INSIDE_ROWS if is_packed else None,
         lse=bool(return_lse),
         weights=return_weights,
         max_scores=bool(return_max_scores),
     )
     results = attend(query, key, value, mask, options, summary, None, **others)
+    if is_packed:
+        results = (results[0].transpose(0, 1), *results[1:])
     count = 1 if len(results) == 1 else len(asked_for(options))
     return results[:count] if count > 1 else results[0]
 

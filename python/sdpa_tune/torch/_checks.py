@@ -80,9 +80,11 @@ def check_call(inputs: Inputs, options: Options) -> Sizes:
         if tensor is not None and name != "mask_summary":
             dtype = TABLE[name].element
             if isinstance(dtype, torch.dtype):
-                title, has_heads = TITLES.get(name, name), TABLE[name].axes != ("Batch",)
+                title, has_heads = TITLES.get(name, name), TABLE[name].axes != ("Sequences",)
                 _check_numbers(title, tensor.dtype, dtype)
                 whole = "the dimensions up to the heads" if has_heads else "the dimensions before the heads"
+                if options.sequences is not None:
+                    whole = "the sequences and heads" if has_heads else "the sequences"
                 check_broadcasts(title, tensor.shape, whole, shape_of(name, sizes))
     return sizes
 

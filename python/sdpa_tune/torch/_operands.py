@@ -26,6 +26,8 @@ class Operand(NamedTuple):
     # What a forward call does with it: "Read", "Write" or "Unused".
     forward: str
     gradient_of: str | None
+    # Whether its first axis stands for the batch dimensions.
+    has_batch: bool
 
 
 _ELEMENTS: dict[str, torch.dtype | str] = {
@@ -40,7 +42,8 @@ _ELEMENTS: dict[str, torch.dtype | str] = {
 
 
 def _operand(element: str, axes: list[str], **same: Any) -> Operand:
-    return Operand(element=_ELEMENTS[element], axes=tuple(it for it in axes if it != "One"), **same)
+    long_axes = tuple(it for it in axes if it != "One")
+    return Operand(element=_ELEMENTS[element], axes=long_axes, has_batch=axes[0] != "One", **same)
 
 
 TABLE = {row["name"]: _operand(**row) for row in _native.operands()}

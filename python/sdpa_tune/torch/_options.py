@@ -32,6 +32,10 @@ class Options(NamedTuple):
     window: tuple[int, int] | None = None
     chunk: int | None = None
     softcap: float | None = None
+    # Of a packed batch. Its offsets have one more element than it has sequences.
+    sequences: int | None = None
+    max_len_q: int | None = None
+    max_len_k: int | None = None
     # Each asks for the result of its name. A call returns them in this order.
     lse: bool = False
     weights: str | None = None
@@ -48,7 +52,7 @@ _SCHEMA_TYPES = {
     spelled: name + mark
     for kind, name in [
         (bool, "bool"),
-        (int, "int"),
+        (int, "SymInt"),
         (float, "float"),
         (str, "str"),
         (tuple[int, int], "int[]"),

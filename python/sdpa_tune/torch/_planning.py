@@ -149,7 +149,7 @@ def _unbroadcast(name: str, tensor: Tensor, sizes: Sizes, apart: int = 0) -> tup
     full = shape_of(name, sizes)
     if name == "mask":
         own = len(full)
-    elif "Batch" in TABLE[name].axes:
+    elif TABLE[name].has_batch:
         return full
     else:
         own = len(sizes["Batch"])

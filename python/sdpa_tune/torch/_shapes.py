@@ -84,6 +84,8 @@ def axis_sizes(q: Sequence[int], k: Sequence[int], v: Sequence[int], options: Op
     out = output_shape(q, k, v, options.enable_gqa)
     return {
         "Batch": out[:-3],
+        "Sequences": out[:-3] if options.sequences is None else (*out[:-3], options.sequences),
+        "Offsets": (*out[:-3], (options.sequences or 0) + 1),
         "Heads": out[-3:-2],
         "KeyHeads": padded(k, len(out))[-3:-2],
         "ValueHeads": padded(v, len(out))[-3:-2],
@@ -98,9 +100,9 @@ def axis_sizes(q: Sequence[int], k: Sequence[int], v: Sequence[int], options: Op
 
 def shape_of(name: str, sizes: Sizes) -> tuple[int, ...]:
     """A tensor with no batch axis is one for all of the last batch dimension. `vmap` adds earlier ones."""
-    axes, batch = TABLE[name].axes, sizes["Batch"]
-    shape = () if "Batch" in axes or not batch else (*batch[:-1], 1)
-    for axis in axes:
+    batch = sizes["Batch"]
+    shape = () if TABLE[name].has_batch or not batch else (*batch[:-1], 1)
+    for axis in TABLE[name].axes:
         shape += sizes[axis]
     return shape
 

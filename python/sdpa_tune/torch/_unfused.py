@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sdpa_tune._errors import UnsupportedError
 from sdpa_tune.torch import _checks, _summary
 from sdpa_tune.torch._operands import BackwardInputs, Inputs
 from sdpa_tune.torch._options import Options
@@ -100,6 +101,10 @@ class _Attention:
     """The steps up to the weights, with a matrix for each of the output's."""
 
     def __init__(self, inputs: Inputs, options: Options) -> None:
+        if options.sequences is not None:
+            raise UnsupportedError(
+                "a packed batch has only first derivatives, in reverse mode; for others, pad it and give key_lengths"
+            )
         self._inputs, self._options = inputs, options
         query, key, mask, seed = inputs.q, inputs.k, inputs.mask, inputs.seed
         sizes = _checks.check_call(inputs, options)

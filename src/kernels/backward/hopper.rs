@@ -2,7 +2,8 @@
 
 use super::{
     pass::{Assembly, Deal, Pass},
-    prepared::GROUP_BYTES,
+    portable,
+    prepared::{GROUP_BYTES, Prepared, Sums},
 };
 use crate::{
     arch::{Arch, Target},
@@ -13,8 +14,9 @@ use crate::{
         config::{SWITCH, knobs},
         hopper::supports_operands,
         mask,
+        packed::{self, SHORT_LENS},
     },
-    plan::{Constant, Program, Step, TensorMap, Value},
+    plan::{Constant, Program, Step, Value},
     problem::{Operand, Problem},
 };
 
@@ -34,6 +36,8 @@ knobs! {
     late_dq: bool = SWITCH,
     /// In one pass, dQ is sent to be added once the next step has started.
     late_send: bool = SWITCH,
+    /// In one pass, the sums of dQ are cleared as they are first needed, and not all beforehand.
+    late_clear: bool = SWITCH,
     /// How many groups of 16 queries' statistics are read while the products still run.
     early_stats: u32 = &[0, 4],
     /// In separate passes, the wait for dP is kept after the exponentials.
@@ -42,6 +46,8 @@ knobs! {
     section_mib: u32 = &[8, 2, 16, 32],
     /// A mask tensor is scanned first, so that hidden blocks are skipped.
     scan: bool = SWITCH,
+    /// In a packed batch, sequences up to this long go to warp products.
+    short_len: u32 = SHORT_LENS,
 }
 
 /// The launch of one pass.
@@ -79,12 +85,15 @@ fn allows_one_pass(problem: &Problem) -> bool {
 
 /// Whether this family has the problem to itself, so that others need not be timed.
 pub(super) fn serves_large(problem: &Problem, target: &Target) -> bool {
-    HopperBackward.supports(problem, target).is_ok() && problem.len_q().min(problem.len_k()) > 256
+    let typical = problem.typical();
+    HopperBackward.supports(problem, target).is_ok() && typical.len_q().min(typical.len_k()) > 256
 }
 
 impl Knobs {
     fn kernels(&self, problem: &Problem) -> Vec<Kernel> {
-        if self.one_pass {
+        // The sums of dQ pad each sequence, which must not outweigh the tokens.
+        let pads_little = Prepared::groups(problem, 16) <= 3 * problem.len_q().div_ceil(16) + 256;
+        if self.one_pass && pads_little {
             return vec![Kernel {
                 pass: Pass::KeysAndValues,
                 adds_dq: true,
@@ -153,7 +162,7 @@ impl Kernel {
                     u32::from(self.pass != Pass::Queries) * qk_stages * self.columns / 16 * GROUP_BYTES,
                 ),
             ),
-            ("TASKS_AT", shared.take(2 * 32)),
+            ("TASKS_AT", shared.take(2 * if problem.is_packed() { 48 } else { 32 })),
             ("STEPS_AT", shared.take(32 * qk_stages)),
             ("ROW_QK_BARRIERS_AT", shared.take(16 * 2)),
             ("COLUMN_QK_BARRIERS_AT", shared.take(16 * qk_stages)),
@@ -165,12 +174,12 @@ impl Kernel {
     }
 
     fn maps(&self, problem: &Problem) -> [(&'static str, Value); 6] {
-        let map = |(operand, layout), box_rows| Value::Map(TensorMap { operand, layout, box_rows });
-        let queries = [(Operand::Q, problem.q), (Operand::OutGrad, problem.tensor(Operand::OutGrad))];
-        let keys = [(Operand::K, problem.k), (Operand::V, problem.v)];
+        let map = |operand, box_rows| Value::map(problem, operand, box_rows);
+        let (queries, keys) = ([Operand::Q, Operand::OutGrad], [Operand::K, Operand::V]);
         let ([row_qk, row_vdo], [column_qk, column_vdo]) =
             if self.pass == Pass::Queries { (queries, keys) } else { (keys, queries) };
-        let [qk_grad, v_grad] = self.pass.outputs(problem).map(|output| output.unwrap_or(row_qk));
+        let [qk_grad, v_grad] =
+            self.pass.outputs(problem).map(|output| output.map_or(row_qk, |(operand, _)| operand));
         [
             ("row_qk", map(row_qk, TILE_ROWS)),
             ("column_qk", map(column_qk, self.columns)),
@@ -182,21 +191,24 @@ impl Kernel {
     }
 }
 
-fn finish_queries(assembly: &Assembly<'_>, block_q: u32) -> Step {
+fn finish_queries(assembly: &Assembly<'_>, block_q: u32, sums: Sums) -> Step {
     let problem = assembly.problem;
-    let row_blocks = problem.len_q().div_ceil(block_q);
+    let row_blocks = assembly.prepared.groups / (block_q / 16);
     let mut arguments = Arguments::new();
+    arguments.sequences(problem);
     arguments.constants.extend([
         ("Element", problem.dtype().into()),
         ("HEAD_DIM", problem.head_dim().into()),
         ("BLOCK_Q", block_q.into()),
+        ("LATE_CLEAR", sums.are_cleared_late.into()),
         ("DQ_COLUMNS", dq_columns(problem).into()),
     ]);
     arguments.params.extend([
         ("q_grad", Value::tensor(Operand::QGrad, &problem.tensor(Operand::QGrad))),
         ("sums", Value::Pointer(assembly.prepared.sums)),
         ("scale", Value::Float(problem.scale)),
-        ("len_q", Value::count(problem.len_q())),
+        ("shortest", Value::count(sums.shortest)),
+        ("flags", Value::Pointer(assembly.prepared.flags)),
         ("row_blocks", Value::Divisor(row_blocks)),
         ("heads", Value::Divisor(problem.heads())),
     ]);
@@ -244,7 +256,7 @@ impl Family for HopperBackward {
     }
 
     fn suits(&self, problem: &Problem, _: &Target) -> bool {
-        problem.len_q().min(problem.len_k()) > 64
+        problem.max_lengths().iter().all(|&length| length > 64)
     }
 
     fn default_config(&self, problem: &Problem, _: &Target) -> Config {
@@ -255,17 +267,21 @@ impl Family for HopperBackward {
             block_columns: if plain || one_pass { 128 } else { 64 },
             late_dq: one_pass && narrow,
             late_send: one_pass && (narrow || problem.dropout() == 0.0),
+            // Fewer sums stay in L2 anyway.
+            late_clear: one_pass && problem.rows() * u64::from(problem.head_dim()) >= 1 << 22,
             early_stats: if plain && !narrow { 4 } else { 0 },
             hold: !one_pass,
             section_mib: 8,
             scan: mask::scan_pays(problem),
+            short_len: packed::usual_short_len(problem),
         };
         knobs.into_config(&Self)
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
         let usual = Knobs::of(&self.default_config(problem, target));
-        let mut space = vec![Knobs { one_pass: false, late_dq: false, late_send: false, ..usual }];
+        let mut space =
+            vec![Knobs { one_pass: false, late_dq: false, late_send: false, late_clear: false, ..usual }];
         if problem.head_dim().max(problem.head_dim_v()) <= 128 {
             vary(&mut space, &[128, 64], |knobs, value| knobs.block_columns = value);
         }
@@ -285,7 +301,10 @@ impl Family for HopperBackward {
             vary(&mut space, &[2, 8, 32], |knobs, value| knobs.section_mib = value);
         }
         vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
-        space.into_iter().map(|knobs| knobs.into_config(&Self)).collect()
+        let mut others = vec![usual];
+        vary(&mut others, packed::short_len_choices(problem), |knobs, value| knobs.short_len = value);
+        others.extend(usual.one_pass.then_some(Knobs { late_clear: !usual.late_clear, ..usual }));
+        space.into_iter().chain(others).map(|knobs| knobs.into_config(&Self)).collect()
     }
 
     fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
@@ -298,19 +317,28 @@ impl Family for HopperBackward {
         let kernels = knobs.kernels(problem);
         // All passes by keys have the same blocks, as the statistics are padded to those.
         let block_q = kernels[0].columns;
-        let sums_width = if knobs.one_pass { dq_columns(problem) * TILE_ROWS / block_q } else { 0 };
-        let mut assembly = Assembly::new(problem, target, knobs.scan, block_q, sums_width)?;
+        let (adds_dq, (lengths, short)) = (kernels[0].adds_dq, packed::divided(problem, knobs.short_len));
+        let width = if adds_dq { dq_columns(problem) * TILE_ROWS / block_q } else { 0 };
+        let sums = Sums { width, shortest: *lengths.start(), are_cleared_late: adds_dq && knobs.late_clear };
+        let mut assembly = Assembly::new(problem, target, knobs.scan, block_q, sums)?;
         for (index, kernel) in kernels.iter().enumerate() {
             let (by_keys, prepared) = (kernel.pass != Pass::Queries, assembly.prepared);
             let tiling = kernel.pass.tiling(problem, TILE_ROWS, kernel.columns);
-            let deal =
-                Deal { tiling, slots: target.sm_count, section_bytes: u64::from(knobs.section_mib) << 20 };
+            let deal = Deal {
+                tiling,
+                slots: target.sm_count,
+                section_bytes: u64::from(knobs.section_mib) << 20,
+                lengths: lengths.clone(),
+            };
+            // Of a head, as `Sequence::first_block` counts them.
+            let query_blocks = prepared.groups / if problem.is_packed() { 1 } else { block_q / 16 };
             assembly.add_pass(kernel.pass, deal, |mut arguments, jobs| {
                 arguments.constants.extend([
                     ("ADDS_DQ", kernel.adds_dq.into()),
                     ("DQ_COLUMNS", dq_columns(problem).into()),
                     ("LATE_DQ", (kernel.adds_dq && knobs.late_dq).into()),
                     ("LATE_SEND", (kernel.adds_dq && knobs.late_send).into()),
+                    ("LATE_CLEAR", sums.are_cleared_late.into()),
                     ("EARLY_STATS", if by_keys { knobs.early_stats } else { 0 }.into()),
                     ("HOLD", (!kernel.adds_dq && kernel.pass.makes_dqk() && knobs.hold).into()),
                     ("CONSUMER_REGISTERS", 240.into()),
@@ -318,10 +346,10 @@ impl Family for HopperBackward {
                 ]);
                 let shared_bytes = kernel.lay_out(problem, &mut arguments.constants);
                 arguments.params.extend([
-                    ("jobs", Value::count(jobs)),
-                    ("query_blocks", Value::count(problem.len_q().div_ceil(block_q))),
+                    ("query_blocks", Value::count(query_blocks)),
                     ("counter", Value::Pointer(prepared.counter(index))),
                     ("sums", Value::Pointer(prepared.sums)),
+                    ("flags", Value::Pointer(prepared.flags)),
                 ]);
                 arguments.params.extend(kernel.maps(problem));
                 let geometry = Geometry {
@@ -333,8 +361,11 @@ impl Family for HopperBackward {
                 arguments.launch("hopper_backward", target, geometry)
             })?;
         }
-        if knobs.one_pass {
-            assembly.program.steps.push(finish_queries(&assembly, block_q));
+        if adds_dq {
+            assembly.program.steps.push(finish_queries(&assembly, block_q, sums));
+        }
+        if let Some(short) = short {
+            portable::add_short_passes(&mut assembly, &short)?;
         }
         assembly.finish()
     }

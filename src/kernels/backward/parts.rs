@@ -1,11 +1,14 @@
-//! A result that a kernel writes whole, or in parts for `sum_parts` to add up.
+//! A result that a kernel writes whole, or in parts for another to add up.
 
 use crate::{
     arch::Target,
     error::{Result, ensure},
-    kernels::arguments::{Arguments, Geometry},
+    kernels::{
+        arguments::{Arguments, Geometry, Tiling},
+        packed::{self, Listed, Splitting},
+    },
     plan::{Address, Program, Value},
-    problem::{DType, Layout, Operand},
+    problem::{DType, Layout, Operand, Problem},
 };
 
 pub struct Destination {
@@ -38,7 +41,7 @@ impl Destination {
 
     /// Whether the kernel may store four elements at a time.
     pub fn is_aligned(&self) -> bool {
-        self.parts.is_some() || has_aligned_fours(&self.layout)
+        self.parts.is_some() || self.layout.has_aligned_fours()
     }
 
     pub fn tensor(&self) -> Value {
@@ -58,7 +61,7 @@ impl Destination {
         let mut arguments = Arguments::new();
         arguments.constants.extend([
             ("Element", self.layout.dtype.into()),
-            ("ALIGNED", has_aligned_fours(&self.layout).into()),
+            ("ALIGNED", self.layout.has_aligned_fours().into()),
         ]);
         arguments.params.extend([
             ("result", Value::tensor(self.operand, &self.layout)),
@@ -85,6 +88,65 @@ impl Destination {
     }
 }
 
-fn has_aligned_fours(layout: &Layout) -> bool {
-    layout.vector_bytes() >= 4 * layout.dtype.bytes()
+/// The sums that the split tiles of a packed batch leave for `sum_splits`: a tile in fp32 for each of their jobs.
+pub struct TileParts {
+    /// dQ or dK, and dV.
+    outputs: [Option<(Operand, Layout)>; 2],
+    parts: [Value; 2],
+    tiling: Tiling,
+    count: u32,
+}
+
+impl TileParts {
+    pub fn new(
+        outputs: [Option<(Operand, Layout)>; 2],
+        tiling: Tiling,
+        splitting: Option<Splitting>,
+        program: &mut Program,
+    ) -> Self {
+        let count = splitting.map_or(0, Splitting::most_parts);
+        let parts = outputs.map(|output| {
+            let width = output.map_or(0, |(_, layout)| layout.sizes[3].next_multiple_of(4));
+            let strides = Layout::contiguous_strides([1, count, tiling.tile_rows(), width]).map(|it| 4 * it);
+            Value::Tensor(program.reserve(strides[0]), strides)
+        });
+        Self { outputs, parts, tiling, count }
+    }
+
+    /// Of the gradients themselves.
+    pub fn is_aligned(&self) -> bool {
+        self.outputs.iter().flatten().all(|(_, layout)| layout.has_aligned_fours())
+    }
+
+    pub fn params(&self) -> [(&'static str, Value); 2] {
+        [("qk_parts", self.parts[0]), ("v_parts", self.parts[1])]
+    }
+
+    /// Adds the step that sums them, if there can be any.
+    pub fn finish(&self, problem: &Problem, listed: &Listed, target: &Target, program: &mut Program) {
+        if self.count == 0 {
+            return;
+        }
+        let mut arguments = packed::of_batch(problem, listed.census);
+        arguments
+            .constants
+            .extend([("Element", problem.dtype().into()), ("ALIGNED", self.is_aligned().into())]);
+        arguments.params.extend(self.params());
+        for (output, [gradient, width]) in
+            self.outputs.into_iter().zip([["qk_grad", "qk_width"], ["v_grad", "v_width"]])
+        {
+            let (operand, layout) = output.unwrap_or((Operand::Q, Layout { sizes: [0; 4], ..problem.q }));
+            arguments.params.extend([
+                (gradient, Value::tensor(operand, &layout)),
+                (width, Value::count(layout.sizes[3])),
+            ]);
+        }
+        arguments.params.extend([
+            ("split_jobs", Value::Pointer(listed.split_jobs)),
+            ("by_keys", Value::Int(self.tiling.is_by_keys().into())),
+            ("tile_rows", Value::count(self.tiling.tile_rows())),
+        ]);
+        let geometry = Geometry { blocks: self.count, threads: 512, shared_bytes: 0, wants_l1: true };
+        program.steps.push(arguments.launch("sum_splits", target, geometry));
+    }
 }

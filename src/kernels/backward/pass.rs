@@ -1,15 +1,19 @@
 //! One pass over the scores, as far as the families agree on it.
 
-use super::{parts::Destination, prepared::Prepared};
+use super::{
+    parts::{Destination, TileParts},
+    prepared::{Prepared, Sums},
+};
 use crate::{
     arch::Target,
     error::{Result, ensure},
     kernels::{
         arguments::{Arguments, Sections, Tiling, group},
         mask::MaskSource,
+        packed::{Lengths, Listed, Request, Splitting},
     },
     plan::{Program, Step, Value},
-    problem::{DType, Layout, Operand, Problem},
+    problem::{Layout, Operand, Problem},
 };
 
 /// Which gradients a pass makes.
@@ -63,21 +67,46 @@ impl Pass {
 }
 
 /// How a family wants a pass dealt out.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Deal {
     pub tiling: Tiling,
     /// How many tiles keep the GPU busy. With fewer, their steps are split.
     pub slots: u32,
     pub section_bytes: u64,
+    /// Of a packed batch.
+    pub lengths: Lengths,
 }
 
+/// A split must pay for its fp32 sums.
+const FEWEST_STEPS: u32 = 8;
+
 impl Deal {
+    /// Of each tile of a rectangular batch: so many that no job takes longer than an even share of all.
     fn splits(&self, problem: &Problem) -> u32 {
-        /// A split must pay for its fp32 sums.
-        const FEWEST_STEPS: u64 = 8;
-        let wanted = self.slots * (1 + u32::from(problem.is_uneven())) / self.tiling.tiles(problem);
+        let tiles = self.tiling.tiles(problem);
+        let is_triangle = problem.rules.keys_before().is_none() && problem.rules.keys_after().is_some();
+        let wanted = match is_triangle && problem.len_q() == problem.len_k() {
+            // The longest tile is twice the mean. A little more than its share costs less than splitting does.
+            true => (2.0 * self.slots as f32 / tiles as f32 - 0.2).ceil() as u32,
+            false => self.slots * (1 + u32::from(problem.is_uneven())) / tiles,
+        };
         let steps = u64::from(self.group(problem)) * u64::from(self.tiling.column_blocks(problem));
-        (steps / FEWEST_STEPS).min(wanted.into()).max(1) as u32
+        (steps / u64::from(FEWEST_STEPS)).min(wanted.into()).max(1) as u32
+    }
+
+    /// Whether some offsets give a packed batch a tile that is worth splitting. Equal lengths have the least work.
+    fn may_split(&self, problem: &Problem) -> bool {
+        let (rules, columns_axis) = (problem.rules, usize::from(!self.tiling.is_by_keys()));
+        let reach = rules
+            .keys_before()
+            .zip(rules.keys_after())
+            .map_or(u32::MAX, |(a, b)| a + b + self.tiling.tile_rows());
+        let steps = |lengths: [u32; 2]| {
+            let columns = lengths[columns_axis].min(reach).min(*self.lengths.end());
+            u64::from(self.group(problem)) * u64::from(columns.div_ceil(self.tiling.block_columns()))
+        };
+        let all_steps = u64::from(self.tiling.tiles(problem)) * steps(problem.mean_lengths()) / 2;
+        steps(problem.max_lengths()) > (all_steps / u64::from(self.slots)).max((2 * FEWEST_STEPS).into())
     }
 
     fn group(&self, problem: &Problem) -> u32 {
@@ -91,6 +120,8 @@ pub struct Assembly<'a> {
     pub target: &'a Target,
     pub program: Program,
     pub prepared: Prepared,
+    /// The jobs of the latest pass over a packed batch.
+    pub listed: Option<Listed>,
     mask: MaskSource<'a>,
 }
 
@@ -101,61 +132,103 @@ impl<'a> Assembly<'a> {
         target: &'a Target,
         scan: bool,
         block_q: u32,
-        sums_width: u32,
+        sums: Sums,
     ) -> Result<Self> {
         let mut program = Program::default();
         let mask = MaskSource::new(problem, scan, target, &mut program)?;
-        let prepared = Prepared::new(problem, block_q, sums_width, target, &mut program)?;
-        Ok(Self { problem, target, program, prepared, mask })
+        let prepared = Prepared::new(problem, block_q, sums, target, &mut program)?;
+        Ok(Self { problem, target, program, prepared, listed: None, mask })
     }
 
-    /// `launch` gets the arguments of `gradients.cuh` and `schedule.cuh`, and the number of jobs.
+    /// `launch` gets the arguments of `gradients.cuh` and `schedule.cuh`, and the most jobs that there can be.
     pub fn add_pass(
         &mut self,
         pass: Pass,
         deal: Deal,
         launch: impl FnOnce(Arguments, u32) -> Step,
     ) -> Result<()> {
-        let (problem, tiling) = (self.problem, deal.tiling);
-        let tiles = tiling.tiles(problem);
+        let problem = self.problem;
+        let mut arguments = Arguments::for_recomputing(problem, deal.tiling);
+        self.mask.attach(deal.tiling, &mut self.program, &mut arguments)?;
+        arguments.constants.extend([
+            ("Element", problem.dtype().into()),
+            ("HEAD_DIM_V", problem.head_dim_v().into()),
+            ("MAKES_DQK", pass.makes_dqk().into()),
+            ("MAKES_DV", pass.makes_dv().into()),
+        ]);
+        arguments.params.extend(self.prepared.params());
+        arguments
+            .params
+            .extend([("scale", Value::Float(problem.scale)), ("group", Value::count(deal.group(problem)))]);
+        let outputs: Vec<_> = pass.outputs(problem).into_iter().flatten().collect();
+        let whole = |(operand, layout): (Operand, Layout)| Value::tensor(operand, &layout);
+        arguments
+            .params
+            .extend([("qk_grad", whole(outputs[0])), ("v_grad", whole(outputs[outputs.len() - 1]))]);
+        match problem.is_packed() {
+            true => self.add_listed(pass, &deal, arguments, launch),
+            false => self.add_rectangular(&outputs, &deal, arguments, launch),
+        }
+    }
+
+    fn add_rectangular(
+        &mut self,
+        outputs: &[(Operand, Layout)],
+        deal: &Deal,
+        mut arguments: Arguments,
+        launch: impl FnOnce(Arguments, u32) -> Step,
+    ) -> Result<()> {
+        let (problem, tiles) = (self.problem, deal.tiling.tiles(self.problem));
         ensure!(
             tiles < 1 << 27,
             Unsupported,
             "it has {tiles} tiles or more, and backward takes under 2^27; split the batch"
         );
         let splits = deal.splits(problem);
-        let mut arguments = Arguments::for_recomputing(problem, tiling);
-        arguments.schedule(
-            problem,
-            tiling,
-            Sections::new(deal.section_bytes, self.target).with_tail(2 * deal.slots),
-        );
-        self.mask.attach(tiling, &mut self.program, &mut arguments)?;
-
-        let outputs = pass.outputs(problem).into_iter().flatten();
-        let destinations =
-            outputs.map(|(operand, layout)| Destination::new(operand, layout, splits, &mut self.program));
+        let sections = Sections::new(deal.section_bytes, self.target).with_tail(2 * deal.slots);
+        arguments.schedule(problem, deal.tiling, sections);
+        let destinations = outputs
+            .iter()
+            .map(|&(operand, layout)| Destination::new(operand, layout, splits, &mut self.program));
         let destinations = destinations.collect::<Result<Vec<_>>>()?;
         arguments.constants.extend([
-            ("Element", problem.dtype().into()),
-            ("Gradient", if splits > 1 { DType::F32 } else { problem.dtype() }.into()),
-            ("HEAD_DIM_V", problem.head_dim_v().into()),
-            ("MAKES_DQK", pass.makes_dqk().into()),
-            ("MAKES_DV", pass.makes_dv().into()),
             ("SPLIT", (splits > 1).into()),
             ("ALIGNED", destinations.iter().all(Destination::is_aligned).into()),
         ]);
-        arguments.params.extend(self.prepared.params());
         arguments.params.extend([
-            ("qk_grad", destinations[0].tensor()),
-            ("v_grad", destinations[destinations.len() - 1].tensor()),
-            ("scale", Value::Float(problem.scale)),
+            ("qk_parts", destinations[0].tensor()),
+            ("v_parts", destinations[destinations.len() - 1].tensor()),
             ("batches", Value::count(problem.batch())),
-            ("group", Value::count(deal.group(problem))),
             ("splits", Value::Divisor(splits)),
+            ("jobs", Value::count(tiles * splits)),
         ]);
         self.program.steps.push(launch(arguments, tiles * splits));
         destinations.iter().for_each(|destination| destination.finish(self.target, &mut self.program));
+        Ok(())
+    }
+
+    fn add_listed(
+        &mut self,
+        pass: Pass,
+        deal: &Deal,
+        mut arguments: Arguments,
+        launch: impl FnOnce(Arguments, u32) -> Step,
+    ) -> Result<()> {
+        let (problem, target, tiling) = (self.problem, self.target, deal.tiling);
+        let splitting =
+            deal.may_split(problem).then_some(Splitting { slots: deal.slots, fewest_steps: FEWEST_STEPS });
+        let section_bytes = Sections::new(deal.section_bytes, target).bytes;
+        let request = Request { tiling, lengths: deal.lengths.clone(), section_bytes, splitting };
+        let listed = *self.listed.insert(request.list(problem, target, &mut self.program)?);
+        listed.attach(&mut arguments);
+        let parts = TileParts::new(pass.outputs(problem), tiling, splitting, &mut self.program);
+        arguments
+            .constants
+            .extend([("SPLIT", splitting.is_some().into()), ("ALIGNED", parts.is_aligned().into())]);
+        arguments.params.extend(parts.params());
+        arguments.params.push(("splits", Value::Divisor(1)));
+        self.program.steps.push(launch(arguments, listed.most_jobs));
+        parts.finish(problem, &listed, target, &mut self.program);
         Ok(())
     }
 }

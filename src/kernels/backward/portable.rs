@@ -4,6 +4,7 @@ use super::{
     hopper,
     pass::{Assembly, Deal, Pass},
     pieces::{Pieces, Work},
+    prepared::Sums,
 };
 use crate::{
     arch::Target,
@@ -13,6 +14,7 @@ use crate::{
         arguments::{Geometry, vary},
         config::{SWITCH, knobs},
         mask,
+        packed::{ANY_LENGTH, Lengths},
         portable::covering,
         warp_kernel::SECTION_BYTES,
     },
@@ -42,7 +44,7 @@ impl Knobs {
         let both_fit = problem.head_dim().next_multiple_of(16) + problem.head_dim_v() <= most_columns;
         let shaped = |pass: Pass| {
             let by_keys = pass != Pass::Queries;
-            let (len_q, len_k) = (problem.len_q(), problem.len_k());
+            let [len_q, len_k] = problem.max_lengths();
             let (rows, columns) = if by_keys { (len_k, len_q) } else { (len_q, len_k) };
             let (makes_dqk, makes_dv) = (pass.makes_dqk(), pass.makes_dv());
             // Where their counts differ, a head of K meets several of V, or the other way round.
@@ -59,6 +61,28 @@ impl Knobs {
         };
         Pass::all(problem, both_fit).map(shaped).collect()
     }
+}
+
+fn add_passes(assembly: &mut Assembly<'_>, passes: Vec<(Pass, Pieces)>, lengths: &Lengths) -> Result<()> {
+    let (problem, target) = (assembly.problem, assembly.target);
+    passes.into_iter().try_for_each(|(pass, pieces)| {
+        let (tiling, slices) = (pass.tiling(problem, pieces.rows, pieces.columns), pieces.slices(problem));
+        let slots = (target.sm_count * 256 / pieces.threads()).div_ceil(slices);
+        let deal = Deal { tiling, slots, section_bytes: SECTION_BYTES, lengths: lengths.clone() };
+        assembly.add_pass(pass, deal, |mut arguments, jobs| {
+            arguments.constants.push(("SLICES", slices.into()));
+            let geometry = pieces.attach(problem, jobs * slices, &mut arguments);
+            arguments.launch("warp_backward", target, Geometry { wants_l1: true, ..geometry })
+        })
+    })
+}
+
+/// For the short sequences of a packed batch, which `hopper-backward` leaves.
+pub(super) fn add_short_passes(assembly: &mut Assembly<'_>, lengths: &Lengths) -> Result<()> {
+    let tile_rows = if *lengths.end() <= 64 { 32 } else { 64 };
+    let knobs = Knobs { tile_rows, block_columns: 32, warp_rows: 16, stages: 2, scan: false };
+    let passes = knobs.passes(assembly.problem, assembly.target);
+    add_passes(assembly, passes, lengths)
 }
 
 impl Family for PortableBackward {
@@ -94,8 +118,11 @@ impl Family for PortableBackward {
             return Vec::new();
         }
         let mut space = vec![Knobs::of(&self.default_config(problem, target))];
-        let tiles = [(64, 16), (128, 16), (64, 32), (128, 32)];
-        vary(&mut space, &tiles, |knobs, tile| (knobs.tile_rows, knobs.warp_rows) = tile);
+        let tiles = [(64, 16), (128, 16), (64, 32), (128, 32), (32, 16), (32, 32), (16, 16)];
+        // Some sequences of a packed batch are far shorter than the longest.
+        vary(&mut space, &tiles[..if problem.is_packed() { 7 } else { 4 }], |knobs, tile| {
+            (knobs.tile_rows, knobs.warp_rows) = tile
+        });
         vary(&mut space, &[16, 32, 64], |knobs, value| knobs.block_columns = value);
         vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
         let mut seen = Vec::new();
@@ -114,22 +141,9 @@ impl Family for PortableBackward {
         let passes = knobs.passes(problem, target);
         let by_keys = passes.iter().filter(|(_, pieces)| pieces.work.by_keys);
         let block_q = by_keys.map(|(_, pieces)| pieces.columns).fold(16, u32::max);
-        let mut assembly = Assembly::new(problem, target, knobs.scan, block_q, 0)?;
+        let mut assembly = Assembly::new(problem, target, knobs.scan, block_q, Sums::default())?;
         assembly.add_delta_terms()?;
-        for (pass, pieces) in passes {
-            let (tiling, slices) =
-                (pass.tiling(problem, pieces.rows, pieces.columns), pieces.slices(problem));
-            let slots = (target.sm_count * 256 / pieces.threads()).div_ceil(slices);
-            assembly.add_pass(
-                pass,
-                Deal { tiling, slots, section_bytes: SECTION_BYTES },
-                |mut arguments, jobs| {
-                    arguments.constants.push(("SLICES", slices.into()));
-                    let geometry = pieces.attach(problem, jobs * slices, &mut arguments);
-                    arguments.launch("warp_backward", target, Geometry { wants_l1: true, ..geometry })
-                },
-            )?;
-        }
+        add_passes(&mut assembly, passes, &ANY_LENGTH)?;
         assembly.finish()
     }
 }

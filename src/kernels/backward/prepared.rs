@@ -13,40 +13,65 @@ pub const GROUP_BYTES: u32 = 192;
 /// One for each pass.
 const COUNTERS: u32 = 3;
 
+/// The fp32 sums of dQ, if a pass adds to any.
+#[derive(Clone, Copy, Default)]
+pub struct Sums {
+    /// Of each query.
+    pub width: u32,
+    /// In a packed batch, shorter sequences have none.
+    pub shortest: u32,
+    /// The pass clears them itself.
+    pub are_cleared_late: bool,
+}
+
 #[derive(Clone, Copy)]
 pub struct Prepared {
     statistics: Address,
     /// Of one head.
-    groups: u32,
+    pub groups: u32,
     counters: Address,
-    /// Zeros for dQ to be added to.
+    /// For dQ to be added to.
     pub sums: Address,
+    /// Zeros for a pass that clears the sums itself, one for each group.
+    pub flags: Address,
 }
 
 impl Prepared {
     /// For a kernel that reads forward's own statistics.
     pub fn none() -> Self {
         let nowhere = Operand::Workspace.into();
-        Self { statistics: nowhere, groups: 0, counters: nowhere, sums: nowhere }
+        Self { statistics: nowhere, groups: 0, counters: nowhere, sums: nowhere, flags: nowhere }
     }
 
-    /// Adds the step. Each head's rows are padded to whole blocks, and each has `sums_width` sums.
+    /// The groups of 16 rows that a head has in the workspace, which are whole blocks. Each sequence of a packed
+    /// batch starts a group, and eight more stay empty.
+    pub fn groups(problem: &Problem, block_q: u32) -> u32 {
+        let spare = if problem.is_packed() { problem.sequences() + 8 } else { 0 };
+        (problem.len_q().div_ceil(16) + spare).next_multiple_of(block_q / 16)
+    }
+
+    /// Adds the step.
     pub fn new(
         problem: &Problem,
         block_q: u32,
-        sums_width: u32,
+        sums: Sums,
         target: &Target,
         program: &mut Program,
     ) -> Result<Self> {
         const THREADS: u32 = 256;
-        let groups = problem.len_q().next_multiple_of(block_q) / 16;
+        let groups = Self::groups(problem, block_q);
         let all = u64::from(problem.batch() * problem.heads()) * u64::from(groups);
-        ensure!(all < 1 << 30, Unsupported, "it has {all} tiles of 16 rows, more than a launch can number");
+        ensure!(
+            all < 1 << 30 && groups < 1 << 27,
+            Unsupported,
+            "it has {all} tiles of 16 rows, more than a launch can number"
+        );
         let prepared = Self {
             statistics: program.reserve(all * u64::from(GROUP_BYTES)),
             groups,
             counters: program.reserve(4 * u64::from(COUNTERS)),
-            sums: program.reserve(all * 64 * u64::from(sums_width)),
+            sums: program.reserve(all * 64 * u64::from(sums.width)),
+            flags: program.reserve(all * 4 * u64::from(sums.are_cleared_late)),
         };
         if all == 0 {
             return Ok(prepared);
@@ -61,6 +86,7 @@ impl Prepared {
             ("VECTOR", if aligned { 16 } else { dtype.bytes() }.into()),
             ("LANES", lanes.into()),
         ]);
+        arguments.sequences(problem);
         arguments.params.extend(prepared.params());
         arguments.params.extend([
             ("out", Value::tensor(Operand::Out, &problem.out)),
@@ -69,11 +95,13 @@ impl Prepared {
             ("counters", Value::Pointer(prepared.counters)),
             ("counter_count", Value::count(COUNTERS)),
             ("sums", Value::Pointer(prepared.sums)),
-            ("sums_width", Value::count(sums_width)),
+            ("sums_width", Value::count(if sums.are_cleared_late { 0 } else { sums.width })),
+            ("flags", Value::Pointer(prepared.flags)),
+            ("has_flags", Value::Int(sums.are_cleared_late.into())),
             ("groups", Value::count(all as u32)),
             ("heads", Value::count(problem.heads())),
             ("heads_divisor", Value::Divisor(problem.heads())),
-            ("len_q", Value::count(problem.len_q())),
+            ("shortest", Value::count(sums.shortest)),
             ("head_dim_v", Value::count(problem.head_dim_v())),
         ]);
         let blocks = (all as u32).div_ceil(THREADS / lanes / 16);

@@ -70,14 +70,16 @@ impl Assembly<'_> {
         if !problem.options.sinks || problem.heads() == 0 {
             return;
         }
-        let (mut arguments, groups_a_head) = (Arguments::new(), problem.len_q().div_ceil(16));
+        let groups_a_head =
+            if problem.is_packed() { self.prepared.groups } else { problem.len_q().div_ceil(16) };
+        let mut arguments = Arguments::new();
+        arguments.sequences(problem);
         arguments.constants.push(("Element", problem.dtype().into()));
         arguments.params.extend(self.prepared.params());
         arguments.params.extend([
             ("sinks", Value::tensor(Operand::Sinks, &problem.tensor(Operand::Sinks))),
             ("sinks_grad", Value::tensor(Operand::SinksGrad, &problem.tensor(Operand::SinksGrad))),
             ("heads", Value::count(problem.heads())),
-            ("len_q", Value::count(problem.len_q())),
             ("groups", Value::count(problem.batch() * groups_a_head)),
             ("groups_a_head", Value::Divisor(groups_a_head.max(1))),
         ]);
@@ -99,6 +101,9 @@ impl Assembly<'_> {
                 prepared,
             };
             sums.add(self.problem, self.target, &mut self.program)?;
+        }
+        if let Some(listed) = self.listed {
+            listed.fill_gaps(self.problem, self.target, &mut self.program);
         }
         Ok(self.program)
     }

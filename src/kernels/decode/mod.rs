@@ -4,7 +4,7 @@ mod estimate;
 
 use super::{
     Config, Family, Knob,
-    arguments::vary,
+    arguments::{sharing_heads, vary},
     config::{SWITCH, knobs},
     mask,
     warp_kernel::{Packing, WarpKernel, can_prefetch},
@@ -39,16 +39,6 @@ knobs! {
     scan: bool = SWITCH,
 }
 
-/// How many consecutive query heads share both their K and their V.
-fn sharing_heads(problem: &Problem) -> u32 {
-    let (mut a, mut b) = (problem.heads() / problem.k.sizes[1], problem.heads() / problem.v.sizes[1]);
-    while b != 0 {
-        (a, b) = (b, a % b);
-    }
-    // Packed rows are numbered in 32 bits, and dropout draws for rows of one head.
-    if problem.dropout() == 0.0 && u64::from(a) * u64::from(problem.len_q()) <= 1 << 29 { a } else { 1 }
-}
-
 fn packed_rows(problem: &Problem) -> u32 {
     sharing_heads(problem) * problem.len_q()
 }
@@ -62,6 +52,7 @@ impl Knobs {
     /// A team is as tall as the packed rows, so that K and V are read once, as far as that fits.
     fn kernel(&self, problem: &Problem, target: &Target) -> WarpKernel {
         let packing = Packing { heads: sharing_heads(problem), splits: 1, prefetch_keys: self.prefetch_keys };
+        let problem = &problem.typical();
         let mut kernel = WarpKernel {
             warps: packed_rows(problem).div_ceil(16).next_power_of_two().min(8),
             dim_splits: 1,
@@ -107,13 +98,14 @@ impl Family for Decode {
     }
 
     fn supports(&self, problem: &Problem, _: &Target) -> Result<()> {
-        let len_q = problem.len_q();
+        let [len_q, _] = problem.max_lengths();
         let short = len_q <= 128 || problem.k.dtype.is_fp8();
         ensure!(short, Unsupported, "decode takes up to 128 queries unless K and V are fp8, not {len_q}");
         Ok(())
     }
 
     fn suits(&self, problem: &Problem, target: &Target) -> bool {
+        let problem = &problem.typical();
         let few_tiles = 2 * problem.batch() * problem.heads() <= target.sm_count;
         let long = problem.len_k() >= 512 && problem.len_k() / 8 >= problem.len_q();
         problem.k.dtype.is_fp8() || problem.len_q() <= 4 || long && (problem.len_q() <= 32 || few_tiles)
@@ -135,17 +127,18 @@ impl Family for Decode {
         vary(&mut choices, TEAMS, |knobs, value| knobs.teams = value);
         choices.retain(|knobs| knobs.teams == 1 || fits(&knobs.kernel(problem, target)));
         vary(&mut choices, USUAL_TILES_PER_SM, |knobs, value| knobs.tiles_per_sm = value);
-        let time = |knobs: &Knobs| estimate::microseconds(&knobs.kernel(problem, target), problem, target);
+        let typical = problem.typical();
+        let time = |knobs: &Knobs| estimate::microseconds(&knobs.kernel(problem, target), &typical, target);
         choices.into_iter().min_by_key(|knobs| time(knobs).to_bits()).unwrap_or(usual).into_config(&Self)
     }
 
     fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
-        Some(estimate::microseconds(&Knobs::of(config).kernel(problem, target), problem, target))
+        Some(estimate::microseconds(&Knobs::of(config).kernel(problem, target), &problem.typical(), target))
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
         let mut space = vec![Knobs::of(&self.default_config(problem, target))];
-        if !self.suits(problem, target) && problem.len_k() <= 128 {
+        if !self.suits(problem, target) && problem.max_lengths()[1] <= 128 {
             return Vec::new();
         }
         let pipelines = [(16, 4), USUAL_PIPELINE, (32, 4), (64, 3)];

@@ -42,8 +42,11 @@ pub fn microseconds(knobs: &Knobs, problem: &Problem, target: &Target) -> f32 {
     let key_us = knobs.groups() as f32 * (COLUMN_US * columns + SOFTMAX_US);
     let tile_us = |blocks: f32| key_us * (tile_keys + pace * blocks * (knobs.block_k as f32 + BLOCK_KEYS));
 
-    let (heads, last) =
-        (problem.batch() * problem.heads(), problem.len_q().saturating_sub(1) / knobs.block_q);
+    let pack = knobs.packed_heads(problem);
+    let (heads, last) = (
+        problem.batch() * problem.heads() / pack,
+        problem.len_q().saturating_sub(1) / (knobs.block_q / pack),
+    );
     let (samples, last_blocks) = (last.min(SAMPLES), blocks(knobs, problem, last));
     let middle_of = |sample: u32| ((2 * sample + 1) * last) / (2 * samples);
     let sampled: f32 = (0..samples).map(|sample| blocks(knobs, problem, middle_of(sample))).sum();
@@ -63,13 +66,15 @@ pub fn microseconds(knobs: &Knobs, problem: &Problem, target: &Target) -> f32 {
 
 /// The blocks of a head's tile, less what its consumers save by sitting some out.
 fn blocks(knobs: &Knobs, problem: &Problem, tile: u32) -> f32 {
-    let (len_q, len_k, first_row) = (problem.len_q(), problem.len_k(), tile * knobs.block_q);
-    let start = problem.rules.visible(first_row, len_q, len_k).start / knobs.block_k;
+    let pack = knobs.packed_heads(problem);
+    let (len_q, len_k, first_row) = (problem.len_q(), problem.len_k(), tile * knobs.block_q / pack);
+    let first_key = problem.rules.visible(first_row, len_q, len_k).start;
+    let start = first_key - first_key % if pack > 1 { 16 } else { knobs.block_k };
     let up_to = |end_row: u32| {
         let end = problem.rules.visible(end_row.min(len_q).saturating_sub(1), len_q, len_k).end;
-        end.div_ceil(knobs.block_k).saturating_sub(start).max(1) as f32
+        end.saturating_sub(start).div_ceil(knobs.block_k).max(1) as f32
     };
-    let all = up_to(first_row + knobs.block_q);
+    let all = up_to(first_row + knobs.block_q / pack);
     if is_padded(problem) {
         return PADDED_SHARE * (all - 1.0) + 0.5 * (1.0 + PADDED_SHARE);
     }
@@ -81,7 +86,7 @@ fn blocks(knobs: &Knobs, problem: &Problem, tile: u32) -> f32 {
     if knobs.groups() <= 2 && problem.rules.keys_after().is_none() {
         return all;
     }
-    let own = |row: u32| if row < len_q { up_to(row + 64) } else { 1.0 };
-    let idle: f32 = (0..knobs.groups()).map(|group| all - own(first_row + 64 * group)).sum();
+    let own = |row: u32| if row < len_q { up_to(row + 64 / pack) } else { 1.0 };
+    let idle: f32 = (0..knobs.groups()).map(|group| all - own(first_row + 64 / pack * group)).sum();
     all - IDLE_SAVING * idle / knobs.groups() as f32
 }

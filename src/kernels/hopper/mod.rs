@@ -5,9 +5,11 @@ mod search;
 
 use super::{
     Config, Family, Knob,
-    arguments::{Arguments, Geometry, Sections, SharedMemory, Tiling},
+    arguments::{Arguments, Geometry, Sections, SharedMemory, Tiling, sharing_heads},
     config::{SWITCH, knobs},
     mask::MaskSource,
+    packed::{self, JOB_BYTES, Request, SHORT_LENS},
+    portable,
 };
 use crate::{
     arch::{Arch, Target},
@@ -48,11 +50,20 @@ knobs! {
     scan: bool = SWITCH,
     /// A mask's values come through the copy engine and shared memory.
     bias_shared: bool = SWITCH,
+    /// The most heads that alternate in a tile's rows, of those that share K and V.
+    pack: u32 = &[1, 2, 4, 8, 16],
+    /// In a packed batch, sequences up to this long go to warp products.
+    short_len: u32 = SHORT_LENS,
 }
 
 impl Knobs {
     fn groups(&self) -> u32 {
         self.block_q / 64
+    }
+
+    /// A mask tensor is read and scanned for the rows of one head.
+    fn packed_heads(&self, problem: &Problem) -> u32 {
+        if problem.mask.is_some() { 1 } else { 1 << (self.pack | sharing_heads(problem)).trailing_zeros() }
     }
 
     /// Registers of a (consumer, producer) thread. Together they fill the register file.
@@ -85,7 +96,7 @@ impl Knobs {
             ("V_AT", shared.take(self.stages * v_bytes)),
             ("O_AT", shared.take(o_bytes)),
             ("BIAS_AT", shared.take(BIAS_STAGES * bias_bytes)),
-            ("TASKS_AT", shared.take(16 * self.q_stages)),
+            ("TASKS_AT", shared.take(if problem.is_packed() { JOB_BYTES } else { 16 } * self.q_stages)),
             ("Q_BARRIERS_AT", shared.take(16 * self.q_stages)),
             ("K_BARRIERS_AT", shared.take(16 * self.stages)),
             ("V_BARRIERS_AT", shared.take(16 * self.stages)),
@@ -137,7 +148,10 @@ pub(super) fn supports_operands(problem: &Problem, target: &Target, operands: &[
     }
     ensure!(problem.len_k() > 0, Unsupported, "hopper needs at least one key");
     for &operand in operands {
-        let aligned = problem.layout(operand).is_some_and(|layout| layout.vector_bytes() == 16);
+        let aligned = problem.layout(operand).is_some_and(|layout| {
+            layout.vector_bytes() == 16
+                && (!problem.is_packed() || layout.byte_strides()[2] < TensorMap::WRAPPING_STRIDE)
+        });
         ensure!(
             aligned,
             Unsupported,
@@ -149,9 +163,11 @@ pub(super) fn supports_operands(problem: &Problem, target: &Target, operands: &[
 
 /// Whether this family has the problem to itself, so that others need not be timed.
 pub(super) fn serves_large(problem: &Problem, target: &Target) -> bool {
-    let scores = problem.rows() * u64::from(problem.len_k());
+    let typical = problem.typical();
+    let scores = typical.rows() * u64::from(typical.len_k());
+    let most_queries = if problem.is_packed() { 256 } else { 128 };
     Hopper.supports(problem, target).is_ok()
-        && (problem.len_q() > 128 || problem.len_k() > 512)
+        && (typical.len_q() > most_queries || typical.len_k() > 512)
         && scores > 1 << 22
 }
 
@@ -177,7 +193,8 @@ impl Family for Hopper {
     }
 
     fn suits(&self, problem: &Problem, _: &Target) -> bool {
-        problem.len_q() > 64 || problem.len_k() > 128
+        let [len_q, len_k] = problem.max_lengths();
+        len_q > 64 || len_k > 128
     }
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
@@ -185,7 +202,7 @@ impl Family for Hopper {
     }
 
     fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
-        Some(estimate::microseconds(&Knobs::of(config), problem, target))
+        Some(estimate::microseconds(&Knobs::of(config), &problem.typical(), target))
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
@@ -195,13 +212,15 @@ impl Family for Hopper {
     fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
         let knobs = Knobs::of(config);
         knobs.check(problem)?;
-        let tiling = Tiling::by_queries(knobs.block_q, knobs.block_k);
-        let tiles = tiling.tiles(problem);
+        let pack = knobs.packed_heads(problem);
+        let tiling = Tiling { pack, ..Tiling::by_queries(knobs.block_q, knobs.block_k) };
         let sections = Sections::new(u64::from(knobs.section_mib) << 20, target);
-        let mut arguments = Arguments::for_attention(problem, tiling, sections);
+        let mut arguments = Arguments::for_attention(problem, tiling);
         let (consumer_registers, producer_registers) = knobs.registers();
         arguments.constants.extend([
             ("TRUSTING", true.into()),
+            ("PACKS_HEADS", (pack > 1).into()),
+            ("PACK", pack.into()),
             ("STAGES", knobs.stages.into()),
             ("Q_STAGES", knobs.q_stages.into()),
             ("Q_REGS", knobs.q_regs.into()),
@@ -214,11 +233,19 @@ impl Family for Hopper {
         ]);
         let shared_bytes = knobs.lay_out(problem, &mut arguments.constants);
 
-        // The counter is a run-time choice, so that one kernel serves few tiles and many.
         let mut program = Program::default();
+        let (lengths, short) = packed::divided(problem, knobs.short_len);
+        let request = Request { tiling, lengths, section_bytes: sections.bytes, splitting: None };
+        let listed = problem.is_packed().then(|| request.list(problem, target, &mut program)).transpose()?;
+        let tiles = listed.map_or_else(|| tiling.tiles(problem), |it| it.most_jobs);
+        // The counter is a run-time choice, so that one kernel serves few tiles and many.
         let counted = knobs.dynamic && tiles > target.sm_count;
-        let counter = program.reserve(if counted { 4 } else { 0 });
-        if counted {
+        let counter = listed.map_or_else(|| program.reserve(if counted { 4 } else { 0 }), |it| it.counter);
+        match listed {
+            Some(listed) => listed.attach(&mut arguments),
+            None => arguments.schedule(problem, tiling, sections),
+        }
+        if counted && listed.is_none() {
             program.steps.push(Step::Fill { at: counter, words: 1, value: 0 });
         }
         MaskSource::new(problem, knobs.scan, target, &mut program)?.attach(
@@ -226,18 +253,17 @@ impl Family for Hopper {
             &mut program,
             &mut arguments,
         )?;
-        let map = |operand, layout, box_rows| Value::Map(TensorMap { operand, layout, box_rows });
         arguments.params.push(("dynamic", Value::Int(counted.into())));
         arguments.output_scale(problem);
         arguments.params.extend([
             ("counter", Value::Pointer(counter)),
-            ("q", map(Operand::Q, problem.q, knobs.block_q)),
-            ("k", map(Operand::K, problem.k, knobs.block_k)),
-            ("v", map(Operand::V, problem.v, knobs.block_k)),
-            ("out_map", map(Operand::Out, problem.out, 16)),
+            ("q", Value::map_of_heads(problem, Operand::Q, knobs.block_q, pack)),
+            ("k", Value::map(problem, Operand::K, knobs.block_k)),
+            ("v", Value::map(problem, Operand::V, knobs.block_k)),
+            ("out_map", Value::map_of_heads(problem, Operand::Out, 16, pack)),
         ]);
-        if let Some(mask) = problem.mask.filter(|_| knobs.bias_shared) {
-            arguments.params.push(("bias", map(Operand::Mask, mask, knobs.block_q)));
+        if knobs.bias_shared {
+            arguments.params.push(("bias", Value::map(problem, Operand::Mask, knobs.block_q)));
         }
         let geometry = Geometry {
             blocks: tiles.min(target.sm_count),
@@ -246,6 +272,12 @@ impl Family for Hopper {
             wants_l1: false,
         };
         program.steps.push(arguments.launch("hopper_forward", target, geometry));
+        if let Some(short) = short {
+            portable::for_short_sequences(knobs.short_len).add_steps(problem, target, short, &mut program)?;
+        }
+        if let Some(listed) = listed {
+            listed.fill_gaps(problem, target, &mut program);
+        }
         Ok(program)
     }
 }

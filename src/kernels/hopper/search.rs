@@ -3,7 +3,7 @@
 use super::{BLOCK_KS, Knobs, can_share_bias, estimate};
 use crate::{
     arch::Target,
-    kernels::{arguments::vary, mask},
+    kernels::{arguments::vary, mask, packed},
     problem::{DType, Layout, Problem},
 };
 
@@ -26,7 +26,8 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     let tallest = if problem.dropout() > 0.0 { 128 } else { tallest };
     let sizes = tile_sizes(problem).iter().filter(|(block_q, _)| *block_q <= tallest);
     let choices = sizes.map(|&(block_q, block_k)| usual_knobs(problem, block_q, block_k));
-    let fastest = choices.min_by_key(|knobs| estimate::microseconds(knobs, problem, target).to_bits());
+    let typical = problem.typical();
+    let fastest = choices.min_by_key(|knobs| estimate::microseconds(knobs, &typical, target).to_bits());
     fastest.expect("64 rows are never too tall")
 }
 
@@ -44,6 +45,9 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
         section_mib: 16,
         scan: mask::scan_pays(problem),
         bias_shared: false,
+        // The last tile of each sequence then wastes fewer rows.
+        pack: if problem.is_packed() { 8 } else { 1 },
+        short_len: packed::usual_short_len(problem),
     };
     let bias_shared = is_per_head(problem);
     let choices = [
@@ -62,7 +66,13 @@ fn is_per_head(problem: &Problem) -> bool {
 
 pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
     let base = rule_of_thumb(problem, target);
-    let useful = |block_q: u32| block_q == base.block_q || (128..problem.len_q() + 64).contains(&block_q);
+    let typical = problem.typical();
+    let rows = typical.len_q() * base.packed_heads(problem);
+    let useful = |block_q: u32| {
+        block_q == base.block_q
+            || (128..rows + 64).contains(&block_q)
+            || problem.is_packed() && block_q == 128
+    };
     let heights = tile_sizes(problem).iter().map(|&(block_q, _)| block_q).filter(|&block_q| useful(block_q));
     let lean =
         Knobs { q_stages: 1, o_shared: false, pingpong: false, chain: false, bias_shared: false, ..base };
@@ -75,7 +85,7 @@ pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
     }
     vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
     // With few keys a tile is soon done, and Q must be fetched further ahead.
-    let deepest = if problem.len_k() <= 256 { 3 } else { 2 };
+    let deepest = if keys_of_tile(&typical, &base) <= 256 { 3 } else { 2 };
     let q_buffers = [(true, 1), (false, 2), (false, 1), (false, deepest)];
     vary(&mut space, &q_buffers, |knobs, q| (knobs.q_regs, knobs.q_stages) = q);
     // One slot that is read to the end is only for where two leave no room for the output.
@@ -90,7 +100,28 @@ pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
     vary(&mut space, &[2, 3], |knobs, value| knobs.stages = value);
     vary(&mut space, &[false, true], |knobs, value| knobs.chain = value);
     vary(&mut space, &[false, true], |knobs, value| knobs.pingpong = value || knobs.groups() > 2);
+    // These hardly bear on the other knobs, so they are tried on the rule of thumb's.
+    let mut others = vec![base];
+    if problem.is_packed() {
+        vary(&mut others, packed::short_len_choices(problem), |knobs, value| knobs.short_len = value);
+        vary(&mut others, &[true, false], |knobs, value| knobs.dynamic = value);
+    }
+    if (Knobs { pack: 8, ..base }).packed_heads(problem) > 1 && problem.is_uneven() {
+        vary(&mut others, &[1, 8], |knobs, value| knobs.pack = value);
+    }
+    space.extend(others);
     space
+}
+
+/// The most that a tile sees, where its blocks start with its window.
+fn keys_of_tile(problem: &Problem, knobs: &Knobs) -> u32 {
+    let (rules, pack) = (problem.rules, knobs.packed_heads(problem));
+    match rules.keys_before().zip(rules.keys_after()).filter(|_| pack > 1) {
+        Some((before, after)) => {
+            problem.len_k().min(before.next_multiple_of(16) + knobs.block_q / pack + after)
+        }
+        None => problem.len_k(),
+    }
 }
 
 /// The blocks worth trying under a tile: the usual ones, and for few keys the one that wastes least.
@@ -104,8 +135,11 @@ fn widths(problem: &Problem, knobs: Knobs) -> Vec<Knobs> {
         _ => &[96, 80, 64],
     };
     // A block costs about as much as 16 more keys.
-    let cost = |block_k: &u32| problem.len_k().div_ceil(*block_k) * (block_k + 16);
-    let ragged = problem.mask.is_none() && problem.len_k() < 1024;
+    let keys = keys_of_tile(&problem.typical(), &knobs);
+    let cost = |block_k: &u32| keys.div_ceil(*block_k) * (block_k + 16);
+    let ragged = problem.mask.is_none() && keys < 1024;
+    // The sequences of a packed batch end anywhere.
+    let narrow = (ragged && problem.is_packed()).then_some(64).filter(fits);
     let thrifty = BLOCK_KS.iter().copied().filter(fits).min_by_key(cost).filter(|_| ragged);
-    usual.iter().copied().filter(fits).chain(thrifty).map(with).collect()
+    usual.iter().copied().filter(fits).chain(thrifty).chain(narrow).map(with).collect()
 }

@@ -49,6 +49,15 @@ fn kinds(shape: Sizes) -> Vec<Case> {
         kind("fp32", DType::F32, 32),
     ];
     kinds.push(kind("dropout", DType::Bf16, 64).change(|it| it.dropout(0.5)));
+    // On both sides of each length up to which sequences go to another kernel.
+    let packed = |case: Case, heads, lengths: &[i32]| {
+        let lengths: Vec<_> = lengths.iter().map(|&length| [length; 2]).collect();
+        case.set(|it| it.shape[1] = heads).with_sequences(&lengths)
+    };
+    kinds.push(packed(causal(kind("packed", DType::Bf16, 128)), 2, &[33, 128, 0, 32, 97, 270, 64]));
+    kinds.push(
+        packed(causal(kind("packed_window", DType::Bf16, 64)), 16, &[5, 140]).change(|it| it.window(40, 0)),
+    );
     if shape.is_backward {
         kinds.push(kind("deterministic", DType::Bf16, 128).change(|it| it.deterministic()));
     }
@@ -56,7 +65,7 @@ fn kinds(shape: Sizes) -> Vec<Case> {
 }
 
 /// For each family, few configs that together have every value of every knob. Knobs of up to three
-/// values have each both with and without causality.
+/// values have each both with and without causality, and those of up to five also on a packed batch.
 pub fn covering_sample(arch: Arch) -> Result<Vec<(Case, Config)>> {
     let mut sample = Vec::new();
     for &family in kernels::families() {
@@ -105,7 +114,18 @@ fn choices(family: &dyn Family, shape: Sizes, arch: Arch) -> Result<Vec<Choice>>
         let (problem, target) = (case.problem()?, case.target(arch));
         let feature = |(knob, value): (&Knob, u32)| {
             let causal = problem.rules.causal.is_some() && knob.values.len() <= 3;
-            format!("{}={value}{}", knob.name, if causal { " causal" } else { "" })
+            let packed = problem.is_packed() && knob.values.len() <= 5;
+            format!(
+                "{}={value}{}",
+                knob.name,
+                if packed {
+                    " packed"
+                } else if causal {
+                    " causal"
+                } else {
+                    ""
+                }
+            )
         };
         for config in neighbourhood(family, &large, arch)? {
             if kernels::program(&problem, &config, &target).is_ok() {

@@ -10,6 +10,7 @@ mod heads;
 mod huge;
 mod layout;
 mod masks;
+mod packed;
 mod pairs;
 mod random;
 mod scores;
@@ -107,6 +108,9 @@ pub fn all() -> Vec<Case> {
         ("alibi", in_both_shapes(heads::alibi)),
         ("max_scores", in_both_shapes(heads::max_scores)),
         ("fp8_scales", in_both_shapes(heads::scales)),
+        ("packed", [RAGGED, BACKWARD].into_iter().flat_map(packed::cases).collect()),
+        ("packed::malformed", [RAGGED, BACKWARD].into_iter().flat_map(packed::malformed).collect()),
+        ("packed::split", packed::split(BACKWARD)),
         ("random", random::cases()),
         ("huge", huge::cases()),
     ];

@@ -27,6 +27,7 @@ const AXES: &[&[Value]] = &[
         both("d40_72", |it| it.set(|it| (it.shape[3], it.head_dim_v) = (40, Some(72)))),
     ],
     &[both("3_on_901", |it| sized(it, DECODING)), both("141_on_70", |it| sized(it, FEW_KEYS))],
+    &[both("packed", packed)],
     &[
         both("grouped", |it| it.change(|it| it.heads_kv(1))),
         both("k_grouped", |it| it.change(|it| it.heads_k_and_v(1, 2))),
@@ -80,6 +81,14 @@ fn sized(case: Case, shape: Sizes) -> Case {
         case.set(|it| (it.shape[2], it.len_k) = (shape.len_q as usize, Some(shape.len_k as usize)));
     case.sm_count = shape.sm_count;
     case
+}
+
+/// Its rows, cut unevenly, with a few that no sequence has.
+fn packed(case: Case) -> Case {
+    let Ok(problem) = case.problem() else { return case };
+    let (queries, keys) = (problem.len_q() as i32, problem.len_k() as i32);
+    let lengths = [[queries * 3 / 4, keys * 3 / 4], [0, 1], [1, keys / 8], [queries / 8, 0]];
+    case.with_sequences(&lengths).set(|it| (it.shape[2], it.len_k) = (queries as usize, Some(keys as usize)))
 }
 
 fn biased(case: Case) -> Case {

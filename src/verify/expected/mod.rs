@@ -15,8 +15,8 @@ use crate::{
     error::{Error, ErrorKind},
     problem::{DType, Operand, Problem},
     reference::{
-        Number, Results, Row, Rows, SWALLOWING_SIZE, Saved, Statistics, attend, gradients, key_gradients,
-        row_gradients, unit_roundoff,
+        Number, Results, Row, Rows, SWALLOWING_SIZE, Saved, Sequences, Statistics, attend, gradients,
+        key_gradients, row_gradients, unit_roundoff,
     },
 };
 
@@ -40,9 +40,17 @@ impl Expected {
             false => Self::forward(inputs, &queries),
             true => Self::backward(problem, gradients(problem, inputs, &queries)),
         };
+        let is_malformed = problem.is_packed() && Sequences::of(problem, inputs, 0).is_none();
+        if is_malformed {
+            expected.statistics.iter_mut().for_each(|it| it.sum = f64::NAN);
+        }
         for Output { operand, layout, reference, .. } in &mut expected.outputs {
             let lowest = Number { exact: f64::NEG_INFINITY, plain: f32::NEG_INFINITY, has_terms: true };
-            let of_nothing = if *operand == Operand::MaxScores { lowest } else { Number::ZERO };
+            let mut of_nothing = if *operand == Operand::MaxScores { lowest } else { Number::ZERO };
+            if is_malformed {
+                of_nothing = Number { exact: f64::NAN, plain: f32::NAN, has_terms: true };
+                reference.clear();
+            }
             for row in rows(layout) {
                 reference.entry(row).or_insert_with(|| vec![of_nothing; layout.sizes[3] as usize]);
             }

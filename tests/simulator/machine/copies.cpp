@@ -38,37 +38,40 @@ namespace {
 // A box of a tensor and its place in shared memory.
 struct Box {
   TensorMap map;
-  std::array<int, 4> at;
+  std::array<int, 5> at;
   u32 address;
 
-  Box(const void* encoded, const int (&corner)[4], u32 address)
-      : at{corner[0], corner[1], corner[2], corner[3]}, address(address) {
+  Box(const void* encoded, u32 rank, const int (&corner)[5], u32 address)
+      : at{corner[0], corner[1], corner[2], corner[3], corner[4]}, address(address) {
     if (reinterpret_cast<u64>(encoded) % 64) fault("a tensor map is not aligned to 64 bytes");
     std::memcpy(&map, encoded, sizeof map);
     if (std::memcmp(map.signature, "tensor m", 8))
       fault("a tensor copy is given something that is no tensor map");
+    if (rank != map.rank) fault("a copy of %u axes is given a map of %u", rank, map.rank);
     if (at[0] * map.byte_strides[0] % 16) fault("a box starts at column %d, off a 16-byte boundary", at[0]);
     global_at(map.address, 1, 16, READ);
   }
 
-  u32 bytes() const { return map.box_rows * BOX_BYTES; }
+  u32 bytes() const { return map.box_sizes[1] * map.box_sizes[2] * BOX_BYTES; }
 
   // Calls `visit(shared, global, bytes)` for each 16-byte chunk, with how much of it is in range.
   template <class Visit>
   void for_each_chunk(Access shared_access, Access global_access, Visit visit) const {
     long long width = map.byte_strides[0];
     for (u32 offset = 0; offset < bytes(); offset += 16) {
-      long long index[4] = {at[0] + offset % BOX_BYTES / width, at[1] + 0ll + offset / BOX_BYTES, at[2],
-                            at[3]};
-      const u8* global = map.address;
+      const long long row = offset / BOX_BYTES;
+      const long long index[5] = {at[0] + offset % BOX_BYTES / width, at[1] + row % map.box_sizes[1],
+                                  at[2] + row / map.box_sizes[1], at[3], at[4]};
+      u64 global = reinterpret_cast<u64>(map.address);  // which may wrap around
       bool inside = true;
-      for (int axis = 0; axis < 4; ++axis) {
+      for (int axis = 0; axis < 5; ++axis) {
         inside &= index[axis] >= 0 && index[axis] < map.sizes[axis];
         global += index[axis] * map.byte_strides[axis];
       }
       u32 count = inside ? std::min(16ll, (map.sizes[0] - index[0]) * width) : 0;
       visit(shared_at(swizzled(address + offset, BOX_BYTES), 16, 16, shared_access),
-            inside ? global_at(global, count, 16, global_access) : nullptr, count);
+            inside ? global_at(reinterpret_cast<const void*>(global), count, 16, global_access) : nullptr,
+            count);
     }
   }
 };
@@ -102,8 +105,8 @@ static void start_store(u32 from, u32 bytes, u32 alignment, Copy copy) {
   });
 }
 
-void tensor_load(u32 to, const void* map, const int (&at)[4], u32 mbarrier) {
-  Box box(map, at, to);
+void tensor_load(u32 to, const void* map, u32 rank, const int (&at)[5], u32 mbarrier) {
+  Box box(map, rank, at, to);
   start_load(to, box.bytes(), 128, mbarrier, [box] {
     box.for_each_chunk(ASYNC_WRITE, READ, [](u8* shared, const u8* global, u32 bytes) {
       std::fill(std::copy_n(global, bytes, shared), shared + 16, 0);
@@ -111,9 +114,9 @@ void tensor_load(u32 to, const void* map, const int (&at)[4], u32 mbarrier) {
   });
 }
 
-void tensor_store(u32 from, const void* map, const int (&at)[4]) {
-  Box box(map, at, from);
-  if (*std::min_element(at, at + 4) < 0) fault("a tensor store has a negative coordinate");
+void tensor_store(u32 from, const void* map, u32 rank, const int (&at)[5]) {
+  Box box(map, rank, at, from);
+  if (*std::min_element(at, at + 5) < 0) fault("a tensor store has a negative coordinate");
   start_store(from, box.bytes(), 128, [box] {
     box.for_each_chunk(LATE_READ, WRITE,
                        [](const u8* shared, u8* global, u32 bytes) { std::copy_n(shared, bytes, global); });

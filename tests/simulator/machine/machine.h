@@ -59,8 +59,9 @@ void copy_async(u32 to, const void* from, u32 bytes, u32 source_bytes);  // cp.a
 void copy_commit();
 void copy_wait(u32 groups_left);
 
-void tensor_load(u32 to, const void* map, const int (&at)[4], u32 mbarrier);  // cp.async.bulk.tensor
-void tensor_store(u32 from, const void* map, const int (&at)[4]);
+void tensor_load(u32 to, const void* map, u32 rank, const int (&at)[5],
+                 u32 mbarrier);  // cp.async.bulk.tensor
+void tensor_store(u32 from, const void* map, u32 rank, const int (&at)[5]);
 void bulk_load(u32 to, const void* from, u32 bytes, u32 mbarrier);  // cp.async.bulk
 void bulk_add(void* to, u32 from, u32 bytes);  // cp.reduce.async.bulk.add.f32, in the stores' groups
 void tensor_store_commit();

@@ -34,9 +34,8 @@ struct Buffer {
 struct TensorMap {
   char signature[8];
   const u8* address;
-  u64 byte_strides[4];  // From the innermost axis outwards, like the sizes.
-  u32 sizes[4];
-  u32 box_rows;
+  u64 byte_strides[5];  // From the innermost axis outwards, like the sizes.
+  u32 sizes[5], box_sizes[5], rank;
 };
 
 struct Launch {

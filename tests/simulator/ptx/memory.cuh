@@ -35,6 +35,21 @@ DEV int atomic_add_global(char* at, int value) {
   return before;
 }
 
+DEV int atomic_add_shared(u32 at, int value) {
+  sim::let_others_run();
+  const int before = load_shared<int>(at);
+  store_shared(at, before + value);
+  return before;
+}
+
+DEV int raise_flag(char* at, int value) {
+  sim::let_others_run();
+  const int before = load_global<int>(at);
+  store_global(at, max(before, value));
+  return before;
+}
+DEV void publish_stores() {}
+
 DEV void atomic_max_global(char* at, float value) {
   sim::let_others_run();
   if (value > load_global<float>(at)) store_global(at, value);

@@ -44,14 +44,15 @@ pub struct Launch {
     grid: Grid,
 }
 
-/// Boxes of `box_rows` rows by 128 bytes. Axes go from the innermost outwards.
+/// Axes go from the innermost outwards. Those past the rank have a size of 1.
 #[derive(Clone, Copy, Debug)]
 pub struct TensorMap {
     pub address: u64,
+    pub rank: u32,
     /// The first is the size of an element.
-    pub byte_strides: [u64; 4],
-    pub sizes: [u32; 4],
-    pub box_rows: u32,
+    pub byte_strides: [u64; 5],
+    pub sizes: [u32; 5],
+    pub box_sizes: [u32; 5],
 }
 
 impl TensorMap {
@@ -64,14 +65,20 @@ impl TensorMap {
                 "strides of 16 n bytes, below 2^40",
             ),
             (!self.sizes.contains(&0), "no empty axis"),
-            ((1..=256).contains(&self.box_rows), "a box of 1 to 256 rows"),
+            (self.box_sizes.iter().all(|size| (1..=256).contains(size)), "a box of 1 to 256 on each axis"),
+            (
+                u64::from(self.box_sizes[0]) * self.byte_strides[0] == 128 && self.box_sizes[3..] == [1, 1],
+                "a box of three axes, with rows of 128 bytes",
+            ),
         ];
         if let Some((_, rule)) = rules.iter().find(|(holds, _)| !holds) {
             return Err(format!("{self:?} needs {rule}"));
         }
         let mut fields = b"tensor m".to_vec();
         fields.extend([self.address].iter().chain(&self.byte_strides).flat_map(|it| it.to_ne_bytes()));
-        fields.extend(self.sizes.iter().chain([&self.box_rows]).flat_map(|it| it.to_ne_bytes()));
+        fields.extend(
+            self.sizes.iter().chain(&self.box_sizes).chain([&self.rank]).flat_map(|it| it.to_ne_bytes()),
+        );
         Ok(std::array::from_fn(|at| fields.get(at).copied().unwrap_or(0)))
     }
 }

@@ -67,10 +67,10 @@ entry_points! {
         element: CUtensorMapDataType,
         rank: u32,
         address: u64,
-        sizes: &[u64; 4],
-        strides: &[u64; 3],
-        box_sizes: &[u32; 4],
-        steps: &[u32; 4],
+        sizes: &[u64; 5],
+        strides: &[u64; 4],
+        box_sizes: &[u32; 5],
+        steps: &[u32; 5],
         interleave: CUtensorMapInterleave,
         swizzle: CUtensorMapSwizzle,
         _: c_int,
@@ -78,22 +78,21 @@ entry_points! {
     ) {
         use CUtensorMapDataType::*;
         require_context()?;
-        let element_bytes = match element {
+        let element_bytes: u32 = match element {
             CU_TENSOR_MAP_DATA_TYPE_UINT8 => 1,
             CU_TENSOR_MAP_DATA_TYPE_FLOAT16 | CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 => 2,
             CU_TENSOR_MAP_DATA_TYPE_FLOAT32 => 4,
             _ => return require(false, "bytes or floats"),
         };
-        let is_modelled = rank == 4
-            && [box_sizes[0] * element_bytes, box_sizes[2], box_sizes[3]] == [128, 1, 1]
-            && *steps == [1; 4]
+        let is_modelled = (4..=5).contains(&rank)
+            && *steps == [1; 5]
             && interleave == CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE
             && swizzle == CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B
             && fill == CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
-        require(is_modelled, "four axes, and boxes of swizzled rows of 128 bytes that are filled with zeros")?;
+        require(is_modelled, "four or five axes, and swizzled boxes that are filled with zeros")?;
         require(sizes.iter().all(|size| size >> 32 == 0), "sizes below 2^32")?;
-        let byte_strides = [element_bytes.into(), strides[0], strides[1], strides[2]];
-        let map = TensorMap { address, byte_strides, sizes: sizes.map(|it| it as u32), box_rows: box_sizes[1] };
+        let byte_strides = [element_bytes.into(), strides[0], strides[1], strides[2], strides[3]];
+        let map = TensorMap { address, rank, byte_strides, sizes: sizes.map(|it| it as u32), box_sizes: *box_sizes };
         give(encoded, map.encode().map_err(|reason| failure(CUDA_ERROR_INVALID_VALUE, reason))?)
     }
 
