@@ -37,11 +37,11 @@ impl Problem {
         let [len_q, len_k] = [0, 1].map(|axis| {
             let [mean, most, rows] = [mean, most, rows].map(|it| u64::from(it[axis]));
             let weighted = if most < rows { (most * most + (rows - most) * mean) / rows } else { 0 };
-            weighted.max(mean * 5 / 4).min(most) as usize
+            weighted.max(mean * 5 / 4).min(most).max(1) as usize
         });
         let [_, heads, tokens, head_dim] = self.options.shape;
         let options = Options {
-            shape: [(tokens / len_q.max(1)).max(1), heads, len_q, head_dim],
+            shape: [(tokens / len_q).max(1), heads, len_q, head_dim],
             len_k: Some(len_k),
             sequences: None,
             query_lengths: false,
