@@ -182,24 +182,27 @@ DEV void clear_sums(const Params& p) {
     ColumnQkRing ring = ColumnQkRing::at(steps);
     ring.await_full();
     const Step step = load_shared<Step>(step_address(ring));
-    if (uniform(step.query_block) == NO_BLOCK) return;
+    const u32 block = uniform(step.query_block);
+    const int groups = PACKED ? uniform(step.group_count()) : step.group_count();
+    if (block == NO_BLOCK) return;
     ring.release();
-    int state = CLAIMED;
-    while (lane_index() == 0 && state == CLAIMED)
-      state = raise_flag(flag_address(p, step.query_block, 0), CLAIMED);
-    if (uniform(state) == UNTOUCHED) {
-      char* sums = fragment_address(p, step.query_block, 0);
-      const int bytes = step.group_count() * (CONSUMER_WARPS * 16 / BLOCK_Q) * DQ_FRAGMENT_BYTES;
+    int state;
+    do {
+      state = uniform(raise_flag_if(flag_address(p, block, 0), CLAIMED, lane_index() == 0));
+    } while (state == CLAIMED);
+    if (state == UNTOUCHED) {
+      char* sums = fragment_address(p, block, 0) + 16 * lane_index();
 #pragma unroll 4
-      for (int at = 16 * lane_index(); at < bytes; at += 16 * 32) store_global(sums + at, Words<4>{});
+      for (int at = 0; at < groups * (CONSUMER_WARPS * 16 / BLOCK_Q) * DQ_FRAGMENT_BYTES; at += 16 * 32)
+        store_global(sums + at, Words<4>{});
       publish_stores();
       sync_warp();
-      if (lane_index() < step.group_count())
-        raise_flag(flag_address(p, step.query_block, lane_index()), CLEARED);
+      raise_flag_if(flag_address(p, block, lane_index()), CLEARED, lane_index() < groups);
     }
     if (steps > 0) DsRing::at(steps - 1).await_full();
     sync_warp();
     barrier_arrive_if(DsRing::at(steps + 1).full(), lane_index() == 0);
+    sync_warp();
   }
 }
 
@@ -521,8 +524,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_backward(const _
   const int warp = uniform(thread_index() / 32);
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0 && elect_one()) Producer(p).run();
+    // In any other order, or with a divergent branch in `clear_sums`, the producer loses its uniform
+    // registers.
     if (LATE_CLEAR && warp == 1) clear_sums(p);
+    if (LATE_CLEAR) sync_warp();
+    if (warp == 0 && elect_one()) Producer(p).run();
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, warp - 4).run();

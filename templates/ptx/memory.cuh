@@ -51,12 +51,13 @@ DEV int atomic_add_shared(u32 at, int value) {
   return atomicAdd(static_cast<int*>(__cvta_shared_to_generic(at)), value);
 }
 
-// Raises a flag, and returns what it was. What another thread published before raising it is then visible.
-DEV int raise_flag(char* at, int value) {
-  int before;
-  asm volatile("atom.acquire.gpu.global.max.s32 %0, [%1], %2;"
-               : "=r"(before)
-               : "l"(at), "r"(value)
+// Raises a flag if the thread `raises`, with no branch, and returns what it was. What another thread
+// published before raising it is then visible.
+DEV int raise_flag_if(char* at, int value, bool raises) {
+  int before = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p atom.acquire.gpu.global.max.s32 %0, [%1], %2; }"
+               : "+r"(before)
+               : "l"(at), "r"(value), "r"(u32(raises))
                : "memory");
   return before;
 }

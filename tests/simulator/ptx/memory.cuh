@@ -42,7 +42,8 @@ DEV int atomic_add_shared(u32 at, int value) {
   return before;
 }
 
-DEV int raise_flag(char* at, int value) {
+DEV int raise_flag_if(char* at, int value, bool raises) {
+  if (!raises) return 0;
   sim::let_others_run();
   const int before = load_global<int>(at);
   store_global(at, max(before, value));
