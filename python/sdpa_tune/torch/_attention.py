@@ -81,6 +81,8 @@ class _Keywords(TypedDict, total=False):
     allow_lowp_kv: bool
     k_scale: float | Tensor
     v_scale: float | Tensor
+    deterministic: bool
+    heads_inside_rows: bool
 
 
 @overload
@@ -136,6 +138,8 @@ def attention(
     allow_lowp_kv: bool = False,
     k_scale: float | Tensor = 1.0,
     v_scale: float | Tensor = 1.0,
+    deterministic: bool = False,
+    heads_inside_rows: bool = False,
     return_lse: bool = False,
     return_weights: WeightsKind | None = None,
     return_max_scores: bool = False,
@@ -170,6 +174,10 @@ def attention(
             times `k_scale` and `v_scale`. Each is a number, or a tensor on the query's device that
             broadcasts to (..., that input's heads), which a CUDA graph reads anew in each replay. Such a call
             has no gradients.
+        deterministic: backward repeats its bits, as it does for all calls under
+            `torch.use_deterministic_algorithms(True)`.
+        heads_inside_rows: the output lies in memory as (..., length, heads, dim), whatever the query's
+            order, so that its `transpose(-3, -2)` is contiguous. That of a packed batch is always contiguous.
         return_lse: also returns each row's log-sum-exp, in float32. It is `-inf` if the row sees no key.
         return_weights: also returns the weights, after dropout: `"per_head"`, or `"averaged"` over the
             heads, without that dimension.
@@ -198,20 +206,26 @@ def attention(
         )
     if return_weights not in (None, "per_head", "averaged"):
         raise InvalidInputError(f"return_weights is {return_weights!r}; give 'per_head', 'averaged' or None")
+    is_packed = query_offsets is not None
     mask, summary, causal = _read_mask(
-        attn_mask, is_causal, causal_corner, bool(diagonal) or key_lengths is not None
+        attn_mask, is_causal, causal_corner, bool(diagonal) or key_lengths is not None or is_packed
     )
     # By their names in the table of tensors.
     others = {"key_lengths": key_lengths, "alibi_slopes": alibi_slopes, "sinks": sinks}
-    is_packed = query_offsets is not None
     if is_packed:
+        if mask is not None or return_weights is not None:
+            raise UnsupportedError(
+                "a packed batch takes no attn_mask and returns no weights; for those, pad it and give "
+                "key_lengths"
+            )
         if key_offsets is None:
             key_offsets = query_offsets
             max_key_length = max_query_length if max_key_length is None else max_key_length
         others |= {"query_offsets": query_offsets, "key_offsets": key_offsets, "query_lengths": query_lengths}
     elif not (key_offsets is query_lengths is max_query_length is max_key_length is None):
         raise InvalidInputError(
-            "key_offsets, query_lengths and the largest lengths are for a packed batch; give query_offsets too"
+            "key_offsets, query_lengths, max_query_length and max_key_length are for a packed batch; "
+            "give query_offsets too"
         )
     (k_scale, others["k_scales"]), (v_scale, others["v_scales"]) = (
         _read_scale(k_scale, query),
@@ -228,6 +242,9 @@ def attention(
     sequences = None
     if is_packed:
         sequences = _packed.count_sequences(query, key, value, query_offsets, key_offsets)
+        if key_offsets is query_offsets and key_offsets is not None:
+            # A call is recalled quickly only if its tensors are distinct objects.
+            others["key_offsets"] = key_offsets.detach()
         query, key, value = query.transpose(0, 1), key.transpose(0, 1), value.transpose(0, 1)
     options = Options(
         causal=causal,
@@ -243,9 +260,10 @@ def attention(
         chunk=None if chunk is None else _read_chunk(chunk),
         softcap=None if softcap is None else float(softcap),
         sequences=sequences,
-        max_len_q=None if max_query_length is None else _packed.read_length("query", max_query_length),
-        max_len_k=None if max_key_length is None else _packed.read_length("key", max_key_length),
-        layout=HEADS_INSIDE_ROWS if is_packed else None,
+        max_len_q=_packed.read_length("query", max_query_length) if is_packed else None,
+        max_len_k=_packed.read_length("key", max_key_length) if is_packed else None,
+        deterministic=bool(deterministic),
+        layout=HEADS_INSIDE_ROWS if is_packed or heads_inside_rows else None,
         lse=bool(return_lse),
         weights=return_weights,
         max_scores=bool(return_max_scores),

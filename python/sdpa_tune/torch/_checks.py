@@ -73,6 +73,10 @@ def check_call(inputs: Inputs, options: Options) -> Sizes:
                 "move them to one device"
             )
     _check_dtypes(inputs, options)
+    for name, length in (("query", options.max_len_q), ("key", options.max_len_k)):
+        # A symbolic one may come from the data, and is checked when the call runs.
+        if type(length) is int and length < 0:
+            raise InvalidInputError(f"max_{name}_length is {length}; give a number from 0 up")
     sizes = axis_sizes(query.shape, inputs.k.shape, inputs.v.shape, options)
     if inputs.mask is not None:
         check_broadcasts("attn_mask", inputs.mask.shape, "the scores", shape_of("mask", sizes))

@@ -2,7 +2,8 @@
 
 Of a boolean mask that is large enough to be scanned, that is the summary alone: it has an eighth of the size,
 and spares backward its scan. A prepared mask is a snapshot already. A bias that PyTorch would save as it is,
-we save so too, and autograd checks it for changes. All else is copied.
+we save so too, and autograd checks it for changes. So it does a packed batch's offsets, whose copies would
+cost each layer two more kernels. All else is copied.
 """
 
 from math import prod
@@ -22,6 +23,7 @@ from sdpa_tune.torch._snapshot import copied, snapshot_operator
 
 # They are small, and often buffers, which `DistributedDataParallel` rewrites between forward and backward.
 _SMALL = [place for place, name in enumerate(INPUTS) if place > SUMMARY and name not in OWN_INPUTS]
+_OFFSETS = (INPUTS.index("query_offsets"), INPUTS.index("key_offsets"))
 
 
 class Claim(NamedTuple):
@@ -36,7 +38,8 @@ def claim_of(inputs: Inputs, options: Options, *, is_plain: bool) -> Claim | Non
     query, key, value, mask, summary = inputs.q, inputs.k, inputs.v, inputs.mask, inputs.mask_summary
     copy = copied if is_plain else snapshot_operator
     constants = [place for place in _SMALL if inputs[place] is not None and not inputs[place].requires_grad]
-    copies = tuple((place, place, copy) for place in constants)
+    # Autograd cannot save a tensor that was made in inference mode.
+    copies = tuple((it, it, copy) for it in constants if it not in _OFFSETS or inputs[it].is_inference())
     if mask is None:
         return Claim(copies) if copies else None
     rows = shape_of("lse", _checks.check_call(inputs, options))

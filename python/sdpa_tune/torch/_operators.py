@@ -30,7 +30,7 @@ from sdpa_tune.torch._operands import (
 )
 from sdpa_tune.torch._options import OPERATOR_TAGS, OPTIONS_SCHEMA, Options, asked_for, options_from
 from sdpa_tune.torch._planning import Wanted, forward_outputs, plan_backward, plan_forward
-from sdpa_tune.torch._tracing import has_tangent
+from sdpa_tune.torch._tracing import has_tangent, is_plain
 
 _library = torch.library.Library("sdpa_tune", "FRAGMENT")
 # It returns the results that are `asked_for`, and the statistics.
@@ -128,13 +128,32 @@ for _name, _real, _fake, _differentiable, _batched in (
     torch.library.register_vmap(f"sdpa_tune::{_name}", _batched, lib=_library)
 
 
-# Like PyTorch's formulas, these count hidden scores too, and five matrix products in backward.
-@register_flop_formula(torch.ops.sdpa_tune.attention)
-def _forward_flops(q: Sequence[int], k: Sequence[int], v: Sequence[int], *_: Any, out_shape: Any) -> int:
-    return 2 * prod(out_shape[0][:-1]) * k[-2] * (q[-1] + v[-1])
+def _count_scores(inputs: Inputs, out: Tensor, options: Options) -> int:
+    """Those that are hidden too, but none between two sequences."""
+    queries, keys = inputs.q.shape[-2], inputs.k.shape[-2]
+    if options.sequences is None:
+        scores = queries * keys
+    elif is_plain(inputs.query_offsets, inputs.key_offsets) and not out.is_meta and out.numel():
+        each = inputs.query_offsets.diff().double() * inputs.key_offsets.diff()
+        scores = round(each.sum(-1).mean().item())
+    else:
+        # The offsets have no values, so take the sequences to be alike.
+        scores = queries * keys // max(options.sequences, 1)
+    count: int = prod(out.shape[:-2]) * scores
+    return count
 
 
-@register_flop_formula(torch.ops.sdpa_tune.attention_backward)
-def _backward_flops(*shapes: Any, out_shape: Any) -> int:
-    of = BackwardInputs(*shapes[: len(BACKWARD_INPUTS)])
-    return int(2 * prod(of.out[:-1]) * of.k[-2] * (3 * of.q[-1] + 2 * of.v[-1]))
+# Like PyTorch's formulas, these count five matrix products in backward.
+@register_flop_formula(torch.ops.sdpa_tune.attention, get_raw=True)
+def _forward_flops(*arguments: Any, out_val: Any) -> int:
+    of, options = _read_forward(arguments)
+    count: int = 2 * _count_scores(of, out_val[0], options) * (of.q.shape[-1] + of.v.shape[-1])
+    return count
+
+
+@register_flop_formula(torch.ops.sdpa_tune.attention_backward, get_raw=True)
+def _backward_flops(*arguments: Any, out_val: Any) -> int:
+    of, _, options = _read_backward(arguments)
+    scores = _count_scores(forward_inputs(of), of.out, options)
+    count: int = 2 * scores * (3 * of.q.shape[-1] + 2 * of.v.shape[-1])
+    return count

@@ -36,6 +36,8 @@ class Options(NamedTuple):
     sequences: int | None = None
     max_len_q: int | None = None
     max_len_k: int | None = None
+    # Backward repeats its bits, whatever PyTorch's own switch says.
+    deterministic: bool = False
     # Each asks for the result of its name. A call returns them in this order.
     lse: bool = False
     weights: str | None = None
@@ -44,7 +46,8 @@ class Options(NamedTuple):
 
 _TYPES = get_type_hints(Options)
 # The kernels learn of a result from its tensor, unless its option says more than that it is wanted.
-_OWN = ("enable_gqa", "family", "layout", "allow_lowp_kv", *(it for it in REQUESTS if _TYPES.get(it) is bool))
+_SWITCHES = tuple(it for it in REQUESTS if _TYPES.get(it) is bool)
+_OWN = ("enable_gqa", "family", "layout", "allow_lowp_kv", "deterministic", *_SWITCHES)
 _PASSED_ON = [(place, name, Options()[place]) for place, name in enumerate(_TYPES) if name not in _OWN]
 _REQUESTS = tuple((place, name) for place, name in enumerate(_TYPES) if name in REQUESTS)
 _LAYOUT = list(_TYPES).index("layout")

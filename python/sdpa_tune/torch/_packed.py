@@ -1,9 +1,11 @@
 """Reads the arguments that make a batch a packed one."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from sdpa_tune._errors import InvalidInputError
 
@@ -23,14 +25,14 @@ def count_sequences(query: Tensor, key: Tensor, value: Tensor, query_offsets: An
     return count
 
 
-def read_length(name: str, length: Any) -> int:
-    if not isinstance(length, (int, torch.SymInt)):
-        if not hasattr(length, "__index__"):
-            raise InvalidInputError(f"max_{name}_length is {length!r}; give a whole number")
+def read_length(name: str, length: Any) -> int | None:
+    if length is None or isinstance(length, (int, torch.SymInt)):
+        return None if length is None else +length  # the sign makes a bool an int
+    if isinstance(length, Tensor) and is_compiling():
+        # Reading it would break the graph, and no result depends on a bound that holds.
+        return None
+    try:
         # For a tensor on the GPU, this waits for it.
-        length = int(length)
-    # A symbolic one may come from the data, and is checked when the call runs.
-    if type(length) is int and length < 0:
-        raise InvalidInputError(f"max_{name}_length is {length}; give a number from 0 up")
-    whole: int = +length
-    return whole
+        return operator.index(length)
+    except TypeError:
+        raise InvalidInputError(f"max_{name}_length is {length!r}; give a whole number") from None

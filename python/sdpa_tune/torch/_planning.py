@@ -94,7 +94,8 @@ def plan_backward(tensors: Tensors, options: Options, wanted: Wanted, is_determi
     unused: dict[str, Any] = {
         name: getattr(Options(), name) for name in asked_for(options) if GRADIENTS.get(name) not in given
     }
-    keys = _keys(inputs, options._replace(**unused)) | {"backward": True, "deterministic": is_deterministic}
+    keys = _keys(inputs, options._replace(**unused))
+    keys |= {"backward": True, "deterministic": is_deterministic or options.deterministic}
     trained = [INPUTS[place] for place in wanted]
     returned = [_launch.gradient_like(name, given[name]) for name in trained]
     if _has_no_scores(inputs, sizes):

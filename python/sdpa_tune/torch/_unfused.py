@@ -103,7 +103,8 @@ class _Attention:
     def __init__(self, inputs: Inputs, options: Options) -> None:
         if options.sequences is not None:
             raise UnsupportedError(
-                "a packed batch has only first derivatives, in reverse mode; for others, pad it and give key_lengths"
+                "a packed batch has only first derivatives, in reverse mode; for others, pad it and give "
+                "key_lengths"
             )
         self._inputs, self._options = inputs, options
         query, key, mask, seed = inputs.q, inputs.k, inputs.mask, inputs.seed
