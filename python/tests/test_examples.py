@@ -21,6 +21,12 @@ def test_windowed_training() -> None:
     assert losses[-1] < 0.5
 
 
+def test_packed_training() -> None:
+    losses = example("packed_training")(DEVICE, **({} if ON_GPU else {"documents": 12, "steps": 25}))
+    assert losses[0] > 1.8
+    assert losses[-1] < 0.3
+
+
 def test_cross_attention() -> None:
     flops = example("cross_attention")(DEVICE)
     projections, attention = 2 * 32 * (20 + 10 + 10 + 20) * 512 * 512, 2 * 2 * 32 * 20 * 10 * 512

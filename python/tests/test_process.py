@@ -110,6 +110,7 @@ def test_a_replay_sees_new_contents(regime: str, cold: bool, masked: bool) -> No
 
 def test_import_then_fork() -> None:
     body = """
+import sdpa_tune.flash_attn, sdpa_tune.flash_attn_3
 if os.fork() == 0:
     print(sdpa(ones(), ones(), ones()).float().mean().item(), flush=True)
     os._exit(0)

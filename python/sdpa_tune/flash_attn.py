@@ -1,0 +1,203 @@
+"""FlashAttention-2's `flash_attn`, on our kernels. Importing this touches no GPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_tune._errors import UnsupportedError
+from sdpa_tune.torch._flash import Window, attend, packing, unstack
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+]
+
+_FIXED, _PACKED = ("batch", "length"), ("tokens",)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention on tensors of (batch, length, heads, dim). Consecutive heads of `q` may share one of `k`.
+
+    Args:
+        causal: the last query is aligned with the last key, as it is for a window and for ALiBi.
+        window_size: how many keys a query sees before and after its own. -1 leaves a side open.
+        softcap: if above 0, each scaled score `s` becomes `softcap * tanh(s / softcap)`.
+        alibi_slopes: (heads,) or (batch, heads).
+        deterministic: backward repeats its bits.
+
+    Returns:
+        The output, contiguous. With `return_attn_probs`, also two tensors that pass no gradient on. One is
+        the log-sum-exp, (batch, heads, queries), which is `+inf` if a row sees no key. The other is empty
+        unless there is dropout. Then it has the softmax, (batch, heads, queries, keys), negated where a
+        weight was dropped.
+    """
+    shared = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return _attend(q, k, v, *shared, return_attn_probs, {})
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func`, where `kv` is (batch, length, 2, heads, dim)."""
+    k, v = unstack("kv", kv, _FIXED)
+    shared = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return _attend(q, k, v, *shared, return_attn_probs, {})
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func`, where `qkv` is (batch, length, 3, heads, dim)."""
+    q, k, v = unstack("qkv", qkv, _FIXED)
+    shared = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return _attend(q, k, v, *shared, return_attn_probs, {})
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` on a packed batch, of (tokens, heads, dim). The log-sum-exp is (heads, tokens).
+
+    Args:
+        cu_seqlens_q: the first query of each sequence, and then the end of the last, on the device of `q`.
+        max_seqlen_q: no sequence has more queries, or else all results are NaN. It may be far too large.
+
+    Raises:
+        UnsupportedError: for a `block_table`, and for `return_attn_probs` together with dropout.
+    """
+    if block_table is not None:
+        raise UnsupportedError(
+            "block_table is given, and paged keys are not served; gather the pages into (tokens, heads, dim)"
+        )
+    packed = packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    shared = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return _attend(q, k, v, *shared, return_attn_probs, packed)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func`, where `kv` is (tokens, 2, heads, dim)."""
+    k, v = unstack("kv", kv, _PACKED)
+    packed = packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    shared = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return _attend(q, k, v, *shared, return_attn_probs, packed)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func`, where `qkv` is (tokens, 3, heads, dim)."""
+    q, k, v = unstack("qkv", qkv, _PACKED)
+    packed = packing(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    shared = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return _attend(q, k, v, *shared, return_attn_probs, packed)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float,
+    scale: float | None,
+    causal: bool,
+    window: Window,
+    softcap: float,
+    slopes: Tensor | None,
+    deterministic: bool,
+    returns_more: bool,
+    packed: dict[str, Any],
+) -> Any:
+    def call(**more: Any) -> Any:
+        return attend(q, k, v, causal, window, softcap, scale=scale, alibi_slopes=slopes, **packed, **more)
+
+    if not returns_more:
+        return call(dropout_p=dropout, deterministic=deterministic)
+    if dropout == 0:
+        out, lse = call(deterministic=deterministic, return_lse=True)
+        signed = out.new_empty(0)
+    elif packed:
+        raise UnsupportedError(
+            "return_attn_probs with dropout asks for the weights, which a packed batch does not return; "
+            "for the log-sum-exp alone, call sdpa_tune.torch.attention with return_lse=True"
+        )
+    else:
+        out, lse, kept = call(
+            dropout_p=dropout, deterministic=deterministic, return_lse=True, return_weights="per_head"
+        )
+        with torch.no_grad():
+            _, softmax = call(return_weights="per_head")
+            signed = softmax.where(kept != 0, -softmax)
+    return out, lse.detach().nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf), signed

@@ -1,0 +1,179 @@
+"""FlashAttention-3's `flash_attn_interface`, on our kernels. Importing this touches no GPU."""
+
+from typing import Any
+
+from torch import Tensor
+
+from sdpa_tune._errors import InvalidInputError, UnsupportedError
+from sdpa_tune.torch._checks import FP8
+from sdpa_tune.torch._flash import Window, attend, packing, unstack
+
+__all__ = ["flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func"]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention on tensors of (batch, length, heads, dim). Consecutive heads of `q` may share one of `k`.
+
+    `num_splits`, `pack_gqa` and `sm_margin` are hints for FlashAttention's speed, and change nothing here.
+
+    Args:
+        causal: the last query is aligned with the last key, as it is for a window and for chunks.
+        k_descale: (batch, heads of `k`). `k` and `v` may be float8 under a 16-bit `q`, and stand for their
+            elements times this and `v_descale`. Such a call has no gradients.
+        window_size: how many keys a query sees before and after its own. -1 leaves a side open.
+        attention_chunk: if above 0, a query sees only the chunk of this many keys that its own is in.
+        softcap: if above 0, each scaled score `s` becomes `softcap * tanh(s / softcap)`.
+        deterministic: backward repeats its bits.
+
+    Returns:
+        The output, contiguous. With `return_attn_probs`, also the log-sum-exp, (batch, heads, queries). It
+        is `-inf` if a row sees no key, and passes no gradient on.
+
+    Raises:
+        UnsupportedError: for `qv`, a float8 `q` and `q_descale`.
+    """
+    descales = (q_descale, k_descale, v_descale)
+    shared = (softmax_scale, causal, descales, window_size, attention_chunk, softcap, deterministic)
+    return _attend(q, k, v, qv, *shared, return_attn_probs, {})
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func`, where `qkv` is (batch, length, 3, heads, dim).
+
+    For grouped heads it is (batch, length, heads, dim): `num_heads_q` of queries, then those of the keys,
+    and as many of the values.
+    """
+    if qkv.dim() != 4:
+        q, k, v = unstack("qkv", qkv, ("batch", "length"))
+    elif num_heads_q is None or not 0 < num_heads_q < qkv.shape[2] or (qkv.shape[2] - num_heads_q) % 2:
+        raise InvalidInputError(
+            f"qkv is {tuple(qkv.shape)} and num_heads_q is {num_heads_q}; give the number of query heads, "
+            "which must leave as many heads for the keys as for the values"
+        )
+    else:
+        heads_kv = (qkv.shape[2] - num_heads_q) // 2
+        q, k, v = qkv.split_with_sizes([num_heads_q, heads_kv, heads_kv], 2)
+    descales = (q_descale, k_descale, v_descale)
+    shared = (softmax_scale, causal, descales, window_size, attention_chunk, softcap, deterministic)
+    return _attend(q, k, v, None, *shared, return_attn_probs, {})
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` on a packed batch, of (tokens, heads, dim). The log-sum-exp is (heads, tokens).
+
+    Args:
+        cu_seqlens_q: the first query of each sequence, and then the end of the last, on the device of `q`.
+            With neither this, `cu_seqlens_k` nor `seqused_q`, the tensors are those of `flash_attn_func`.
+        max_seqlen_q: no sequence has more queries, or else all results are NaN. It may be far too large.
+        seqused_q: how many of its queries each sequence uses. The other rows of the output are zeros.
+        seqused_k: the same for its keys.
+    """
+    lengths: dict[str, Any] = {"key_lengths": seqused_k}
+    if cu_seqlens_q is not None or cu_seqlens_k is not None or seqused_q is not None:
+        lengths.update(packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+        lengths["query_lengths"] = seqused_q
+    descales = (q_descale, k_descale, v_descale)
+    shared = (softmax_scale, causal, descales, window_size, attention_chunk, softcap, deterministic)
+    return _attend(q, k, v, qv, *shared, return_attn_probs, lengths)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    descales: tuple[Tensor | None, Tensor | None, Tensor | None],
+    window: Window,
+    chunk: int,
+    softcap: float,
+    deterministic: bool,
+    returns_lse: bool,
+    keywords: dict[str, Any],
+) -> Any:
+    if qv is not None:
+        raise UnsupportedError("qv is not served; pass cat([q, qv], -1) as q, and cat([k, v], -1) as k")
+    q_descale, k_descale, v_descale = descales
+    if q_descale is not None or (isinstance(q, Tensor) and q.dtype in FP8):
+        raise UnsupportedError(
+            "a float8 q and q_descale are not served; give q, descaled, in bfloat16 or float16. "
+            "k and v may stay float8"
+        )
+    if isinstance(k, Tensor) and k.dtype in FP8:
+        keywords["allow_lowp_kv"] = True
+        keywords["k_scale"] = 1.0 if k_descale is None else k_descale
+        keywords["v_scale"] = 1.0 if v_descale is None else v_descale
+    elif k_descale is not None or v_descale is not None:
+        raise InvalidInputError("k_descale and v_descale are for float8 k and v; leave them out for others")
+    if chunk > 0:
+        keywords["chunk"] = chunk
+    results = attend(
+        q,
+        k,
+        v,
+        causal,
+        window,
+        softcap,
+        scale=scale,
+        deterministic=deterministic,
+        return_lse=returns_lse,
+        **keywords,
+    )
+    return (results[0], results[1].detach()) if returns_lse else results
