@@ -222,7 +222,7 @@ def attention(
             key_offsets = query_offsets
             max_key_length = max_query_length if max_key_length is None else max_key_length
         others |= {"query_offsets": query_offsets, "key_offsets": key_offsets, "query_lengths": query_lengths}
-    elif not (key_offsets is query_lengths is max_query_length is max_key_length is None):
+    elif not (key_offsets is query_lengths is None and max_query_length is max_key_length is None):
         raise InvalidInputError(
             "key_offsets, query_lengths, max_query_length and max_key_length are for a packed batch; "
             "give query_offsets too"

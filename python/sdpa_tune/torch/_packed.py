@@ -1,7 +1,7 @@
 """Reads the arguments that make a batch a packed one."""
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,8 +26,12 @@ def count_sequences(query: Tensor, key: Tensor, value: Tensor, query_offsets: An
 
 
 def read_length(name: str, length: Any) -> int | None:
-    if length is None or isinstance(length, (int, torch.SymInt)):
-        return None if length is None else +length  # the sign makes a bool an int
+    if length is None:
+        return None
+    if isinstance(length, (int, torch.SymInt)):
+        whole: Any = length
+        # The sign makes a bool an int. `int` would tie a compiled graph to the value.
+        return cast(int, +whole)
     if isinstance(length, Tensor) and is_compiling():
         # Reading it would break the graph, and no result depends on a bound that holds.
         return None
