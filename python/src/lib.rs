@@ -68,8 +68,16 @@ impl Recorder {
         python.detach(|| bindings::Recorder::new(&path)).map(Self).map_err(exception)
     }
 
-    fn add(&self, python: Python<'_>, runtime: &Runtime, runs: &Runs, pattern: Option<&str>) -> PyResult<()> {
-        python.detach(|| self.0.add(&runtime.0, runs.0.problem(), pattern)).map_err(exception)
+    #[pyo3(signature = (runtime, runs, pattern, key_offsets = Vec::new()))]
+    fn add(
+        &self,
+        python: Python<'_>,
+        runtime: &Runtime,
+        runs: &Runs,
+        pattern: Option<&str>,
+        key_offsets: Vec<i64>,
+    ) -> PyResult<()> {
+        python.detach(|| self.0.add(&runtime.0, runs.0.problem(), pattern, &key_offsets)).map_err(exception)
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
     db::Dispatcher,
     error::{Error, Result, error},
     problem::{DType, Problem},
-    workload::{Mask, Outline, Workload, suite},
+    workload::{LengthPattern, Mask, Outline, Workload, suite},
 };
 
 /// Calls that differ only in their sizes keep them exactly, up to this many.
@@ -37,13 +37,26 @@ impl Recorder {
     }
 
     /// Makes sure that a bundle of the suite has the kernels of this problem. `pattern` is what its mask
-    /// holds, as a suite spells that. A problem with a size of 0 has nothing to tune, and is left out.
-    pub fn add(&self, runtime: &Runtime, problem: &Problem, pattern: Option<&str>) -> Result<()> {
-        self.add_for(runtime.dispatcher(), problem, pattern)
+    /// holds, as a suite spells that. `key_offsets` are those of a packed batch, or empty if they are not known. A
+    /// problem with a size of 0 has nothing to tune, and is left out.
+    pub fn add(
+        &self,
+        runtime: &Runtime,
+        problem: &Problem,
+        pattern: Option<&str>,
+        key_offsets: &[i64],
+    ) -> Result<()> {
+        self.add_for(runtime.dispatcher(), problem, pattern, key_offsets)
     }
 
-    fn add_for(&self, dispatcher: &Dispatcher, problem: &Problem, pattern: Option<&str>) -> Result<()> {
-        if problem.is_empty() {
+    fn add_for(
+        &self,
+        dispatcher: &Dispatcher,
+        problem: &Problem,
+        pattern: Option<&str>,
+        key_offsets: &[i64],
+    ) -> Result<()> {
+        if problem.is_empty() || problem.sequences() == 0 {
             return Ok(());
         }
         let pattern = pattern.map(str::parse::<Mask>).transpose()?.and_then(|mask| mask.tensor);
@@ -56,6 +69,7 @@ impl Recorder {
         let mut file;
         (file, *known) = self.open()?;
         if let Some(entry) = missing_entry(&call, &known, dispatcher) {
+            let entry = with_nearest_lengths(entry, key_offsets);
             append(&mut file, &table_of(&entry)?).map_err(|cause| self.refusal(cause))?;
             known.push(entry);
         }
@@ -95,13 +109,30 @@ impl Recorder {
     }
 }
 
+/// Offsets that are malformed or unknown leave the pattern that the sizes suggest.
+fn with_nearest_lengths(entry: Workload, key_offsets: &[i64]) -> Workload {
+    let length = |ends: &[i64]| u32::try_from(ends[1].checked_sub(ends[0])?).ok();
+    let lengths: Option<Vec<_>> = key_offsets.windows(2).map(length).collect();
+    match lengths.filter(|it| it.len() == entry.batch as usize) {
+        Some(lengths) => {
+            let pattern = LengthPattern::nearest(&lengths, entry.len_k);
+            entry.with_length_pattern(pattern)
+        }
+        None => entry,
+    }
+}
+
 /// What a suite lacks to serve `call`: the shortest spelling that needs the same kernels.
 ///
 /// Sizes that keep changing are rounded up to a power of two. A call that needs other kernels than its rounded
 /// sizes do is kept as it is, and then stands for all in its bucket that need no more. So the suite stays short.
+/// A packed batch is never rounded, as that would change its mean length: it stands for those near it.
 fn missing_entry(call: &Workload, known: &[Workload], dispatcher: &Dispatcher) -> Option<Workload> {
-    let kind = |it: &Outline| Outline { batch: 0, len_q: 0, len_k: 0, ..*it };
-    let alike: Vec<_> = known.iter().filter(|it| kind(it) == kind(call)).collect();
+    let kind = |it: &Outline| Outline { packing: None, batch: 0, len_q: 0, len_k: 0, ..*it };
+    let alike: Vec<_> = known
+        .iter()
+        .filter(|it| kind(it) == kind(call) && it.packing.is_some() == call.packing.is_some())
+        .collect();
     let is_changing = alike.len() >= MAX_EXACT_SIZES && !alike.iter().any(|it| ***it == **call);
     let bucket = |it: &Outline| {
         let [batch, len_q, len_k] = [it.batch, it.len_q, it.len_k].map(u32::next_power_of_two);
@@ -117,6 +148,10 @@ fn missing_entry(call: &Workload, known: &[Workload], dispatcher: &Dispatcher) -
         let Some(theirs) = program(entry) else { return false };
         needed.launches().all(|ours| theirs.launches().any(|it| it.kernel == ours.kernel))
     };
+    let own = || Some(call.shortened()).filter(serves).unwrap_or_else(|| call.clone());
+    if call.packing.is_some() {
+        return (!alike.iter().any(|it| is_packed_alike(it, call) && serves(it))).then(own);
+    }
     let rounded = Workload::from(bucket(call));
     if serves(&rounded) {
         return Some(rounded).filter(|it| !alike.contains(&it));
@@ -124,7 +159,17 @@ fn missing_entry(call: &Workload, known: &[Workload], dispatcher: &Dispatcher) -
     if alike.iter().any(|it| bucket(it) == *rounded && serves(it)) {
         return None;
     }
-    Some(Some(call.shortened()).filter(serves).unwrap_or_else(|| call.clone()))
+    Some(own())
+}
+
+/// Within a doubling in rows and in mean length. The longest sequence changes more from batch to batch.
+fn is_packed_alike(one: &Outline, other: &Outline) -> bool {
+    let sizes = |it: &Outline| {
+        let ([queries, keys], sequences) = (it.rows().map(f64::from), f64::from(it.batch));
+        let [len_q, len_k] = [it.len_q, it.len_k].map(|longest| f64::from(longest).sqrt());
+        [queries, queries / sequences, keys / sequences, len_q, len_k]
+    };
+    sizes(one).into_iter().zip(sizes(other)).all(|(one, other)| one <= 2.0 * other && other <= 2.0 * one)
 }
 
 fn table_of(workload: &Workload) -> Result<String> {
@@ -133,7 +178,9 @@ fn table_of(workload: &Workload) -> Result<String> {
     if *workload != workload.shortened() {
         // In one line, where the serializer gives a call and its strides tables of their own.
         let pattern = workload.mask.tensor.map(|it| format!("mask = \"{it}\"\n")).unwrap_or_default();
-        keys = format!("call = {}\n{pattern}", workload.problem()?);
+        let lengths =
+            workload.packing.map(|it| format!("lengths = \"{}\"\n", it.pattern)).unwrap_or_default();
+        keys = format!("call = {}\n{pattern}{lengths}", workload.problem()?);
     }
     Ok(format!("\n[[problem]]\n{keys}"))
 }

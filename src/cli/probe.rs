@@ -15,7 +15,7 @@ use crate::{
     kernels::{Config, families_for},
     problem::Operand,
     tune::{self, Candidate, Job, Limits, Outcome, Rejection, share_of_cells_skipped},
-    workload::{Grid, Mask, Outline},
+    workload::Grid,
 };
 
 #[derive(Args, Debug)]
@@ -65,8 +65,7 @@ pub fn run(options: &Options, Arguments { grid }: &Arguments) -> Result<()> {
     if is_masked {
         variants.push(Variant::new(&grid.mask[0], masked, &dispatcher)?);
     }
-    let bare = Outline { mask: Mask::default(), ..*workload };
-    variants.push(Variant::new("none", Job::new(bare.into()), &dispatcher)?);
+    variants.push(Variant::new("none", Job::new(workload.unmasked()), &dispatcher)?);
 
     let jobs: Vec<_> = variants.iter().map(|variant| variant.job.clone()).collect();
     let (mut lines, mut dispatched_digest) = (Vec::new(), None);

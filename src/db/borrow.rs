@@ -79,12 +79,17 @@ pub fn borrowed<'a>(
     let Ok(usual) = kernels::default_config_of(problem, family, target) else { return Vec::new() };
     let cut_off = if usual.family().has_close_rule_of_thumb() { NEAR_CUT_OFF } else { CUT_OFF };
     let is_near = |entry: &Entry, distance: f32| {
-        let outgrown = usual.family().is_fastest_at_scale()
-            && !entry.config.family().is_fastest_at_scale()
-            && !shape.is_within_double(&entry.shape);
+        // Tiles that won on short sequences are slow on one long one, unless their family divides by length.
+        let outgrown = !entry.config.family().is_fastest_at_scale()
+            && match usual.family().is_fastest_at_scale() {
+                true => !shape.is_within_double(&entry.shape) || shape.may_outgrow(&entry.shape),
+                false => entry.shape.is_short() && shape.may_outgrow(&entry.shape),
+            };
         distance <= cut_off && !outgrown && !shape.is_measured_by(&entry.shape)
     };
-    let estimate = |problem: &Problem, config| kernels::estimate(problem, config, target);
+    // An estimate pads one length to whole tiles. On a ragged batch it would change its mind at every step.
+    let estimate =
+        |problem: &Problem, config| kernels::estimate(problem, config, target).filter(|_| !shape.is_ragged());
     let near: Vec<_> = entries
         .filter(|entry| {
             entry.source != Source::Shipped || entry.config.family().serves_other_shapes(&entry.config)

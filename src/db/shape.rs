@@ -8,6 +8,11 @@ use crate::{
     problem::{DType, Operand, Problem},
 };
 
+/// A stated maximum may be far too large, so past this it says no more.
+const MOST_RAGGED: f32 = 4.0;
+/// Of documents, and so of a packed batch that states no maximum.
+const USUALLY_RAGGED: f32 = 1.5;
+
 /// Problems of different regimes never share a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Regime {
@@ -26,6 +31,7 @@ pub struct Regime {
     needs_scan: bool,
     /// Few query rows share each K/V head, so reading the keys is the work.
     decode_like: bool,
+    is_packed: bool,
 }
 
 /// What lookup compares. A mask's contents are not known at dispatch, and strides only decide
@@ -33,12 +39,16 @@ pub struct Regime {
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub regime: Regime,
-    /// Batch, the heads of Q, K and V, and both lengths.
+    /// Sequences, the heads of Q, K and V, and the rows of Q and K.
     sizes: [u32; 6],
+    /// The most queries and keys that a sequence may have.
+    longest: [u32; 2],
+    /// log₂ of how far that is above the mean, up to [`MOST_RAGGED`].
+    raggedness: f32,
     head_dims: [u32; 2],
-    /// Query rows and keys of one head. Where decode-like, a group's heads count as one.
+    /// Query rows and keys of one head, in a packed batch on average. Where decode-like, a group's heads count as one.
     lengths: [u64; 2],
-    /// log₂ of both `lengths` and of the number of such heads in the batch.
+    /// log₂ of both `lengths` and of the number of such heads in the batch, or in a packed one of their rows.
     position: [f32; 3],
     /// Whether there are rows enough to keep every SM busy several times over.
     fills_gpu: bool,
@@ -64,12 +74,15 @@ pub struct Shape {
 impl Shape {
     pub fn of(problem: &Problem, target: &Target) -> Self {
         let Problem { q, k, v, mask, rules, options, .. } = problem;
-        let (len_q, len_k) = (problem.len_q(), problem.len_k());
+        let (is_packed, [len_q, len_k]) = (problem.is_packed(), problem.mean_lengths());
         let group = u64::from(problem.heads() / k.sizes[1].max(v.sizes[1]).max(1)).max(1);
-        let decode_like = !options.backward && (len_q <= 8 || u64::from(len_q) * group <= 64);
+        // Short sentences are not, or each step of one run might fall on either side.
+        let has_few_keys = is_packed && len_k / 4 < len_q;
+        let decode_like =
+            !options.backward && !has_few_keys && (len_q <= 8 || u64::from(len_q) * group <= 64);
         let packed = if decode_like { group } else { 1 };
         let lengths = [u64::from(len_q) * packed, len_k.into()];
-        let heads = u64::from(problem.batch()) * u64::from(problem.heads()) / packed;
+        let heads = u64::from(problem.sequences()) * u64::from(problem.heads()) / packed;
         let width = rules.keys_before().zip(rules.keys_after()).map(|(before, after)| before + after + 1);
         // A window that is open on one side leaves a triangle, as causality does.
         let is_triangle = rules.causal.is_some() || rules.differ_by_query() && width.is_none();
@@ -87,11 +100,14 @@ impl Shape {
                 boolean_tensor: mask.map(|mask| mask.dtype == DType::Bool),
                 needs_scan: kernels::needs_scan(problem),
                 decode_like,
+                is_packed,
             },
-            sizes: [problem.batch(), problem.heads(), k.sizes[1], v.sizes[1], len_q, len_k],
+            sizes: [problem.sequences(), problem.heads(), k.sizes[1], v.sizes[1], q.sizes[2], k.sizes[2]],
+            longest: problem.max_lengths(),
+            raggedness: raggedness(problem),
             head_dims,
             lengths,
-            position: [lengths[0], lengths[1], heads].map(log2),
+            position: [lengths[0], lengths[1], if is_packed { heads * lengths[0] } else { heads }].map(log2),
             fills_gpu: heads * lengths[0].div_ceil(128) >= 4 * u64::from(target.sm_count),
             dtypes: [q.dtype, k.dtype],
             mask_dtype: mask.map(|mask| mask.dtype),
@@ -113,7 +129,7 @@ impl Shape {
 
     /// Whether the two are the same to lookup, given that their regime is.
     pub fn is_exactly(&self, other: &Self) -> bool {
-        self.sizes == other.sizes && self.differences(other) == 0.0
+        (self.sizes, self.longest) == (other.sizes, other.longest) && self.differences(other) == 0.0
     }
 
     /// Whether the other's record counts as this one's own. One that paid for a further tensor does not.
@@ -126,7 +142,26 @@ impl Shape {
     }
 
     pub fn is_within_double(&self, other: &Self) -> bool {
-        self.offsets(other).iter().all(|&offset| offset <= 1.001)
+        // More sequences of the same lengths are more of the same.
+        let axes = if self.regime.is_packed && self.fills_gpu && other.fills_gpu { 2 } else { 3 };
+        self.offsets(other)[..axes].iter().all(|&offset| offset <= 1.001)
+    }
+
+    /// Whether its sequences end anywhere in their tiles, so that no padding or count of tiles can be told.
+    pub fn is_ragged(&self) -> bool {
+        self.raggedness > 0.25 && !self.regime.decode_like
+    }
+
+    /// Whether a sequence of this packed batch may be over twice as long as any that `measured` had.
+    pub fn may_outgrow(&self, measured: &Self) -> bool {
+        // Decoding splits long keys.
+        let axes = if self.regime.decode_like { 1 } else { 2 };
+        self.regime.is_packed && (0..axes).any(|axis| self.longest[axis] > 2 * measured.longest[axis])
+    }
+
+    /// Whether no sequence has more than a few tiles.
+    pub fn is_short(&self) -> bool {
+        self.longest[0] <= 512
     }
 
     /// From this problem to a measured one. It is infinite to a narrower head.
@@ -140,7 +175,7 @@ impl Shape {
     /// The cost of tiles that fit `measured` and leave more padding here: about 1 for a tenth more.
     pub fn padding_penalty(&self, measured: &Self, tiles: Tiles) -> f32 {
         let penalty = |axis: usize| {
-            let Some(tile) = tiles.0[axis] else { return 0.0 };
+            let Some(tile) = tiles.0[axis].filter(|_| !self.is_ragged()) else { return 0.0 };
             // No product is narrower than 16, so shorter lengths all cost the same.
             let padding = |length: u64| length.max(16).next_multiple_of(tile) as f32 / length.max(16) as f32;
             12.0 * (padding(self.lengths[axis]) / padding(measured.lengths[axis]) - 1.02).max(0.0)
@@ -178,8 +213,19 @@ impl Shape {
             [ours, theirs] if ours > theirs => f32::INFINITY,
             [ours, theirs] => log2(theirs.into()) - log2(ours.into()),
         };
-        fixed + (self.window - other.window).abs() / 2.0 + 1.5 * (narrowing(0) + narrowing(1))
+        let ragged = (self.raggedness - other.raggedness).abs() / 4.0;
+        fixed + ragged + (self.window - other.window).abs() / 2.0 + 1.5 * (narrowing(0) + narrowing(1))
     }
+}
+
+fn raggedness(problem: &Problem) -> f32 {
+    let (rows, mean, most) =
+        ([problem.len_q(), problem.len_k()], problem.mean_lengths(), problem.max_lengths());
+    let of_axis = |axis: usize| {
+        let limit = if most[axis] == rows[axis] { USUALLY_RAGGED } else { MOST_RAGGED };
+        (log2(most[axis].into()) - log2(mean[axis].into())).min(limit)
+    };
+    of_axis(0).max(of_axis(1))
 }
 
 fn log2(count: u64) -> f32 {

@@ -5,7 +5,7 @@ use crate::{
     arch::Target,
     kernels::{self, Config},
     problem::{Causal, DType, Operand, Problem},
-    workload::{Outline, Workload, suite},
+    workload::{LengthPattern, Outline, Packing, Workload, suite},
 };
 
 const GPU: &str = "Test GPU";
@@ -314,6 +314,68 @@ fn a_record_that_is_illegal_for_the_problem_displaces_no_other() {
     let legal = won_by(step(2, 1024), "decode block_k=32 stages=3 tiles_per_sm=2 teams=2");
     let too_many_warps = won_by(step(1, 512), "decode block_k=32 stages=3 tiles_per_sm=4 teams=4");
     assert_eq!(found(&dispatcher([legal, too_many_warps]), step(2, 512)), Some(step(2, 1024)));
+}
+
+fn packed(sequences: u32, tokens: u32, longest: u32) -> Outline {
+    let packing = Some(Packing::new(LengthPattern::Spread(None), tokens, [longest; 2]));
+    Outline { packing, ..Outline::new(DType::Bf16, [sequences, 32, longest, 128]) }
+}
+
+#[test]
+fn packed_and_rectangular_batches_share_no_record() {
+    let rectangular = Outline::new(DType::Bf16, [8, 32, 2048, 128]);
+    assert_eq!(found(&dispatcher([record(rectangular)]), packed(8, 16384, 2048)), None);
+    assert_eq!(found(&dispatcher([record(packed(8, 16384, 2048))]), rectangular), None);
+}
+
+#[test]
+fn a_packed_batch_borrows_by_its_mean_length_whatever_maximum_it_states() {
+    let all @ [short, documents, one_long] =
+        [packed(176, 16384, 256), packed(20, 16384, 2560), packed(20, 16384, 12000)];
+    let dispatcher = dispatcher(all.map(record));
+    for own in all {
+        let origin = dispatcher.lookup(&own.problem().unwrap(), None).unwrap().origin.clone();
+        assert!(origin.is_exact() && *origin.record.unwrap().workload == own, "{own}");
+    }
+    for (call, nearest) in [
+        (packed(1400, 131_072, 300), short),
+        (packed(200, 18000, 8192), short),
+        (packed(23, 18000, 2300), documents),
+        (packed(23, 18000, 18000), documents),
+        (packed(23, 18000, 14000), one_long),
+    ] {
+        assert_eq!(found(&dispatcher, call), Some(nearest), "{call}");
+    }
+}
+
+#[test]
+fn a_winner_on_short_sequences_serves_no_call_that_may_have_a_long_one() {
+    for dtype in [DType::Bf16, DType::F32] {
+        let of = |sequences, longest| Outline {
+            dtype,
+            kv_dtype: dtype,
+            ..packed(sequences, 34 * sequences, longest)
+        };
+        let config = kernels::default_config_of(
+            &of(960, 96).problem().unwrap(),
+            kernels::family("portable").ok(),
+            &target(),
+        );
+        let dispatcher = dispatcher([won_by(of(960, 96), &config.unwrap().to_string())]);
+        assert_eq!(found(&dispatcher, of(4000, 128)), Some(of(960, 96)));
+        assert_eq!(found(&dispatcher, of(960, 8192)), None);
+    }
+}
+
+#[test]
+fn a_training_run_keeps_to_one_record_as_its_batches_change() {
+    let documents = packed(20, 16384, 2560);
+    let dispatcher = dispatcher([won_by(documents, TALL), won_by(packed(176, 16384, 256), SHORT)]);
+    let mut random = fastrand::Rng::with_seed(0);
+    for _ in 0..100 {
+        let step = packed(random.u32(14..40), random.u32(12_000..20_000), random.u32(1500..4096));
+        assert_eq!(found(&dispatcher, step), Some(documents), "{step}");
+    }
 }
 
 #[test]

@@ -23,7 +23,7 @@ impl Inputs {
             return self;
         }
         let mut random = Rng::with_seed(self.problem.rows());
-        let chosen = sample::queries(&self.problem).into_iter().step_by(4).zip(SCORES.into_iter().cycle());
+        let chosen = sample::queries(&self).into_iter().step_by(4).zip(SCORES.into_iter().cycle());
         let aimed = chosen.filter_map(|(row, score)| Some((row, self.aimed_query(row, score, &mut random)?)));
         let mut queries: Vec<_> = aimed.collect();
 

@@ -139,9 +139,15 @@ impl Inputs {
         inputs
     }
 
-    /// Like [`random`](Self::random), with the workload's own mask.
+    /// Like [`random`](Self::random), with the workload's own mask and lengths.
     pub fn of_workload(workload: &Workload, seed: u64) -> Result<Self> {
-        let mut inputs = Self::random(&workload.problem()?, seed);
+        let (problem, sequences) = (workload.problem()?, workload.sequences());
+        let offsets = [(Operand::QueryOffsets, 0), (Operand::KeyOffsets, 1)].map(|(operand, axis)| {
+            let mut offsets = vec![0];
+            sequences.iter().for_each(|it| offsets.push(offsets[offsets.len() - 1] + it[axis] as i32));
+            (operand, offsets)
+        });
+        let mut inputs = Self::random_with(&problem, seed, offsets.into());
         if let Some((tensor, layout)) = workload.mask.tensor.zip(inputs.problem.mask) {
             inputs
                 .tensors

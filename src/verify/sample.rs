@@ -1,16 +1,18 @@
 //! Which rows of a large problem are compared with the reference.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, ops::Range};
 
 use fastrand::Rng;
 
+use super::inputs::Inputs;
 use crate::{
-    problem::{Layout, Problem},
-    reference::Row,
+    problem::{Layout, Operand, Problem},
+    reference::{Elements, Row, Sequences},
 };
 
 /// A few hundred queries. Few heads, as reading a head's K and V costs as much as many of its rows.
-pub fn queries(problem: &Problem) -> BTreeSet<Row> {
+pub fn queries(inputs: &Inputs) -> BTreeSet<Row> {
+    let problem = &inputs.problem;
     if problem.rows() == 0 {
         return BTreeSet::new();
     }
@@ -18,15 +20,39 @@ pub fn queries(problem: &Problem) -> BTreeSet<Row> {
     let mut random = Rng::with_seed(problem.rows());
     let mut chosen = vec![[0, 0], [batches - 1, heads - 1], [0, heads - 1], [batches - 1, 0]];
     chosen.extend((0..4).map(|_| [random.u32(..batches), random.u32(..heads)]));
+    let edges = sequence_edges(inputs, Operand::QueryOffsets);
     let of_head = |[batch, head]: [u32; 2]| {
-        positions(len_q, &mut random).into_iter().map(move |query| [batch, head, query])
+        positions(len_q, &mut random).into_iter().chain(edges.clone()).map(move |query| [batch, head, query])
     };
     chosen.into_iter().flat_map(of_head).collect()
 }
 
 /// In rising order.
-pub fn keys(problem: &Problem) -> Vec<u32> {
-    positions(problem.len_k(), &mut Rng::with_seed(problem.rows())).into_iter().collect()
+pub fn keys(inputs: &Inputs) -> Vec<u32> {
+    let mut keys = positions(inputs.problem.len_k(), &mut Rng::with_seed(inputs.problem.rows()));
+    keys.extend(sequence_edges(inputs, Operand::KeyOffsets));
+    keys.into_iter().collect()
+}
+
+/// In a packed batch, the first and last rows of some sequences and the rows beside them, which a tile that ran
+/// over would spoil. Kernels divide sequences by length, so these go from a shortest to a longest.
+fn sequence_edges(inputs: &Inputs, offsets: Operand) -> Vec<u32> {
+    const STEPS: usize = 4;
+    let problem = &inputs.problem;
+    let Some(sequences) = Sequences::of(problem, inputs, 0).filter(|_| problem.is_packed()) else {
+        return Vec::new();
+    };
+    let by_keys = offsets == Operand::KeyOffsets;
+    let rows_from = |start| match by_keys {
+        true => Some(sequences.of_key(start)?.keys.clone()),
+        false => Some(sequences.of_query(start)?.queries.clone()),
+    };
+    let starts = (0..problem.sequences()).map(|index| inputs.integer(offsets, index) as u32);
+    let mut all: Vec<Range<u32>> = starts.filter_map(rows_from).collect();
+    all.sort_by_key(Range::len);
+    let chosen = (0..=STEPS).filter_map(|step| all.get(all.len().saturating_sub(1) * step / STEPS));
+    let edges = chosen.flat_map(|it| [it.start.saturating_sub(1), it.start, it.end - 1, it.end]);
+    edges.filter(|&row| row < if by_keys { problem.len_k() } else { problem.len_q() }).collect()
 }
 
 /// The first and the last query heads, with all that share a head of K or V with them.
@@ -73,4 +99,22 @@ fn positions(length: u32, random: &mut Rng) -> BTreeSet<u32> {
     let last_tile = last / 64 * 64;
     let edges = [0, 1, 63, 64, 127, 128, 191, 192, last_tile.saturating_sub(1), last_tile, last];
     edges.into_iter().chain((0..21).map(|_| random.u32(..length))).filter(|&at| at < length).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::workload::suite;
+
+    #[test]
+    fn a_packed_sample_has_the_ends_of_the_longest_and_the_shortest_sequence() {
+        let lengths = [[700; 20].as_slice(), &[3, 0, 9000], &[700; 20]].concat();
+        let text = format!("[[problem]]\nheads = 2\nhead_dim = 8\nlengths = {lengths:?}");
+        let inputs = Inputs::of_workload(&suite::parse(text.as_bytes(), "mine").unwrap()[0], 0).unwrap();
+        let (queries, keys) = (queries(&inputs), keys(&inputs));
+        for row in [13_999, 14_000, 14_002, 14_003, 23_002, 23_003] {
+            assert!(queries.contains(&[0, 1, row]) && keys.contains(&row), "{row}");
+        }
+        assert!(queries.len() < 500 && keys.is_sorted());
+    }
 }

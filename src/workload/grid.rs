@@ -4,7 +4,9 @@ use std::{fmt::Display, str::FromStr};
 
 use serde::{Deserialize, Deserializer, de::Error as _};
 
-use super::{Causality, Mask, Outline, Workload, switches::switches};
+use super::{
+    Causality, LengthPattern, Lengths, Mask, Outline, Packing, Workload, lengths::Choices, switches::switches,
+};
 use crate::{
     error::{Result, ensure, error},
     problem::{Call, DType},
@@ -20,15 +22,29 @@ macro_rules! declare_grid {
         #[cfg_attr(feature = "cli", command(next_help_heading = "Problem"))]
         #[serde(default, deny_unknown_fields)]
         pub struct Grid {
-            /// Batch entries [default: 4]
+            /// Batch entries, or with --lengths sequences [default: 4]
             #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
             #[serde(deserialize_with = "values")]
             batch: Vec<u32>,
 
-            /// In place of --batch: batch × len_q
+            /// In place of --batch: batch × len_q. With --lengths, the queries of all sequences
             #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
             #[serde(deserialize_with = "values")]
             tokens: Vec<u32>,
+
+            /// With --lengths, the keys of all sequences [default: tokens × len_k / len_q]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            tokens_k: Vec<u32>,
+
+            /// A packed batch: equal, spread, one-long, or your own lengths
+            ///
+            /// --len-q and --len-k are then the stated maxima, and --batch and --tokens may both be given.
+            /// spread:N and one-long:N have a longest sequence of N, under a larger stated maximum. Your own are
+            /// numbers joined by commas, or a file of up to 65536 between commas or white space, or in a JSON list.
+            #[cfg_attr(feature = "cli", arg(long, value_name = "PATTERN|FILE"))]
+            #[serde(deserialize_with = "Choices::of_key")]
+            lengths: Vec<Choices>,
 
             /// Query heads [default: 16]
             #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
@@ -117,7 +133,7 @@ macro_rules! declare_grid {
             #[serde(deserialize_with = "values")]
             deterministic: Vec<bool>,
 
-            /// In a suite, in place of all keys but `mask`
+            /// In a suite, in place of all keys but `mask` and `lengths`
             #[cfg_attr(feature = "cli", arg(skip))]
             call: Option<Call>,
         }
@@ -147,6 +163,11 @@ fn values<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(deserializer: D) 
     items.iter().map(parse).collect()
 }
 
+/// `default`, unless the key or the `other` that may stand in its place is given.
+fn or(given: &[u32], other: &[u32], default: u32) -> Vec<u32> {
+    if given.is_empty() && other.is_empty() { vec![default] } else { given.to_vec() }
+}
+
 impl Grid {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
@@ -154,18 +175,13 @@ impl Grid {
 
     /// Like [`workloads`](Self::workloads), with the sizes that the command line may leave out.
     pub fn workloads_with_defaults(&self) -> Result<Vec<Workload>> {
-        let or = |given: &[u32], other: &[u32], default| match (given, other) {
-            ([], []) => vec![default],
-            _ => given.to_vec(),
-        };
-        let filled = Self {
-            batch: or(&self.batch, &self.tokens, 4),
-            heads: or(&self.heads, &self.hidden, 16),
-            len_q: or(&self.len_q, &[], 4096),
-            head_dim: or(&self.head_dim, &[], 128),
-            ..self.clone()
-        };
-        filled.workloads()
+        self.for_each_lengths(|grid| Self {
+            batch: or(&grid.batch, &grid.tokens, 4),
+            heads: or(&grid.heads, &grid.hidden, 16),
+            len_q: or(&grid.len_q, &[], 4096),
+            head_dim: or(&grid.head_dim, &[], 128),
+            ..grid
+        })
     }
 
     /// For the commands that take a single problem.
@@ -178,13 +194,41 @@ impl Grid {
 
     /// Every combination, each a valid problem. Those that share kernels are neighbours.
     pub fn workloads(&self) -> Result<Vec<Workload>> {
+        self.for_each_lengths(|grid| grid)
+    }
+
+    /// A list of lengths gives the sizes that are left out, before `fill` does.
+    fn for_each_lengths(&self, fill: impl Fn(Self) -> Self) -> Result<Vec<Workload>> {
+        let bare = Self { lengths: Vec::new(), ..self.clone() };
+        if self.lengths.is_empty() {
+            return fill(bare).with_pattern(None);
+        }
+        let mut workloads = Vec::new();
+        for lengths in self.lengths.iter().flat_map(|it| &it.0) {
+            let mut grid = bare.clone();
+            if let (Lengths::Listed(list), None) = (lengths, &self.call) {
+                let (tokens, longest) = (list.iter().sum(), list.iter().fold(0, |most, &it| it.max(most)));
+                grid.batch = or(&self.batch, &[], list.len() as u32);
+                grid.tokens = or(&self.tokens, &[], tokens);
+                grid.len_q = or(&self.len_q, &[], longest);
+            }
+            let sized = fill(grid).with_pattern(Some(lengths.pattern()))?;
+            check_count(workloads.len() + sized.len())?;
+            for workload in sized {
+                workloads.push(workload.with_lengths(Some(lengths))?);
+            }
+        }
+        Ok(workloads)
+    }
+
+    fn with_pattern(&self, pattern: Option<LengthPattern>) -> Result<Vec<Workload>> {
         let mut masks = self.mask.iter().map(|mask| mask.parse()).collect::<Result<Vec<Mask>>>()?;
         if let Some(call) = &self.call {
             let is_alone = Self { call: None, mask: Vec::new(), ..self.clone() }.is_empty();
             masks.resize(masks.len().max(1), Mask::default());
             return masks.into_iter().map(|mask| Workload::of_call(call, mask, is_alone)).collect();
         }
-        self.check_sizes()?;
+        self.check_sizes(pattern.is_some())?;
         let share = |whole: u32, part: u32| (whole / part).max(1);
         // A field that has a default sets it too, for a later step to replace.
         let product = Product(vec![Outline::new(DType::Bf16, [0; 4])])
@@ -202,8 +246,14 @@ impl Grid {
             .times(&self.causal, |it, Causality(causal)| Outline { causal, ..it })?
             .times(&self.len_q, |it, len_q| Outline { len_q, len_k: len_q, ..it })?
             .times(&self.len_k, |it, len_k| Outline { len_k, ..it })?
-            .times(&self.batch, |it, batch| Outline { batch, ..it })?
-            .times(&self.tokens, |it, tokens| Outline { batch: share(tokens, it.len_q), ..it })?
+            .times(&self.batch, |it, batch| Outline { batch, ..it })?;
+        let product = match pattern {
+            Some(pattern) => self.times_tokens(product, pattern)?,
+            None => {
+                product.times(&self.tokens, |it, tokens| Outline { batch: share(tokens, it.len_q), ..it })?
+            }
+        };
+        let product = product
             .times(&self.heads, |it, heads| Outline { heads, heads_kv: heads, ..it })?
             .times(&self.hidden, |it, hidden| {
                 let heads = share(hidden, it.head_dim);
@@ -214,11 +264,37 @@ impl Grid {
         Ok(product.0.into_iter().map(Workload::from).collect())
     }
 
-    fn check_sizes(&self) -> Result<()> {
+    /// Of a packed batch, where the pattern makes up for the sequences or the tokens.
+    fn times_tokens(&self, product: Product, pattern: LengthPattern) -> Result<Product> {
+        let packed = |it: Outline, tokens| Outline {
+            batch: if self.batch.is_empty() { pattern.usual_sequences(tokens, it.len_q) } else { it.batch },
+            packing: Some(Packing::new(pattern, tokens, [it.len_q, it.len_k])),
+            ..it
+        };
+        product
+            .times(&[()], |it, ()| packed(it, pattern.usual_tokens(it.batch, it.len_q)))?
+            .times(&self.tokens, packed)?
+            .times(&self.tokens_k, |it, keys| Outline {
+                packing: Some(Packing { pattern, tokens: [it.rows()[0], keys] }),
+                ..it
+            })
+    }
+
+    fn check_sizes(&self, is_packed: bool) -> Result<()> {
+        ensure!(
+            is_packed || self.tokens_k.is_empty(),
+            Invalid,
+            "only a packed batch has tokens_k; give its lengths too"
+        );
         for (name, given, other_name, other) in
             [("batch", &self.batch, "tokens", &self.tokens), ("heads", &self.heads, "hidden", &self.hidden)]
         {
-            ensure!(given.is_empty() != other.is_empty(), Invalid, "give one of {name} and {other_name}");
+            let count = usize::from(!given.is_empty()) + usize::from(!other.is_empty());
+            ensure!(
+                count == 1 || count == 2 && is_packed && name == "batch",
+                Invalid,
+                "give one of {name} and {other_name}"
+            );
         }
         for (name, given) in [("len_q", &self.len_q), ("head_dim", &self.head_dim)] {
             ensure!(!given.is_empty(), Invalid, "{name} is missing");
@@ -244,6 +320,15 @@ impl Grid {
     }
 }
 
+fn check_count(count: usize) -> Result<()> {
+    ensure!(
+        count <= MAX_WORKLOADS,
+        Invalid,
+        "the lists multiply out to over {MAX_WORKLOADS} problems; shorten them"
+    );
+    Ok(())
+}
+
 struct Product(Vec<Outline>);
 
 impl Product {
@@ -251,11 +336,7 @@ impl Product {
         if values.is_empty() {
             return Ok(self);
         }
-        ensure!(
-            self.0.len() * values.len() <= MAX_WORKLOADS,
-            Invalid,
-            "the lists multiply out to over {MAX_WORKLOADS} problems; shorten them"
-        );
+        check_count(self.0.len() * values.len())?;
         let with = &with;
         Ok(Self(self.0.iter().flat_map(|&it| values.iter().map(move |&value| with(it, value))).collect()))
     }

@@ -1,9 +1,11 @@
-//! What is tuned: a call, and the pattern of its mask's contents.
+//! What is tuned: a call, and the patterns of its mask's contents and of its sequences' lengths.
 
 mod causality;
 mod grid;
+mod lengths;
 mod mask;
 mod outline;
+mod packing;
 mod spelled;
 pub mod suite;
 mod switches;
@@ -12,8 +14,10 @@ use std::{fmt, ops::Deref, sync::Arc};
 
 pub use causality::Causality;
 pub use grid::Grid;
+use lengths::Lengths;
 pub use mask::{Fill, Mask, MaskTensor, Pattern};
 pub use outline::Outline;
+pub use packing::{LengthPattern, Packing};
 use serde::{Deserialize, Serialize};
 use spelled::Spelled;
 
@@ -29,10 +33,13 @@ pub struct Workload {
     outline: Outline,
     /// Where it is not the outline's. It builds.
     exact: Option<Arc<Call>>,
+    /// A user's own lengths, which fit the call. The outline has the pattern nearest to them.
+    listed: Option<Arc<[u32]>>,
 }
 
 impl Workload {
-    /// This very problem. `pattern` is what its mask holds; without one it is guessed from the strides.
+    /// This very problem. `pattern` is what its mask holds; without one it is guessed from the strides. The
+    /// lengths of a packed batch are guessed from its sizes.
     pub fn exact(problem: &Problem, pattern: Option<MaskTensor>) -> Result<Self> {
         let problem = problem.changed(|it| it.mask_prepared = false)?;
         problem.forward()?;
@@ -51,8 +58,61 @@ impl Workload {
             }
         };
         let outline = Outline::of(&problem, pattern);
+        outline.packing.map_or(Ok(()), |_| Packing::check_count(outline.batch))?;
         let is_told = outline.problem().is_ok_and(|theirs| theirs == problem);
-        Ok(Self { outline, exact: (!is_told).then(|| Arc::new(problem.call())) })
+        Ok(Self { outline, exact: (!is_told).then(|| Arc::new(problem.call())), listed: None })
+    }
+
+    /// A batch that is not packed stays as it is.
+    #[must_use]
+    pub fn with_length_pattern(self, pattern: LengthPattern) -> Self {
+        let packing = self.packing.map(|it| Packing { pattern, ..it });
+        Self { outline: Outline { packing, ..self.outline }, listed: None, ..self }
+    }
+
+    fn with_lengths(self, lengths: Option<&Lengths>) -> Result<Self> {
+        let Some(lengths) = lengths else { return Ok(self) };
+        ensure!(self.packing.is_some(), Invalid, "only a packed call has lengths; give it `sequences`");
+        let list = match lengths {
+            Lengths::Pattern(pattern) => return Ok(self.with_length_pattern(*pattern)),
+            Lengths::Listed(list) => list,
+        };
+        let (count, sum, longest) = (list.len(), list.iter().sum::<u32>(), list.iter().max().unwrap_or(&0));
+        let (stated, [queries, keys]) = (self.len_q.min(self.len_k), self.rows());
+        ensure!(
+            count == self.batch as usize && sum <= queries.min(keys) && *longest <= stated,
+            Invalid,
+            "{count} lengths of up to {longest} and {sum} in all do not fit {} sequences of up to {stated} in {} \
+             rows; make the sizes agree, or leave them out",
+            self.batch,
+            queries.min(keys)
+        );
+        Ok(Self {
+            listed: Some(list.clone()),
+            ..self.with_length_pattern(LengthPattern::nearest(list, stated))
+        })
+    }
+
+    /// The queries and keys of each sequence. A batch that is not packed has none.
+    pub fn sequences(&self) -> Vec<[u32; 2]> {
+        let of_list = |list: &Arc<[u32]>| list.iter().map(|&length| [length; 2]).collect();
+        self.listed.as_ref().map_or_else(|| self.outline.sequences(), of_list)
+    }
+
+    /// The operations of both products on the scores that causality, a window and chunks leave in each sequence.
+    /// What hides keys by its contents (a tensor, key lengths) does not lower the count. Backward counts as 2.5
+    /// forwards.
+    pub fn flops(&self) -> f64 {
+        match self.packing {
+            Some(_) => self.sequences().into_iter().map(self.flops_of_sequence()).sum(),
+            None => f64::from(self.batch) * self.flops_of_sequence()([self.len_q, self.len_k]),
+        }
+    }
+
+    /// The [`shortened`](Self::shortened) workload on the same lengths, with no mask.
+    #[must_use]
+    pub fn unmasked(&self) -> Self {
+        Self { listed: self.listed.clone(), ..Outline { mask: Mask::default(), ..self.outline }.into() }
     }
 
     /// The nearest workload that a suite's short keys spell.
@@ -66,16 +126,17 @@ impl Workload {
 
     /// The call that comes before a backward one. A forward workload is its own.
     pub fn forward(&self) -> Result<Self> {
-        match self.exact {
-            Some(_) => Self::exact(&self.problem()?.forward()?, self.mask.tensor),
-            None => Ok(Outline { backward: false, deterministic: false, ..self.outline }.into()),
-        }
+        let Self { outline, exact, .. } = match self.exact {
+            Some(_) => Self::exact(&self.problem()?.forward()?, self.mask.tensor)?,
+            None => Outline { backward: false, deterministic: false, ..self.outline }.into(),
+        };
+        Ok(Self { outline: Outline { packing: self.packing, ..outline }, exact, listed: self.listed.clone() })
     }
 }
 
 impl From<Outline> for Workload {
     fn from(outline: Outline) -> Self {
-        Self { outline, exact: None }
+        Self { outline, exact: None, listed: None }
     }
 }
 
@@ -89,7 +150,8 @@ impl Deref for Workload {
 
 impl fmt::Display for Workload {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(&format!("{}{}", self.outline, if self.exact.is_some() { " exact" } else { "" }))
+        let name = self.outline.name(self.listed.is_some().then_some("listed"));
+        formatter.pad(&format!("{name}{}", if self.exact.is_some() { " exact" } else { "" }))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Causality, Mask, MaskTensor, Pattern, switches::switches};
+use super::{Causality, Mask, MaskTensor, Packing, Pattern, switches::switches};
 use crate::{
     error::Result,
     problem::{Causal, DType, Operand, Options, Problem, ProblemBuilder, Rules},
@@ -35,6 +35,7 @@ macro_rules! declare_outline {
             pub mask: Mask,
             pub causal: Option<Causal>,
             $(pub $switch: bool,)*
+            pub packing: Option<Packing>,
             pub len_q: u32,
             pub len_k: u32,
             pub batch: u32,
@@ -56,6 +57,7 @@ macro_rules! declare_outline {
                     head_dim_v: head_dim,
                     mask: Mask::default(),
                     causal: None,
+                    packing: None,
                     len_q: length,
                     len_k: length,
                     batch,
@@ -83,15 +85,19 @@ impl Outline {
     /// `tensor` is the pattern of its mask.
     pub(super) fn of(problem: &Problem, tensor: Option<MaskTensor>) -> Self {
         let Problem { options, rules, q, k, v, .. } = problem;
+        let [len_q, len_k] = problem.max_lengths();
         Self {
             backward: options.backward,
             deterministic: options.deterministic,
             dropout: problem.dropout() > 0.0,
             kv_dtype: k.dtype,
             head_dim_v: problem.head_dim_v(),
-            mask: Mask::of(rules, tensor),
+            mask: Mask { key_lengths: options.key_lengths, ..Mask::of(rules, tensor) },
             causal: rules.causal,
-            len_k: problem.len_k(),
+            packing: Packing::of(problem),
+            batch: problem.sequences(),
+            len_q,
+            len_k,
             heads_kv: k.sizes[1].max(v.sizes[1]),
             ..Self::new(q.dtype, q.sizes).with_switches_of(options)
         }
@@ -100,21 +106,37 @@ impl Outline {
     /// Q, K, V, the output and their gradients are views of `[batch, length, heads, dim]` memory, as a
     /// projection leaves them. A mask tensor is contiguous in its [`mask_shape`](Self::mask_shape).
     pub fn problem(&self) -> Result<Problem> {
+        self.packing.map_or(Ok(()), |it| it.check(self.batch, [self.len_q, self.len_k]))?;
         self.builder().build()
+    }
+
+    /// Those of Q, and of K and V, in one batch entry.
+    pub fn rows(&self) -> [u32; 2] {
+        self.packing.map_or([self.len_q, self.len_k], |it| it.tokens)
+    }
+
+    /// What the pattern of a packed batch makes.
+    pub(super) fn sequences(&self) -> Vec<[u32; 2]> {
+        self.packing.map(|it| it.lengths(self.batch, [self.len_q, self.len_k])).unwrap_or_default()
     }
 
     /// The [`problem`](Self::problem), still open to change.
     pub fn builder(&self) -> ProblemBuilder {
-        let q_shape = [self.batch, self.heads, self.len_q, self.head_dim].map(|size| size as usize);
+        let (entries, [queries, keys]) = (self.packing.map_or(self.batch, |_| 1), self.rows());
+        let q_shape = [entries, self.heads, queries, self.head_dim].map(|size| size as usize);
         let mut builder = Problem::builder(self.dtype, q_shape)
             .heads_kv(self.heads_kv as usize)
-            .len_k(self.len_k as usize)
+            .len_k(keys as usize)
             .head_dim_v(self.head_dim_v as usize);
+        if self.packing.is_some() {
+            builder =
+                builder.packed(self.batch as usize).max_lengths(self.len_q as usize, self.len_k as usize);
+        }
         for (operand, gradient, sizes) in [
-            (Operand::Q, Operand::QGrad, [self.len_q, self.heads, self.head_dim]),
-            (Operand::K, Operand::KGrad, [self.len_k, self.heads_kv, self.head_dim]),
-            (Operand::V, Operand::VGrad, [self.len_k, self.heads_kv, self.head_dim_v]),
-            (Operand::Out, Operand::OutGrad, [self.len_q, self.heads, self.head_dim_v]),
+            (Operand::Q, Operand::QGrad, [queries, self.heads, self.head_dim]),
+            (Operand::K, Operand::KGrad, [keys, self.heads_kv, self.head_dim]),
+            (Operand::V, Operand::VGrad, [keys, self.heads_kv, self.head_dim_v]),
+            (Operand::Out, Operand::OutGrad, [queries, self.heads, self.head_dim_v]),
         ] {
             let [length, heads, dim] = sizes.map(|size| size as usize);
             let strides = [length.saturating_mul(heads * dim), dim, heads * dim, 1];
@@ -148,16 +170,15 @@ impl Outline {
         })
     }
 
-    /// The operations of both products on the scores that causality, a window and chunks leave. What
-    /// hides keys by its contents (a tensor, key lengths) does not lower the count. Backward counts as
-    /// 2.5 forwards.
-    pub fn flops(&self) -> f64 {
+    /// From its queries and keys, over all heads.
+    pub(super) fn flops_of_sequence(&self) -> impl Fn([u32; 2]) -> f64 {
         let rules = Rules::of(&self.builder().0.options);
-        let scores: u64 =
-            (0..self.len_q).map(|row| rules.visible(row, self.len_q, self.len_k).len() as u64).sum();
         let per_score = 2.0 * (f64::from(self.head_dim) + f64::from(self.head_dim_v));
         let forwards = if self.backward { BACKWARD_FLOPS } else { 1.0 };
-        forwards * per_score * scores as f64 * f64::from(self.batch) * f64::from(self.heads)
+        move |[queries, keys]| {
+            let scores: u64 = (0..queries).map(|row| rules.visible(row, queries, keys).len() as u64).sum();
+            forwards * per_score * scores as f64 * f64::from(self.heads)
+        }
     }
 
     /// Its causality, the switches that are on, its mask and dropout, a word each.
@@ -167,11 +188,10 @@ impl Outline {
         let switches = self.switches().map(|switch| switch.name.replace('_', "-"));
         causal.into_iter().chain(switches).chain(mask).chain(self.dropout.then(|| "dropout".to_owned()))
     }
-}
 
-/// `bf16 b2 h32/8 s1x4096 d192/128 causal padding`: a second number shows only where it differs.
-impl fmt::Display for Outline {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+    /// `bf16 b2 h32/8 s1x4096 d192/128 causal padding`: a second number shows only where it differs. A packed batch
+    /// adds its tokens and its pattern, or else `lengths`: `bf16 b24 h8 s2500 d64 t16384 spread causal`.
+    pub(super) fn name(&self, lengths: Option<&str>) -> String {
         fn pair<T: fmt::Display + PartialEq>(first: T, separator: char, second: T) -> String {
             if first == second { first.to_string() } else { format!("{first}{separator}{second}") }
         }
@@ -182,10 +202,20 @@ impl fmt::Display for Outline {
             format!("s{}", pair(self.len_q, 'x', self.len_k)),
             format!("d{}", pair(self.head_dim, '/', self.head_dim_v)),
         ];
+        if let Some(Packing { pattern, tokens: [queries, keys] }) = self.packing {
+            words.push(format!("t{}", pair(queries, 'x', keys)));
+            words.push(lengths.map_or_else(|| pattern.to_string(), str::to_owned));
+        }
         words.extend(self.traits());
         words.extend(self.backward.then(|| "backward".to_owned()));
         words.extend(self.deterministic.then(|| "deterministic".to_owned()));
-        formatter.pad(&words.join(" "))
+        words.join(" ")
+    }
+}
+
+impl fmt::Display for Outline {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(&self.name(None))
     }
 }
 
@@ -219,11 +249,11 @@ mod tests {
 
     #[test]
     fn flops_count_what_the_rules_leave() {
-        let per_score = 2.0 * 16.0 * 6.0;
-        assert_eq!(masked("random").flops(), per_score * 35.0);
-        assert_eq!(Outline { causal: Some(Causal::TopLeft), ..masked("none") }.flops(), per_score * 15.0);
-        assert_eq!(masked("window:2").flops(), per_score * 9.0);
-        assert_eq!(Outline { backward: true, ..masked("none") }.flops(), 2.5 * per_score * 35.0);
+        let (per_score, flops) = (2.0 * 16.0 * 6.0, |outline| Workload::from(outline).flops());
+        assert_eq!(flops(masked("random")), per_score * 35.0);
+        assert_eq!(flops(Outline { causal: Some(Causal::TopLeft), ..masked("none") }), per_score * 15.0);
+        assert_eq!(flops(masked("window:2")), per_score * 9.0);
+        assert_eq!(flops(Outline { backward: true, ..masked("none") }), 2.5 * per_score * 35.0);
     }
 
     #[test]

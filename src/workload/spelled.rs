@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Causality, Mask, Outline, Workload, switches::switches};
+use super::{Causality, Lengths, Mask, Outline, Packing, Workload, switches::switches};
 use crate::{
     error::{Error, Result, error},
     files::as_text,
@@ -18,6 +18,10 @@ macro_rules! declare_spelled {
             call: Option<Box<Call>>,
             #[serde(skip_serializing_if = "Option::is_none")]
             batch: Option<u32>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            tokens: Option<u32>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            tokens_k: Option<u32>,
             #[serde(skip_serializing_if = "Option::is_none")]
             heads: Option<u32>,
             #[serde(skip_serializing_if = "Option::is_none")]
@@ -45,6 +49,8 @@ macro_rules! declare_spelled {
             backward: bool,
             #[serde(skip_serializing_if = "std::ops::Not::not")]
             deterministic: bool,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            lengths: Option<Lengths>,
         }
 
         impl Spelled {
@@ -61,12 +67,12 @@ macro_rules! declare_spelled {
 switches!(declare_spelled);
 
 impl Workload {
-    /// Of a file's `call` and `mask`. `is_alone` says that it has no other key.
+    /// Of a file's `call` and `mask`. `is_alone` says that it has no other key but `lengths`.
     pub(super) fn of_call(call: &Call, mask: Mask, is_alone: bool) -> Result<Self> {
         if !is_alone || mask != (Mask { tensor: mask.tensor, ..Mask::default() }) {
             return Err(error!(
                 Invalid,
-                "a `call` says it all; beside it give only the pattern of its `mask`"
+                "a `call` says it all; beside it give only the pattern of its `mask`, or its `lengths`"
             ));
         }
         Self::exact(&call.build()?, mask.tensor)
@@ -77,22 +83,37 @@ impl TryFrom<Spelled> for Workload {
     type Error = Error;
 
     fn try_from(mut spelled: Spelled) -> Result<Self> {
+        let lengths = spelled.lengths.take();
         if let Some(call) = spelled.call.take() {
             return Self::of_call(
                 &call,
                 spelled.mask,
                 spelled == Spelled { mask: spelled.mask, ..Spelled::default() },
-            );
+            )?
+            .with_lengths(lengths.as_ref());
         }
         let required =
             |name, size: Option<u32>| size.ok_or_else(|| error!(Invalid, "missing field `{name}`"));
         let (batch, heads) = (required("batch", spelled.batch)?, required("heads", spelled.heads)?);
         let (len_q, head_dim) = (required("len_q", spelled.len_q)?, required("head_dim", spelled.head_dim)?);
         let dtype = spelled.dtype.unwrap_or(DType::Bf16);
+        let len_k = spelled.len_k.unwrap_or(len_q);
+        let packing = match &lengths {
+            Some(lengths) => {
+                let mut packing =
+                    Packing::new(lengths.pattern(), required("tokens", spelled.tokens)?, [len_q, len_k]);
+                packing.tokens[1] = spelled.tokens_k.unwrap_or(packing.tokens[1]);
+                Packing::check_count(batch)?;
+                Some(packing)
+            }
+            None if spelled.tokens.or(spelled.tokens_k).is_none() => None,
+            None => return Err(error!(Invalid, "only a packed batch has tokens; give its `lengths` too")),
+        };
         let outline = Outline {
+            packing,
             kv_dtype: spelled.kv_dtype.unwrap_or(dtype),
             head_dim_v: spelled.head_dim_v.unwrap_or(head_dim),
-            len_k: spelled.len_k.unwrap_or(len_q),
+            len_k,
             heads_kv: spelled.heads_kv.unwrap_or(heads),
             mask: spelled.mask,
             causal: spelled.causal.0,
@@ -101,20 +122,27 @@ impl TryFrom<Spelled> for Workload {
             deterministic: spelled.backward && spelled.deterministic,
             ..Outline::new(dtype, [batch, heads, len_q, head_dim])
         };
-        Ok(spelled.set_switches(outline).into())
+        Self::from(spelled.set_switches(outline)).with_lengths(lengths.as_ref())
     }
 }
 
 impl From<Workload> for Spelled {
-    fn from(Workload { outline, exact }: Workload) -> Self {
+    fn from(Workload { outline, exact, listed }: Workload) -> Self {
+        let packing = outline.packing;
+        let lengths = packing.map(|it| listed.map_or(Lengths::Pattern(it.pattern), Lengths::Listed));
         if let Some(call) = exact {
             let mask = Mask { tensor: outline.mask.tensor, ..Mask::default() };
-            return Self { call: Some(Box::new(Call::clone(&call))), mask, ..Self::default() };
+            return Self { call: Some(Box::new(Call::clone(&call))), mask, lengths, ..Self::default() };
         }
         let Outline { batch, heads, len_q, head_dim, dtype, kv_dtype, mask, backward, .. } = outline;
         let unless = |value: u32, default: u32| (value != default).then_some(value);
         Self {
             batch: Some(batch),
+            tokens: packing.map(|it| it.tokens[0]),
+            tokens_k: packing.and_then(|Packing { pattern, tokens: [queries, keys] }| {
+                unless(keys, Packing::new(pattern, queries, [len_q, outline.len_k]).tokens[1])
+            }),
+            lengths,
             heads: Some(heads),
             heads_kv: unless(outline.heads_kv, heads),
             len_q: Some(len_q),

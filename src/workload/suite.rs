@@ -150,6 +150,64 @@ mod tests {
         }
     }
 
+    const HEADS: &str = "[[problem]]\nheads = 2\nhead_dim = 8\n";
+    const PACKED_CALL: &str =
+        "[[problem]]\ncall = { dtype = 'bf16', shape = [1, 2, 900, 8], sequences = 3, backward = true";
+
+    #[test]
+    fn a_packed_problem_is_sized_by_its_keys_or_its_list_and_reads_back() {
+        let of_keys = [
+            (
+                "lengths = ['equal', 'Spread', 'one_long']\nbatch = 4\nlen_q = 96",
+                &["b4 h2 s96 d8 t384 equal", "b4 h2 s96 d8 t192 spread", "b4 h2 s96 d8 t114 one-long"][..],
+            ),
+            ("lengths = 'spread'\ntokens = 192\nlen_q = 96", &["b4 h2 s96 d8 t192 spread"]),
+            (
+                "lengths = 'spread:50'\nbatch = 9\ntokens = 192\nlen_q = 96\nlen_k = 192",
+                &["b9 h2 s96x192 d8 t192x384 spread:50"],
+            ),
+            (
+                "lengths = 'equal'\nbatch = 4\nlen_q = 1\nlen_k = 99\ntokens_k = 200",
+                &["b4 h2 s1x99 d8 t4x200 equal"],
+            ),
+            ("lengths = [[5, 0, 70], [9]]", &["b3 h2 s70 d8 t75 listed", "b1 h2 s9 d8 t9 listed"]),
+            (
+                "lengths = [5, 0, 70]\nlen_q = 75\nmask = 'key-lengths'",
+                &["b3 h2 s75 d8 t75 listed key-lengths"],
+            ),
+        ];
+        let of_calls = [
+            ("}", &["b3 h2 s900 d8 t900 spread backward"][..]),
+            (
+                ", query_lengths = true }\nlengths = 'one-long'",
+                &["b3 h2 s900 d8 t900 one-long backward exact"],
+            ),
+            (", max_len_q = 99 }\nlengths = [1, 99, 7]", &["b3 h2 s99x900 d8 t900 listed backward exact"]),
+        ];
+        let of_keys = of_keys.map(|(keys, names)| (format!("{HEADS}{keys}"), names));
+        for (text, names) in
+            of_keys.into_iter().chain(of_calls.map(|(end, names)| (format!("{PACKED_CALL}{end}"), names)))
+        {
+            assert_eq!(shapes(&text), names.iter().map(|it| format!("bf16 {it}")).collect::<Vec<_>>());
+            for workload in parse(text.as_bytes(), "mine").unwrap() {
+                assert_eq!(toml::from_str(&toml::to_string(&workload).unwrap()), Ok(workload.clone()));
+                assert_eq!(
+                    serde_json::from_value::<Workload>(serde_json::json!(workload)).unwrap(),
+                    workload
+                );
+                assert_eq!(workload.forward().unwrap().sequences(), workload.sequences());
+            }
+        }
+    }
+
+    #[test]
+    fn flops_count_the_real_lengths() {
+        let flops =
+            |keys| parse(format!("{HEADS}causal = true\n{keys}").as_bytes(), "mine").unwrap()[0].flops();
+        assert_eq!(flops("lengths = [3, 0, 4]"), 64.0 * (6.0 + 10.0));
+        assert_eq!(flops("lengths = 'spread'\nbatch = 3\ntokens = 7\nlen_q = 4"), 64.0 * (10.0 + 3.0 + 1.0));
+    }
+
     #[test]
     fn mistakes_are_named_with_their_line() {
         let thousand = format!("{:?}", (1..=1000).collect::<Vec<_>>());
@@ -162,6 +220,24 @@ mod tests {
             (format!("{SMALL}{SMALL}heads_kv = 3"), "line 6: Q has 8 heads and K has 3"),
             (format!("{SMALL}len_k = 0"), "line 1: len_k is 0"),
             (format!("{SMALL}tokens = 4096"), "one of batch and tokens"),
+            (format!("{SMALL}tokens_k = 4096"), "only a packed batch has tokens_k"),
+            (format!("{SMALL}lengths = 'sprad'"), "line 6: unknown lengths `sprad`; did you mean `spread`?"),
+            (
+                format!("{SMALL}lengths = 'equal'\ntokens = 200"),
+                "tokens is 200, with batch 2 and len_q 64; give 64 to 128",
+            ),
+            (
+                format!("{SMALL}lengths = [60, 9, 9]"),
+                "3 lengths of up to 60 and 78 in all do not fit 2 sequences",
+            ),
+            (format!("{HEADS}lengths = [4, -1]"), "line 4: length 2 is `-1`"),
+            (format!("{HEADS}lengths = 4"), "give a pattern, or a list"),
+            (format!("{HEADS}lengths = 'equal'\nlen_q = 1\nbatch = 4000000000"), "tune one of up to"),
+            (format!("{PACKED_CALL} }}\nlengths = [900, 1, 1]"), "do not fit"),
+            (
+                "[[problem]]\ncall = { dtype = 'bf16', shape = [1, 2, 9, 8] }\nlengths = 'equal'".to_owned(),
+                "only a packed call",
+            ),
             (format!("{SMALL}len_k = {thousand}\nhead_dim_v = {thousand}"), "over 100000 problems"),
             ("include = ['dens']".to_owned(), "line 1: unknown suite `dens`; did you mean `dense`?"),
             ("format = 2\nnew_key = 1".to_owned(), "has format 2"),

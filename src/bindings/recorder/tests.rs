@@ -17,7 +17,7 @@ fn recorded(calls: impl IntoIterator<Item = ProblemBuilder>) -> Vec<Workload> {
     // The second run of a program adds nothing.
     let texts = [(); 2].map(|()| {
         let recorder = Recorder::new(file.path()).unwrap();
-        problems.iter().for_each(|problem| recorder.add_for(&dispatcher, problem, None).unwrap());
+        problems.iter().for_each(|problem| recorder.add_for(&dispatcher, problem, None, &[]).unwrap());
         fs::read_to_string(file.path()).unwrap()
     });
     assert_eq!(texts[0], texts[1]);
@@ -70,13 +70,54 @@ fn a_growing_cache_takes_a_few_entries_for_each_doubling() {
     assert!(entries.len() <= 6 * 4, "{:#?}", names(&entries));
 }
 
+fn packed(sequences: usize, tokens: usize, longest: usize) -> ProblemBuilder {
+    Problem::builder(DType::Bf16, [1, 8, tokens, 64])
+        .heads_kv(2)
+        .packed(sequences)
+        .max_lengths(longest, longest)
+}
+
+#[test]
+fn packed_batches_that_change_at_every_step_take_a_few_entries() {
+    let mut random = fastrand::Rng::with_seed(0);
+    let steps = (0..200).flat_map(|_| {
+        let step = packed(random.usize(12..48), random.usize(10_000..16_384), random.usize(1400..8192));
+        [step.clone(), step.backward()]
+    });
+    let entries = recorded(steps);
+    assert!(entries.len() <= 20, "{:#?}", names(&entries));
+}
+
+#[test]
+fn a_packed_batch_has_the_pattern_nearest_to_its_offsets() {
+    let name = |call: ProblemBuilder, offsets: &[i64]| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        Recorder::new(file.path())
+            .unwrap()
+            .add_for(&dispatcher(), &call.build().unwrap(), None, offsets)
+            .unwrap();
+        let name = suite::load(file.path().to_str().unwrap()).unwrap()[0].to_string();
+        name.split_once("t1500 ").unwrap().1.to_owned()
+    };
+    assert_eq!(name(packed(4, 1500, 800), &[0, 375, 750, 1125, 1500]), "equal");
+    assert_eq!(name(packed(4, 1500, 800), &[0, 200, 1000, 1100, 1500]), "spread");
+    assert_eq!(name(packed(4, 1500, 800).query_lengths(), &[0, 375, 750, 1125, 1500]), "equal exact");
+    assert_eq!(
+        name(packed(8, 1500, 1500), &[0, 200, 240, 940, 1060, 1220, 1320, 1440, 1500]),
+        "one-long:700"
+    );
+    for unusable in [&[][..], &[0, 900, 100, 1100, 1500], &[i64::MIN, i64::MAX, 0, 0, 0]] {
+        assert_eq!(name(packed(4, 1500, 800), unusable), "spread");
+    }
+}
+
 #[test]
 fn many_writers_lose_nothing_and_keep_the_suite_short() {
     let (file, dispatcher) = (tempfile::NamedTempFile::new().unwrap(), dispatcher());
     let write = |heads| {
         let recorder = Recorder::new(file.path()).unwrap();
         for length in 100..300 {
-            recorder.add_for(&dispatcher, &square(heads, length).build().unwrap(), None).unwrap();
+            recorder.add_for(&dispatcher, &square(heads, length).build().unwrap(), None, &[]).unwrap();
         }
     };
     thread::scope(|scope| {
@@ -98,7 +139,10 @@ fn an_edited_suite_is_only_added_to() {
                 len_q = [1, 2] # No line end.";
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(file.path(), text).unwrap();
-    Recorder::new(file.path()).unwrap().add_for(&dispatcher(), &square(3, 9).build().unwrap(), None).unwrap();
+    Recorder::new(file.path())
+        .unwrap()
+        .add_for(&dispatcher(), &square(3, 9).build().unwrap(), None, &[])
+        .unwrap();
     let added = "\n[[problem]]\nbatch = 2\nheads = 3\nlen_q = 9\nhead_dim = 64\ndtype = \"bf16\"\n";
     assert_eq!(fs::read_to_string(file.path()).unwrap(), format!("{text}{added}"));
 }

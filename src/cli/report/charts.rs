@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::{
     error::{Result, error},
-    workload::{Outline, Workload},
+    workload::{Outline, Packing, Workload},
 };
 
 /// Told apart with any kind of colour vision.
@@ -91,6 +91,9 @@ fn curve_labels(workload: &Workload) -> Vec<String> {
     let mut traits =
         vec![if heads == heads_kv { format!("{heads} heads") } else { format!("{heads}/{heads_kv} heads") }];
     traits.extend(workload.traits().chain(workload.deterministic.then(|| "deterministic".to_owned())));
+    if let Some(Packing { pattern, tokens: [tokens, _] }) = workload.packing {
+        return vec![format!("{tokens} tokens packed, {pattern}, {}", traits.join(", "))];
+    }
     let mut fixed = vec![format!("batch {batch}, len_q {len_q}")];
     if len_q == len_k {
         fixed.extend([format!("batch {batch}"), format!("{} tokens", u64::from(batch) * u64::from(len_q))]);

@@ -10,7 +10,7 @@ use crate::{
     kernels::{self, Config, Family, Knob},
     problem::{Causal, DType, Operand},
     verify::inputs::mask_element,
-    workload::{Outline, Pattern},
+    workload::{Outline, Packing, Pattern, Workload},
 };
 
 /// Keeps the suite's time flat as the database grows.
@@ -190,7 +190,7 @@ pub fn winners(arch: Arch) -> Result<Vec<(Case, Config)>> {
 fn shrunken(workload: &Outline) -> Result<Case> {
     let shape = if workload.backward { MANY_TILES_BACKWARD } else { MANY_TILES };
     let mut small = Outline {
-        batch: workload.batch.min(2),
+        batch: workload.batch.min(if workload.packing.is_some() { 4 } else { 2 }),
         heads: workload.heads / workload.heads_kv.max(1),
         heads_kv: 1,
         len_q: workload.len_q.min(shape.len_q),
@@ -198,6 +198,13 @@ fn shrunken(workload: &Outline) -> Result<Case> {
         len_k: workload.len_k.min(shape.len_k / 16 * 16 + workload.len_k % 16),
         ..*workload
     };
+    if let Some(Packing { pattern, tokens: [queries, keys] }) = workload.packing {
+        if queries == keys {
+            small.len_k = small.len_k.min(small.len_q);
+        }
+        let tokens = [small.len_q, small.len_k].map(|longest| pattern.usual_tokens(small.batch, longest));
+        small.packing = Some(Packing { pattern, tokens });
+    }
     if small.len_q > 64 {
         small.heads = small.heads.min(2);
     }
@@ -210,6 +217,10 @@ fn shrunken(workload: &Outline) -> Result<Case> {
     case.sm_count = if small.len_q > 64 { shape.sm_count } else { DECODING.sm_count };
     if let Some((tensor, layout)) = small.mask.tensor.zip(small.problem()?.mask) {
         case = case.filled(Operand::Mask, mask_element(tensor, layout));
+    }
+    if small.packing.is_some() {
+        let lengths = Workload::from(small).sequences().into_iter().map(|it| it.map(|length| length as i32));
+        case = case.with_sequences(&lengths.collect::<Vec<_>>());
     }
     Ok(if small.mask.key_lengths { case.with_key_lengths(&[small.len_k as i32 / 4, i32::MAX]) } else { case })
 }
@@ -232,6 +243,16 @@ mod tests {
                     assert!(sampled.contains(&setting), "{setting:?} is legal on none of `kinds`; add one");
                 }
             }
+        }
+    }
+
+    #[test]
+    fn a_shrunken_packed_workload_is_small_and_still_ragged() {
+        for workload in crate::workload::suite::load("packed").unwrap() {
+            let small = shrunken(&workload).unwrap().inputs().unwrap().problem;
+            let is_equal = workload.batch * workload.len_q == workload.rows()[0];
+            assert!(small.is_packed() && small.rows() < 4000, "{workload}");
+            assert_eq!(small.mean_lengths() == small.max_lengths(), is_equal, "{workload}");
         }
     }
 

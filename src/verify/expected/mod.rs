@@ -64,7 +64,7 @@ impl Expected {
         let problem = &inputs.problem;
         let summed = problem.layout(Operand::Weights).or(problem.layout(Operand::MaskGrad));
         let (sums, sources) = summed.map(|layout| sample::sums(problem, layout)).unwrap_or_default();
-        let mut queries = sample::queries(problem);
+        let mut queries = sample::queries(inputs);
         queries.extend(sources);
         let queries: Vec<_> = queries.into_iter().collect();
         let mut expected = match problem.is_backward() {
@@ -99,7 +99,7 @@ impl Expected {
         let heads = sample::groups(problem);
         let fetched = Fetched::read(problem, &heads, read)?;
 
-        let mut queries: Vec<_> = sample::queries(problem).into_iter().collect();
+        let mut queries: Vec<_> = sample::queries(inputs).into_iter().collect();
         queries.retain(|&[batch, head, _]| heads.contains(&[batch, head]));
         let forward = Self::forward(&inputs.forward(), &queries).with_tolerances();
         let wrong =
@@ -110,7 +110,7 @@ impl Expected {
             forward.check_pair(reference, maximum, sum).map_err(wrong)?;
         }
 
-        let keys = key_gradients(problem, inputs, &heads, &sample::keys(problem), |row| fetched.saved(row));
+        let keys = key_gradients(problem, inputs, &heads, &sample::keys(inputs), |row| fetched.saved(row));
         self.set(keys);
         Ok(self.with_tolerances())
     }

@@ -84,7 +84,8 @@ fn statistics_may_keep_an_old_maximum_but_not_a_wrong_sum() {
 #[test]
 fn sampled_gradients_are_right_and_no_looser_than_all() {
     let shared = builder().heads_kv(1).dropout(0.1).mask(DType::Bf16).mask_grad([1, 2, 250, 150]).backward();
-    for builder in [shared.clone(), shared.strides(Operand::Out, [16, 32, 1 << 15, 1])] {
+    let packed = Problem::builder(DType::Bf16, [1, 2, 250, 16]).heads_kv(1).packed(5).backward();
+    for builder in [shared.clone(), shared.strides(Operand::Out, [16, 32, 1 << 15, 1]), packed] {
         let inputs = inputs(builder);
         let (all, forward) = (Expected::all_rows(&inputs), Expected::all_rows(&inputs.forward()));
         let out = spans(&forward, Operand::Out, [0; 4], 0.0).remove(0);
