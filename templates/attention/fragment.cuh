@@ -71,6 +71,7 @@ struct Output {
   template <class Rows, int N>
   DEV void store_fragment(const Rows& rows, int first_column, const float (&x)[N],
                           const float (&factor)[2]) const {
+    if constexpr (SAME<T, F32> && ALIGNED) return store_pairs(rows, first_column, x, factor);
     const bool odd = lane_index() % 2;
     const int column = first_column + 8 * odd + lane_index() % 4 / 2 * 4;
 #pragma unroll
@@ -91,6 +92,22 @@ struct Output {
           four.word[word] = odd ? swapped : left, four.word[PAIR_WORDS + word] = odd ? right : swapped;
         }
         if (rows.index[half] < height) store_rounded(row, column + 16 * step, four);
+      }
+    }
+  }
+
+  // In fp32, a lane's own pairs fill sectors already.
+  template <class Rows, int N>
+  DEV void store_pairs(const Rows& rows, int first_column, const float (&x)[N],
+                       const float (&factor)[2]) const {
+    const int column = first_column + not_hoisted(thread_index()) % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      char* row = rows.address(tensor, half) + 4 * column;
+#pragma unroll
+      for (int i = 2 * half; i < N; i += 4) {
+        if (rows.index[half] < height && (column + i / 4 * 8) / 4 * 4 < width)
+          store_global(row + i / 4 * 32, Floats<2>{x[i] * factor[half], x[i + 1] * factor[half]});
       }
     }
   }

@@ -497,9 +497,9 @@ class Consumer {
     const float factors[2] = {factor, factor};
     pin(x);
     if (leaves_part(p, job) || Panels<16>::bytes(2 * N) > STAGING_BYTES) {
-      with_destination<2 * N>(p, job, gradient, parts, 16 * warp, [&](const auto& output, const Rows& rows) {
-        output.store_fragment(rows, 0, x, factors);
-      });
+      with_destination<2 * N>(
+          p, job, gradient, parts, not_hoisted(16 * warp),
+          [&](const auto& output, const Rows& rows) { output.store_fragment(rows, 0, x, factors); });
     } else {
       Panels<16>{staging()}.store(map, job.sequence.box(ROW_AXIS, job.head, job.row + 16 * warp), x, factors);
     }
