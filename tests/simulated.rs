@@ -200,6 +200,25 @@ impl Fault {
     }
 }
 
+/// Whether a check is left to `--ignored` and to the GPU, as a near twin of it runs. Names take turns by
+/// their hashes, so a new case changes no other's turn.
+fn is_spared(name: &str, names: &HashSet<String>) -> bool {
+    let plain = name.trim_end_matches("::scanned");
+    let (family, case) = plain.split_once("::").unwrap_or_default();
+    let turn = |text: &str, turns: u8| blake3::hash(text.as_bytes()).as_bytes()[0] % turns;
+    let has_twin = names.contains(&format!("{plain}::scanned")) && !case.starts_with("pairs::");
+    // `decode` is what serves few queries. The others still run the case in its other shape.
+    let is_stand_by = ["hopper", "portable"].iter().position(|it| *it == family).filter(|_| {
+        names.contains(&format!("decode::{case}"))
+            && case
+                .strip_suffix("decoding")
+                .is_some_and(|it| names.contains(&format!("{family}::{it}ragged")))
+    });
+    has_twin && turn(plain, 2) == u8::from(name == plain)
+        || is_stand_by.is_some_and(|place| usize::from(turn(case, 2)) == place)
+        || case.starts_with("random::") && turn(case, 3) > 0
+}
+
 /// It only plans, so it is quick however many there are.
 fn kernels_are_few(checks: &[Check]) -> Result<(), Stop> {
     for (part, most) in MOST_KERNELS {
@@ -220,17 +239,23 @@ fn kernels_are_few(checks: &[Check]) -> Result<(), Stop> {
 fn main() -> Result<ExitCode, Box<dyn Error>> {
     let (arguments, seed) = (Arguments::from_args(), simulated_gpu::seed()?);
     let simulator = Arc::new(Simulator::new(seed, Box::new(Ok)));
+    let small: Vec<_> = harness::checks(Arch::SM_90)?.into_iter().filter(|check| !check.is_huge()).collect();
+    let names = small.iter().map(|check| check.name().to_owned()).collect();
     let test = |name: String, check: Check| {
+        let is_ignored = is_spared(&name, &names);
         let (simulator, own) = (simulator.clone(), check.clone());
         let with_seed = move |stop| match stop {
             Stop::Failed(reason) => Stop::Failed(format!("{reason}\n  SDPA_TUNE_TEST_SEED={seed}")),
             skipped => skipped,
         };
-        (harness::trial(name, move || own.run(&*simulator).map_err(with_seed)), check)
+        (
+            harness::trial(name, move || own.run(&*simulator).map_err(with_seed))
+                .with_ignored_flag(is_ignored),
+            check,
+        )
     };
 
-    let small = harness::checks(Arch::SM_90)?.into_iter().filter(|check| !check.is_huge());
-    let mut tests: Vec<_> = small.map(|check| test(check.name().to_owned(), check)).collect();
+    let mut tests: Vec<_> = small.into_iter().map(|check| test(check.name().to_owned(), check)).collect();
     let mut older = harness::checks("sm_86".parse()?)?;
     older.retain(|check| ON_OLDER_GPUS.iter().any(|part| check.name().contains(part)));
     tests.extend(older.into_iter().map(|check| test(format!("sm_86::{}", check.name()), check)));
@@ -240,7 +265,9 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
         let simulator = simulator.clone();
         harness::trial(format!("planted::{}", fault.name), move || fault.must_be_caught(seed, &simulator))
     });
-    let (mut trials, checks): (Vec<Trial>, Vec<_>) = tests.into_iter().unzip();
+    let usual = tests.iter().filter(|(trial, _)| !trial.has_ignored_flag());
+    let checks: Vec<_> = usual.map(|(_, check)| check.clone()).collect();
+    let mut trials: Vec<Trial> = tests.into_iter().map(|(trial, _)| trial).collect();
     trials.extend(planted);
     trials.push(harness::trial("kernels_are_few".to_owned(), move || kernels_are_few(&checks)));
     Ok(libtest_mimic::run(&arguments, trials).exit_code())

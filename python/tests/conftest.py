@@ -116,3 +116,7 @@ def compiler(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.TempPathF
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     torch.compiler.reset()
+    # Or each process spends half a minute on probing the CPU's vector units and on precompiling headers.
+    from torch._inductor import config
+
+    config.cpp.vec_isa_ok = config.cpp_cache_precompile_headers = False

@@ -16,7 +16,8 @@ import tiny_models  # noqa: E402
 from sdpa_tune.transformers import register  # noqa: E402
 
 TYPES = tiny_models.model_types()
-# Of all types, how many must run on our kernels and be compared.
+CHOSEN = list(TYPES)[:: int(os.environ.get("SDPA_TUNE_TEST_SWEEP_STEP", "1"))]
+# Of those, how many must run on our kernels and be compared.
 FLOOR = 0.55
 CASES = ("unpadded", "padded", "weights", "cached")
 # Their eager attention takes an additive mask for a boolean one and hides the wrong keys, so `sdpa` judges.
@@ -146,6 +147,8 @@ def outcome(tmp_path_factory):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", TYPES)
 def test_a_model_equals_its_eager_self_or_is_refused(kind, outcome):
+    if kind not in CHOSEN:
+        pytest.skip("left out by SDPA_TUNE_TEST_SWEEP_STEP")
     if (found := outcome(kind)) not in ("served", "warned", "refused"):
         pytest.skip(found)
 
@@ -153,4 +156,4 @@ def test_a_model_equals_its_eager_self_or_is_refused(kind, outcome):
 @pytest.mark.filterwarnings("ignore")
 def test_most_types_are_really_compared(outcome):
     # Backwards, as other processes may still be on their way through the list.
-    assert sum(outcome(kind) == "served" for kind in reversed(TYPES)) >= FLOOR * len(TYPES)
+    assert sum(outcome(kind) == "served" for kind in reversed(CHOSEN)) >= FLOOR * len(CHOSEN)
