@@ -68,7 +68,6 @@ impl Recorder {
         python.detach(|| bindings::Recorder::new(&path)).map(Self).map_err(exception)
     }
 
-    #[pyo3(signature = (runtime, runs, pattern, key_offsets = Vec::new()))]
     fn add(
         &self,
         python: Python<'_>,

@@ -155,6 +155,33 @@ def test_a_growing_cache_is_bucketed(suite: Path) -> None:
     assert [problem["len_k"] for problem in problems(suite)] == [32, 64, 128]
 
 
+def attend_packed(ends: Tensor, longest: int) -> None:
+    q = normal(60, 2, 16, dtype=FP32)
+    attention(q, q, q, query_offsets=ends, max_query_length=longest)
+
+
+def offsets(*lengths: int) -> Tensor:
+    return torch.tensor([0, *lengths], device=DEVICE).cumsum(0, dtype=torch.int32)
+
+
+PACKINGS = {"equal": (15, 15, 15, 15), "spread": (8, 32, 4, 16), "one-long": (6, 32, 2, 20)}
+
+
+@pytest.mark.parametrize("pattern", PACKINGS)
+def test_a_packed_batch_is_recorded_as_the_pattern_most_like_it(pattern: str, suite: Path) -> None:
+    attend_packed(offsets(*PACKINGS[pattern]), 32)
+    sizes = {"batch": 4, "tokens": 60, "heads": 2, "len_q": 32, "head_dim": 16}
+    assert problems(suite) == [sizes | {"dtype": "fp32", "lengths": pattern}]
+
+
+@needs_gpu
+def test_offsets_are_not_read_while_a_graph_is_captured(suite: Path) -> None:
+    ends = offsets(*PACKINGS["equal"])
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        attend_packed(ends, 32)
+    assert [problem["lengths"] for problem in problems(suite)] == ["spread"]
+
+
 def test_another_kind_of_file_is_left_alone(tmp_path: Path) -> None:
     (path := tmp_path / "precious").write_text("import torch")
     with pytest.raises(Error, match=f"cannot record to {path}"):

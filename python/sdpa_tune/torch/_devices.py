@@ -61,8 +61,14 @@ def plan_scans(
     return _runtime(device).plan_scans(str(dtype), shape, strides)
 
 
-def record(device: int, recorder: _native.Recorder, runs: _native.Runs, pattern: str | None) -> None:
-    recorder.add(_runtime(device), runs, pattern)
+def record(
+    device: int,
+    recorder: _native.Recorder,
+    runs: _native.Runs,
+    pattern: str | None,
+    key_offsets: Sequence[int],
+) -> None:
+    recorder.add(_runtime(device), runs, pattern, key_offsets)
 
 
 @cache

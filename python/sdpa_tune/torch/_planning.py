@@ -33,8 +33,8 @@ from sdpa_tune.torch._shapes import Sizes, View, check_broadcasts, padded, shape
 # The places among `Inputs` of those whose gradients backward makes.
 Wanted = tuple[int, ...]
 
-# Each is told of every call that is planned, of its GPU, and of how to get its mask.
-observers: list[Callable[[_native.Runs, int, Callable[[], Tensor]], None]] = []
+# Each is told of every call that is planned, of its inputs, and of how to get its mask.
+observers: list[Callable[[_native.Runs, Inputs, Callable[[], Tensor]], None]] = []
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -77,7 +77,7 @@ def plan_forward(
         run = _launch.filler(outputs)
     else:
         # Any family will do for a call with no values.
-        plan = _load(runs, inputs.q, options.family, lambda: inputs.mask, insists=inputs.v.numel() > 0)
+        plan = _load(runs, inputs, options.family, lambda: inputs.mask, insists=inputs.v.numel() > 0)
         run = _launch.runner(plan, runs.operands, inputs.q.get_device(), INPUTS, outputs, copies)
     trained = [INPUTS[place] for place in wanted]
     is_basic = (
@@ -116,7 +116,7 @@ def plan_backward(tensors: Tensors, options: Options, wanted: Wanted, is_determi
             break
     mask = partial(unpack, inputs.mask_summary) if unpack else lambda: inputs.mask
     # Autograd chooses the layout of a gradient, so the caller could not have met the family's needs.
-    plan = _load(runs, inputs.q, options.family, mask, insists=False)
+    plan = _load(runs, inputs, options.family, mask, insists=False)
     run = _launch.runner(plan, runs.operands, inputs.q.get_device(), BACKWARD_INPUTS, outputs, copies)
     if unpack:
         # A plan that reads no mask still wants an address for it.
@@ -202,7 +202,7 @@ def _runs(keys: dict[str, Any], given: Mapping[str, Tensor], made: Mapping[str, 
 
 def _load(
     runs: _native.Runs,
-    query: Tensor,
+    inputs: Inputs,
     family: str | None,
     mask: Callable[[], Tensor],
     *,
@@ -210,11 +210,11 @@ def _load(
 ) -> _native.Plan:
     """Unless it `insists`, another family serves what this one cannot."""
     try:
-        plan = _devices.plan(query.get_device(), runs, family)
+        plan = _devices.plan(inputs.q.get_device(), runs, family)
     except UnsupportedError:
         if family is None or insists:
             raise
-        plan = _devices.plan(query.get_device(), runs, None)
+        plan = _devices.plan(inputs.q.get_device(), runs, None)
     for observer in observers:
-        observer(runs, query.get_device(), mask)
+        observer(runs, inputs, mask)
     return plan

@@ -1,4 +1,4 @@
-"""Adds each call that is planned to a suite, with the pattern that is most like its mask."""
+"""Adds each call that is planned to a suite, with the patterns that are most like its mask and lengths."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from torch import Tensor
 from sdpa_tune._errors import Error
 from sdpa_tune._native import Recorder, Runs
 from sdpa_tune.torch import _devices, _planning
+from sdpa_tune.torch._operands import Inputs
 
 SAMPLED_ROWS = 64
 
@@ -20,18 +21,27 @@ def record_to(path: Path) -> None:
     # Lookup cannot tell masks apart by their contents, so the first of each kind stands for all.
     patterns: dict[object, str] = {}
 
-    def observe(runs: Runs, device: int, get_mask: Callable[[], Tensor]) -> None:
+    def observe(runs: Runs, inputs: Inputs, get_mask: Callable[[], Tensor]) -> None:
         pattern = None
         if (layout := runs.layout("mask")) and all(layout[0]) and (mask := get_mask()).numel():
             sizes, strides = layout
             kind = (mask.dtype, *(stride == 0 for stride in strides[1:]), *map(_power_of_two, sizes[2:]))
             pattern = patterns.get(kind) or patterns.setdefault(kind, _pattern(mask, sizes, strides))
         try:
-            _devices.record(device, recorder, runs, pattern)
+            _devices.record(inputs.q.get_device(), recorder, runs, pattern, _read(inputs.key_offsets))
         except Error as cause:
             warnings.warn(str(cause), RuntimeWarning, stacklevel=1)
 
     _planning.observers.append(observe)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """Reading waits for the GPU, which would end the capture of a graph."""
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _read(offsets: Tensor | None) -> list[int]:
+    return offsets.flatten().tolist() if offsets is not None and _is_readable(offsets) else []
 
 
 def _power_of_two(count: int) -> int:
@@ -45,7 +55,7 @@ def _pattern(mask: Tensor, sizes: Sequence[int], strides: Sequence[int]) -> str:
     # Lookup takes every float mask that differs between heads for a bias, and no other.
     if not is_boolean and strides[1]:
         return "bias"
-    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+    if not _is_readable(mask):
         return ("random" if strides[2] else "padding") + ("" if is_boolean else ":additive")
     step = -(-len_q // SAMPLED_ROWS)
     rows = torch.arange(len_q, device="cpu")[::step, None]
