@@ -10,7 +10,7 @@ use sdpa_tune::{
         cache::Cache,
         cuda::Compiler,
         kernels::families,
-        workload::Outline,
+        workload::{LengthPattern, Outline, Packing},
     },
 };
 
@@ -34,7 +34,14 @@ fn common_workloads() -> Vec<Outline> {
         Outline { backward: true, ..dropping },
         Outline { backward: true, deterministic: true, ..prefill(DType::Bf16, 128) },
     ];
-    forward.chain(backward).chain(training).collect()
+    let packed = |sequences, longest, head_dim| Outline {
+        packing: Some(Packing::new(LengthPattern::Spread(None), 16384, [longest; 2])),
+        ..Outline::new(DType::Bf16, [sequences, 16, longest, head_dim])
+    };
+    let documents = Outline { causal: Some(Causal::TopLeft), heads_kv: 4, ..packed(20, 2560, 128) };
+    let packed =
+        [documents, packed(480, 96, 64)].into_iter().flat_map(|it| [it, Outline { backward: true, ..it }]);
+    forward.chain(backward).chain(training).chain(packed).collect()
 }
 
 /// Every workload on sm_90, and every third on each other architecture. A head dim has five forward workloads,

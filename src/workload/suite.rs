@@ -227,8 +227,8 @@ mod tests {
                 "tokens is 200, with batch 2 and len_q 64; give 64 to 128",
             ),
             (
-                format!("{SMALL}lengths = [60, 9, 9]"),
-                "3 lengths of up to 60 and 78 in all do not fit 2 sequences",
+                format!("{SMALL}lengths = [60, 59, 9]"),
+                "3 lengths of up to 60 and 128 in all do not fit 2 sequences",
             ),
             (format!("{HEADS}lengths = [4, -1]"), "line 4: length 2 is `-1`"),
             (format!("{HEADS}lengths = 4"), "give a pattern, or a list"),

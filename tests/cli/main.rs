@@ -6,6 +6,7 @@ mod files;
 mod keeping;
 mod libraries;
 mod memory;
+mod packed;
 mod report;
 mod stored;
 

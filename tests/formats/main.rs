@@ -45,6 +45,16 @@ fn a_version_1_suite_keeps_its_meaning() {
     assert_eq!(shapes[suite::load("fp32").unwrap().len()..], own);
 }
 
+/// A record names only its pattern, so its time and its rate depend on these staying as they are.
+#[test]
+fn a_pattern_keeps_its_lengths() {
+    let text = "[[problem]]\nheads = 1\nhead_dim = 8\nbatch = 5\ntokens = 310\nlen_q = 160\n\
+                lengths = ['equal', 'spread', 'one-long']";
+    let queries = |it: &Workload| it.sequences().iter().map(|[queries, _]| *queries).collect::<Vec<_>>();
+    let made: Vec<_> = suite::parse(text.as_bytes(), "mine").unwrap().iter().map(queries).collect();
+    assert_eq!(made, [[62; 5], [10, 80, 20, 160, 40], [12, 76, 21, 160, 41]]);
+}
+
 #[test]
 fn the_released_suite_keeps_its_meaning() {
     let workloads = suite::parse(RELEASED_SUITE.as_bytes(), "fixture").unwrap();

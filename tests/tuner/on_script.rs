@@ -52,6 +52,7 @@ pub fn trials() -> Vec<Trial> {
         shards_merge_into_the_whole,
         a_gpu_in_use_is_warned_of,
         probe_takes_its_own_mask_to_the_worker,
+        listed_lengths_reach_the_worker_and_the_record,
     ]
 }
 
@@ -345,4 +346,12 @@ fn probe_takes_its_own_mask_to_the_worker() {
     let lines = run.json["lines"].as_array().unwrap();
     assert_eq!(lines.iter().filter(|line| line["measured"]["time_us"].is_f64()).count(), 4, "{lines:?}");
     assert!(sandbox.records("user.toml").is_empty());
+}
+
+fn listed_lengths_reach_the_worker_and_the_record() {
+    let (sandbox, script) = (Sandbox::new(), Script::default());
+    tune(&sandbox, &script, "--lengths 1,0,0,1 --config portable").succeeded();
+    tune(&sandbox, &script, "probe --lengths 1,0,0,1").succeeded();
+    assert_eq!(logged(&sandbox, 5), ["offsets=0,1,1,1,2"; 2]);
+    assert_eq!(sandbox.records("user.toml")[0].workload.sequences(), [[1, 1], [0, 0], [0, 0], [1, 1]]);
 }

@@ -126,7 +126,10 @@ impl Rig for Scripted {
             .tensors
             .get(&Operand::Mask)
             .map_or(0, |mask| mask.period().iter().map(|&it| it as u64).sum());
-        self.log(&format!("open batch={batch} mask={mask_bytes}"));
+        let offsets = job.inputs.tensors.get(&Operand::QueryOffsets).map_or(&[][..], |it| it.period());
+        let offsets: Vec<_> =
+            offsets.as_chunks().0.iter().map(|&it| i32::from_ne_bytes(it).to_string()).collect();
+        self.log(&format!("open batch={batch} mask={mask_bytes} offsets={}", offsets.join(",")));
         if self.script.stuck_at_batch == Some(batch) {
             hang();
         }

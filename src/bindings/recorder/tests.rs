@@ -101,7 +101,10 @@ fn a_packed_batch_has_the_pattern_nearest_to_its_offsets() {
     };
     assert_eq!(name(packed(4, 1500, 800), &[0, 375, 750, 1125, 1500]), "equal");
     assert_eq!(name(packed(4, 1500, 800), &[0, 200, 1000, 1100, 1500]), "spread");
-    assert_eq!(name(packed(4, 1500, 800).query_lengths(), &[0, 375, 750, 1125, 1500]), "equal exact");
+    assert_eq!(
+        name(packed(4, 1500, 800).alignment(Operand::K, 2), &[0, 375, 750, 1125, 1500]),
+        "equal exact"
+    );
     assert_eq!(
         name(packed(8, 1500, 1500), &[0, 200, 240, 940, 1060, 1220, 1320, 1440, 1500]),
         "one-long:700"
