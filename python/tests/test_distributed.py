@@ -16,10 +16,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import fused
 import simulator
 from sdpa_tune import UnsupportedError
 from sdpa_tune.torch import Stats, attention, patch, scaled_dot_product_attention, stats
-from support import FP32, assert_same, plain
+from support import BF16, FP32, assert_same, plain
 
 RANKS = 2
 
@@ -55,6 +56,25 @@ def context_parallel_sees_every_ranks_keys() -> None:
     stats(reset=True)
     scaled_dot_product_attention(q, k, v)
     assert stats() == Stats(1, {})
+
+
+def the_steps_of_a_causal_ring_are_served() -> None:
+    def by_name(*tensors: Tensor, is_causal: bool) -> Tensor:
+        return F.scaled_dot_product_attention(*tensors, is_causal=is_causal)
+
+    q, k, v, upstream = (torch.randn(2, 2, 16, 16).to(BF16) for _ in range(4))
+    whole: Any = [it.float().requires_grad_() for it in (q, k, v)]
+    out = plain(FP32, *whole, is_causal=True)
+    expected = [out.detach(), *torch.autograd.grad(out, whole, upstream.float())]
+    calls: list[Callable[..., Tensor]] = [scaled_dot_product_attention, by_name]
+    for call in calls:
+        with fused.on_cpu(), patch(), sharded(q, k, v, upstream, *expected):
+            stats(reset=True)
+            shards = [it.clone().requires_grad_() for it in (q, k, v)]
+            out = call(*shards, is_causal=True)
+            found = [it.float() for it in (out, *torch.autograd.grad(out, shards, upstream))]
+            torch.testing.assert_close(found, expected, rtol=0.03, atol=0.03)
+            assert stats() == Stats(RANKS, {})
 
 
 def context_parallel_takes_a_module_as_pytorch_does() -> None:
@@ -115,6 +135,7 @@ def data_parallel_rewrites_a_mask_between_two_forwards() -> None:
 
 CHECKS = [
     context_parallel_sees_every_ranks_keys,
+    the_steps_of_a_causal_ring_are_served,
     context_parallel_takes_a_module_as_pytorch_does,
     context_parallel_refuses_what_its_ring_cannot_do,
     data_parallel_rewrites_a_mask_between_two_forwards,

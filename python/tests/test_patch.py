@@ -249,7 +249,7 @@ def test_what_we_do_not_serve_is_pytorchs_and_counts_once(
 
 @pytest.mark.usefixtures("lenient", "compiler")
 @pytest.mark.parametrize("way", ["direct", "patched", "compiled"])
-def test_jagged_tensors_are_counted_too(way: str) -> None:
+def test_jagged_tensors_that_reach_no_fused_operator_are_counted(way: str) -> None:
     rows = [torch.randn(length, 2, 16) for length in (3, 5)]
     x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
     calls: dict[str, Callable[..., Tensor]] = {
@@ -260,7 +260,10 @@ def test_jagged_tensors_are_counted_too(way: str) -> None:
     expected = imported_early(x, x, x)
     with patch():
         assert_same(calls[way](x, x, x).values(), expected.values())
-    assert list(stats().handed_over) == ["a tensor is of the class NestedTensor"]
+    reason = (
+        "a tensor is of the class NestedTensor, and PyTorch took none of the fused operators that we serve"
+    )
+    assert stats() == Stats(0, {reason: 1})
 
 
 @pytest.mark.usefixtures("lenient")

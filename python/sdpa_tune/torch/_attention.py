@@ -14,7 +14,7 @@ from sdpa_tune.torch._internals import attention_function, is_context_parallel
 from sdpa_tune.torch._operands import Inputs
 from sdpa_tune.torch._options import HEADS_INSIDE_ROWS, Options, asked_for
 from sdpa_tune.torch._prepared_mask import PreparedMask
-from sdpa_tune.torch._stats import CONTEXT_PARALLEL, hand_over, is_handing_over
+from sdpa_tune.torch._stats import CONTEXT_PARALLEL, hand_over, is_handing_over, is_passing_down
 
 Corner = Literal["top_left", "bottom_right"]
 WeightsKind = Literal["per_head", "averaged"]
@@ -41,6 +41,7 @@ def scaled_dot_product_attention(
 
     What we do not serve, such as CPU tensors, float64 and tensor subclasses, goes to PyTorch: see
     `stats`. So does a call inside `context_parallel`, which PyTorch's ring then spreads over the ranks.
+    Under `patch`, the ring's steps, DTensors and jagged tensors come back to our kernels.
 
     Raises:
         InvalidInputError: for arguments that contradict each other. It is a `ValueError` and a
@@ -337,7 +338,7 @@ def _hand_over(
     options: Options,
 ) -> Tensor:
     # A program may have put our function in the place of PyTorch's, and the call has then come back.
-    is_back = not torch.compiler.is_dynamo_compiling() and is_handing_over()
+    is_back = not torch.compiler.is_dynamo_compiling() and (is_handing_over() or is_passing_down())
     function = attention_function if is_back else F.scaled_dot_product_attention
     arguments = (query, key, value, mask, options.dropout, is_causal)
     return hand_over(reason, function, *arguments, scale=options.scale, enable_gqa=options.enable_gqa)

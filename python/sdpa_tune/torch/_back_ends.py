@@ -38,6 +38,11 @@ def saves_bias(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, options:
     return last == 1 and all(type(stride) is int and stride % ALIGNMENT == 0 for stride in outer)
 
 
+def is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> bool:
+    """Whether PyTorch would take a fused operator of the GPU."""
+    return query.is_cuda and _chosen(query, key, value, mask, options) != SDPBackend.MATH
+
+
 def _chosen(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> SDPBackend:
     # Tracing may name a GPU that this machine lacks.
     if query.is_cuda and not torch.cuda.is_available():

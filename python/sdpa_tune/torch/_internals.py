@@ -6,7 +6,7 @@ What an eager call needs is bound here without a wrapper where it can be, as eac
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from torch import _C, Tensor, nn
 from torch._C import DispatchKey, DispatchKeySet
 from torch._C._dynamo import guards
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -41,6 +42,11 @@ def constant_while_compiling(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, less the seconds that it takes to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def is_being_compiled() -> bool:
+    """In any stage of the compiler, whatever wraps the tensors."""
+    return TracingContext.try_get() is not None
 
 
 def is_forward_mode() -> bool:
@@ -209,6 +215,58 @@ def attention_replaced(kernel: Callable[..., Any], keys: Sequence[str]) -> Itera
             _ATTENTION.py_impl(_COMPOSITE)(kernel)
             undo.callback(_ATTENTION.py_kernels.pop, _COMPOSITE)
         yield
+
+
+# ---- PyTorch's fused attention operators
+
+_BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+
+
+@contextmanager
+def operator_intercepted(
+    name: str, route: Callable[[Callable[[], Any], dict[str, Any]], Any]
+) -> Iterator[None]:
+    """Has `route` take the calls of an aten operator on dense tensors with memory, if this PyTorch has it.
+
+    It is given the call of the operator's own kernel, and all arguments by name. `BackendSelect` is the last
+    key before a device's. So that kernel stays in its place, as does one that a program puts there.
+    """
+    if not hasattr(torch.ops.aten, name):
+        yield
+        return
+    operator = getattr(torch.ops.aten, name).default
+    defaults = {it.name: it.default_value for it in operator._schema.arguments}
+
+    def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
+        keys = keys & _BELOW_BACKEND_SELECT
+        theirs = partial(operator.redispatch, keys, *arguments, **keywords)
+        if keys.highestPriorityTypeId() not in (DispatchKey.CUDA, DispatchKey.CPU):
+            return theirs()
+        return route(theirs, defaults | dict(zip(defaults, arguments, strict=False)) | keywords)
+
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        # After a graph break, the compiler would take the kernel for more of the program.
+        library.impl(operator, torch.compiler.disable(kernel), "BackendSelect", with_keyset=True)
+        yield
+    finally:
+        library._destroy()
+        operator._dispatch_cache.clear()
+
+
+@cache
+def cudnn_lse_rank() -> int:
+    """Of a call with no offsets. It has changed between releases."""
+    query = torch.empty(1, 1, 1, 8, dtype=torch.float16, device="meta")
+    rank: int = torch.ops.aten._scaled_dot_product_cudnn_attention(query, query, query, None, True)[1].dim()
+    return rank
+
+
+@cache
+def cudnn_packs_as_flash() -> bool:
+    """Whether its packed log-sum-exp is (heads, tokens), as it is in the releases that take used lengths."""
+    arguments = torch.ops.aten._cudnn_attention_forward.default._schema.arguments
+    return any(it.name == "seqused_k" for it in arguments)
 
 
 # Each is an object and the name of one of its attributes. Their modules take seconds to import.

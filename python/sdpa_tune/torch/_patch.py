@@ -2,6 +2,7 @@
 
 The kernel of `aten::scaled_dot_product_attention` is replaced, and not the Python function: names that were
 imported earlier would miss that, and `causal_upper_left`, TorchScript and `torch.fx` go by its identity.
+What never comes to that operator with plain tensors is served further down, by `_fused_routing`.
 """
 
 import inspect
@@ -16,12 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sdpa_tune._native import __version__
-from sdpa_tune.torch import _checks, _devices, _family, _internals
+from sdpa_tune.torch import _back_ends, _checks, _devices, _family, _internals, _stats
 from sdpa_tune.torch._attend import attend, attend_again, corner_of_bias
+from sdpa_tune.torch._fused_routing import fused_operators_routed
 from sdpa_tune.torch._internals import constant_while_compiling
 from sdpa_tune.torch._multi_head import multi_head_attention_forward, pytorch_multi_head
 from sdpa_tune.torch._options import AS_PYTORCH, Options
-from sdpa_tune.torch._stats import hand_over, is_handing_over
+from sdpa_tune.torch._stats import DTENSOR, JAGGED, hand_over, is_handing_over, is_passing_down
 from sdpa_tune.torch._tracing import PLAIN_TYPES
 
 # `vmap` would take PyTorch's attention apart before autograd saw it. The CPU's and nested tensors' calls
@@ -41,6 +43,9 @@ OUTRUN_ON = ((10, 0), (10, 3))
 _lock = threading.RLock()
 _patches: list["Patch"] = []
 _installed = ExitStack()
+# Whether the calls were packed, of those that were compiled under one back end. Their graphs hold PyTorch's
+# fused operators but not that setting, and we cannot tell those operators' calls from others.
+_compiled_narrowed: set[bool] = set()
 
 
 class Patch:
@@ -67,8 +72,9 @@ def patch(*, always: bool = False) -> Patch:
     """Routes PyTorch's attention to our kernels, in all threads, until the result is undone.
 
     That is `scaled_dot_product_attention` under any name, `nn.MultiheadAttention` and the transformer
-    layers, in training and in eval. `stats` tells which calls were served. A function that is already
-    compiled keeps its kernels until `torch.compiler.reset()`.
+    layers, in training and in eval. Varlen attention, jagged tensors, DTensors and context parallelism are
+    served through PyTorch's fused operators. `stats` tells which calls were served. A function that is
+    already compiled keeps its operators until `torch.compiler.reset()`.
 
     Args:
         always: also takes the calls of a program that has narrowed PyTorch to one back end, as with
@@ -83,11 +89,14 @@ def patch(*, always: bool = False) -> Patch:
 
 def _reinstall() -> None:
     _installed.close()
+    _stats.is_patched = bool(_patches)
     if not _patches:
+        _compiled_narrowed.clear()
         return
     always = _patches[-1]._always
     kernel = _routed(always, _operator(always), _internals.attention_kernel)
     _installed.enter_context(_internals.attention_replaced(kernel, KEYS + KEYS_OF_NESTED))
+    _installed.enter_context(fused_operators_routed(partial(_reason_to_leave_fused, always)))
     # These three go round the operator: a causal bias from the lower right, returned weights, and eval mode.
     dispatch = getattr(*_internals.causal_bias_attention())
     _replace(
@@ -99,9 +108,11 @@ def _reinstall() -> None:
     torch.backends.mha.set_fastpath_enabled(False)
     _installed.callback(delattr, *_internals.multi_head_call())
     setattr(*_internals.multi_head_call(), _call_module)
-    # So do jagged tensors, which are only counted.
-    jagged = _internals.jagged_attention()
-    _replace(*jagged, partial(hand_over, "a tensor is of the class NestedTensor", getattr(*jagged)))
+    # So do jagged tensors. They come through here to be counted if they reach no fused operator, which the
+    # compiler would not do after the graph break of such a call.
+    jagged = getattr(*_internals.jagged_attention())
+    counted = _routed(always, partial(hand_over, JAGGED, jagged), jagged, is_packed=True)
+    _replace(*_internals.jagged_attention(), torch.compiler.disable(counted))
     # The compiler's disk cache knows nothing of replaced kernels.
     tag = f"{torch.compiler.config.cache_key_tag}+sdpa-tune-{__version__}{'-always' * always}"
     _installed.callback(setattr, torch.compiler.config, "cache_key_tag", torch.compiler.config.cache_key_tag)
@@ -129,11 +140,14 @@ def _call_module(self: nn.MultiheadAttention, *arguments: Any, **keywords: Any) 
             torch.backends.mha.set_fastpath_enabled(before)
 
 
-def _routed(always: bool, ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+def _routed(
+    always: bool, ours: Callable[..., Any], theirs: Callable[..., Any], *, is_packed: bool = False
+) -> Callable[..., Any]:
     def attention(*arguments: Any, **keywords: Any) -> Any:
         if _is_pytorchs_own():
             return theirs(*arguments, **keywords)
         if not always and _is_narrowed():
+            _note_narrowed(is_packed)
             return hand_over(NARROWED, theirs, *arguments, **keywords)
         return ours(*arguments, **keywords)
 
@@ -154,6 +168,12 @@ def _is_narrowed() -> bool:
 
 
 @constant_while_compiling
+def _note_narrowed(is_packed: bool) -> None:
+    if _internals.is_being_compiled() and not torch.backends.cuda.math_sdp_enabled():
+        _compiled_narrowed.add(is_packed)
+
+
+@constant_while_compiling
 def _is_outrun_on(device: torch.device) -> bool:
     return _devices.capability(device) in OUTRUN_ON
 
@@ -171,6 +191,14 @@ def _reason_to_leave(
     if obstacle := _checks.obstacle(query, key, value, mask):
         return f"a tensor is {obstacle}"
     return OUTRUN if not always and mask is None and _is_outrun(query) else None
+
+
+def _reason_to_leave_fused(always: bool, query: Tensor, has_mask: bool, is_packed: bool) -> str | None:
+    if always:
+        return None
+    if _is_narrowed() or (is_packed in _compiled_narrowed and not is_passing_down()):
+        return NARROWED
+    return OUTRUN if not has_mask and query.element_size() == 2 and _is_outrun_on(query.device) else None
 
 
 def _family_for(query: Tensor) -> str | None:
@@ -196,6 +224,10 @@ def _operator(always: bool) -> Callable[..., Tensor]:
             return results[0]
         if reason := _reason_to_leave(always, query, key, value, attn_mask):
             arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+            # No operator runs while the call is compiled, so none can tell that it was reached.
+            is_traced = reason == DTENSOR and _internals.is_being_compiled()
+            if is_traced and not _back_ends.is_fused(query, key, value, attn_mask, Options(*given)):
+                reason = _stats.unfused(reason)
             return hand_over(
                 reason, _internals.attention_kernel, *arguments, scale=scale, enable_gqa=enable_gqa
             )

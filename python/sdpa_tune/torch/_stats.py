@@ -5,17 +5,22 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from sdpa_tune._errors import UnsupportedError
-from sdpa_tune.torch._internals import constant_while_compiling
+from sdpa_tune.torch._internals import constant_while_compiling, is_being_compiled
 
 Result = TypeVar("Result")
 
 CONTEXT_PARALLEL = "the call is inside context_parallel()"
+DTENSOR, JAGGED = "a tensor is of the class DTensor", "a tensor is of the class NestedTensor"
+# PyTorch takes such calls apart into calls of its fused operators, which a patch serves.
+_SERVED_IN_PARTS = (CONTEXT_PARALLEL, DTENSOR, JAGGED)
 
+is_patched = False
 served = 0
 _handed_over: Counter[str] = Counter()
 _thread = threading.local()
@@ -39,7 +44,8 @@ class Stats:
 def stats(*, reset: bool = False) -> Stats:
     """The calls of this process so far, or since the last `reset`.
 
-    Replays of a CUDA graph are not counted. Compiled code counts a hand-over only while it is compiled.
+    Replays of a CUDA graph are not counted. Compiled code counts a hand-over only while it is compiled,
+    unless a fused operator makes it. Each step of a ring counts as a call.
     """
     global served
     counts = Stats(served, dict(_handed_over.most_common()))
@@ -51,11 +57,15 @@ def stats(*, reset: bool = False) -> Stats:
 
 def hand_over(reason: str, function: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
     """Calls PyTorch's `function`. That counts once, even if it comes back through `patch`."""
+    is_in_parts = is_patched and reason in _SERVED_IN_PARTS
     if torch.compiler.is_dynamo_compiling():
-        _count(reason)
+        if not is_in_parts:
+            _count(reason)
         return function(*arguments, **keywords)
     if is_handing_over():
         return function(*arguments, **keywords)
+    if is_in_parts:
+        return _pass_down(reason, partial(function, *arguments, **keywords))
     _count(reason)
     _thread.handing_over = True
     try:
@@ -66,6 +76,27 @@ def hand_over(reason: str, function: Callable[..., Result], *arguments: Any, **k
 
 def is_handing_over() -> bool:
     return getattr(_thread, "handing_over", False)
+
+
+def is_passing_down() -> bool:
+    return getattr(_thread, "passing_down", False)
+
+
+def unfused(reason: str) -> str:
+    return f"{reason}, and PyTorch took none of the fused operators that we serve"
+
+
+def _pass_down(reason: str, call: Callable[[], Result]) -> Result:
+    """The fused operators count for themselves, when they run."""
+    counts, was_passing_down = (served, _handed_over.total()), is_passing_down()
+    _thread.passing_down = True
+    try:
+        result = call()
+    finally:
+        _thread.passing_down = was_passing_down
+    if counts == (served, _handed_over.total()) and not is_being_compiled():
+        _count(unfused(reason))
+    return result
 
 
 @constant_while_compiling
