@@ -38,7 +38,10 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
         })?,
         None => {
             let direction = if workload.backward { "_backward" } else { "_forward" };
-            names.iter().position(|name| name.contains(direction)).unwrap_or(0)
+            names
+                .iter()
+                .position(|name| name.ends_with(direction) && !name.starts_with("prepare"))
+                .unwrap_or(0)
         }
     };
     if names.len() > 1 && arguments.kernel.is_none() {

@@ -44,10 +44,9 @@ pub struct Packing {
 /// Which keys a split has must not depend on device memory, which the kernel before may be writing.
 pub fn can_prefetch(problem: &Problem, scan: bool, target: &Target) -> bool {
     let whole_vectors = |dim: u32| dim > 0 && (dim * problem.k.dtype.bytes()).is_multiple_of(16);
+    let reads_device = scan && problem.mask.is_some() || problem.rules.key_lengths || problem.is_packed();
     target.arch.number() >= 90
-        && !(scan && problem.mask.is_some())
-        && !problem.rules.key_lengths
-        && !problem.is_packed()
+        && !reads_device
         && copy_bytes(&[problem.k, problem.v]) == 16
         && whole_vectors(problem.head_dim())
         && whole_vectors(problem.head_dim_v())

@@ -54,6 +54,7 @@ extern "C" __global__ void inspect(Params params) {
     const u64 row = at / request.words_per_row, word = at % request.words_per_row;
     const u64 column = word >> request.exponent_word;
     params.gathered[at] =
-        params.out[params.row_starts[row] + column * request.words_per_column + (word & request.exponent_word)];
+        params
+            .out[params.row_starts[row] + column * request.words_per_column + (word & request.exponent_word)];
   }
 }

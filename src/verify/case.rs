@@ -150,7 +150,10 @@ impl Case {
     /// A packed batch of just these sequences, each of so many queries and keys.
     pub fn with_sequences(self, lengths: &[[i32; 2]]) -> Self {
         let [queries, keys] = [0, 1].map(|axis| {
-            let ends = lengths.iter().scan(0, |end, it| Some(*end += it[axis]).map(|()| *end));
+            let ends = lengths.iter().scan(0, |end, it| {
+                *end += it[axis];
+                Some(*end)
+            });
             [0].into_iter().chain(ends).collect::<Vec<_>>()
         });
         let longest = |axis: usize| lengths.iter().map(|it| it[axis] as usize).max().unwrap_or(0);

@@ -31,7 +31,7 @@
 //
 // Roles: each SM runs one thread block, which takes tile after tile from a counter. One thread of the
 // first warpgroup, the producer, starts every load. Two more warpgroups, the consumers, own 64 rows each.
-// With LATE_CLEAR the second warp follows the steps, and sees to it that their sums of dQ are cleared.
+// With LATE_CLEAR its next two warps take the steps in turns, and see that their sums of dQ are cleared.
 //
 // Protocol: each operand goes through a Ring. The slot of row_qk carries the Task, and that of column_qk the
 // Step and the queries' statistics. With ADDS_DQ, all consumer warps fill a Ring with dS, transposed. Its
@@ -101,8 +101,8 @@ class Producer {
     }
     announce({Job{}, NONE_LEFT});
     barrier_arrive_expecting(RowQkRing::at(tiles).full(), 0);
-    if constexpr (LATE_CLEAR) {
-      const ColumnQkRing ring = ColumnQkRing::at(steps);
+    for (int turn = 0; LATE_CLEAR && turn < 2; ++turn) {
+      const ColumnQkRing ring = ColumnQkRing::at(steps + turn);
       ring.await_free();
       store_shared(step_address(ring), Step{Block{}, NO_BLOCK});
       barrier_arrive_expecting(ring.full(), 0);
@@ -175,10 +175,13 @@ class Producer {
 
 // The first thread block to reach a block of queries clears its sums. Any other waits for that one, which is
 // running and waits for nothing. A step's dS counts as shared only after this, which holds back its dQ.
-DEV void clear_sums(const Params& p) {
-  barrier_arrive_if(DsRing::at(0).full(), lane_index() == 0);
+// Clearing takes longer than a step, so each of two warps has one slot of both rings.
+DEV void clear_sums(const Params& p, u32 first_step) {
+  static_assert(!LATE_CLEAR || COLUMN_QK_STAGES == 2);
+  barrier_arrive_if(DsRing::at(0).full(), first_step == 1 && lane_index() == 0);
+  sync_warp();
 #pragma unroll 1
-  for (u32 steps = 0;; ++steps) {
+  for (u32 steps = first_step;; steps += 2) {
     ColumnQkRing ring = ColumnQkRing::at(steps);
     ring.await_full();
     const Step step = load_shared<Step>(step_address(ring));
@@ -526,7 +529,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_backward(const _
     shrink_registers<PRODUCER_REGISTERS>();
     // In any other order, or with a divergent branch in `clear_sums`, the producer loses its uniform
     // registers.
-    if (LATE_CLEAR && warp == 1) clear_sums(p);
+    if (LATE_CLEAR && (warp == 1 || warp == 2)) clear_sums(p, warp - 1);
     if (LATE_CLEAR) sync_warp();
     if (warp == 0 && elect_one()) Producer(p).run();
   } else {

@@ -294,6 +294,7 @@ impl Family for HopperBackward {
             vary(&mut fused, &[false, true], |knobs, value| knobs.late_dq = value);
             vary(&mut fused, &[false, true], |knobs, value| knobs.late_send = value);
             vary(&mut fused, &[0, 4], |knobs, value| knobs.early_stats = value);
+            vary(&mut fused, &[false, usual.late_clear], |knobs, value| knobs.late_clear = value);
             space.iter_mut().for_each(|knobs| knobs.hold = true);
             space.extend(fused);
         }
@@ -303,7 +304,6 @@ impl Family for HopperBackward {
         vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
         let mut others = vec![usual];
         vary(&mut others, packed::short_len_choices(problem), |knobs, value| knobs.short_len = value);
-        others.extend(usual.one_pass.then_some(Knobs { late_clear: !usual.late_clear, ..usual }));
         space.into_iter().chain(others).map(|knobs| knobs.into_config(&Self)).collect()
     }
 

@@ -80,11 +80,14 @@ impl Prepared {
         let (dtype, out_grad) = (problem.dtype(), problem.tensor(Operand::OutGrad));
         let aligned = problem.out.vector_bytes() == 16 && out_grad.vector_bytes() == 16;
         let lanes = if aligned && problem.head_dim_v() * dtype.bytes() <= 32 { 2 } else { 8 };
+        let heads = if problem.is_packed() { 1 << (problem.heads() | lanes | 4).trailing_zeros() } else { 1 };
+        let units = all as u32 / heads;
         let mut arguments = Arguments::new();
         arguments.constants.extend([
             ("Element", dtype.into()),
             ("VECTOR", if aligned { 16 } else { dtype.bytes() }.into()),
             ("LANES", lanes.into()),
+            ("HEADS", heads.into()),
         ]);
         arguments.sequences(problem);
         arguments.params.extend(prepared.params());
@@ -98,13 +101,13 @@ impl Prepared {
             ("sums_width", Value::count(if sums.are_cleared_late { 0 } else { sums.width })),
             ("flags", Value::Pointer(prepared.flags)),
             ("has_flags", Value::Int(sums.are_cleared_late.into())),
-            ("groups", Value::count(all as u32)),
+            ("units", Value::count(units)),
             ("heads", Value::count(problem.heads())),
             ("heads_divisor", Value::Divisor(problem.heads())),
             ("shortest", Value::count(sums.shortest)),
             ("head_dim_v", Value::count(problem.head_dim_v())),
         ]);
-        let blocks = (all as u32).div_ceil(THREADS / lanes / 16);
+        let blocks = units.div_ceil(THREADS / lanes / 16);
         let geometry = Geometry { blocks, threads: THREADS, shared_bytes: 0, wants_l1: true };
         program.steps.push(arguments.launch("prepare_backward", target, geometry));
         Ok(prepared)

@@ -61,9 +61,8 @@ impl Knobs {
         self.block_q / 64
     }
 
-    /// A mask tensor is read and scanned for the rows of one head.
     fn packed_heads(&self, problem: &Problem) -> u32 {
-        if problem.mask.is_some() { 1 } else { 1 << (self.pack | sharing_heads(problem)).trailing_zeros() }
+        1 << (self.pack | sharing_heads(problem)).trailing_zeros()
     }
 
     /// Registers of a (consumer, producer) thread. Together they fill the register file.
@@ -116,6 +115,7 @@ impl Knobs {
         let needed = problem.head_dim_v() / 2 + self.block_k * 3 / 4 + q + OTHER_REGISTERS;
         let (owned, _) = self.registers();
         ensure!(needed <= owned, Unsupported, "it needs about {needed} registers a thread, and has {owned}");
+        ensure!(self.pack == 1 || problem.mask.is_none(), Unsupported, "a mask tensor needs a pack of 1");
         ensure!(!self.pingpong || self.groups() > 1, Unsupported, "pingpong needs a block_q of 128 or more");
         ensure!(
             !self.chain || self.q_regs || self.q_stages > 1,

@@ -3,7 +3,10 @@
 use super::{BLOCK_KS, Knobs, can_share_bias, estimate};
 use crate::{
     arch::Target,
-    kernels::{arguments::vary, mask, packed},
+    kernels::{
+        arguments::{sharing_heads, vary},
+        mask, packed,
+    },
     problem::{DType, Layout, Problem},
 };
 
@@ -45,8 +48,7 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
         section_mib: 16,
         scan: mask::scan_pays(problem),
         bias_shared: false,
-        // The last tile of each sequence then wastes fewer rows.
-        pack: if problem.is_packed() { 8 } else { 1 },
+        pack: if may_gain_by_packing(problem) { 8 } else { 1 },
         short_len: packed::usual_short_len(problem),
     };
     let bias_shared = is_per_head(problem);
@@ -57,6 +59,12 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
         Knobs { q_stages: 1, chain: false, o_shared: false, ..knobs },
     ];
     choices.into_iter().find(|knobs| knobs.check(problem).is_ok()).expect("the last fits every head dim")
+}
+
+/// A tile of several heads has fewer queries, so it wastes less at a diagonal and at a sequence's end.
+fn may_gain_by_packing(problem: &Problem) -> bool {
+    let has_edges = problem.is_packed() || problem.rules.differ_by_query() && problem.len_q() > 128;
+    has_edges && problem.mask.is_none() && sharing_heads(problem).is_multiple_of(2)
 }
 
 /// A mask with its own values for each head is nearly always a bias.
@@ -106,7 +114,7 @@ pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
         vary(&mut others, packed::short_len_choices(problem), |knobs, value| knobs.short_len = value);
         vary(&mut others, &[true, false], |knobs, value| knobs.dynamic = value);
     }
-    if (Knobs { pack: 8, ..base }).packed_heads(problem) > 1 && problem.is_uneven() {
+    if may_gain_by_packing(problem) {
         vary(&mut others, &[1, 8], |knobs, value| knobs.pack = value);
     }
     space.extend(others);
