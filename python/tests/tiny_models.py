@@ -174,6 +174,19 @@ def build(model_class, config, implementation):
     return model.float().eval()
 
 
+class NothingQuadratic(torch.overrides.TorchFunctionMode):
+    """Fails if a plain tensor is made with two axes of this length."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.length = length
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        assert type(result) is not torch.Tensor or result.shape.count(self.length) < 2, f"quadratic: {func}"
+        return result
+
+
 def inputs_of(model, padded):
     """What the model's signature asks for, and which tokens are real."""
     asks, config = inspect.signature(model.forward).parameters, model.config

@@ -35,6 +35,7 @@ is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_deterministic = _C._get_deterministic_algorithms
 is_jit_tracing = _C._is_tracing
 _count_dispatch_modes = _C._len_torch_dispatch_stack
+tensor_without_memory: Callable[..., Any] = Tensor._make_wrapper_subclass
 
 
 def constant_while_compiling(function: Function) -> Function:

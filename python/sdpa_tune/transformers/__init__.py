@@ -2,9 +2,11 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from sdpa_tune.transformers._conventions import NAME
 from sdpa_tune.transformers._layer import attend
-from sdpa_tune.transformers._loading import NAME, watch_loading
+from sdpa_tune.transformers._loading import watch_loading
 from sdpa_tune.transformers._masks import make_mask
+from sdpa_tune.transformers._towers import PACKED_NAME
 
 __all__ = ["register"]
 
@@ -18,6 +20,7 @@ def register() -> str:
     warns if none of its layers would call one.
     """
     AttentionInterface.register(NAME, attend)
+    AttentionInterface.register(PACKED_NAME, attend)
     AttentionMaskInterface.register(NAME, make_mask)
     watch_loading()
     return NAME

@@ -18,6 +18,15 @@ from transformers import PreTrainedModel
 
 from sdpa_tune.torch._internals import constant_while_compiling
 
+# Some models refuse a name that has "sdpa" in it.
+NAME = "tuned"
+
+
+def remedy(supports_sdpa: bool) -> str:
+    if supports_sdpa:
+        return 'load it with attn_implementation="sdpa" and call sdpa_tune.torch.patch()'
+    return 'load it with attn_implementation="eager"'
+
 
 @constant_while_compiling
 def takes_boolean_masks(config: type) -> bool:
@@ -45,6 +54,16 @@ def reads_text(config: Any) -> bool:
 @constant_while_compiling
 def has_plain_layers(config: type) -> bool:
     return _has_plain_layers(config)
+
+
+@cache
+def leaves_masks_to_us(config: type) -> bool:
+    """Whether its layers call a back end, and none of those works on the mask."""
+    layers = _layers_of(config)
+    try:
+        return bool(layers) and all(_only_passes_mask_on(it) for it in layers if _masks_in(it))
+    except (OSError, TypeError):  # There is no source to read.
+        return False
 
 
 @cache
@@ -82,12 +101,15 @@ def _subclasses(base: Any) -> Iterator[Any]:
         yield from _subclasses(subclass)
 
 
+def _layers_of(config: type) -> list[Any]:
+    classes = {it for model in _models_of(config) for it in globals_of(model) if inspect.isclass(it)}
+    return [it for it in classes if issubclass(it, torch.nn.Module) and calls_back_end(it)]
+
+
 @cache
 def _has_plain_layers(config: type) -> bool:
-    classes = {it for model in _models_of(config) for it in globals_of(model) if inspect.isclass(it)}
-    layers = [it for it in classes if issubclass(it, torch.nn.Module) and calls_back_end(it)]
     try:
-        causal = [layer for layer in layers if not _is_never_causal(layer)]
+        causal = [layer for layer in _layers_of(config) if not _is_never_causal(layer)]
         plain = all(_knows_if_causal(layer) and _only_passes_mask_on(layer) for layer in causal)
     except (OSError, TypeError):  # There is no source to read.
         return False
@@ -129,10 +151,15 @@ def _only_passes_mask_on(layer: Any) -> bool:
                 harmless.update(node.targets, [node.value])
             case ast.If(test=ast.BoolOp(op=ast.And(), values=[ast.Name(id="using_eager"), *_])):
                 harmless.update(it for statement in node.body for it in ast.walk(statement))
-    masks = {it for it in nodes if isinstance(it, ast.Name) and "mask" in it.id}
+    masks = _masks_in(layer)
     return bool(masks) and masks <= harmless
 
 
+def _masks_in(layer: Any) -> set[ast.Name]:
+    return {it for it in _nodes(layer.forward) if isinstance(it, ast.Name) and "mask" in it.id}
+
+
+@cache
 def _nodes(definition: Any) -> list[ast.AST]:
     # Indented further, as a string's lines may start too far left to dedent it.
     return list(ast.walk(ast.parse("if True:\n" + textwrap.indent(inspect.getsource(definition), " "))))

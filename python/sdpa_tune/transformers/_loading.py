@@ -9,10 +9,8 @@ from typing import Any, NoReturn
 from transformers import PreTrainedModel
 
 from sdpa_tune._errors import UnsupportedError
-from sdpa_tune.transformers._conventions import calls_back_end, globals_of
-
-# Some models refuse a name that has "sdpa" in it.
-NAME = "tuned"
+from sdpa_tune.transformers._conventions import NAME, calls_back_end, globals_of, remedy
+from sdpa_tune.transformers._towers import pack_towers
 
 
 @cache
@@ -25,6 +23,8 @@ def watch_loading() -> None:
         chosen = choose(model, *arguments, **keywords)
         if chosen == NAME:
             _refuse_in_tables(model)
+            # In `set_attn_implementation`, the layers already exist.
+            pack_towers(model)
         return chosen
 
     @wraps(finish)
@@ -32,16 +32,11 @@ def watch_loading() -> None:
         finish(model)
         if model.config._attn_implementation == NAME:
             _keep_indexers_eager(model)
+            pack_towers(model)
             _warn_if_never_called(model)
 
     PreTrainedModel.get_correct_attn_implementation = before_layers
     PreTrainedModel.post_init = after_layers
-
-
-def remedy(supports_sdpa: bool) -> str:
-    if supports_sdpa:
-        return 'load it with attn_implementation="sdpa" and call sdpa_tune.torch.patch()'
-    return 'load it with attn_implementation="eager"'
 
 
 def _refuse_in_tables(model: Any) -> None:

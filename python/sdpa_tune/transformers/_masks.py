@@ -1,18 +1,24 @@
-"""Makes a model's mask, and folds into it what a layer passes beside it. Nothing here waits for the GPU."""
+"""Makes a model's mask, and folds into it what a layer passes beside it."""
 
+import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import eager_mask, sdpa_mask
+from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
+from transformers.utils.import_utils import is_tracing
 
 from sdpa_tune._errors import UnsupportedError
-from sdpa_tune.transformers._conventions import goes_by_is_causal, has_plain_layers, takes_boolean_masks
-from sdpa_tune.transformers._loading import remedy
+from sdpa_tune.torch._tracing import is_plain
+from sdpa_tune.transformers._conventions import goes_by_is_causal, has_plain_layers, leaves_masks_to_us, remedy, takes_boolean_masks
+from sdpa_tune.transformers._lazy_mask import Contents, LazyMask
+from sdpa_tune.transformers._patterns import pattern_of
+from sdpa_tune.transformers._rules import Rules, rules_of
 
 
 def make_mask(**keywords: Any) -> Tensor | None:
-    """A plain tensor, which models and hooks may edit. None where it would only repeat `is_causal`."""
+    """A tensor, which models and hooks may edit. None where it would only repeat `is_causal`."""
     config, kv_length = keywords.get("config"), keywords["kv_length"]
     # Before transformers 5.4, the queries' positions are given in place of their number.
     q_length = keywords["q_length"] if "q_length" in keywords else keywords["cache_position"].shape[0]
@@ -20,8 +26,37 @@ def make_mask(**keywords: Any) -> Tensor | None:
     # Without a mask the queries must be the last keys, which those that start a static cache are not.
     if q_length != 1 and (q_length != kv_length or not _can_go_without(config)):
         keywords["allow_is_causal_skip"] = False
-    mask: Tensor | None = make(**keywords)
-    return mask
+    # The mask of a single query is already linear, and a layer takes it more quickly than rules.
+    rules = _as_rules(keywords) if q_length > 1 else None
+    if rules is None:
+        mask: Tensor | None = make(**keywords)
+        return mask
+    if _is_implied(rules, keywords, make is sdpa_mask):
+        return None
+    # A static cache will count on in place, and the caller may reuse its padding.
+    kept = {name: it.clone() if isinstance(it, Tensor) else it for name, it in keywords.items()}
+    build = partial(make, **kept | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    dtype = torch.bool if make is sdpa_mask else keywords.get("dtype", torch.float32)
+    shape = (keywords["batch_size"], 1, q_length, kv_length)
+    return LazyMask(dtype, keywords.get("device", "cpu"), Contents(shape, rules, build))
+
+
+def _as_rules(keywords: dict[str, Any]) -> Rules | None:
+    padding = keywords.get("attention_mask")
+    if not is_plain(padding) or is_tracing(padding) or not leaves_masks_to_us(type(keywords.get("config"))):
+        return None
+    sizes = (keywords["batch_size"], keywords.get("q_length", 0), keywords["kv_length"])
+    pattern = pattern_of(keywords.get("mask_function", causal_mask_function))
+    return None if pattern is None or not all(sizes) else rules_of(pattern, sizes, keywords)
+
+
+def _is_implied(rules: Rules, keywords: dict[str, Any], is_boolean: bool) -> bool:
+    """Whether `transformers` would make no mask."""
+    has_tensors = any(isinstance(it, Tensor) for it in rules)
+    if has_tensors or (keywords.get("local_size") or math.inf) <= keywords["kv_length"]:
+        return False
+    is_causal_skip = is_boolean and keywords.get("allow_is_causal_skip", True)
+    return bool(is_causal_skip or keywords.get("allow_is_bidirectional_skip"))
 
 
 def _can_go_without(config: Any) -> bool:
@@ -51,7 +86,7 @@ def earlier_keys(query: Tensor, key: Tensor) -> Tensor:
 
 
 def same_document(
-    query: Tensor, key: Tensor, offsets_q: Tensor, offsets_k: Tensor, is_causal: bool
+    query: Tensor, key: Tensor, offsets_q: Tensor, offsets_k: Tensor, is_causal: bool, chunk: int | None
 ) -> Tensor:
     """For a packed batch. The offsets count tokens through all of its rows, as FlashAttention's do."""
     batch, len_q, len_k = query.shape[0], query.shape[2], key.shape[2]
@@ -60,12 +95,20 @@ def same_document(
     if is_causal:
         # Layers that share another's keys may keep only the last queries.
         queries = queries + (offsets_q[-1] - batch * len_q).clamp(min=0)
-    of_query = torch.bucketize(queries, offsets_q, right=True).view(batch, 1, len_q, 1)
-    of_key = torch.bucketize(keys, offsets_k, right=True).view(batch, 1, 1, len_k)
+    of_query = _document_of(queries, offsets_q, chunk).view(batch, 1, len_q, 1)
+    of_key = _document_of(keys, offsets_k, chunk).view(batch, 1, 1, len_k)
     if is_causal or len_q == len_k:
         return of_query == of_key
     # Cross-attention is also handed the text's offsets, which say nothing of an image's keys.
     return (of_query == of_key) | (offsets_k[-1] != batch * len_k)
+
+
+def _document_of(tokens: Tensor, offsets: Tensor, chunk: int | None) -> Tensor:
+    """Each chunk of a document counts as one."""
+    document = torch.bucketize(tokens, offsets, right=True)
+    if chunk is None:
+        return document
+    return document + (tokens - offsets[document - 1]) // chunk * offsets.shape[0]
 
 
 def selected_keys(indices: Tensor, query: Tensor, key: Tensor, block: int = 1) -> Tensor:
