@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -176,6 +177,19 @@ def test_a_checkpointed_layer_repeats_its_call_after_the_mask_is_read(kind, reen
         if is_checkpointed:
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         model(tokens, position_ids=positions, use_cache=False).last_hidden_state.sin().sum().backward()
+        found.append(model.get_input_embeddings().weight.grad)
+    assert_same(*found)
+
+
+def test_dropout_repeats_where_checkpointing_offloads_the_mask():
+    tokens, found = torch.randint(8, 64, (1, 12), device=DEVICE), []
+    given = {"position_ids": torch.arange(6, device=DEVICE).repeat(1, 2), "use_cache": False}
+    for saving in (nullcontext(), saved_tensors_hooks(torch.clone, lambda it: it)):
+        model = pair("gpt2", attn_pdrop=0.3)[0].train()
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        with saving:
+            loss = model(tokens, **given).last_hidden_state.sin().sum()
+        loss.backward()
         found.append(model.get_input_embeddings().weight.grad)
     assert_same(*found)
 

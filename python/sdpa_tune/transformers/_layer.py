@@ -62,6 +62,8 @@ def attend(
         if rules is not None and offsets is not None:
             longest = (max_length_q, max_length_k)
             rules = within_documents(rules, query, offsets, longest) if len_q == len_k else None
+        elif rules is not None and rules.needs_offsets:
+            rules = None
         is_pairwise = with_weights or not (position_bias is None and indices is None and block_indices is None)
         if rules is not None and not is_pairwise and _takes_rules(query, key, value, sinks):
             options = {"dropout_p": dropout, "scale": scaling, "softcap": softcap, "enable_gqa": True}

@@ -25,11 +25,14 @@ class Rules(NamedTuple):
     key_offsets: Tensor | None = None
     max_query_length: int | None = None
     max_key_length: int | None = None
+    # No keyword: these rules say the mask only together with offsets that a layer is given.
+    needs_offsets: bool = False
 
 
 def attend_by_rules(query: Tensor, key: Tensor, value: Tensor, rules: Rules, **options: Any) -> Tensor:
     """The output as (batch, length, heads, dim)."""
     options |= dict(zip(Rules._fields, rules, strict=True))
+    del options["needs_offsets"]
     if rules.query_offsets is None:
         out: Tensor = attention(query, key, value, **options)
         return out.transpose(1, 2).contiguous()
@@ -106,8 +109,9 @@ def _by_documents(rules: Rules, documents: Tensor, positions: Tensor | None) -> 
         return None
     if rules.chunk:
         firsts = starts % length if positions is None else positions.flatten().cpu()[starts]
+        # The mask's chunks start with the row or with position 0, and the kernels' with each document.
         if (firsts % rules.chunk).any():
-            return None
+            return rules._replace(needs_offsets=True)
     offsets = F.pad(starts, (0, 1), value=batch * length).int()
     return rules._replace(
         query_offsets=offsets.to(documents.device), max_query_length=int(offsets.diff().max())

@@ -50,7 +50,7 @@ def pack_towers(model: Any) -> None:
 @cache
 def _splits_by_image(layer: type[Module]) -> bool:
     code = getattr(inspect.unwrap(layer.forward), "__code__", None)
-    names = {"is_flash_attention_requested", "ALL_ATTENTION_FUNCTIONS", "config", "split", "cu_seqlens"}
+    names = {"is_flash_attention_requested", "ALL_ATTENTION_FUNCTIONS", "config", "cu_seqlens"}
     return code is not None and names <= {*code.co_names, *code.co_varnames, *code.co_cellvars}
 
 
