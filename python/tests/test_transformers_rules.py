@@ -195,10 +195,18 @@ def test_dropout_repeats_where_checkpointing_offloads_the_mask():
 
 
 @pytest.mark.usefixtures("compiler")
-def test_layers_that_are_compiled_alone_take_rules(launched):
-    tokens, (ours, eager) = torch.randint(8, 64, (1, 12), device=DEVICE), pair("mistral")
-    for layer in ours.layers:
+def test_checkpointed_layers_that_are_compiled_alone_take_rules(launched):
+    tokens = torch.randint(8, 64, (1, 12), device=DEVICE)
+    ours, eager = pair("gpt2", attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0)
+    ours.train().gradient_checkpointing_enable({"use_reentrant": False})
+    for layer in ours.h:
         layer.compile(backend="eager", fullgraph=True)
     given = {"position_ids": torch.arange(6, device=DEVICE).repeat(1, 2), "use_cache": False}
     assert_same(*(it(tokens, **given).last_hidden_state for it in (ours, eager)))
     assert ["query_offsets" in it for it in launched] == [True, True]
+
+
+@pytest.mark.usefixtures("compiler")
+def test_compiled_code_may_read_a_mask(config):
+    ours, theirs = masks(config, "window")
+    assert torch.equal(torch.compile(lambda mask: ~mask, backend="eager")(ours), ~theirs)

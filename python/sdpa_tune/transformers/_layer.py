@@ -11,7 +11,7 @@ from sdpa_tune.torch import _checks, scaled_dot_product_attention
 from sdpa_tune.torch._internals import is_context_parallel
 from sdpa_tune.transformers import _masks
 from sdpa_tune.transformers._conventions import goes_by_is_causal, reads_text
-from sdpa_tune.transformers._lazy_mask import LazyMask, dense
+from sdpa_tune.transformers._lazy_mask import LazyMask, elements_of
 from sdpa_tune.transformers._rules import Rules, attend_by_rules, within_documents
 from sdpa_tune.transformers._towers import TowerConfig
 from sdpa_tune.transformers._weights import attend_with_extras, caller_wants_weights, is_collected
@@ -64,7 +64,9 @@ def attend(
             rules = within_documents(rules, query, offsets, longest) if len_q == len_k else None
         elif rules is not None and rules.needs_offsets:
             rules = None
-        is_pairwise = with_weights or not (position_bias is None and indices is None and block_indices is None)
+        is_pairwise = with_weights or not (
+            position_bias is None and indices is None and block_indices is None
+        )
         if rules is not None and not is_pairwise and _takes_rules(query, key, value, sinks):
             options = {"dropout_p": dropout, "scale": scaling, "softcap": softcap, "enable_gqa": True}
             sinks = None if sinks is None else sinks.flatten()
@@ -72,7 +74,8 @@ def attend(
         if rules is not None and offsets is not None and rules.chunk:
             # The mask's own chunks would run through the documents.
             mask, causal, chunk = None, rules.is_causal, rules.chunk
-        mask = dense(mask)
+        elif isinstance(mask, LazyMask):
+            mask = elements_of(mask)
 
     if indices is not None:
         mask = _masks.restricted(mask, _masks.selected_keys(indices, query, key))

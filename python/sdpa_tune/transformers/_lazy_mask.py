@@ -67,17 +67,34 @@ class LazyMask(Tensor):
                 probe = torch.empty(0, dtype=mask.dtype, device=mask.device)
                 if (moved := probe.to(*args[1:], **kwargs)).dtype == mask.dtype:
                     return mask if moved is probe else _copy_on(moved.device, mask)
-        return func(*dense(args), **dense(kwargs))
+        elif callable(mask) and torch.compiler.is_compiling():
+            return _checkpointed(func, args[0], args[1:], kwargs)
+        return _on_elements(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For callers in C++, such as autograd when it unpacks a saved tensor."""
         if func is torch.ops.aten.detach.default:
             return LazyMask(args[0].dtype, args[0].device, args[0].contents)
-        return func(*dense(args), **dense(kwargs or {}))
+        return _on_elements(func, args, kwargs or {})
 
 
-def dense(value: Any) -> Any:
+def elements_of(mask: LazyMask) -> Tensor:
+    """For our own reading."""
+    # A compiled layer may be checkpointed, and then must leave all objects as they are.
+    if torch.compiler.is_compiling():
+        return mask.contents.build() if mask.contents.dense is None else mask.contents.dense
+    elements: Tensor = _dense(mask)
+    return elements
+
+
+# The compiler of PyTorch 2.11 would recurse without end.
+@torch.compiler.disable
+def _on_elements(function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+    return function(*_dense(arguments), **_dense(keywords))
+
+
+def _dense(value: Any) -> Any:
     """With each lazy mask in it replaced by its elements, which are made once."""
     if isinstance(value, LazyMask):
         if value.contents.dense is None:
@@ -85,11 +102,23 @@ def dense(value: Any) -> Any:
                 value.contents.dense = value.contents.build()
         return value.contents.dense
     if type(value) in (tuple, list):
-        return type(value)([dense(it) for it in value])
-    return {name: dense(it) for name, it in value.items()} if type(value) is dict else value
+        return type(value)([_dense(it) for it in value])
+    return {name: _dense(it) for name, it in value.items()} if type(value) is dict else value
+
+
+def _checkpointed(checkpoint: Callable[..., Any], layer: Any, given: Any, keywords: Any) -> Any:
+    """The compiler makes checkpointing an operator, which can take a lazy mask only in a closure."""
+
+    def with_masks(*others: Any, **named: Any) -> Any:
+        pairs = zip(given, others, strict=True)
+        return layer(*[it if isinstance(it, LazyMask) else other for it, other in pairs], **named)
+
+    return checkpoint(with_masks, *[None if isinstance(it, LazyMask) else it for it in given], **keywords)
 
 
 def _copy_on(device: torch.device, mask: LazyMask) -> LazyMask:
     fields: list[Any] = [it.to(device) if isinstance(it, Tensor) else it for it in mask.contents.rules]
     build = mask.contents.build
-    return LazyMask(mask.dtype, device, Contents(mask.contents.shape, Rules(*fields), lambda: build().to(device)))
+    return LazyMask(
+        mask.dtype, device, Contents(mask.contents.shape, Rules(*fields), lambda: build().to(device))
+    )

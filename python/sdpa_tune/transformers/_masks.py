@@ -11,7 +11,13 @@ from transformers.utils.import_utils import is_tracing
 
 from sdpa_tune._errors import UnsupportedError
 from sdpa_tune.torch._tracing import is_plain
-from sdpa_tune.transformers._conventions import goes_by_is_causal, has_plain_layers, leaves_masks_to_us, remedy, takes_boolean_masks
+from sdpa_tune.transformers._conventions import (
+    goes_by_is_causal,
+    has_plain_layers,
+    leaves_masks_to_us,
+    remedy,
+    takes_boolean_masks,
+)
 from sdpa_tune.transformers._lazy_mask import Contents, LazyMask
 from sdpa_tune.transformers._patterns import pattern_of
 from sdpa_tune.transformers._rules import Rules, rules_of

@@ -81,7 +81,9 @@ def _padded(rules: Rules, real: Tensor) -> Rules | None:
     places = torch.arange(length, device=real.device)
     starts, counts = real.byte().argmax(-1).int(), real.sum(-1, dtype=torch.int32)
     unbroken = (places >= starts[:, None]) & (places < (starts + counts)[:, None])
-    is_full, has_holes, is_on_left = torch.stack([real.all(), (real != unbroken).any(), starts.any()]).tolist()
+    is_full, has_holes, is_on_left = torch.stack(
+        [real.all(), (real != unbroken).any(), starts.any()]
+    ).tolist()
     if is_full:
         return rules
     if not has_holes and not is_on_left:
