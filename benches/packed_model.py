@@ -42,8 +42,10 @@ def by_varlen(
     layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, **given: Any
 ) -> tuple[Tensor, None]:
     """It copies nothing: the operator takes grouped heads, though only later releases must be told so."""
-    grouped = {"enable_gqa": True} if "enable_gqa" in (varlen.varlen_attn.__kwdefaults__ or {}) else {}
-    attend: Any = partial(varlen.varlen_attn, scale=given["scaling"], window_size=(-1, 0), **grouped)
+    options = {"scale": given["scaling"], "window_size": (-1, 0)}
+    if "enable_gqa" in (varlen.varlen_attn.__kwdefaults__ or {}):
+        options["enable_gqa"] = True
+    attend: Any = partial(varlen.varlen_attn, **options)
     lengths = (given[it] for it in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
     return attend(*(it.squeeze(0).transpose(0, 1) for it in (query, key, value)), *lengths).unsqueeze(0), None
 

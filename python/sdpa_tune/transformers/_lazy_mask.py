@@ -59,7 +59,7 @@ class LazyMask(Tensor):
         mask, kwargs = args[0] if args else None, kwargs or {}
         if isinstance(mask, LazyMask):
             if func in _METADATA and mask.contents.dense is None:
-                return super().__torch_function__(func, types, args, kwargs)
+                return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
             # Checkpointing detaches a layer's arguments, and offloading and sharding move them.
             if func is Tensor.detach:
                 return mask
@@ -89,7 +89,7 @@ def elements_of(mask: LazyMask) -> Tensor:
 
 
 # The compiler of PyTorch 2.11 would recurse without end.
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _on_elements(function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
     return function(*_dense(arguments), **_dense(keywords))
 

@@ -49,7 +49,8 @@ def make_mask(**keywords: Any) -> Tensor | None:
 
 def _as_rules(keywords: dict[str, Any]) -> Rules | None:
     padding = keywords.get("attention_mask")
-    if not is_plain(padding) or is_tracing(padding) or not leaves_masks_to_us(type(keywords.get("config"))):
+    config: type = type(keywords.get("config"))
+    if not is_plain(padding) or is_tracing(padding) or not leaves_masks_to_us(config):
         return None
     sizes = (keywords["batch_size"], keywords.get("q_length", 0), keywords["kv_length"])
     pattern = pattern_of(keywords.get("mask_function", causal_mask_function))

@@ -38,7 +38,7 @@ def attend_by_rules(query: Tensor, key: Tensor, value: Tensor, rules: Rules, **o
         return out.transpose(1, 2).contiguous()
     packed_query, packed_key, packed_value = [it.transpose(1, 2).flatten(0, 1) for it in (query, key, value)]
     out = attention(packed_query, packed_key, packed_value, **options)
-    return out.unflatten(0, (query.shape[0], query.shape[2]))
+    return torch.unflatten(out, 0, (query.shape[0], query.shape[2]))
 
 
 def rules_of(pattern: Pattern, sizes: tuple[int, int, int], given: dict[str, Any]) -> Rules | None:

@@ -8,8 +8,6 @@ import inspect
 from functools import cache
 from typing import Any
 
-from torch.nn import Module
-
 from sdpa_tune.torch._checks import place_obstacle
 from sdpa_tune.transformers._conventions import NAME
 from sdpa_tune.transformers._weights import is_collected
@@ -42,13 +40,14 @@ class TowerConfig:
 
 def pack_towers(model: Any) -> None:
     for layer in model.modules():
-        if _splits_by_image(type(layer)) and not isinstance(layer.config, TowerConfig):
+        kind: type = type(layer)
+        if _splits_by_image(kind) and not isinstance(layer.config, TowerConfig):
             layer.config = TowerConfig(layer.config)
             layer.register_forward_pre_hook(_before_layer, with_kwargs=True)
 
 
 @cache
-def _splits_by_image(layer: type[Module]) -> bool:
+def _splits_by_image(layer: Any) -> bool:
     code = getattr(inspect.unwrap(layer.forward), "__code__", None)
     names = {"is_flash_attention_requested", "ALL_ATTENTION_FUNCTIONS", "config", "cu_seqlens"}
     return code is not None and names <= {*code.co_names, *code.co_varnames, *code.co_cellvars}
