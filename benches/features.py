@@ -19,6 +19,8 @@ from timing import Call
 from workloads import Mask, Workload
 
 Contenders = dict[str, Call]
+# What makes each case's contenders, and from what size.
+Cases = dict[str, tuple[Callable[[str, int], Contenders], int]]
 ROUNDS = 40
 
 
@@ -85,8 +87,7 @@ def _forward(function: Callable[..., Tensor], *inputs: Tensor, **options: object
     return lambda: [function(*inputs, **options)]
 
 
-# What makes each case's contenders, and from what length.
-CASES: dict[str, tuple[Callable[[str, int], Contenders], int]] = {
+CASES: Cases = {
     "all-true-50345": (all_true, 50345),
     "static-cache-32k": (static_cache, 32768),
     "fp8-b32-4k": (fp8_cache, 4096),
@@ -109,11 +110,11 @@ def measure(contenders: Contenders) -> str:
     return ", ".join(f"{name} {us:.1f} µs ({us / first:.3f})" for name, us in times.items())
 
 
-def main() -> None:
+def main(cases: Cases = CASES) -> None:
     words = sys.argv[1:] or [""]
-    chosen = {name: case for name, case in CASES.items() if any(word in name for word in words)}
+    chosen = {name: case for name, case in cases.items() if any(word in name for word in words)}
     if not chosen:
-        sys.exit(f"give parts of these names, or nothing for all: {', '.join(CASES)}")
+        sys.exit(f"give parts of these names, or nothing for all: {', '.join(cases)}")
     if not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU; run this on a machine that has one")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
