@@ -262,13 +262,14 @@ impl Family for HopperBackward {
     fn default_config(&self, problem: &Problem, _: &Target) -> Config {
         let (one_pass, narrow) = (allows_one_pass(problem), problem.head_dim() <= 64);
         let plain = problem.mask.is_none() && problem.dropout() == 0.0;
+        // Fewer sums stay in L2 anyway.
+        let late_clear = one_pass && problem.rows() * u64::from(problem.head_dim()) >= 1 << 22;
         let knobs = Knobs {
             one_pass,
             block_columns: if plain || one_pass { 128 } else { 64 },
             late_dq: one_pass && narrow,
-            late_send: one_pass && (narrow || problem.dropout() == 0.0),
-            // Fewer sums stay in L2 anyway.
-            late_clear: one_pass && problem.rows() * u64::from(problem.head_dim()) >= 1 << 22,
+            late_send: one_pass && (narrow || !late_clear && problem.dropout() == 0.0),
+            late_clear,
             early_stats: if plain && !narrow { 4 } else { 0 },
             hold: !one_pass,
             section_mib: 8,

@@ -157,9 +157,12 @@ impl<'a> Assembly<'a> {
             ("MAKES_DV", pass.makes_dv().into()),
         ]);
         arguments.params.extend(self.prepared.params());
-        arguments
-            .params
-            .extend([("scale", Value::Float(problem.scale)), ("group", Value::count(deal.group(problem)))]);
+        arguments.params.extend([
+            ("scale", Value::Float(problem.scale)),
+            // It is 0 where Q has no heads.
+            ("walks", Value::count(deal.group(problem))),
+            ("group", Value::Divisor(deal.group(problem).max(1))),
+        ]);
         let outputs: Vec<_> = pass.outputs(problem).into_iter().flatten().collect();
         let whole = |(operand, layout): (Operand, Layout)| Value::tensor(operand, &layout);
         arguments
