@@ -367,3 +367,9 @@ def test_deterministic_backward_repeats_its_bits() -> None:
     assert_as_alone(first, tensors, [upstream], **options)
     for results in others:
         assert all(map(torch.equal, results, first))
+
+
+def test_a_bound_may_be_any_size() -> None:
+    q, offsets = normal(9, 2, 16, dtype=FP32), torch.tensor([0, 4, 9], device=DEVICE)
+    found = attention(q, q, q, query_offsets=offsets, max_query_length=2**70)
+    assert torch.equal(found, attention(q, q, q, query_offsets=offsets))

@@ -57,14 +57,10 @@ pub struct Request {
 pub struct Splitting {
     /// How many jobs keep the GPU busy.
     pub slots: u32,
+    /// A job of up to this many is not split.
     pub fewest_steps: u32,
-}
-
-impl Splitting {
-    /// A job numbers its part in 15 bits.
-    pub fn most_parts(self) -> u32 {
-        (4 * self.slots).min(1 << 14)
-    }
+    /// Of any tile.
+    pub most_steps: u64,
 }
 
 /// A list of jobs in the workspace.
@@ -85,7 +81,7 @@ impl Request {
     pub fn list(&self, problem: &Problem, target: &Target, program: &mut Program) -> Result<Listed> {
         const ORDERING_THREADS: u32 = 1024;
         const LISTING_THREADS: u32 = 256;
-        let most_parts = self.splitting.map_or(0, Splitting::most_parts);
+        let most_parts = self.most_parts(problem);
         let most_jobs =
             self.most_tiles(problem) * u64::from(self.tiling.heads(problem)) + u64::from(most_parts);
         ensure!(
@@ -106,14 +102,13 @@ impl Request {
 
         let mut ordering = self.costs(problem, order, listed.census);
         let [max_len_q, max_len_k] = problem.max_lengths();
-        let Splitting { slots, fewest_steps } =
-            self.splitting.unwrap_or(Splitting { slots: 1, fewest_steps: 1 });
+        let (slots, fewest_steps) = self.splitting.map_or((1, 1), |it| (it.slots, it.fewest_steps));
         ordering.params.extend([
             ("max_len_q", Value::count(max_len_q)),
             ("max_len_k", Value::count(max_len_k)),
             ("most_parts", Value::count(most_parts)),
             ("job_share", Value::Float((slots as f32).recip())),
-            ("fewest_steps", Value::Float(2.0 * fewest_steps as f32)),
+            ("fewest_steps", Value::Float(fewest_steps as f32)),
             ("counter", Value::Pointer(listed.counter)),
         ]);
         program.steps.push(ordering.launch("order_sequences", target, geometry(1, ORDERING_THREADS)));
@@ -132,6 +127,14 @@ impl Request {
         let blocks = most_jobs.div_ceil(LISTING_THREADS);
         program.steps.push(listing.launch("list_jobs", target, geometry(blocks, LISTING_THREADS)));
         Ok(listed)
+    }
+
+    /// How many jobs of split tiles the workspace has room for. A job numbers its part in 15 bits.
+    pub fn most_parts(&self, problem: &Problem) -> u32 {
+        let Some(Splitting { slots, fewest_steps, most_steps }) = self.splitting else { return 0 };
+        let tiles = self.most_tiles(problem) * u64::from(self.tiling.heads(problem));
+        let of_all_tiles = tiles.saturating_mul(most_steps / u64::from(fewest_steps) + 1);
+        of_all_tiles.min((4 * slots).min(1 << 14).into()) as u32
     }
 
     /// Of one head. Each sequence that has rows wastes less than a tile.

@@ -31,7 +31,11 @@ impl Problem {
         if !self.is_packed() {
             return *self;
         }
-        let (mean, most, rows) = (self.mean_lengths(), self.max_lengths(), [self.len_q(), self.len_k()]);
+        let (mean, mut most, rows) = (self.mean_lengths(), self.max_lengths(), [self.len_q(), self.len_k()]);
+        // Queries on caches leave no sequence empty, which bounds the longest whatever is stated.
+        if rows[1] / 8 >= rows[0] {
+            most[0] = most[0].min(rows[0].saturating_sub(self.sequences()) + 1);
+        }
         // The length of the sequence that the average row is in, if one is as long as may be. A bound that is all
         // rows says nothing of them.
         let [len_q, len_k] = [0, 1].map(|axis| {

@@ -22,7 +22,8 @@ DEV void for_each_gap(const Params& p, Axis axis, bool is_malformed, Fill fill) 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) fill_gaps(const __grid_constant__ Params p) {
+// An SM holds two thread blocks, so the assembler need not spill for the sake of more.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) fill_gaps(const __grid_constant__ Params p) {
   await_previous_kernel();
   const Census found = census(p);
   if (!found.is_malformed && !found.has_gaps) return;

@@ -155,6 +155,12 @@ fn a_suite_file_and_flags_name_the_same_problems() {
 }
 
 #[test]
+fn backward_emits_the_kernel_that_attends() {
+    let source = Sandbox::with_record().run("emit --gpu sm_90 --backward").succeeded().out;
+    assert!(source.contains("hopper_backward(const __grid_constant__"));
+}
+
+#[test]
 fn emitted_source_compiles_by_itself_and_follows_the_config() {
     let (sandbox, config) = (Sandbox::with_record(), other_config().to_string());
     let forced = finish(sandbox.command(&format!("emit {PROBLEM} --config")).arg(&config)).succeeded().out;

@@ -110,7 +110,8 @@ def efficient_forward(
     scale: float | None,
 ) -> tuple[Any, ...]:
     _check_bias(query, bias, compute_log_sumexp)
-    packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    # This operator's forward does not hold its callers to their bound on the keys.
+    packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, None)
     call = _efficient(query, key, value, packing, bias, custom_mask_type, scale)
     out, *asked = call.forward(with_lse=compute_log_sumexp)
     batch, rows, heads, _ = query.shape

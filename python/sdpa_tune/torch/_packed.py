@@ -26,7 +26,8 @@ def count_sequences(query: Tensor, key: Tensor, value: Tensor, query_offsets: An
 
 
 def read_length(name: str, length: Any) -> int | None:
-    if length is None:
+    # No tensor has so many rows.
+    if length is None or (type(length) is int and not is_compiling() and length >> 31 > 0):
         return None
     if isinstance(length, (int, torch.SymInt)):
         whole: Any = length

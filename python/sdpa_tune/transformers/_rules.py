@@ -146,4 +146,6 @@ def _within_rows(offsets: Tensor, query: Tensor) -> Tensor:
     if batch == 1:
         return offsets
     ends = torch.arange(1, batch, dtype=torch.int32, device=query.device) * length
-    return torch.cat([offsets, ends.clamp(offsets[0], offsets[-1])]).sort().values
+    merged = torch.cat([offsets, ends.clamp(offsets[0], offsets[-1])]).sort().values
+    # Offsets that fall must stay malformed.
+    return merged.where((offsets.diff() >= 0).all(), -1)

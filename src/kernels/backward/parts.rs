@@ -5,7 +5,7 @@ use crate::{
     error::{Result, ensure},
     kernels::{
         arguments::{Arguments, Geometry, Tiling},
-        packed::{self, Listed, Splitting},
+        packed::{self, Listed},
     },
     plan::{Address, Program, Value},
     problem::{DType, Layout, Operand, Problem},
@@ -98,18 +98,19 @@ pub struct TileParts {
 }
 
 impl TileParts {
+    /// `room` gives a place for so many bytes.
     pub fn new(
         outputs: [Option<(Operand, Layout)>; 2],
         tiling: Tiling,
-        splitting: Option<Splitting>,
-        program: &mut Program,
+        count: u32,
+        room: impl FnOnce(u64) -> Address,
     ) -> Self {
-        let count = splitting.map_or(0, Splitting::most_parts);
-        let parts = outputs.map(|output| {
+        let [qk, v] = outputs.map(|output| {
             let width = output.map_or(0, |(_, layout)| layout.sizes[3].next_multiple_of(4));
-            let strides = Layout::contiguous_strides([1, count, tiling.tile_rows(), width]).map(|it| 4 * it);
-            Value::Tensor(program.reserve(strides[0]), strides)
+            Layout::contiguous_strides([1, count, tiling.tile_rows(), width]).map(|it| 4 * it)
         });
+        let at = room(qk[0] + v[0]);
+        let parts = [Value::Tensor(at, qk), Value::Tensor(Address { offset: at.offset + qk[0], ..at }, v)];
         Self { outputs, parts, tiling, count }
     }
 

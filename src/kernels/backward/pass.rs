@@ -12,7 +12,7 @@ use crate::{
         mask::MaskSource,
         packed::{Lengths, Listed, Request, Splitting},
     },
-    plan::{Program, Step, Value},
+    plan::{Address, Program, Step, Value},
     problem::{Layout, Operand, Problem},
 };
 
@@ -94,8 +94,8 @@ impl Deal {
         (steps / u64::from(FEWEST_STEPS)).min(wanted.into()).max(1) as u32
     }
 
-    /// Whether some offsets give a packed batch a tile that is worth splitting. Equal lengths have the least work.
-    fn may_split(&self, problem: &Problem) -> bool {
+    /// `None` if no offsets give a packed batch a tile that is worth splitting. Equal lengths have the least work.
+    fn splitting(&self, problem: &Problem) -> Option<Splitting> {
         let (rules, columns_axis) = (problem.rules, usize::from(!self.tiling.is_by_keys()));
         let reach = rules
             .keys_before()
@@ -106,7 +106,9 @@ impl Deal {
             u64::from(self.group(problem)) * u64::from(columns.div_ceil(self.tiling.block_columns()))
         };
         let all_steps = u64::from(self.tiling.tiles(problem)) * steps(problem.mean_lengths()) / 2;
-        steps(problem.max_lengths()) > (all_steps / u64::from(self.slots)).max((2 * FEWEST_STEPS).into())
+        let (slots, fewest_steps, most_steps) = (self.slots, 2 * FEWEST_STEPS, steps(problem.max_lengths()));
+        let is_long = most_steps > (all_steps / u64::from(slots)).max(fewest_steps.into());
+        is_long.then_some(Splitting { slots, fewest_steps, most_steps })
     }
 
     fn group(&self, problem: &Problem) -> u32 {
@@ -122,6 +124,8 @@ pub struct Assembly<'a> {
     pub prepared: Prepared,
     /// The jobs of the latest pass over a packed batch.
     pub listed: Option<Listed>,
+    /// Where that pass left its parts, and how many bytes there are. The next may use them again.
+    parts: (Address, u64),
     mask: MaskSource<'a>,
 }
 
@@ -137,7 +141,15 @@ impl<'a> Assembly<'a> {
         let mut program = Program::default();
         let mask = MaskSource::new(problem, scan, target, &mut program)?;
         let prepared = Prepared::new(problem, block_q, sums, target, &mut program)?;
-        Ok(Self { problem, target, program, prepared, listed: None, mask })
+        Ok(Self {
+            problem,
+            target,
+            program,
+            prepared,
+            listed: None,
+            parts: (Operand::Workspace.into(), 0),
+            mask,
+        })
     }
 
     /// `launch` gets the arguments of `gradients.cuh` and `schedule.cuh`, and the most jobs that there can be.
@@ -218,13 +230,17 @@ impl<'a> Assembly<'a> {
         launch: impl FnOnce(Arguments, u32) -> Step,
     ) -> Result<()> {
         let (problem, target, tiling) = (self.problem, self.target, deal.tiling);
-        let splitting =
-            deal.may_split(problem).then_some(Splitting { slots: deal.slots, fewest_steps: FEWEST_STEPS });
+        let splitting = deal.splitting(problem);
         let section_bytes = Sections::new(deal.section_bytes, target).bytes;
         let request = Request { tiling, lengths: deal.lengths.clone(), section_bytes, splitting };
         let listed = *self.listed.insert(request.list(problem, target, &mut self.program)?);
         listed.attach(&mut arguments);
-        let parts = TileParts::new(pass.outputs(problem), tiling, splitting, &mut self.program);
+        let parts = TileParts::new(pass.outputs(problem), tiling, request.most_parts(problem), |bytes| {
+            if bytes > self.parts.1 {
+                self.parts = (self.program.reserve(bytes), bytes);
+            }
+            self.parts.0
+        });
         arguments
             .constants
             .extend([("SPLIT", splitting.is_some().into()), ("ALIGNED", parts.is_aligned().into())]);

@@ -98,7 +98,7 @@ impl Family for Decode {
     }
 
     fn supports(&self, problem: &Problem, _: &Target) -> Result<()> {
-        let [len_q, _] = problem.max_lengths();
+        let len_q = problem.typical().len_q();
         let short = len_q <= 128 || problem.k.dtype.is_fp8();
         ensure!(short, Unsupported, "decode takes up to 128 queries unless K and V are fp8, not {len_q}");
         Ok(())
@@ -176,6 +176,16 @@ mod tests {
         for heads in [4, 8, 50, 133, 200, 300] {
             let (splits, _) = plan(heads, 32768);
             assert!(heads * splits >= 3 * 132, "{splits} splits of {heads} heads");
+        }
+    }
+
+    #[test]
+    fn a_packed_step_needs_no_stated_maximum() {
+        let step = Problem::builder(DType::Bf16, [1, 32, 256, 128]).heads_kv(8).len_k(1 << 20).packed(256);
+        for builder in [step.clone(), step.clone().max_lengths(1, 4096), step.max_lengths(129, 4096)] {
+            let config =
+                crate::kernels::default_config(&builder.build().unwrap(), &Target::typical(Arch::SM_90));
+            assert_eq!(config.unwrap().family().name(), "decode");
         }
     }
 
