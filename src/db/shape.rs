@@ -198,7 +198,7 @@ impl Shape {
         let weights = [
             (self.dtypes != other.dtypes, 0.1),
             (self.corner != other.corner, 0.1),
-            (self.is_grouped != other.is_grouped, 1.0),
+            (self.is_grouped != other.is_grouped, if self.regime.backward { 1.0 } else { 0.5 }),
             (self.chunked != other.chunked, 0.5),
             (self.key_lengths != other.key_lengths, 0.25),
             (self.softcap != other.softcap, 0.75),

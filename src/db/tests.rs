@@ -385,7 +385,14 @@ fn each_shipped_gpu_finds_its_own_record_of_the_whole_default_suite() {
             Dispatcher::new(target(), Some(gpu), [(Source::Shipped, Database::shipped().unwrap())]);
         for workload in suite::load("default").unwrap() {
             let origin = dispatcher.lookup(&workload.problem().unwrap(), None).unwrap().origin.clone();
-            assert!(origin.is_exact() && origin.to_string().ends_with(gpu), "{workload} on {gpu}: {origin}");
+            // For some of these, an H200 takes the H100's.
+            let may_share = workload.problem().unwrap().is_packed()
+                || workload.heads > workload.heads_kv && workload.len_q >= 1024;
+            let is_from = |gpu| origin.to_string().ends_with(gpu);
+            assert!(
+                origin.is_exact() && (is_from(gpu) || may_share && is_from(SHIPPED_GPUS[0])),
+                "{workload} on {gpu}: {origin}"
+            );
         }
     }
 }

@@ -134,9 +134,9 @@ DEV int splits_of(const Params& p, const Job&) { return splits(p).value; }
 DEV bool leaves_part(const Params&, const Job&) { return SPLIT; }
 // {% endif %}
 
-// {% if not SCANNED %}
+// {% if INTERLEAVES %}
 // A group's heads take turns on each block, from the last block on. So tiles that start together read the
-// same queries at the same time, and find them in L2. With one head they are close enough in any order.
+// same queries at the same time, and find them in L2.
 class Steps {
  public:
   int head;  // of the queries
@@ -144,7 +144,7 @@ class Steps {
   DEV Steps(const Params& p, const Job& job) : turn(split_of(job)) {
     const Interval columns = columns_of_any(p, job.sequence, job.row, TILE_ROWS);
     walk = Walk(p, job, job.head, columns);
-    turns = columns.start < columns.end ? walk.count * (BY_KEYS ? p.walks : 1) : 0;
+    turns = columns.start < columns.end ? walk.count * int(p.heads_in_turn) : 0;
     settle(p, job);
   }
 
@@ -161,20 +161,19 @@ class Steps {
   int turn, turns, index;
 
   DEV void settle(const Params& p, const Job& job) {
-    const bool takes_turns = BY_KEYS && int(p.group) > 1;
-    head = takes_turns ? job.head * int(p.group) + turn % p.group : job.head;
-    index = takes_turns ? (turns - 1 - turn) / p.group : turn;
+    head = job.head * int(p.heads_in_turn) + turn % p.heads_in_turn;
+    index = (turns - 1 - turn) / p.heads_in_turn;
   }
 };
 // {% else %}
-// Each head has a list of its own.
+// One head after another, as each may have a list of its own.
 class Steps {
  public:
   int head;  // of the queries
 
   DEV Steps(const Params& p, const Job& job) : index(split_of(job)) {
     const Interval columns = columns_of_any(p, job.sequence, job.row, TILE_ROWS);
-    const int group = BY_KEYS ? p.walks : 1;
+    const int group = BY_KEYS ? p.group : 1;
     head = job.head * group;
     heads_left = columns.start < columns.end ? group : 0;
     if (done()) return;
@@ -198,7 +197,7 @@ class Steps {
 #pragma unroll 1
     while (index >= walk.count && --heads_left > 0) {
       index -= walk.count, ++head;
-      walk = Walk(p, job, head, {});
+      if (SCANNED) walk = Walk(p, job, head, {});
     }
   }
 };

@@ -42,6 +42,8 @@ knobs! {
     early_stats: u32 = &[0, 4],
     /// In separate passes, the wait for dP is kept after the exponentials.
     hold: bool = SWITCH,
+    /// A group's heads take turns on each block of queries, and do not come one after another.
+    interleave: bool = SWITCH,
     /// How much memory the blocks of the tiles in flight may span, where long tiles go first.
     section_mib: u32 = &[8, 2, 16, 32],
     /// A mask tensor is scanned first, so that hidden blocks are skipped.
@@ -272,6 +274,7 @@ impl Family for HopperBackward {
             late_clear,
             early_stats: if plain && !narrow { 4 } else { 0 },
             hold: !one_pass,
+            interleave: false,
             section_mib: 8,
             scan: mask::scan_pays(problem),
             short_len: packed::usual_short_len(problem),
@@ -303,6 +306,9 @@ impl Family for HopperBackward {
             vary(&mut space, &[2, 8, 32], |knobs, value| knobs.section_mib = value);
         }
         vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
+        if problem.heads() > problem.k.sizes[1] && problem.mask.is_none() {
+            vary(&mut space, &[false, true], |knobs, value| knobs.interleave = value);
+        }
         let mut others = vec![usual];
         vary(&mut others, packed::short_len_choices(problem), |knobs, value| knobs.short_len = value);
         space.into_iter().chain(others).map(|knobs| knobs.into_config(&Self)).collect()
@@ -314,6 +320,11 @@ impl Family for HopperBackward {
             !knobs.one_pass || allows_one_pass(problem),
             Unsupported,
             "one_pass needs head dims up to 128, V's no more than 64 where Q's is, and is not deterministic"
+        );
+        ensure!(
+            !(knobs.interleave && knobs.scan),
+            Unsupported,
+            "interleave needs no scan, whose lists differ by head"
         );
         let kernels = knobs.kernels(problem);
         // All passes by keys have the same blocks, as the statistics are padded to those.
@@ -330,6 +341,7 @@ impl Family for HopperBackward {
                 slots: target.sm_count,
                 section_bytes: u64::from(knobs.section_mib) << 20,
                 lengths: lengths.clone(),
+                interleaves: knobs.interleave,
             };
             // Of a head, as `Sequence::first_block` counts them.
             let query_blocks = prepared.groups / if problem.is_packed() { 1 } else { block_q / 16 };

@@ -75,6 +75,8 @@ pub struct Deal {
     pub section_bytes: u64,
     /// Of a packed batch.
     pub lengths: Lengths,
+    /// Whether a group's heads take turns on each block of queries. No mask may be scanned.
+    pub interleaves: bool,
 }
 
 /// A split must pay for its fp32 sums.
@@ -169,12 +171,12 @@ impl<'a> Assembly<'a> {
             ("MAKES_DV", pass.makes_dv().into()),
         ]);
         arguments.params.extend(self.prepared.params());
-        arguments.params.extend([
-            ("scale", Value::Float(problem.scale)),
-            // It is 0 where Q has no heads.
-            ("walks", Value::count(deal.group(problem))),
-            ("group", Value::Divisor(deal.group(problem).max(1))),
-        ]);
+        arguments
+            .params
+            .extend([("scale", Value::Float(problem.scale)), ("group", Value::count(deal.group(problem)))]);
+        let interleaves = deal.interleaves && deal.group(problem) > 1;
+        arguments.constants.push(("INTERLEAVES", interleaves.into()));
+        arguments.params.extend(interleaves.then(|| ("heads_in_turn", Value::Divisor(deal.group(problem)))));
         let outputs: Vec<_> = pass.outputs(problem).into_iter().flatten().collect();
         let whole = |(operand, layout): (Operand, Layout)| Value::tensor(operand, &layout);
         arguments

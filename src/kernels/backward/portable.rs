@@ -68,7 +68,13 @@ fn add_passes(assembly: &mut Assembly<'_>, passes: Vec<(Pass, Pieces)>, lengths:
     passes.into_iter().try_for_each(|(pass, pieces)| {
         let (tiling, slices) = (pass.tiling(problem, pieces.rows, pieces.columns), pieces.slices(problem));
         let slots = (target.sm_count * 256 / pieces.threads()).div_ceil(slices);
-        let deal = Deal { tiling, slots, section_bytes: SECTION_BYTES, lengths: lengths.clone() };
+        let deal = Deal {
+            tiling,
+            slots,
+            section_bytes: SECTION_BYTES,
+            lengths: lengths.clone(),
+            interleaves: false,
+        };
         assembly.add_pass(pass, deal, |mut arguments, jobs| {
             arguments.constants.push(("SLICES", slices.into()));
             let geometry = pieces.attach(problem, jobs * slices, &mut arguments);
