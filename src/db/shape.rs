@@ -61,7 +61,7 @@ pub struct Shape {
     corner: [bool; 2],
     /// Whether a causal mask hides most keys from few queries, as one from the top left does.
     cut_short: bool,
-    /// Whether a tile takes several heads of a group: backward, and where forward packs them.
+    /// Whether a tile takes several heads of a group, where no estimate of the time accounts for that.
     is_grouped: bool,
     chunked: bool,
     key_lengths: bool,
@@ -118,9 +118,7 @@ impl Shape {
             corner: [rules.causal.is_some(), rules.bottom_right],
             cut_short: rules.causal.is_some()
                 && rules.visible(len_q.saturating_sub(1), len_q, len_k).end < len_k / 2,
-            is_grouped: group > 1
-                && !decode_like
-                && (options.backward || is_packed || rules.differ_by_query()),
+            is_grouped: group > 1 && (options.backward || is_packed && !decode_like),
             chunked: rules.chunk.is_some(),
             key_lengths: rules.key_lengths,
             softcap: problem.softcap().is_some(),
@@ -198,7 +196,7 @@ impl Shape {
         let weights = [
             (self.dtypes != other.dtypes, 0.1),
             (self.corner != other.corner, 0.1),
-            (self.is_grouped != other.is_grouped, if self.regime.backward { 1.0 } else { 0.5 }),
+            (self.is_grouped != other.is_grouped, 1.0),
             (self.chunked != other.chunked, 0.5),
             (self.key_lengths != other.key_lengths, 0.25),
             (self.softcap != other.softcap, 0.75),
