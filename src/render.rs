@@ -35,6 +35,7 @@ pub struct Renderer(Tera);
 struct Declaration {
     name: &'static str,
     kind: &'static str,
+    /// Of a field, its extent if it is an array.
     value: String,
 }
 
@@ -101,9 +102,10 @@ fn context(launch: &Launch) -> Context {
         };
         constants.push(Declaration { name, kind, value });
     }
-    let fields = launch.params.0.iter();
-    let fields =
-        fields.map(|(name, value)| Declaration { name, kind: value.type_name(), value: String::new() });
+    let fields = launch.params.0.chunk_by(|one, next| one.0 == next.0).map(|elements| {
+        let extent = if elements.len() > 1 { format!("[{}]", elements.len()) } else { String::new() };
+        Declaration { name: elements[0].0, kind: elements[0].1.type_name(), value: extent }
+    });
     context.insert("constants", &constants);
     context.insert("fields", &fields.collect::<Vec<_>>());
     context

@@ -59,28 +59,6 @@ struct alignas(4 * N) Floats {
   float x[N];
 };
 
-// A tensor of four axes, with strides in bytes.
-struct Tensor {
-  char* data;
-  i64 batch_stride, head_stride, row_stride, column_stride;
-
-  DEV char* row(int batch, int head, int row) const {
-    return data + batch * batch_stride + head * head_stride + row * row_stride;
-  }
-};
-
-struct alignas(64) TensorMap {
-  u64 opaque[16];
-};
-
-// Where a copy through a TensorMap starts.
-struct Box {
-  int column, row, head, batch;
-};
-
-// The map of a packed batch has this many rows, which end where `batch` says. See `TensorMap` in Rust.
-constexpr int PACKED_MAP_ROWS = 1 << 30;
-
 // Divides numbers below 2^31 by a multiplication: a real division would spill a small warp.
 struct Divisor {
   u32 value, multiplier, shift;
@@ -93,6 +71,57 @@ DEV int operator%(int x, const Divisor& d) { return x - x / d * d.value; }
 DEV constexpr int ceil_div(int x, int step) { return (x + step - 1) / step; }
 DEV constexpr int clamp(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
 
+// How far on a batch entry lies. If NESTED, the batch has three axes, and each time that the entry passes a
+// multiple of the inner ones' size, the offset jumps.
+struct BatchAxes {
+  i64 stride;
+  // {% if NESTED %}
+  struct {
+    i64 jump;
+    Divisor period;
+  } outer[2];
+
+  DEV i64 offset(int batch) const {
+    return batch * stride + batch / outer[0].period * outer[0].jump + batch / outer[1].period * outer[1].jump;
+  }
+  // {% else %}
+  DEV i64 offset(int batch) const { return batch * stride; }
+  // {% endif %}
+};
+
+// A tensor of four axes, with strides in bytes.
+struct Tensor {
+  char* data;
+  BatchAxes batches;
+  i64 head_stride, row_stride, column_stride;
+
+  DEV char* row(int batch, int head, int row) const {
+    return data + batches.offset(batch) + head * head_stride + row * row_stride;
+  }
+};
+
+// Where a copy through a TensorMap starts.
+struct Box {
+  int column, row, head, batch;
+};
+
+// The map of a packed batch has this many rows, which end where `batch` says. See `TensorMap` in Rust.
+constexpr int PACKED_MAP_ROWS = 1 << 30;
+
+// With NESTED_MAPS, or in a packed batch, it has a fifth axis. A box's batch then gives two coordinates.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+  // {% if NESTED_MAPS %}
+  Divisor inner_entries;
+
+  DEV int fourth(Box box) const { return box.batch % inner_entries; }
+  DEV int fifth(Box box) const { return box.batch / inner_entries; }
+  // {% else %}
+  DEV int fourth(Box box) const { return box.batch; }
+  DEV int fifth(Box) const { return PACKED_MAP_ROWS; }
+  // {% endif %}
+};
+
 // clang-format off
 {% for constant in constants %}
 {%- if constant.kind == "type" %}using {{ constant.name }} = {{ constant.value }};
@@ -100,7 +129,7 @@ DEV constexpr int clamp(int x, int low, int high) { return x < low ? low : x > h
 {% endif %}{% endfor %}
 struct Params {
 {%- for field in fields %}
-  {{ field.kind }} {{ field.name }};
+  {{ field.kind }} {{ field.name }}{{ field.value }};
 {%- endfor %}
 };
 // clang-format on

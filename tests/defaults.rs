@@ -4,12 +4,13 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 use sdpa_tune::{
-    Causal, DType,
+    Causal, DType, Operand, Problem, ProblemBuilder,
     internals::{
         arch::{Arch, Target},
         cache::Cache,
         cuda::Compiler,
-        kernels::families,
+        kernels::{self, families},
+        plan::{Kernel, Launch},
         workload::{LengthPattern, Outline, Packing},
     },
 };
@@ -41,7 +42,10 @@ fn common_workloads() -> Vec<Outline> {
     let documents = Outline { causal: Some(Causal::TopLeft), heads_kv: 4, ..packed(20, 2560, 128) };
     let packed =
         [documents, packed(480, 96, 64)].into_iter().flat_map(|it| [it, Outline { backward: true, ..it }]);
-    forward.chain(backward).chain(training).chain(packed).collect()
+    // Few tiles on a long cache, whose keys are split.
+    let split = [64, 128]
+        .map(|head_dim| Outline { len_k: 65536, ..Outline::new(DType::Bf16, [1, 2, 500, head_dim]) });
+    forward.chain(backward).chain(training).chain(packed).chain(split).collect()
 }
 
 /// Every workload on sm_90, and every third on each other architecture. A head dim has five forward workloads,
@@ -79,6 +83,32 @@ fn assert_no_spills(is_chosen: impl Fn(Arch, usize) -> bool) {
         assert!(served > 0, "{} serves none of these workloads", family.name());
     }
 
+    assert_compile_well(&launches);
+}
+
+/// Head dims that need padding, the gradient of a sum, and a batch of two axes.
+#[test]
+fn defaults_for_awkward_layouts_compile_without_spills() {
+    let bf16 = |shape| Problem::builder(DType::Bf16, shape);
+    let windows = bf16([512, 12, 49, 32]).mask(DType::Bool).strides(Operand::Mask, [0, 0, 49, 1]);
+    let windows = windows.batch_axes(Operand::Mask, &[[128, 0], [4, 49 * 49]]);
+    let swap = |all: ProblemBuilder, it| all.batch_axes(it, &[[2, 1 << 22], [4, 2 << 22]]);
+    let swapped = [Operand::Q, Operand::K, Operand::V].into_iter().fold(bf16([8, 8, 4096, 128]), swap);
+    let (target, mut launches) = (Target::typical(Arch::SM_90), HashMap::new());
+    for builder in [bf16([4, 16, 4096, 61]).strides(Operand::OutGrad, [0; 4]), windows, swapped] {
+        for problem in [builder.build().unwrap(), builder.backward().build().unwrap()] {
+            let program =
+                kernels::program(&problem, &kernels::default_config(&problem, &target).unwrap(), &target);
+            launches.extend(
+                program.unwrap().launches().map(|it| (it.kernel.clone(), (problem.to_string(), it.clone()))),
+            );
+        }
+    }
+    assert_compile_well(&launches);
+}
+
+/// Each with the name of a call that launches it.
+fn assert_compile_well(launches: &HashMap<Kernel, (String, Launch)>) {
     let cache = Cache::new(Some(concat!(env!("CARGO_TARGET_TMPDIR"), "/cache").into()));
     let compiler = Compiler::load().unwrap();
     let faults = launches.par_iter().filter_map(|(kernel, (name, launch))| {

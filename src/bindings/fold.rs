@@ -2,7 +2,7 @@
 
 use std::{array, cmp::Reverse};
 
-use crate::problem::{Axis, Operand, Options, Weights};
+use crate::problem::{Axis, BatchAxes, Operand, Options, Weights};
 
 /// A tensor as Python has it: any number of batch dimensions, then those of its axes that are not
 /// [`Axis::One`]. It is broadcast over the dimensions that have size 1, and over leading ones that it lacks.
@@ -81,9 +81,10 @@ impl Dimension {
 pub(super) struct Folded {
     /// The dimensions that join neither the batch nor the heads. Each of their indices is a run of the plan.
     pub outer: Vec<Dimension>,
-    /// Batch, heads, rows and columns. The sizes of the first two are the call's, also where a tensor is
-    /// broadcast; those of the last two are each tensor's own.
-    pub axes: [Dimension; 4],
+    /// From the outermost. Their sizes are the call's, also where a tensor is broadcast.
+    pub batch: Vec<Dimension>,
+    /// Heads, rows and columns. The sizes of the first are the call's, and those of the others each tensor's own.
+    pub matrices: [Dimension; 3],
 }
 
 impl Folded {
@@ -103,36 +104,52 @@ impl Folded {
         let mut heads = with_shared_heads(heads, operands());
         if options.sequences.is_some() {
             batches.retain(|it| it.size() != 1);
-            return Self { outer: batches, axes: [sequences, heads, rows, columns] };
+            return Self { outer: batches, batch: vec![sequences], matrices: [heads, rows, columns] };
         }
 
         // A tensor with no batch axis may differ between runs, but not within one.
         let can_be_batch = |it: &Dimension| operands().all(|one| has_axis(one, 0) || it.stride(one) == 0);
-        // Dropout follows a matrix's number within its run, and backward may meet other strides than forward
-        // did. So under dropout the runs depend on the shape alone.
-        if *options.dropout == 0.0 {
-            // A contiguous tensor is so within a run only if the batch is the last dimension.
-            let may_reorder = operands().all(|it| it.spec().is_strided || !has_axis(it, 0));
-            batches.retain(|it| it.size() != 1);
-            if may_reorder {
-                batches.sort_by_key(|it| Reverse(it.stride(Operand::Out)));
-            }
-            batches = join_neighbours(batches);
-            if operands().all(|it| has_axis(it, 0) && has_axis(it, 1)) {
-                join_to_heads(&mut batches, &mut heads);
-            }
-            if may_reorder {
-                batches.sort_by_key(|it| (can_be_batch(it), it.size()));
-            }
-        }
-        let batch = batches.pop_if(|it| can_be_batch(it)).unwrap_or(Dimension::broadcast(1));
         batches.retain(|it| it.size() != 1);
-        Self { outer: batches, axes: [batch, heads, rows, columns] }
+        // Dropout follows a matrix's number within its run, and backward may meet other strides than forward did.
+        // A contiguous tensor likewise has its entries in the order of the shape.
+        let drops = *options.dropout > 0.0;
+        if !drops && operands().all(|it| it.spec().is_strided || !has_axis(it, 0)) {
+            batches.sort_by_key(|it| (can_be_batch(it), Reverse(it.stride(Operand::Out))));
+        }
+        batches = join_neighbours(batches);
+        if !drops && operands().all(|it| has_axis(it, 0) && has_axis(it, 1)) {
+            join_to_heads(&mut batches, &mut heads);
+        }
+        let fits = |batch: &[Dimension]| {
+            batch.iter().all(can_be_batch) && operands().all(|it| batch_axes(batch, it).is_some())
+        };
+        // One that is too long is for validation to refuse.
+        let last = batches.len() - usize::from(batches.last().is_some_and(can_be_batch));
+        let batch = batches.split_off((0..last).find(|&first| fits(&batches[first..])).unwrap_or(last));
+        Self { outer: batches, batch, matrices: [heads, rows, columns] }
     }
 
-    pub fn strides(&self, operand: Operand) -> [usize; 4] {
-        self.axes.each_ref().map(|axis| axis.stride(operand))
+    /// In a packed batch, a tensor that has nothing for each sequence has one entry.
+    pub fn sizes(&self, operand: Operand) -> [usize; 4] {
+        let [heads, rows, columns] = self.matrices.each_ref().map(|it| it.of(operand).0);
+        [self.batch.iter().map(|it| it.of(operand).0).fold(1, usize::saturating_mul), heads, rows, columns]
     }
+
+    /// The first is that of the batch's innermost dimension.
+    pub fn strides(&self, operand: Operand) -> [usize; 4] {
+        let [head, row, column] = self.matrices.each_ref().map(|it| it.stride(operand));
+        [self.batch.last().map_or(0, |it| it.stride(operand)), head, row, column]
+    }
+
+    /// `None` if the batch has one dimension at most.
+    pub fn batch_axes(&self, operand: Operand) -> Option<BatchAxes> {
+        batch_axes(&self.batch, operand).filter(|_| self.batch.len() > 1)
+    }
+}
+
+fn batch_axes(batch: &[Dimension], operand: Operand) -> Option<BatchAxes> {
+    let axis = |it: &Dimension| (u32::try_from(it.size()).unwrap_or(u32::MAX), it.stride(operand) as u64);
+    BatchAxes::of(batch.iter().rev().map(axis))
 }
 
 /// The output's batch dimensions, and the sequences, heads, rows and columns.

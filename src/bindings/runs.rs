@@ -12,16 +12,18 @@ use crate::{
     Plan, RawTensors,
     error::{Result, ensure, error},
     files::toml_complaint,
-    problem::{Call, Operand, Options, Problem, Use},
+    problem::{BatchAxes, Call, Operand, Options, Problem, Use},
 };
 
-/// Most calls are one run. Batch dimensions that no strides can join take one for each index.
+/// A call is one run. More are needed only where `vmap` gives each sample its own seed, sinks or offsets, and past
+/// three batch dimensions that no strides can join.
 #[derive(Clone, Debug)]
 pub struct Runs {
     problem: Problem,
     operands: Vec<Operand>,
     loops: Loops,
     summary_bytes: usize,
+    can_sum_mask_grad: bool,
 }
 
 /// Each has a count, and how many bytes each tensor advances in a turn. The first is outermost.
@@ -66,7 +68,9 @@ impl Runs {
             let starts = (0..folded.outer.len()).fold(view.address, |bits, it| bits | advance(it, operand));
             call.strides.insert(operand, folded.strides(operand));
             call.alignment.insert(operand, starts);
+            call.set_batch_axes(operand, folded.batch_axes(operand));
         }
+        let can_sum_mask_grad = sum_mask_grad(&mut call, &folded);
 
         let mut summary_bytes = 0;
         if let Some((mask, summary)) = view(Operand::Mask).zip(view(Operand::MaskSummary))
@@ -80,7 +84,7 @@ impl Runs {
             summary_bytes = summary.shape.iter().product();
             call.options.mask_prepared = true;
         }
-        Ok(Self { problem: call.build()?, operands, loops, summary_bytes })
+        Ok(Self { problem: call.build()?, operands, loops, summary_bytes, can_sum_mask_grad })
     }
 
     /// That of each run.
@@ -94,16 +98,20 @@ impl Runs {
         &self.operands
     }
 
-    /// The sizes and strides of a tensor within a run.
+    /// The sizes and strides of a tensor within a run. Of a batch of several axes, it has only the innermost.
     pub fn layout(&self, operand: Operand) -> Option<([u32; 4], [u64; 4])> {
-        self.problem.layout(operand).map(|layout| (layout.sizes, layout.strides))
+        let layout = self.problem.layout(operand)?;
+        let (size, stride) = layout.batch_axes().axis(0);
+        let inner = layout.with_batch(BatchAxes::flat(size, stride));
+        Some((inner.sizes, inner.strides))
     }
 
-    /// Whether two runs would write the same elements, as of a gradient that is summed over the batch.
+    /// Whether a gradient is summed over dimensions that the runs cannot sum. Then they must not be run.
     pub fn collide(&self) -> bool {
         let is_written = |operand: &Operand| operand.spec().use_in(&self.problem.options) == Use::Write;
         let stays = |place: usize| self.loops.0.iter().any(|(_, advances)| advances[place] == 0);
-        self.operands.iter().enumerate().any(|(place, operand)| is_written(operand) && stays(place))
+        !self.can_sum_mask_grad
+            || self.operands.iter().enumerate().any(|(place, operand)| is_written(operand) && stays(place))
     }
 
     /// Enqueues them all. `plan` is that of the [`problem`](Self::problem).
@@ -161,8 +169,7 @@ fn declaring(mut settings: Table, operands: &[Operand]) -> Result<Options> {
 }
 
 fn sized(options: Options, folded: &Folded, operands: &[Operand]) -> Options {
-    let [q, k, v] =
-        [Operand::Q, Operand::K, Operand::V].map(|it| folded.axes.each_ref().map(|axis| axis.of(it).0));
+    let [q, k, v] = [Operand::Q, Operand::K, Operand::V].map(|it| folded.sizes(it));
     let (scores, strides) = ([q[0], q[1], q[2], k[2]], folded.strides(Operand::MaskGrad));
     let summed = std::array::from_fn(|axis| if strides[axis] == 0 { 1 } else { scores[axis] });
     Options {
@@ -176,11 +183,31 @@ fn sized(options: Options, folded: &Folded, operands: &[Operand]) -> Options {
     }
 }
 
+/// Gives the mask's gradient just its distinct batch entries. Kernels sum over all of the batch or none, or over
+/// what the mask is broadcast over. For any other part this returns false.
+fn sum_mask_grad(call: &mut Call, folded: &Folded) -> bool {
+    let (Some(shape), Some(axes)) = (&mut call.options.mask_grad, folded.batch_axes(Operand::MaskGrad))
+    else {
+        return true;
+    };
+    let entries = if axes.entries() == 0 { 1 } else { axes.distinct().entries() };
+    let follows_mask = folded.batch_axes(Operand::Mask).is_some_and(|it| it.packed(1) == axes.packed(1));
+    let can_sum = follows_mask || entries == 1 || entries == axes.entries();
+    shape[0] = if can_sum { entries as usize } else { 1 };
+    call.set_batch_axes(Operand::MaskGrad, can_sum.then(|| axes.distinct()));
+    can_sum
+}
+
 /// How many of the mask's distinct matrices each outer dimension advances by. `None` if the runs take them in
 /// another order than its summary has them.
 fn matrices_per_turn(folded: &Folded, mask: &View) -> Option<Vec<usize>> {
-    let walked: Vec<_> =
-        folded.outer.iter().chain(&folded.axes[..2]).map(|it| it.of(Operand::Mask)).collect();
+    let walked: Vec<_> = folded
+        .outer
+        .iter()
+        .chain(&folded.batch)
+        .chain(&folded.matrices[..1])
+        .map(|it| it.of(Operand::Mask))
+        .collect();
     let distinct = |&(size, stride): &(usize, usize)| if stride == 0 { 1 } else { size };
     let per_turn = |index: usize| match walked[index] {
         (_, 0) => 0,

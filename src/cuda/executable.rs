@@ -45,7 +45,7 @@ impl Binder for Addresses {
     }
 
     fn encode(&self, map: &TensorMap) -> Result<[u8; 128]> {
-        let TensorMap { operand, layout, .. } = map;
+        let TensorMap { at, layout, .. } = map;
         let element = match layout.dtype {
             DType::F16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
             DType::Bf16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
@@ -55,7 +55,7 @@ impl Binder for Addresses {
             DType::U64 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
         };
         let (axes, steps) = (map.axes(), [1_u32; 5]);
-        let address = self.address(*operand);
+        let address = self.address(at.operand) + at.offset;
         let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
         // SAFETY: the arrays have the lengths that the rank needs, and the address is not read.
         unsafe {

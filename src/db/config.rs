@@ -7,7 +7,7 @@ use toml::Value;
 
 use crate::{
     error::{Result, error},
-    kernels::{self, Config},
+    kernels::{self, Config, Knob},
 };
 
 /// A config as its file spells it, unchecked, so that rewriting the file loses nothing.
@@ -68,10 +68,10 @@ impl StoredConfig {
 
     /// A misspelt knob is told from a retired one by the knob that it displaced.
     fn is_retired(&self, name: &str) -> bool {
-        let Ok(known) = kernels::family(&self.family).map(|family| family.knobs()) else { return false };
+        let Ok(known) = kernels::family(&self.family).map(Knob::all_of) else { return false };
         let is_displaced =
             |knob: &str| strsim::damerau_levenshtein(knob, name) <= 2 && self.knobs().all(|it| it.0 != knob);
-        !known.iter().any(|knob| knob.name == name) && !known.iter().any(|knob| is_displaced(knob.name))
+        known.clone().all(|knob| knob.name != name) && !known.into_iter().any(|knob| is_displaced(knob.name))
     }
 
     fn knobs(&self) -> impl Iterator<Item = (&str, &str)> {

@@ -235,24 +235,42 @@ impl Dispatcher {
         Some(Choice { config: config.clone(), origin, program })
     }
 
+    /// A problem that is worth repacking takes only its own and like records as they are. After those it borrows
+    /// from what it becomes.
     fn measured(
         &self,
         problem: &Problem,
         family: Option<&'static dyn Family>,
     ) -> impl Iterator<Item = Choice> {
-        let shape = Shape::of(problem, &self.target);
+        let repacked = kernels::usually_repacked(problem, family, &self.target).map(|it| it.problem);
+        let takes_all = repacked.is_none();
+        let own =
+            self.ranked(*problem, family).filter(move |(entry, _)| takes_all || entry.shape.is_hampered);
+        let of_repacked = repacked.into_iter().flat_map(move |it| self.ranked(it, family));
+        let own = own.map(|(entry, exact)| (entry, exact, entry.config.clone()));
+        let of_repacked = of_repacked.map(|(entry, _)| (entry, false, entry.config.with_repack(true)));
+        own.chain(of_repacked).filter_map(|(entry, exact, config)| {
+            let program = Arc::new(kernels::program(problem, &config, &self.target).ok()?);
+            let origin = Origin { source: entry.source, exact, record: Some(entry.record.clone()) };
+            Some(Choice { config, origin, program })
+        })
+    }
+
+    /// The entries that apply, the best first, and whether each is of this very call.
+    fn ranked(
+        &self,
+        problem: Problem,
+        family: Option<&'static dyn Family>,
+    ) -> impl Iterator<Item = (&Entry, bool)> {
+        let shape = Shape::of(&problem, &self.target);
         let entries = self.regimes.get(&shape.regime).into_iter().flatten();
         let entries =
             entries.filter(move |entry| family.is_none_or(|it| it.name() == entry.config.family().name()));
-        let exact = borrow::exact(entries.clone(), (problem, &shape)).into_iter();
+        let exact = borrow::exact(entries.clone(), (&problem, &shape)).into_iter();
         let exact = exact.map(move |entry| (entry, shape.has_tensors_of(&entry.shape)));
         let borrowed =
-            iter::once_with(move || borrow::borrowed(entries, (problem, &shape), family, &self.target));
-        exact.chain(borrowed.flatten().map(|entry| (entry, false))).filter_map(|(entry, exact)| {
-            let program = Arc::new(kernels::program(problem, &entry.config, &self.target).ok()?);
-            let origin = Origin { source: entry.source, exact, record: Some(entry.record.clone()) };
-            Some(Choice { config: entry.config.clone(), origin, program })
-        })
+            iter::once_with(move || borrow::borrowed(entries, (&problem, &shape), family, &self.target));
+        exact.chain(borrowed.flatten().map(|entry| (entry, false)))
     }
 
     fn rule_of_thumb(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Choice> {

@@ -67,8 +67,8 @@ pub struct Shape {
     key_lengths: bool,
     softcap: bool,
     alibi: bool,
-    /// Whether its rows' alignment or a gradient of the weights rules out the fastest kernels.
-    is_hampered: bool,
+    /// Whether its layout or a gradient of the weights rules out the fastest kernels.
+    pub is_hampered: bool,
     /// A bit for each tensor that the call has.
     tensors: u64,
 }
@@ -124,7 +124,8 @@ impl Shape {
             softcap: problem.softcap().is_some(),
             alibi: options.alibi_slopes,
             is_hampered: problem.layouts().any(|(operand, layout)| {
-                operand.spec().has_head_dim() && layout.vector_bytes() < 16 || operand == Operand::WeightsGrad
+                operand.spec().has_head_dim() && kernels::is_awkward(layout)
+                    || operand == Operand::WeightsGrad
             }),
             tensors: problem.layouts().map(|(operand, _)| 1 << operand as u32).sum(),
         }

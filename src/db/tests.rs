@@ -379,6 +379,19 @@ fn a_training_run_keeps_to_one_record_as_its_batches_change() {
 }
 
 #[test]
+fn an_awkward_call_borrows_from_its_repacked_form_until_it_has_a_record_of_its_own() {
+    let [odd, padded] = [33, 40].map(|head_dim| Outline::new(DType::Bf16, [2, 16, 2048, head_dim]));
+    let config =
+        |dispatcher: Dispatcher| dispatcher.lookup(&odd.problem().unwrap(), None).unwrap().config.clone();
+    assert_eq!(
+        config(dispatcher([won_by(padded, SHORT)])),
+        SHORT.parse::<Config>().unwrap().with_repack(true)
+    );
+    let own = dispatcher([won_by(padded, SHORT), won_by(odd, "portable")]);
+    assert_eq!(config(own), "portable".parse().unwrap());
+}
+
+#[test]
 fn each_shipped_gpu_finds_its_own_record_of_the_whole_default_suite() {
     for gpu in SHIPPED_GPUS {
         let dispatcher =

@@ -88,6 +88,12 @@ pub fn sharing_heads(problem: &Problem) -> u32 {
     if problem.dropout() == 0.0 && u64::from(a) * u64::from(problem.len_q()) <= 1 << 29 { a } else { 1 }
 }
 
+/// The most keys that a sequence's queries see between them.
+pub fn keys_in_reach(problem: &Problem) -> u32 {
+    let window = problem.rules.keys_before().zip(problem.rules.keys_after());
+    window.map_or(problem.len_k(), |(before, after)| problem.len_k().min(before + after + problem.len_q()))
+}
+
 /// Which tiles are in flight together, where long ones go first.
 #[derive(Clone, Copy)]
 pub struct Sections {
@@ -283,11 +289,16 @@ impl Arguments {
     }
 
     /// The launch of `templates/kernels/<name>.cu`.
-    pub fn launch(self, name: &'static str, target: &Target, geometry: Geometry) -> Step {
+    pub fn launch(mut self, name: &'static str, target: &Target, geometry: Geometry) -> Step {
         let Geometry { blocks, threads, shared_bytes, wants_l1 } = geometry;
+        let mut params = Params(self.params);
+        self.constants.extend([
+            ("NESTED", params.has_nested_tensors().into()),
+            ("NESTED_MAPS", params.unify_maps().into()),
+        ]);
         let kernel =
             Kernel { name, arch: target.arch, threads, shared_bytes, wants_l1, constants: self.constants };
-        Step::Launch(Launch { kernel, blocks, params: Params(self.params) })
+        Step::Launch(Launch { kernel, blocks, params })
     }
 }
 

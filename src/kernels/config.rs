@@ -16,7 +16,15 @@ pub struct Knob {
 /// The values of a knob that is on or off.
 pub const SWITCH: &[u32] = &[0, 1];
 
+/// Every family has this knob. Tensors that its fastest loads cannot take are copied through the workspace.
+static REPACK: Knob = Knob { name: "repack", values: SWITCH };
+
 impl Knob {
+    /// The family's own, and then those that all have.
+    pub fn all_of(family: &dyn Family) -> impl Iterator<Item = &'static Self> + Clone + use<> {
+        family.knobs().iter().chain([&REPACK])
+    }
+
     /// Whether files spell it `true` and `false`.
     pub fn is_switch(&self) -> bool {
         self.values == SWITCH
@@ -27,18 +35,19 @@ impl Knob {
 #[derive(Clone)]
 pub struct Config {
     family: &'static dyn Family,
+    /// Of [`Knob::all_of`].
     values: Vec<u32>,
 }
 
 impl Config {
-    pub(super) fn new(family: &'static dyn Family, values: Vec<u32>) -> Self {
-        Self { family, values }
+    pub(super) fn new(family: &'static dyn Family, own_values: &[u32]) -> Self {
+        Self { family, values: [own_values, &[0]].concat() }
     }
 
     /// A config as a file or a command line spells it.
     pub fn from_names<'a>(family: &str, knobs: impl IntoIterator<Item = (&'a str, u32)>) -> Result<Self> {
         let family = super::family(family)?;
-        let known = family.knobs();
+        let known: Vec<_> = Knob::all_of(family).collect();
         let mut values: Vec<u32> = known.iter().map(|knob| knob.values[0]).collect();
         for (name, value) in knobs {
             let index = known.iter().position(|knob| knob.name == name).ok_or_else(|| {
@@ -57,11 +66,20 @@ impl Config {
     }
 
     pub fn knobs(&self) -> impl Iterator<Item = (&'static Knob, u32)> {
-        self.family.knobs().iter().zip(self.values.iter().copied())
+        Knob::all_of(self.family).zip(self.values.iter().copied())
     }
 
-    pub(super) fn values(&self) -> &[u32] {
-        &self.values
+    pub fn repacks(&self) -> bool {
+        self.values.last() == Some(&1)
+    }
+
+    #[must_use]
+    pub fn with_repack(&self, repacks: bool) -> Self {
+        Self { family: self.family, values: [self.own_values(), &[repacks.into()]].concat() }
+    }
+
+    pub(super) fn own_values(&self) -> &[u32] {
+        &self.values[..self.values.len() - 1]
     }
 
     fn identity(&self) -> (&'static str, &[u32]) {
@@ -131,12 +149,12 @@ macro_rules! knobs {
                 &[$($crate::kernels::Knob { name: stringify!($name), values: $values },)*];
 
             pub fn of(config: &$crate::kernels::Config) -> Self {
-                let &[$($name),*] = config.values() else { unreachable!("a config of another family") };
+                let &[$($name),*] = config.own_values() else { unreachable!("a config of another family") };
                 Self { $($name: $crate::kernels::config::FromValue::from_value($name),)* }
             }
 
             pub fn into_config(self, family: &'static dyn $crate::kernels::Family) -> $crate::kernels::Config {
-                $crate::kernels::Config::new(family, vec![$(self.$name.into(),)*])
+                $crate::kernels::Config::new(family, &[$(self.$name.into(),)*])
             }
         }
     };

@@ -5,7 +5,7 @@ use crate::{
     arch::Target,
     error::{Result, ensure},
     plan::{Address, Program, Value},
-    problem::{DType, Layout, Operand, Problem},
+    problem::{BatchAxes, DType, Layout, Operand, Problem},
 };
 
 const CELL: u32 = 64;
@@ -64,9 +64,7 @@ pub struct Summary {
 
 impl Summary {
     pub fn of(mask: Layout) -> Self {
-        let distinct = [0, 1, 2].map(|axis| if mask.strides[axis] == 0 { 1 } else { mask.sizes[axis] });
-        let [batch, heads, rows] = distinct;
-        let keys = mask.sizes[3];
+        let [batch, heads, rows, keys] = mask.distinct().sizes;
         // Rows are adjacent in the bits, so that a warp reads one line for its 16. The scan writes four at
         // a time, which should be a whole sector.
         let padded_rows = if rows > CELL { rows.next_multiple_of(4) } else { rows };
@@ -79,13 +77,18 @@ impl Summary {
         let ([per_batch, per_head, ..], bytes) = dense([batch, heads, 1, 1], matrix_bytes);
         let parts = [(0, [0, 0, per_row, per_cell]), (bits_bytes, unmasked), (cells_at, cells)]
             .map(|(offset, [.., row, column])| (offset, [per_batch, per_head, row, column]));
-        Self { mask, distinct, parts, bytes }
+        Self { mask, distinct: [batch, heads, rows], parts, bytes }
     }
 
-    fn params(&self, at: Address) -> [(&'static str, Value); 3] {
+    /// For a kernel that numbers the batch entries as `entries` has them.
+    fn params(&self, at: Address, entries: BatchAxes) -> [(&'static str, Value); 3] {
         let part = |index: usize| {
             let (offset, strides) = self.parts[index];
-            Value::Tensor(Address { offset: at.offset + offset, ..at }, strides)
+            Value::tensor_over(
+                entries.packed(strides[0]),
+                Address { offset: at.offset + offset, ..at },
+                strides,
+            )
         };
         [("mask_bits", part(0)), ("unmasked_keys", part(1)), ("mask_cells", part(2))]
     }
@@ -103,9 +106,10 @@ impl Summary {
         ensure!(blocks < 1 << 31, Unsupported, "the mask has {blocks} segments, more than a scan can number");
         let mut arguments = Arguments::new();
         arguments.constants.push(("Mask", self.mask.dtype.into()));
-        arguments.params.extend(self.params(at));
+        let distinct = self.mask.distinct();
+        arguments.params.extend(self.params(at, distinct.batch_axes()));
         arguments.params.extend([
-            ("mask", Value::tensor(Operand::Mask, &self.mask)),
+            ("mask", Value::tensor(Operand::Mask, &distinct)),
             ("mask_end", Value::Pointer(Address { operand: Operand::Mask, offset: self.mask.span_bytes() })),
             ("rows", Value::count(rows)),
             ("columns", Value::count(self.mask.sizes[3])),
@@ -138,7 +142,8 @@ impl Summary {
         ensure!(tiles < 1 << 31, Unsupported, "the mask has {tiles} tiles, more than a launch can number");
         let mut arguments = Arguments::new();
         arguments.rules(problem, tiling);
-        arguments.params.extend(self.params(at));
+        let entries = if problem.rules.key_lengths { self.mask } else { self.mask.distinct() };
+        arguments.params.extend(self.params(at, entries.batch_axes()));
         arguments.params.extend([
             ("segments", Value::Divisor(self.segments())),
             ("pack", Value::Divisor(tiling.pack)),
@@ -223,7 +228,7 @@ impl<'a> MaskSource<'a> {
             Some((known, lists)) if known == tiling => lists,
             _ => self.list(summary, *at, tiling, program)?,
         };
-        arguments.params.extend([summary.params(*at)[0], ("lists", lists)]);
+        arguments.params.extend([summary.params(*at, mask.batch_axes())[0], ("lists", lists)]);
         self.listed = Some((tiling, lists));
         Ok(())
     }
@@ -234,14 +239,16 @@ impl<'a> MaskSource<'a> {
         let mut table = |tiling, width, element_bytes| {
             let [batch, heads, row_blocks] = summary.distinct_tiles(problem, tiling);
             let (strides, bytes) = dense([batch, heads, row_blocks, width], element_bytes);
-            Value::Tensor(program.reserve(bytes), strides)
+            (program.reserve(bytes), strides)
         };
         let (mut arguments, tiles) = summary.tile_arguments(at, problem, tiling)?;
-        let lists = table(tiling, 1 + tiling.column_blocks(problem), 4);
+        let (lists_at, strides) = table(tiling, 1 + tiling.column_blocks(problem), 4);
+        let lists = Value::Tensor(lists_at, strides);
         let mut skippable = lists;
         if additive && tiling.is_by_keys() {
             let by_queries = Tiling { key_heads: None, ..tiling };
-            skippable = table(by_queries, 1, 1);
+            let (skippable_at, strides) = table(by_queries, 1, 1);
+            skippable = Value::Tensor(skippable_at, strides);
             let (mut arguments, blocks) = summary.tile_arguments(at, problem, by_queries)?;
             arguments.params.push(("skippable", skippable));
             program.steps.push(arguments.launch("mark_skippable", target, tile_geometry(blocks, THREADS)));
@@ -256,7 +263,8 @@ impl<'a> MaskSource<'a> {
         let long = summary.distinct[2] * tiling.pack <= CELL && tiling.column_blocks(problem) > THREADS;
         let geometry = tile_geometry(tiles, if long && !tiling.is_by_keys() { 1024 } else { THREADS });
         program.steps.push(arguments.launch("list_blocks", target, geometry));
-        Ok(lists)
+        let shared = || Value::tensor_over(summary.mask.batch_axes().packed(strides[0]), lists_at, strides);
+        Ok(if problem.rules.key_lengths { lists } else { shared() })
     }
 }
 

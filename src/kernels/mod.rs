@@ -9,10 +9,13 @@ mod hopper;
 mod mask;
 mod packed;
 mod portable;
+mod repack;
+mod splits;
 mod warp_kernel;
 
 pub use config::{Config, Knob};
 pub use mask::{is_worth_scanning, needs_scan, scan_program};
+pub use repack::{Repacked, is_awkward};
 
 use crate::{
     arch::Target,
@@ -118,6 +121,9 @@ pub fn family(name: &str) -> Result<&'static dyn Family> {
 /// The steps that solve `problem` under `config`. This is the one check of a config's legality.
 pub fn program(problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
     check_direction(config.family(), problem)?;
+    if let Some(repacked) = repacked_by(config, problem) {
+        return Ok(repacked.around(program(&repacked.problem, &config.with_repack(false), target)?, target));
+    }
     let mut program = Program::default();
     if !is_empty(problem) {
         config.family().supports(problem, target)?;
@@ -132,6 +138,17 @@ pub fn program(problem: &Problem, config: &Config, target: &Target) -> Result<Pr
     Ok(program)
 }
 
+fn repacked_by(config: &Config, problem: &Problem) -> Option<Repacked> {
+    config.repacks().then(|| Repacked::of(problem))?
+}
+
+/// The problem's repacked form, if the rule of thumb takes that. It must if `family` serves no other.
+pub fn usually_repacked(problem: &Problem, family: Option<&dyn Family>, target: &Target) -> Option<Repacked> {
+    let is_served = |problem: &Problem| family.is_none_or(|it| it.supports(problem, target).is_ok());
+    Repacked::of(problem)
+        .filter(|it| is_served(&it.problem) && (!is_served(problem) || it.pays(problem, target)))
+}
+
 /// Whether there is nothing for a family to do. Backward may have zeros to write even with no queries.
 fn is_empty(problem: &Problem) -> bool {
     problem.rows() == 0 && !problem.is_backward()
@@ -139,6 +156,11 @@ fn is_empty(problem: &Problem) -> bool {
 
 /// What dispatch uses when no measurement applies.
 pub fn default_config(problem: &Problem, target: &Target) -> Result<Config> {
+    default_config_of(problem, None, target)
+}
+
+/// The default of the family that suits the tensors as they lie.
+fn first_default(problem: &Problem, target: &Target) -> Result<Config> {
     if is_empty(problem) {
         return Config::from_names(families()[0].name(), []);
     }
@@ -155,17 +177,24 @@ pub fn default_config(problem: &Problem, target: &Target) -> Result<Config> {
 
 /// [`default_config`], from `family` if one is named.
 pub fn default_config_of(problem: &Problem, family: Option<&dyn Family>, target: &Target) -> Result<Config> {
+    if let Some(repacked) = usually_repacked(problem, family, target) {
+        return Ok(default_config_of(&repacked.problem, family, target)?.with_repack(true));
+    }
     match family {
         Some(family) if problem.rows() > 0 => {
             family.supports(problem, target)?;
             Ok(family.default_config(problem, target))
         }
-        _ => default_config(problem, target),
+        _ => first_default(problem, target),
     }
 }
 
 /// [`Family::estimate`], for any problem.
 pub fn estimate(problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
+    if let Some(repacked) = repacked_by(config, problem) {
+        let of_family = estimate(&repacked.problem, &config.with_repack(false), target)?;
+        return Some(of_family + repacked.microseconds(target));
+    }
     let family = config.family();
     let is_served = !is_empty(problem) && family.supports(problem, target).is_ok();
     is_served.then(|| family.estimate(problem, config, target))?
@@ -184,6 +213,11 @@ pub fn candidates(problem: &Problem, target: &Target) -> Result<Vec<Config>> {
                 found.push(config);
             }
         }
+    }
+    if let Some(repacked) = Repacked::of(problem) {
+        let configs = candidates(&repacked.problem, target)?.into_iter().map(|it| it.with_repack(true));
+        let usual = found[0].clone();
+        found.extend(configs.filter(|config| *config != usual));
     }
     Ok(found)
 }

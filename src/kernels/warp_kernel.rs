@@ -4,11 +4,12 @@ use super::{
     arguments::{Arguments, Geometry, Sections, Tiling},
     mask::MaskSource,
     packed::{ANY_LENGTH, Lengths, Listed, Request},
+    splits::Partials,
 };
 use crate::{
     arch::Target,
     error::{Result, ensure},
-    plan::{Address, Program, Step, Value},
+    plan::{Program, Value},
     problem::{DType, Layout, Operand, Problem},
 };
 
@@ -207,11 +208,8 @@ impl WarpKernel {
             ("EXCHANGE_AT", memory.exchange_at.into()),
             ("TEAM_BYTES", memory.bytes.into()),
         ]);
-        let parts = splits.div_ceil(self.teams);
-        let partial_rows = if parts > 1 { problem.rows() * u64::from(parts) } else { 0 };
-        let partials =
-            [4 * u64::from(slices.columns()), 8].map(|row_bytes| program.reserve(partial_rows * row_bytes));
-        arguments.params.extend(partial_params(partials));
+        let partials = Partials::new(problem, splits.div_ceil(self.teams), slices.columns(), program);
+        arguments.params.extend(partials.params());
         arguments.output_scale(problem);
         arguments.params.extend([
             ("q", Value::tensor(Operand::Q, &problem.q)),
@@ -228,38 +226,7 @@ impl WarpKernel {
             wants_l1: false,
         };
         program.steps.push(arguments.launch("warp_forward", target, geometry));
-        if parts > 1 {
-            program.steps.push(combine(problem, slices.columns(), parts, partials, target));
-        }
+        partials.combine(problem, target, program);
         Ok(listed)
     }
-}
-
-fn partial_params([values, stats]: [Address; 2]) -> [(&'static str, Value); 2] {
-    [("partials", Value::Pointer(values)), ("partial_stats", Value::Pointer(stats))]
-}
-
-/// Keys are split only where tiles are few, so rows and threads fit 32 bits here.
-fn combine(problem: &Problem, columns: u32, splits: u32, partials: [Address; 2], target: &Target) -> Step {
-    const THREADS: u32 = 128;
-    let sharers = splits.div_ceil(4).next_power_of_two().min(32);
-    let mut arguments = Arguments::new();
-    arguments.sequences(problem);
-    arguments.output(problem);
-    arguments.constants.push(("COLUMNS", columns.into()));
-    arguments.params.extend(partial_params(partials));
-    arguments.output_scale(problem);
-    arguments.params.extend([
-        ("rows", Value::count(problem.rows() as u32)),
-        ("splits", Value::count(splits)),
-        ("sharers", Value::Divisor(sharers)),
-        ("queries", Value::Divisor(problem.len_q())),
-        ("heads", Value::Divisor(problem.heads())),
-    ]);
-    let blocks = (problem.rows() as u32 * (columns / 4) * sharers).div_ceil(THREADS);
-    arguments.launch(
-        "combine_splits",
-        target,
-        Geometry { blocks, threads: THREADS, shared_bytes: 0, wants_l1: false },
-    )
 }

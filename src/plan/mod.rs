@@ -41,6 +41,17 @@ impl Program {
         Address { operand: Operand::Workspace, offset }
     }
 
+    /// Every place in a buffer that a step names.
+    pub fn addresses_mut(&mut self) -> impl Iterator<Item = &mut Address> {
+        self.steps.iter_mut().flat_map(|step| {
+            let (filled, params) = match step {
+                Step::Fill { at, .. } => (Some(at), &mut [][..]),
+                Step::Launch(launch) => (None, &mut launch.params.0[..]),
+            };
+            params.iter_mut().filter_map(|(_, value)| value.address_mut()).chain(filled)
+        })
+    }
+
     pub fn launches(&self) -> impl Iterator<Item = &Launch> {
         self.steps.iter().filter_map(|step| match step {
             Step::Launch(launch) => Some(launch),

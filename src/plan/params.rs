@@ -3,17 +3,17 @@
 use super::Address;
 use crate::{
     error::Result,
-    problem::{Layout, Operand, Problem},
+    problem::{BatchAxes, Layout, Operand, Problem},
 };
 
 /// No kernel's parameters are larger than this.
-const PARAMS_CAPACITY: usize = 1536;
+const PARAMS_CAPACITY: usize = 2560;
 
 /// A tensor as the copy engine sees it: boxes of `box_rows` rows by 128 bytes, swizzled in shared
 /// memory by 128 bytes. Elements out of range load as zeros and are not stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorMap {
-    pub operand: Operand,
+    pub at: Address,
     pub layout: Layout,
     pub box_rows: u32,
     /// How many heads alternate in those rows. If several do, their axis comes before that of the rows.
@@ -22,6 +22,8 @@ pub struct TensorMap {
     /// last. A fourth axis moves those to the sequence's end, and a fifth takes the 2^30 rows back off the
     /// address, by overflowing its 64 bits: the base itself must be mapped memory.
     pub is_packed: bool,
+    /// Whether the batch takes two axes. If one of a kernel's maps needs that, all have them.
+    pub is_nested: bool,
 }
 
 /// The axes of a map, from the innermost. Those past its rank mean nothing.
@@ -39,13 +41,18 @@ impl TensorMap {
     /// The rows of a packed batch must lie closer than this.
     pub const WRAPPING_STRIDE: u64 = 1 << 34;
 
+    /// The most axes that a map has for the batch.
+    pub const BATCH_AXES: usize = 2;
+
     pub fn axes(&self) -> MapAxes {
-        let [batch, heads, rows, columns] = self.layout.sizes.map(u64::from);
-        let [batch_stride, head_stride, row_stride, element_bytes] = self.layout.byte_strides();
+        let [_, heads, rows, columns] = self.layout.sizes.map(u64::from);
+        let [_, head_stride, row_stride, element_bytes] = self.layout.byte_strides();
+        let batch = self.layout.batch_axes().scaled(self.layout.dtype.bytes().into());
+        let [(inner, inner_stride), (outer, outer_stride)] = [0, 1].map(|axis| batch.axis(axis));
         let mut axes = MapAxes {
-            rank: 4,
-            sizes: [columns, rows, heads, batch, 1],
-            byte_strides: [element_bytes, row_stride, head_stride, batch_stride, 0],
+            rank: 4 + u32::from(self.is_nested),
+            sizes: [columns, rows, heads, inner.into(), outer.into()],
+            byte_strides: [element_bytes, row_stride, head_stride, inner_stride, outer_stride],
             box_sizes: [
                 128 / self.layout.dtype.bytes(),
                 self.box_rows / self.box_heads,
@@ -78,6 +85,9 @@ pub enum Value {
     Pointer(Address),
     /// A pointer and four strides in bytes.
     Tensor(Address, [u64; 4]),
+    /// The same, with these axes in place of the first stride.
+    NestedTensor(Address, [u64; 4], BatchAxes),
+    Batch(BatchAxes),
     Map(TensorMap),
 }
 
@@ -88,7 +98,22 @@ impl Value {
     }
 
     pub fn tensor(operand: Operand, layout: &Layout) -> Self {
-        Self::Tensor(operand.into(), layout.byte_strides())
+        let batch = layout.batch_axes().scaled(layout.dtype.bytes().into());
+        Self::tensor_over(batch, operand.into(), layout.byte_strides())
+    }
+
+    /// `batch` takes the place of the first stride.
+    pub fn tensor_over(batch: BatchAxes, at: Address, [_, head, row, column]: [u64; 4]) -> Self {
+        let strides = [batch.axis(0).1, head, row, column];
+        if batch.rank() > 1 { Self::NestedTensor(at, strides, batch) } else { Self::Tensor(at, strides) }
+    }
+
+    pub fn address_mut(&mut self) -> Option<&mut Address> {
+        match self {
+            Self::Pointer(at) | Self::Tensor(at, _) | Self::NestedTensor(at, ..) => Some(at),
+            Self::Map(map) => Some(&mut map.at),
+            Self::Int(_) | Self::Float(_) | Self::Divisor(_) | Self::Batch(_) => None,
+        }
     }
 
     /// Boxes of one head.
@@ -98,7 +123,14 @@ impl Value {
 
     pub fn map_of_heads(problem: &Problem, operand: Operand, box_rows: u32, box_heads: u32) -> Self {
         let (layout, is_packed) = (problem.tensor(operand), problem.is_packed());
-        Self::Map(TensorMap { operand, layout, box_rows, box_heads, is_packed })
+        Self::Map(TensorMap {
+            at: operand.into(),
+            layout,
+            box_rows,
+            box_heads,
+            is_packed,
+            is_nested: layout.nested.is_some(),
+        })
     }
 
     pub fn type_name(&self) -> &'static str {
@@ -107,7 +139,8 @@ impl Value {
             Self::Float(_) => "float",
             Self::Divisor(_) => "Divisor",
             Self::Pointer(_) => "char*",
-            Self::Tensor(..) => "Tensor",
+            Self::Tensor(..) | Self::NestedTensor(..) => "Tensor",
+            Self::Batch(_) => "BatchAxes",
             Self::Map(_) => "TensorMap",
         }
     }
@@ -115,7 +148,7 @@ impl Value {
     fn alignment(&self) -> usize {
         match self {
             Self::Int(_) | Self::Float(_) | Self::Divisor(_) => 4,
-            Self::Pointer(_) | Self::Tensor(..) => 8,
+            Self::Pointer(_) | Self::Tensor(..) | Self::NestedTensor(..) | Self::Batch(_) => 8,
             Self::Map(_) => 64,
         }
     }
@@ -127,6 +160,7 @@ pub trait Binder {
     fn encode(&self, map: &TensorMap) -> Result<[u8; 128]>;
 }
 
+/// Neighbours of one name are an array.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Params(pub Vec<(&'static str, Value)>);
 
@@ -142,13 +176,48 @@ impl PackedParams {
         self.bytes[self.end..self.end + bytes.len()].copy_from_slice(bytes);
         self.end += bytes.len();
     }
+
+    /// `BatchAxes` in `templates/prelude.cuh`.
+    fn push_batch(&mut self, axes: &BatchAxes, is_nested: bool) {
+        self.push(&axes.axis(0).1.to_ne_bytes());
+        let mut period = 1;
+        for inner in (0..BatchAxes::MOST - 1).filter(|_| is_nested) {
+            let [(size, stride), (outer_size, outer_stride)] = [inner, inner + 1].map(|it| axes.axis(it));
+            let jump =
+                if outer_size > 1 { outer_stride.wrapping_sub(stride.wrapping_mul(size.into())) } else { 0 };
+            period *= size.max(1);
+            self.push(&jump.to_ne_bytes());
+            self.push(bytemuck::bytes_of(&with_reciprocal(period)));
+            self.end = self.end.next_multiple_of(8);
+        }
+    }
 }
 
 impl Params {
+    /// Whether some tensor's batch has several axes. The kernel then has room for those in all.
+    pub fn has_nested_tensors(&self) -> bool {
+        self.0.iter().any(|(_, value)| match value {
+            Value::Batch(axes) => axes.rank() > 1,
+            other => matches!(other, Value::NestedTensor(..)),
+        })
+    }
+
+    /// Gives all maps two axes for the batch if one has them, and tells whether they do.
+    pub fn unify_maps(&mut self) -> bool {
+        let is_nested = self.0.iter().any(|(_, value)| matches!(value, Value::Map(map) if map.is_nested));
+        for (_, value) in &mut self.0 {
+            if let Value::Map(map) = value {
+                map.is_nested = is_nested;
+            }
+        }
+        is_nested
+    }
+
     /// Lays the fields out as a C++ compiler does.
     pub fn pack(&self, binder: &impl Binder) -> Result<PackedParams> {
         let mut packed = PackedParams { bytes: [0; PARAMS_CAPACITY], end: 0 };
         let resolve = |at: &Address| (binder.address(at.operand) + at.offset).to_ne_bytes();
+        let is_nested = self.has_nested_tensors();
         for (_, value) in &self.0 {
             packed.end = packed.end.next_multiple_of(value.alignment());
             match value {
@@ -156,11 +225,24 @@ impl Params {
                 Value::Float(number) => packed.push(&number.to_ne_bytes()),
                 Value::Divisor(divisor) => packed.push(bytemuck::bytes_of(&with_reciprocal(*divisor))),
                 Value::Pointer(at) => packed.push(&resolve(at)),
-                Value::Tensor(at, strides) => {
+                Value::Tensor(at, [batch, others @ ..]) => {
                     packed.push(&resolve(at));
-                    packed.push(bytemuck::bytes_of(strides));
+                    packed.push_batch(&BatchAxes::flat(2, *batch), is_nested);
+                    packed.push(bytemuck::bytes_of(others));
                 }
-                Value::Map(map) => packed.push(&binder.encode(map)?),
+                Value::NestedTensor(at, [_, others @ ..], batch) => {
+                    packed.push(&resolve(at));
+                    packed.push_batch(batch, is_nested);
+                    packed.push(bytemuck::bytes_of(others));
+                }
+                Value::Batch(axes) => packed.push_batch(axes, is_nested),
+                Value::Map(map) => {
+                    packed.push(&binder.encode(map)?);
+                    if map.is_nested {
+                        packed.push(bytemuck::bytes_of(&with_reciprocal(map.layout.batch_axes().axis(0).0)));
+                        packed.end = packed.end.next_multiple_of(value.alignment());
+                    }
+                }
             }
         }
         Ok(packed)

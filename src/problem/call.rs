@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ordered_float::OrderedFloat;
 use serde::{Deserialize, Serialize};
 
-use super::{Causal, DType, Operand, Problem};
+use super::{BatchAxes, Causal, DType, Operand, Problem};
 use crate::error::Result;
 
 /// A number that sorts and hashes, so that calls do.
@@ -92,11 +92,23 @@ pub struct Call {
     pub strides: BTreeMap<Operand, [usize; 4]>,
     /// In bytes. A tensor that has none here is aligned to 16.
     pub alignment: BTreeMap<Operand, usize>,
+    /// Sizes and strides, from the outermost. They take the place of a tensor's first stride.
+    pub batch_axes: BTreeMap<Operand, Vec<[usize; 2]>>,
+}
+
+impl Call {
+    pub fn set_batch_axes(&mut self, operand: Operand, axes: Option<BatchAxes>) {
+        let spelled = |(size, stride)| [size as usize, stride as usize];
+        match axes {
+            Some(axes) => self.batch_axes.insert(operand, axes.iter().rev().map(spelled).collect()),
+            None => self.batch_axes.remove(&operand),
+        };
+    }
 }
 
 impl From<Options> for Call {
     fn from(options: Options) -> Self {
-        Self { options, strides: BTreeMap::new(), alignment: BTreeMap::new() }
+        Self { options, strides: BTreeMap::new(), alignment: BTreeMap::new(), batch_axes: BTreeMap::new() }
     }
 }
 
@@ -302,7 +314,8 @@ impl ProblemBuilder {
     }
 
     /// A backward call also computes the gradient of its float mask, in the mask's dtype. It is summed
-    /// over the axes on which `shape` is 1.
+    /// over the axes on which `shape` is 1. If the mask is broadcast over some of its
+    /// [`batch_axes`](Self::batch_axes), the gradient may have just the entries of the others, in their order.
     pub fn mask_grad(self, shape: [usize; 4]) -> Self {
         self.with(|it| it.mask_grad = Some(shape))
     }
@@ -310,6 +323,26 @@ impl ProblemBuilder {
     /// A tensor's strides in elements, in the order of its shape.
     pub fn strides(mut self, operand: Operand, strides: [usize; 4]) -> Self {
         self.0.strides.insert(operand, strides);
+        self
+    }
+
+    /// The tensor's batch is several axes, each of a `[size, stride]` and from the outermost, in place of the first
+    /// of its [`strides`](Self::strides). So a tensor of rank 5 or 6 needs no copy, however it is permuted or
+    /// broadcast. Up to three may remain once those that one stride walks are joined.
+    ///
+    /// ```
+    /// use sdpa_tune::{DType, Operand, Problem};
+    ///
+    /// // 128 images of 4 windows, with a mask for each window.
+    /// let problem = Problem::builder(DType::Bf16, [128 * 4, 12, 49, 32])
+    ///     .mask(DType::Bool)
+    ///     .strides(Operand::Mask, [0, 0, 49, 1])
+    ///     .batch_axes(Operand::Mask, &[[128, 0], [4, 49 * 49]])
+    ///     .build()?;
+    /// # Ok::<(), sdpa_tune::Error>(())
+    /// ```
+    pub fn batch_axes(mut self, operand: Operand, axes: &[[usize; 2]]) -> Self {
+        self.0.batch_axes.insert(operand, axes.to_vec());
         self
     }
 

@@ -1,6 +1,6 @@
 //! Where a tensor's elements lie.
 
-use super::DType;
+use super::{BatchAxes, DType};
 
 /// A tensor of four axes: batch, head, row, column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -11,6 +11,8 @@ pub struct Layout {
     pub strides: [u64; 4],
     /// What the first element's address is a multiple of, in bytes, up to 16.
     pub alignment: u32,
+    /// If the batch has several axes. Its stride above is then the largest of theirs, and so never 0.
+    pub nested: Option<BatchAxes>,
 }
 
 impl Layout {
@@ -20,7 +22,32 @@ impl Layout {
                 strides[axis] = u64::from(axis == 3);
             }
         }
-        Self { dtype, sizes, strides, alignment: alignment.clamp(dtype.bytes(), 16) }
+        Self { dtype, sizes, strides, alignment: alignment.clamp(dtype.bytes(), 16), nested: None }
+    }
+
+    /// With as many batch entries as these axes have.
+    pub fn with_batch(mut self, axes: BatchAxes) -> Self {
+        self.sizes[0] = axes.entries();
+        self.strides[0] = axes.iter().map(|(_, stride)| stride).max().unwrap_or(0);
+        Self { nested: (axes.rank() > 1).then_some(axes), ..self }
+    }
+
+    pub fn batch_axes(&self) -> BatchAxes {
+        self.nested.unwrap_or(BatchAxes::flat(self.sizes[0], self.strides[0]))
+    }
+
+    /// Without the batch entries, heads and rows that repeat others.
+    pub fn distinct(&self) -> Self {
+        let mut distinct = self.with_batch(self.batch_axes().distinct());
+        for axis in (0..3).filter(|&axis| self.strides[axis] == 0) {
+            distinct.sizes[axis] = self.sizes[axis].min(1);
+        }
+        distinct
+    }
+
+    /// The size and the stride of each axis, those of the batch included.
+    fn axes(&self) -> impl Iterator<Item = (u32, u64)> {
+        self.batch_axes().iter().chain((1..4).map(|axis| (self.sizes[axis], self.strides[axis])))
     }
 
     /// Row-major strides for `sizes`.
@@ -38,8 +65,8 @@ impl Layout {
         if self.is_empty() {
             return 0;
         }
-        let reach = |axis: usize| self.strides[axis].saturating_mul(u64::from(self.sizes[axis] - 1));
-        (0..4).map(reach).fold(1, u64::saturating_add).saturating_mul(self.dtype.bytes().into())
+        let reach = |(size, stride): (u32, u64)| stride.saturating_mul(u64::from(size - 1));
+        self.axes().map(reach).fold(1, u64::saturating_add).saturating_mul(self.dtype.bytes().into())
     }
 
     pub fn byte_strides(&self) -> [u64; 4] {
@@ -51,8 +78,9 @@ impl Layout {
         if self.strides[3] != 1 {
             return self.dtype.bytes();
         }
-        let [batch, head, row, _] = self.byte_strides();
-        1 << (u64::from(self.alignment) | batch | head | row).trailing_zeros()
+        let [_, head, row, _] = self.strides;
+        let strides = self.batch_axes().iter().fold(head | row, |bits, (_, stride)| bits | stride);
+        1 << (u64::from(self.alignment) | strides.wrapping_mul(self.dtype.bytes().into())).trailing_zeros()
     }
 
     /// The widest access, in bytes, that is aligned in every row and divides it into whole pieces.
@@ -68,19 +96,12 @@ impl Layout {
     /// Whether the two differ at most in alignment, and in how often they repeat a broadcast batch
     /// entry, head or row.
     pub fn has_the_elements_of(&self, other: &Self) -> bool {
-        let distinct = |layout: &Self| {
-            let count = |axis: usize| match layout.sizes[axis] {
-                size if axis < 3 && layout.strides[axis] == 0 => size.min(1),
-                size => size,
-            };
-            (layout.dtype, layout.strides, [0, 1, 2, 3].map(count))
-        };
-        distinct(self) == distinct(other)
+        Self { alignment: other.alignment, ..self.distinct() } == other.distinct()
     }
 
     /// False only if no two elements share an address. Axes that interleave count as overlapping.
     pub fn may_overlap_itself(&self) -> bool {
-        let mut axes = [0, 1, 2, 3].map(|axis| (self.strides[axis], self.sizes[axis]));
+        let mut axes: Vec<_> = self.axes().map(|(size, stride)| (stride, size)).collect();
         axes.sort_unstable();
         let mut covered = 1_u64;
         for (stride, size) in axes.into_iter().filter(|&(_, size)| size > 1) {
@@ -114,6 +135,18 @@ mod tests {
         assert_eq!(layout([120, 40, 8, 1], 4).vector_bytes(), 4);
         assert_eq!(layout([180, 60, 12, 1], 16).vector_bytes(), 8);
         assert_eq!(layout([240, 80, 16, 2], 16).vector_bytes(), 2);
+    }
+
+    #[test]
+    fn every_axis_of_the_batch_counts() {
+        let nested =
+            |axes: [(u32, u64); 2]| layout([0, 40, 8, 1], 16).with_batch(BatchAxes::of(axes).unwrap());
+        assert_eq!(nested([(2, 1000), (3, 120)]).span_bytes(), 2 * (1000 + 3 * 120));
+        assert_eq!(nested([(2, 1000), (3, 122)]).vector_bytes(), 4);
+        assert!(!nested([(2, 360), (3, 120)]).may_overlap_itself());
+        assert!(nested([(2, 0), (3, 120)]).may_overlap_itself());
+        assert!(nested([(2, 0), (3, 120)]).has_the_elements_of(&nested([(3, 120), (9, 0)])));
+        assert!(!nested([(2, 360), (3, 120)]).has_the_elements_of(&nested([(3, 120), (2, 360)])));
     }
 
     #[test]

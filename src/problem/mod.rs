@@ -1,5 +1,6 @@
 //! What to compute: shapes, strides, dtypes and masks, validated once.
 
+mod batch;
 mod call;
 mod dropout;
 mod dtype;
@@ -13,6 +14,7 @@ mod validate;
 
 use std::hash::{Hash, Hasher};
 
+pub use batch::BatchAxes;
 pub use call::{Call, Options, ProblemBuilder, Weights};
 pub use dropout::Dropout;
 pub use dtype::DType;
@@ -87,6 +89,7 @@ impl Problem {
             if layout.alignment != usual.alignment {
                 call.alignment.insert(operand, layout.alignment as usize);
             }
+            call.set_batch_axes(operand, layout.nested);
         }
         call
     }
@@ -126,6 +129,14 @@ impl Problem {
 
     fn strided(&self) -> impl Iterator<Item = (Operand, &Layout)> {
         self.layouts().filter(|(operand, _)| operand.spec().is_strided)
+    }
+
+    /// Leads from a batch entry to its entry in the mask's gradient.
+    pub(crate) fn mask_grad_entries(&self) -> BatchAxes {
+        match (self.mask, self.layout(Operand::MaskGrad).map_or(1, |it| it.sizes[0])) {
+            (Some(mask), entries @ 2..) if entries < self.batch() => mask.batch_axes().packed(1),
+            (_, entries) => BatchAxes::flat(self.batch(), (entries > 1).into()),
+        }
     }
 
     pub(crate) fn is_backward(&self) -> bool {

@@ -20,12 +20,15 @@ impl Serialize for Call {
             strides: BTreeMap<&'a str, &'a [usize; 4]>,
             #[serde(skip_serializing_if = "BTreeMap::is_empty")]
             alignment: BTreeMap<&'a str, &'a usize>,
+            #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+            batch_axes: BTreeMap<&'a str, &'a Vec<[usize; 2]>>,
         }
         fn by_name<T>(values: &BTreeMap<Operand, T>) -> BTreeMap<&str, &T> {
             values.iter().map(|(operand, value)| (operand.name(), value)).collect()
         }
-        let Self { options, strides, alignment } = self;
-        Spelled { options, strides: by_name(strides), alignment: by_name(alignment) }.serialize(serializer)
+        let Self { options, strides, alignment, batch_axes } = self;
+        let (strides, alignment, batch_axes) = (by_name(strides), by_name(alignment), by_name(batch_axes));
+        Spelled { options, strides, alignment, batch_axes }.serialize(serializer)
     }
 }
 
@@ -34,17 +37,18 @@ impl<'de> Deserialize<'de> for Call {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut table = toml::Table::deserialize(deserializer)?;
         let mut take = |key| table.remove(key).unwrap_or_else(|| toml::Table::new().into());
-        let (strides, alignment) = (take("strides"), take("alignment"));
+        let (strides, alignment, batch_axes) = (take("strides"), take("alignment"), take("batch_axes"));
         let read = || {
             Ok(Self {
                 options: table.try_into()?,
                 strides: strides.try_into()?,
                 alignment: alignment.try_into()?,
+                batch_axes: batch_axes.try_into()?,
             })
         };
         read().map_err(|cause: toml::de::Error| match cause.message() {
             unknown if unknown.starts_with("unknown field") => {
-                D::Error::custom(format_args!("{}, `strides`, `alignment`", unknown.trim_end()))
+                D::Error::custom(format_args!("{}, `strides`, `alignment`, `batch_axes`", unknown.trim_end()))
             }
             other => D::Error::custom(other),
         })
@@ -102,6 +106,16 @@ mod tests {
             assert!(!problem.to_string().contains(['\'', '\n']));
         }
         assert_eq!(backward.build().unwrap().forward().unwrap(), odd.build().unwrap());
+    }
+
+    #[test]
+    fn batch_axes_are_spelled_only_where_no_stride_will_do() {
+        let with =
+            |axes| Problem::builder(DType::F16, [6, 1, 1, 8]).batch_axes(Operand::K, axes).build().unwrap();
+        assert_eq!(with(&[[2, 24], [3, 8]]).to_string(), r#"{ dtype = "fp16", shape = [6, 1, 1, 8] }"#);
+        let nested = with(&[[2, 0], [1, 5], [3, 8]]);
+        assert!(nested.to_string().ends_with("batch_axes = { k = [[2, 0], [3, 8]] } }"), "{nested}");
+        assert_eq!(nested.to_string().parse::<Problem>().unwrap(), nested);
     }
 
     #[test]

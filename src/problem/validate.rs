@@ -1,7 +1,7 @@
 //! From a [`Call`] to a [`Problem`]: the checks, and one spelling for calls that mean the same.
 
-use super::{Axis, Call, Causal, DType, Layout, Operand, Options, Problem, Rules, Use};
-use crate::error::{Result, ensure};
+use super::{Axis, BatchAxes, Call, Causal, DType, Layout, Operand, Options, Problem, Rules, Use};
+use crate::error::{Result, ensure, error};
 
 /// Kernels index rows, keys and tiles with 32-bit integers, and add a few of them.
 pub(super) const MAX_COUNT: usize = 1 << 29;
@@ -21,8 +21,9 @@ impl Call {
         self.options.check_numbers()?;
         self.options.check_rules()?;
         let options = self.options.normalised();
-        options.check_gradients()?;
-        let placed = self.strides.keys().chain(self.alignment.keys());
+        let mask = self.layout(Operand::Mask, &options)?;
+        options.check_gradients(mask.and_then(|it| it.nested))?;
+        let placed = self.strides.keys().chain(self.alignment.keys()).chain(self.batch_axes.keys());
         for operand in placed {
             let is_strided = operand.spec().is_strided;
             ensure!(is_strided, Invalid, "{operand:?} is always contiguous; give it no strides or alignment");
@@ -38,7 +39,7 @@ impl Call {
             k: always(Operand::K),
             v: always(Operand::V),
             out: always(Operand::Out),
-            mask: layouts[Operand::Mask as usize],
+            mask,
             rules: Rules::of(&options),
             scale: options.scale(),
             layouts,
@@ -66,7 +67,10 @@ impl Call {
             "{operand:?} is aligned to {alignment} bytes; {dtype} elements need {}",
             dtype.bytes()
         );
-        let layout = Layout::new(dtype, sizes, strides, alignment);
+        let mut layout = Layout::new(dtype, sizes, strides, alignment);
+        if let Some(axes) = self.batch_axes.get(&operand) {
+            layout = layout.with_batch(checked_batch_axes(operand, shape[0], axes)?);
+        }
         ensure!(
             layout.span_bytes() < MAX_SPAN_BYTES,
             Unsupported,
@@ -80,6 +84,22 @@ impl Call {
         );
         Ok(Some(layout))
     }
+}
+
+fn checked_batch_axes(operand: Operand, entries: usize, axes: &[[usize; 2]]) -> Result<BatchAxes> {
+    ensure!(
+        axes.iter().fold(1, |product, axis| axis[0].saturating_mul(product)) == entries,
+        Invalid,
+        "{operand:?} has {entries} batch entries and the batch axes {axes:?}; make their sizes multiply to that"
+    );
+    let inner_first = axes.iter().rev().map(|&[size, stride]| (size as u32, stride as u64));
+    (if entries == 0 { Some(BatchAxes::flat(0, 0)) } else { BatchAxes::of(inner_first) }).ok_or_else(|| {
+        error!(
+            Unsupported,
+            "{operand:?} has the batch axes {axes:?}, and the most is {}; make a call for each index of the first",
+            BatchAxes::MOST
+        )
+    })
 }
 
 impl Options {
@@ -223,7 +243,7 @@ impl Options {
         Ok(())
     }
 
-    fn check_gradients(&self) -> Result<()> {
+    fn check_gradients(&self, mask_axes: Option<BatchAxes>) -> Result<()> {
         if let Some(kv_dtype) = self.kv_dtype {
             ensure!(
                 !self.backward,
@@ -236,8 +256,9 @@ impl Options {
         let is_float = self.mask.is_some_and(|dtype| dtype != DType::Bool);
         ensure!(is_float, Invalid, "only a float mask has a gradient; declare one");
         let scores = Operand::Mask.shape(self);
+        let follows_mask = mask_axes.is_some_and(|axes| axes.distinct().entries() as usize == shape[0]);
         ensure!(
-            shape.iter().zip(scores).all(|(&size, full)| size == 1 || size == full),
+            (usize::from(follows_mask)..4).all(|axis| shape[axis] == 1 || shape[axis] == scores[axis]),
             Invalid,
             "the mask's gradient has shape {shape:?} and the scores {scores:?}; make each size equal, or 1"
         );
@@ -259,6 +280,7 @@ mod tests {
 
     #[test]
     fn refusals_name_the_value() {
+        let sixteen = || Problem::builder(DType::Bf16, [16, 1, 1, 64]);
         let cases: &[(ProblemBuilder, ErrorKind, &str)] = &[
             (Problem::builder(DType::Bf16, [65536, 65536, 0, 64]).backward(), Unsupported, "split the batch"),
             (plain().heads_kv(3), Invalid, "Q has 8 heads and K has 3"),
@@ -288,6 +310,24 @@ mod tests {
             (plain().backward().allow_lowp_kv(DType::F8E4M3, 1.0, 1.0), Unsupported, "has no gradients"),
             (plain().backward().mask(DType::Bool).mask_grad([1; 4]), Invalid, "only a float mask"),
             (plain().backward().mask(DType::F32).mask_grad([1, 4, 1, 1]), Invalid, "shape [1, 4, 1, 1]"),
+            (plain().batch_axes(Operand::K, &[[2, 0], [2, 8]]), Invalid, "K has 2 batch entries"),
+            (
+                sixteen().batch_axes(Operand::K, &[[2, 0], [2, 8], [2, 0], [2, 8]]),
+                Unsupported,
+                "the most is 3",
+            ),
+            (sixteen().batch_axes(Operand::Out, &[[4, 0], [4, 64]]), Invalid, "overlaps itself"),
+            (sixteen().batch_axes(Operand::K, &[[4, usize::MAX], [4, 0]]), Unsupported, "K of shape"),
+            (sixteen().batch_axes(Operand::Lse, &[[4, 1], [4, 4]]), Invalid, "Lse is always contiguous"),
+            (
+                sixteen()
+                    .mask(DType::F32)
+                    .batch_axes(Operand::Mask, &[[2, 0], [8, 1]])
+                    .backward()
+                    .mask_grad([2, 1, 1, 1]),
+                Invalid,
+                "shape [2, 1, 1, 1]",
+            ),
             (plain().alignment(Operand::V, 1), Invalid, "V is aligned to 1 bytes"),
             (plain().strides(Operand::Lse, [0, 0, 2, 1]), Invalid, "Lse is always contiguous"),
         ];

@@ -6,7 +6,7 @@
 use rayon::prelude::*;
 
 use super::{
-    Elements, Number, Results, Row, add_row,
+    Elements, Number, Results, Row, add_row, mask_grad_row,
     softmax::{Head, Score, by_head},
     summed_row,
 };
@@ -180,7 +180,7 @@ fn sum_over_keys(head: &Head<impl Elements>, queries: &[Query]) -> Results {
         for term in &query.terms {
             sums[if layout.sizes[3] == 1 { 0 } else { term.place }] += term.score_grad;
         }
-        add_row(&mut gradients, Operand::MaskGrad, summed_row(layout, query.row), &sums);
+        add_row(&mut gradients, Operand::MaskGrad, mask_grad_row(head.problem, layout, query.row), &sums);
     }
     gradients
 }

@@ -14,7 +14,7 @@ pub use number::{Number, rounded, unit_roundoff};
 pub use sequence::Sequences;
 pub use softmax::{SWALLOWING_SIZE, Statistics};
 
-use crate::problem::{Layout, Operand};
+use crate::problem::{Layout, Operand, Problem};
 
 /// A row of a tensor: batch entry, head, and query or key.
 pub type Row = [u32; 3];
@@ -40,6 +40,12 @@ pub trait Elements: Sync {
 /// Where a row of scores lies in a tensor that is summed over its axes of size 1.
 fn summed_row(layout: &Layout, row: Row) -> Row {
     std::array::from_fn(|axis| if layout.sizes[axis] == 1 { 0 } else { row[axis] })
+}
+
+/// The same in the mask's gradient, which may be summed over a part of the batch.
+fn mask_grad_row(problem: &Problem, layout: &Layout, row: Row) -> Row {
+    let [_, head, query] = summed_row(layout, row);
+    [problem.mask_grad_entries().offset(row[0]) as u32, head, query]
 }
 
 /// Adds to a row, which starts as zeros.

@@ -42,7 +42,9 @@ impl Job {
         let problem = self.workload.problem()?;
         let Some(mask) = self.own_mask.as_ref().map(HostTensor::layout) else { return Ok(problem) };
         let strides = mask.strides.map(|stride| stride as usize);
-        ProblemBuilder(problem.call()).mask(mask.dtype).strides(Operand::Mask, strides).build()
+        let mut call = problem.call();
+        call.set_batch_axes(Operand::Mask, None);
+        ProblemBuilder(call).mask(mask.dtype).strides(Operand::Mask, strides).build()
     }
 
     /// The call that gives a backward problem its output and row statistics.
@@ -88,8 +90,8 @@ impl Job {
         others.retain(|config| !self.starters.contains(config));
         others.sort_by_cached_key(|config| {
             // So that a family with no starter has its turn too.
-            let own_default = config.family().default_config(&problem, target);
-            self.starters.iter().chain([&own_default]).filter_map(|known| knobs_apart(config, known)).min()
+            let own_default = kernels::default_config_of(&problem, Some(config.family()), target);
+            self.starters.iter().chain(&own_default).filter_map(|known| knobs_apart(config, known)).min()
         });
         Ok([self.starters.clone(), others].concat())
     }

@@ -196,7 +196,7 @@ impl Case {
         let tensor = |operand, layout: Layout| {
             let noise = Noise::new(seed, operand);
             // Memory that batch entries or keys share is needed by some of them.
-            let unshared = (0..3).step_by(2).all(|axis| layout.strides[axis] != 0 || layout.sizes[axis] == 1);
+            let unshared = [0, 2].iter().all(|&axis| layout.distinct().sizes[axis] == layout.sizes[axis]);
             let element = self.elements.get(&operand);
             HostTensor::from_fn(layout, |index| {
                 let normal = noise.normal(Noise::position(index));

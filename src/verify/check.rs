@@ -19,7 +19,7 @@ use super::{
 use crate::{
     arch::Arch,
     error::Result,
-    kernels::{self, Config},
+    kernels::{self, Config, Repacked},
     plan::Program,
 };
 
@@ -59,14 +59,26 @@ impl Check {
             if configs.is_empty() {
                 configs.push(kernels::default_config(&problem, &target));
             }
+            checks.extend(Self::repacked(arch, &case)?);
             checks.extend(Self::scanned_too(arch, case, configs)?);
         }
-        for (case, config) in cases::pairs(arch) {
+        for (case, config) in cases::pairs(arch).into_iter().chain(cases::split_keys(arch)?) {
+            checks.extend(Self::repacked(arch, &case)?);
             checks.extend(Self::scanned_too(arch, case, vec![Ok(config)])?);
         }
-        let chosen = cases::covering_sample(arch)?.into_iter().chain(cases::winners(arch)?);
+        let chosen = cases::covering_sample(arch)?
+            .into_iter()
+            .chain(cases::winners(arch)?)
+            .chain(cases::in_one_pass()?);
         checks.extend(chosen.flat_map(|(case, config)| Self::of(arch, case, [Ok(config)])));
         Ok(checks)
+    }
+
+    /// The case with its awkward tensors repacked, if it has any, under the default for what it then is.
+    fn repacked(arch: Arch, case: &Case) -> Result<Option<Self>> {
+        let Some(repacked) = Repacked::of(&case.problem()?) else { return Ok(None) };
+        let config = kernels::default_config(&repacked.problem, &case.target(arch))?.with_repack(true);
+        Ok(Self::of(arch, case.clone().named(format!("{}::repacked", case.name)), [Ok(config)]).next())
     }
 
     fn scanned_too(arch: Arch, case: Case, configs: Vec<Result<Config>>) -> Result<Vec<Self>> {

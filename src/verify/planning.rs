@@ -98,7 +98,7 @@ prop_compose! {
         (mask, prepared) in (option::of(0..3_usize), any::<bool>()),
         causal in option::of(select(&[Causal::TopLeft, Causal::BottomRight])),
         window in option::weighted(0.3, (count(31), count(31))),
-        (key_lengths, softcap) in (any::<bool>(), any::<bool>()),
+        (key_lengths, softcap, nested) in (any::<bool>(), any::<bool>(), proptest::bool::weighted(0.2)),
         (storages, alignments) in (array::uniform5(storage()), array::uniform5(alignment())),
         training in training(),
     ) -> Result<Problem> {
@@ -129,6 +129,11 @@ prop_compose! {
         }
         if let Some(summed) = training.mask_grad.filter(|_| mask.is_some_and(|index| index > 0)) {
             builder = builder.mask_grad(std::array::from_fn(|axis| if summed[axis] { 1 } else { shapes[4][axis] }));
+        }
+        // Two axes in the other order, where the batch has a factor to spare.
+        for (index, (read, _)) in OPERANDS.into_iter().enumerate().filter(|_| nested && batch % 2 == 0) {
+            let stride = strides(shapes[index], storages[index].0)[0];
+            builder = builder.batch_axes(read, &[[2, stride], [batch / 2, stride.saturating_mul(2)]]);
         }
         training.add_to(builder).build()
     }
@@ -184,7 +189,7 @@ fn fits_a_gpu(problem: &Problem) -> bool {
     let longer = problem.len_q().max(problem.len_k()).div_ceil(16).max(1);
     let fits_a_pass = u64::from(problem.batch() * problem.heads()) * u64::from(longer) < 1 << 27;
     (!problem.is_backward() || fits_a_pass)
-        && (!has_scores || cells.into_iter().fold(1, u32::saturating_mul) < 1 << 30)
+        && (!has_scores || cells.map(|it| it.max(1)).into_iter().fold(1, u32::saturating_mul) < 1 << 30)
         && written_bytes.max(problem.out.span_bytes()) < 1 << 39
         && mask_rows * u64::from(problem.len_k().div_ceil(512)) < 1 << 31
 }
@@ -225,7 +230,8 @@ proptest! {
         let mut random = fastrand::Rng::with_seed(seed);
         for family in kernels::families_for(&problem) {
             let knobs = family.knobs().iter().map(|knob| (knob.name, knob.values[random.usize(..knob.values.len())]));
-            match kernels::program(&problem, &Config::from_names(family.name(), knobs).unwrap(), &target) {
+            let config = Config::from_names(family.name(), knobs).unwrap().with_repack(random.bool());
+            match kernels::program(&problem, &config, &target) {
                 Ok(program) => assert_launchable(&program, &target),
                 Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}"),
             }

@@ -69,12 +69,11 @@ pub fn groups(problem: &Problem) -> Vec<[u32; 2]> {
     first.chain(last).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-/// Some rows of a tensor that sums the scores' shape over its axes of size 1, and the queries that add
+/// Some rows of the weights or of a mask's gradient, which sum the scores' shape, and the queries that add
 /// to them. None if those are too many.
 pub fn sums(problem: &Problem, layout: &Layout) -> (Vec<Row>, Vec<Row>) {
     const MOST_QUERIES: u64 = 256;
-    let [batches, heads, queries] =
-        [0, 1, 2].map(|axis| if layout.sizes[axis] == 1 { problem.q.sizes[axis] } else { 1 });
+    let [batches, heads, queries] = [0, 1, 2].map(|axis| problem.q.sizes[axis] / layout.sizes[axis].max(1));
     let terms = u64::from(batches) * u64::from(heads) * u64::from(queries);
     if problem.rows() == 0 || terms > MOST_QUERIES {
         return Default::default();
@@ -85,9 +84,12 @@ pub fn sums(problem: &Problem, layout: &Layout) -> (Vec<Row>, Vec<Row>) {
         chosen.pop_first();
     }
     let rows: Vec<_> = chosen.into_iter().map(|row| [batch, head, row]).collect();
+    let [firsts, repeats] = problem.mask_grad_entries().firsts_and_repeats();
+    let entry = |kept, at| if batches > 1 { (firsts.offset(kept) + repeats.offset(at)) as u32 } else { kept };
     let sources = |&[batch, head, row]: &Row| {
-        (0..terms as u32)
-            .map(move |at| [batch + at / queries / heads, head + at / queries % heads, row + at % queries])
+        (0..terms as u32).map(move |at| {
+            [entry(batch, at / queries / heads), head + at / queries % heads, row + at % queries]
+        })
     };
     let sources = rows.iter().flat_map(sources).collect();
     (rows, sources)

@@ -33,15 +33,15 @@ impl HostTensor {
         if layout.is_empty() {
             return Self::from_bytes(layout, period);
         }
-        let sizes =
-            std::array::from_fn(|axis| if layout.strides[axis] == 0 { 1 } else { layout.sizes[axis] });
-        let distinct = Layout::new(layout.dtype, sizes, layout.strides, layout.alignment);
+        let mut distinct = layout.distinct();
+        distinct.sizes[3] = if layout.strides[3] == 0 { 1 } else { layout.sizes[3] };
+        let (sizes, [firsts, _]) = (distinct.sizes, layout.batch_axes().firsts_and_repeats());
         let step = distinct.byte_strides()[3] as usize;
         let write = |[batch, head, row]: Row, bytes: &mut [u8]| {
             for column in 0..sizes[3] {
                 encode(
                     layout.dtype,
-                    element([batch, head, row, column]),
+                    element([firsts.offset(batch) as u32, head, row, column]),
                     &mut bytes[column as usize * step..],
                 );
             }
@@ -50,7 +50,7 @@ impl HostTensor {
             let rows = period.par_chunks_mut(step * sizes[3] as usize).enumerate();
             rows.for_each(|(index, bytes)| write(nth_row(&distinct, index as u64), bytes));
         } else {
-            rows(&distinct).for_each(|row| write(row, &mut period[row_offset(&layout, row) as usize..]));
+            rows(&distinct).for_each(|row| write(row, &mut period[row_offset(&distinct, row) as usize..]));
         }
         Self::from_bytes(layout, period)
     }
@@ -117,8 +117,10 @@ pub fn nth_row(layout: &Layout, index: u64) -> Row {
 }
 
 /// In bytes.
-pub fn row_offset(layout: &Layout, row: Row) -> u64 {
-    row.into_iter().zip(layout.byte_strides()).map(|(index, stride)| u64::from(index) * stride).sum()
+pub fn row_offset(layout: &Layout, [batch, head, row]: Row) -> u64 {
+    let [batch_stride, head_stride, row_stride, _] = layout.strides;
+    let entry = layout.nested.map_or(u64::from(batch) * batch_stride, |axes| axes.offset(batch));
+    (entry + u64::from(head) * head_stride + u64::from(row) * row_stride) * u64::from(layout.dtype.bytes())
 }
 
 /// From the first byte of a row to its last.

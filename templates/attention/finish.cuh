@@ -25,6 +25,39 @@ DEV void store_stats(char* stats, i64 index, float row_max, float sum) {
   store_global(stats + 8 * index + 4, sum);
 }
 
+// {% if SPLIT and TRUSTING %}
+DEV i64 partial_index(const Params& p, const Rows& rows, int half, int split) {
+  return rows.sequence.stats_index(p, rows.head[half], rows.index[half]) * int(p.splits) + split;
+}
+
+// A partial result has only the unrounded sum of its weights. So this gives the factors that take the
+// weighted values from the rounded sum to that.
+template <class Totals>
+DEV void leave_partial_stats(const Params& p, const Rows& rows, int split, const Totals& totals,
+                             float (&factor)[2]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float rounded = totals.sum_of(half), sum = quad_sum(totals.sum[half]);
+    factor[half] = rounded == 0.f ? 0.f : sum / rounded;
+    if (lane_index() % 4 == 0 && rows.index[half] < rows.sequence.queries(p))
+      store_stats(p.partial_stats, partial_index(p, rows, half, split), totals.max_of(half), sum);
+  }
+}
+
+template <int N>
+DEV void leave_partial_values(const Params& p, const Rows& rows, int split, const float (&x)[N],
+                              const float (&factor)[2]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (rows.index[half] >= rows.sequence.queries(p)) continue;
+    char* row = p.partials + 4 * (partial_index(p, rows, half, split) * 2 * N + column_of(0));
+#pragma unroll
+    for (int i = 2 * half; i < N; i += 4)
+      store_global(row + i / 4 * 32, Floats<2>{x[i] * factor[half], x[i + 1] * factor[half]});
+  }
+}
+// {% endif %}
+
 // A sink is like one more split, whose one weight is 1 and has no value.
 template <int N>
 DEV void add_sinks(const Params& p, const ThreadRows<N>& rows, float (&row_max)[N], Blend (&blends)[N]) {

@@ -18,7 +18,8 @@
 //
 // Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q query
 // rows, in which PACK heads alternate; a block is BLOCK_K keys. Each SM runs one thread block, which takes
-// tile after tile.
+// tile after tile. With SPLIT, a job is every `splits`-th block of a tile, and leaves a partial result for
+// `combine_splits`.
 //
 // Roles: one thread of the first warpgroup, the producer, picks tiles and starts every load. Each
 // further warpgroup, a consumer, owns 64 rows of the tile. It issues S of one block together with
@@ -29,13 +30,19 @@
 // PINGPONG, consumers issue their products in turn, passing the turn on through named barrier 1 + group.
 
 constexpr int GROUPS = BLOCK_Q / 64;
+// {% if SPLIT %}
+DEV int split_of(const Job& job) { return job.split; }
+// {% else %}
+constexpr bool SPLIT = false;
+DEV int split_of(const Job&) { return 0; }
+// {% endif %}
 constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 
 // The softmax is quickest if the first block has a row's highest scores, and trained models give those to
 // the first keys. But a bias or a window favours the last, and beside a high max fp16 loses small weights.
 constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && !BIASED && !BOUNDED_BEFORE;
 // Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
-constexpr bool SITS_OUT = !MASKED && (GROUPS > 2 || GROUPS == 2 && (BOUNDED_AFTER || PACKED));
+constexpr bool SITS_OUT = !MASKED && !SPLIT && (GROUPS > 2 || GROUPS == 2 && (BOUNDED_AFTER || PACKED));
 
 using QRing = Ring<Q_AT, Q_BYTES, Q_STAGES, Q_BARRIERS_AT>;
 using KRing = Ring<K_AT, K_BYTES, STAGES, K_BARRIERS_AT>;
@@ -72,6 +79,24 @@ DEV Box query_box(const Params& p, const Job& job, int row) {
 // A tile of several heads has few queries, whose windows often fit one block that starts where they do.
 DEV int anchor_of(Interval keys) { return PACKS_HEADS && BOUNDED_BEFORE ? keys.start & ~15 : 0; }
 
+// A job's blocks, in the order that it takes them. A split that is left none takes one past the last key,
+// which the rules hide.
+struct Route {
+  Walk walk;
+  int first, count;
+
+  DEV Route(const Params& p, const Job& job, Interval keys)
+      : walk(p, job, job.head, keys, anchor_of(keys)),
+        first(split_of(job)),
+        count(SPLIT ? max((walk.count - first + int(splits(p)) - 1) / splits(p), 1) : walk.count) {}
+
+  DEV Block at(const Params& p, const Job& job, int index) const {
+    if (SPLIT && first >= walk.count) return {u32(job.sequence.keys + 15) & ~15u};
+    index = first + index * int(splits(p));
+    return walk[FROM_FIRST_KEY ? walk.count - 1 - index : index];
+  }
+};
+
 class Producer {
  public:
   DEV explicit Producer(const Params& params) : p(params) {}
@@ -85,24 +110,22 @@ class Producer {
       if (!Q_FREES_EARLY && round > 0) load_v(v_box);
       const Task job = start_tile(round == 0 ? block_index() : next_index(round));
       if (!job.exists()) break;
-      const Interval keys = keys_of_tile(p, job);
-      const Walk walk(p, job, job.head, keys, anchor_of(keys));
-      const auto block_at = [&](int index) { return walk[FROM_FIRST_KEY ? walk.count - 1 - index : index]; };
+      const Route route(p, job, keys_of_tile(p, job));
       int index = 0;
-      Block upcoming = block_at(0);  // read a step ahead, as a list is in global memory
+      Block upcoming = route.at(p, job, 0);  // read a step ahead, as a list is in global memory
 #pragma unroll 1
       do {
         Block block = upcoming;
-        if (index == walk.count - 1) {
+        if (index == route.count - 1) {
           block.word |= Block::LAST;
         } else {
-          upcoming = block_at(index + 1);
+          upcoming = route.at(p, job, index + 1);
           if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
         }
         load_k(job, block);
         if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
         v_box = key_box(job, block, p.group_v);
-      } while (++index < walk.count);
+      } while (++index < route.count);
     }
     if (Q_FREES_EARLY) load_v(v_box);
   }
@@ -121,8 +144,9 @@ class Producer {
   }
 
   DEV Task start_tile(int index) {
-    Task job = {padded_job(p, index, 0)};
-    if (index < tile_count(p)) {
+    const int tile = index / splits(p);
+    Task job = {padded_job(p, tile, index % splits(p))};
+    if (tile < tile_count(p)) {
       job = {with_lengths(p, job)};
     } else {
       job.sequence.keys = -1;
@@ -448,11 +472,18 @@ class Consumer {
   }
 
   DEV void finish_tile(const Job& job) {
+    // {% if SPLIT %}
+    leave_partial_stats(p, rows_of(job), job.split, softmax, normaliser);
+    // {% else %}
     finish_rows(p, rows_of(job), softmax, true, normaliser);
+    // {% endif %}
     if (MAX_SCORES) max_scores.store(p, rows_of(job));
   }
 
   DEV void store_output(const Job& job) {
+    // {% if SPLIT %}
+    leave_partial_values(p, rows_of(job), job.split, o, normaliser);
+    // {% else %}
     if constexpr (O_SHARED) {
       const auto staging = Panels<BLOCK_Q>{shared_base() + O_AT}.from_row(warp_row);
       staging.store(p.out_map, query_box(p, job, job.row + warp_row), o, normaliser);
@@ -460,6 +491,7 @@ class Consumer {
       const Output<Element, true> out = {p.out, job.sequence.queries(p), HEAD_DIM_V};
       out.store_fragment(rows_of(job), 0, o, normaliser);
     }
+    // {% endif %}
   }
 };
 

@@ -13,7 +13,8 @@
 
 enum Function { WEIGHTS, MASK_GRADIENT, DELTA_TERMS };
 
-// A position in tiles and blocks. Each axis is either kept or summed, and has size 1 as the other.
+// A position in tiles and blocks. Each axis but the batch is either kept or summed, and has size 1 as the
+// other.
 struct Position {
   int batch, head, row, column;
 };
@@ -32,7 +33,8 @@ struct Route {
 
   DEV Place place(const Params& p) const {
     const Position summed = position_at(index, p.summed_heads, p.summed_rows, p.summed_columns);
-    return {Sequence::at(p, owned.batch + summed.batch), owned.head + summed.head, owned.row + summed.row,
+    const int batch = p.kept_batches.offset(owned.batch) + p.summed_batches.offset(summed.batch);
+    return {Sequence::at(p, batch), owned.head + summed.head, owned.row + summed.row,
             owned.column + summed.column};
   }
 

@@ -45,6 +45,10 @@ DEV void store_global(char* at, T value) {
   *reinterpret_cast<T*>(at) = value;
 }
 
+DEV void add_to_global(char* at, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(at), "f"(value) : "memory");
+}
+
 // Returns the value before.
 DEV int atomic_add_global(char* at, int value) { return atomicAdd(reinterpret_cast<int*>(at), value); }
 DEV int atomic_add_shared(u32 at, int value) {

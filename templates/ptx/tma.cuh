@@ -14,12 +14,12 @@ DEV void tma_prefetch_map(const TensorMap& map) {
 
 // Counts the whole box's bytes on `barrier`, zero fill included.
 DEV void tma_load(u32 to, const TensorMap& map, Box box, u32 barrier) {
-  if constexpr (PACKED) {
+  if constexpr (PACKED || NESTED_MAPS) {
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, { %3, %4, %5, %6, %7 }], [%2];" ::"r"(to),
-        "l"(&map), "r"(barrier), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch),
-        "r"(PACKED_MAP_ROWS)
+        "l"(&map), "r"(barrier), "r"(box.column), "r"(box.row), "r"(box.head), "r"(map.fourth(box)),
+        "r"(map.fifth(box))
         : "memory");
   } else {
     asm volatile(
@@ -31,11 +31,11 @@ DEV void tma_load(u32 to, const TensorMap& map, Box box, u32 barrier) {
 }
 
 DEV void tma_store(const TensorMap& map, Box box, u32 from) {
-  if constexpr (PACKED) {
+  if constexpr (PACKED || NESTED_MAPS) {
     asm volatile(
         "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, { %2, %3, %4, %5, %6 }], [%0];" ::"r"(
             from),
-        "l"(&map), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch), "r"(PACKED_MAP_ROWS)
+        "l"(&map), "r"(box.column), "r"(box.row), "r"(box.head), "r"(map.fourth(box)), "r"(map.fifth(box))
         : "memory");
   } else {
     asm volatile(

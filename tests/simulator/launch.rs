@@ -62,7 +62,8 @@ impl Memory {
         }
         let axes = map.axes();
         let (rank, byte_strides, box_sizes) = (axes.rank, axes.byte_strides, axes.box_sizes);
-        let (address, sizes) = (self.address(map.operand), axes.sizes.map(|size| size as u32));
+        let (address, sizes) =
+            (self.address(map.at.operand) + map.at.offset, axes.sizes.map(|size| size as u32));
         TensorMap { address, rank, byte_strides, sizes, box_sizes }.encode()
     }
 }

@@ -45,7 +45,8 @@ def attend(
     if not 0 <= options.dropout <= _ROUNDS_TO_ZERO:
         check_dropout(options.dropout)
         # Drawn on the device, it follows the generator's state and is new in each replay of a graph.
-        others["seed"] = torch.randint(1 << 62, seed_shape(query, key, value), device=query.device)
+        shape = seed_shape(query, key, value, others.get("sinks") is not None)
+        others["seed"] = torch.randint(1 << 62, shape, device=query.device)
     inputs = Inputs(query, key, value, mask, summary, **others)
     settings = (options if settings is None else settings, is_grad_enabled())
     call = _calls.recall(inputs, settings)

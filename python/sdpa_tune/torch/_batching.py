@@ -55,13 +55,13 @@ class _Samples:
         return tuple(size for axis, size in enumerate(self._tensors[name].shape) if axis != self._dims[name])
 
     def stacked(self, repeated: Sequence[str]) -> list[Tensor | None]:
-        """A seed that is not mapped drops the same weights in every sample, as `randomness="same"` asks."""
+        """Each sample gets a seed, and so a run, of its own. `randomness="same"` asks for equal ones."""
         stacked = {}
         for name in self._tensors:
             if name == "mask_summary":
                 continue
             tensor = self._leading(name, len(shape_of(name, self._padded_sizes)))
-            stacked[name] = tensor.expand(self._count, *tensor.shape[1:]) if name in repeated else tensor
+            stacked[name] = tensor.expand(self._count, *tensor.shape[1:]) if name in (*repeated, "seed") else tensor
         if "mask_summary" in self._tensors:
             if "mask" not in self._tensors:
                 # Its bytes stand for rows and keys.

@@ -109,7 +109,7 @@ def plan_backward(tensors: Tensors, options: Options, wanted: Wanted, is_determi
         check_broadcasts("the mask's summary", shape, "the scores", shape_of("mask", sizes))
         made["mask"], keys["mask"] = Allocation(*View.contiguous(shape), torch.bool), "bool"
 
-    # Two runs must not write the same elements, so a gradient may need more of the batch's dimensions.
+    # Kernels cannot sum over every choice of the batch's dimensions, so a gradient may need more of them.
     for apart in range(len(sizes["Batch"]) + 1):
         outputs = {GRADIENTS[name]: _gradient(name, inputs, sizes, apart) for name in trained}
         runs = _runs(keys, given, made | outputs)

@@ -107,13 +107,16 @@ def shape_of(name: str, sizes: Sizes) -> tuple[int, ...]:
     return shape
 
 
-def seed_shape(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, ...]:
-    """A seed and an offset for each index of the dimensions before the last of the batch."""
-    rank = max(query.dim(), key.dim(), value.dim())
-    if rank <= 4:
+def seed_shape(query: Tensor, key: Tensor, value: Tensor, has_sinks: bool) -> tuple[int, ...]:
+    """A seed and an offset for each run, so that forward and backward number their matrices alike.
+
+    A run takes three batch dimensions whatever their strides, or one if the others may have their own sinks.
+    """
+    rank, shared = max(query.dim(), key.dim(), value.dim()), 1 if has_sinks else 3
+    if rank <= 3 + shared:
         return (2,)
     q, k, v = (padded(tensor.shape, rank) for tensor in (query, key, value))
-    return (*[max(q[axis], k[axis], v[axis]) for axis in range(rank - 4)], 1, 2)
+    return (*[max(q[axis], k[axis], v[axis]) for axis in range(rank - 3 - shared)], *[1] * shared, 2)
 
 
 def check_broadcasts(name: str, shape: Sequence[int], whole: str, full: Sequence[int]) -> None:

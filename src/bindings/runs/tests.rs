@@ -38,12 +38,17 @@ fn dense_batch_dimensions_are_one_run() {
 }
 
 #[test]
-fn under_dropout_the_runs_follow_the_shape_alone() {
-    let tensors =
-        [self_attention(&dense(&[2, 3, 5, 6, 8])), vec![(Operand::Seed, dense(&[2, 1, 2]))]].concat();
-    let runs = runs("dropout = 0.5", &tensors);
-    assert_eq!(outline(&runs), (vec![2], [3, 5, 5, 5]));
-    assert_eq!(runs.loops.offset(1, 4), 16);
+fn under_dropout_each_seed_is_one_run_whatever_the_strides() {
+    for order in [[0, 1, 2, 3, 4], [2, 1, 3, 0, 4]] {
+        let with_seeds = |shape| {
+            let tensors =
+                [self_attention(&stored(&[2, 3, 5, 6, 8], &order)), vec![(Operand::Seed, dense(shape))]];
+            runs("dropout = 0.5", &tensors.concat())
+        };
+        assert_eq!(outline(&with_seeds(&[2])), (vec![], [6, 5, 5, 5]));
+        assert_eq!(outline(&with_seeds(&[2, 1, 2])), (vec![2], [3, 5, 5, 5]));
+        assert_eq!(with_seeds(&[2, 1, 2]).loops.offset(1, 4), 16);
+    }
 }
 
 #[test]
@@ -60,21 +65,30 @@ fn stubborn() -> Vec<(Operand, View)> {
 }
 
 #[test]
-fn the_shorter_of_two_stubborn_dimensions_is_looped_over_unless_a_tensor_is_contiguous() {
-    assert_eq!(outline(&runs("mask = 'bool'", &stubborn())), (vec![2], [50, 3, 3, 3]));
+fn dimensions_that_no_stride_joins_are_axes_of_one_batch() {
     let tensors = [stubborn(), vec![(Operand::KeyLengths, dense(&[50, 2]))]].concat();
-    let with_lengths = runs("mask = 'bool'", &tensors);
-    assert_eq!(outline(&with_lengths), (vec![50], [2, 3, 3, 3]));
-    assert!(with_lengths.problem.options.key_lengths);
+    let runs = runs("mask = 'bool'", &tensors);
+    assert_eq!(outline(&runs), (vec![], [100, 3, 3, 3]));
+    let axes = |operand| Vec::from_iter(runs.problem.tensor(operand).batch_axes().iter().rev());
+    assert_eq!([Q, K, Mask].map(axes), [vec![(100, 120)], vec![(50, 120), (2, 0)], vec![(50, 0), (2, 25)]]);
 }
 
 #[test]
-fn runs_collide_in_a_gradient_that_they_share() {
-    let collide = |shape: &[usize]| {
-        let tensors = [stubborn(), vec![(MaskGrad, dense(shape))]].concat();
-        runs("mask = 'fp32'\nbackward = true", &tensors).collide()
+fn a_fourth_such_dimension_is_looped_over() {
+    let tensors =
+        [self_attention(&dense(&[5, 2, 3, 4, 6, 7, 8])), vec![(Mask, dense(&[2, 1, 4, 1, 7, 7]))]].concat();
+    assert_eq!(outline(&runs("mask = 'bool'", &tensors)), (vec![5], [24, 6, 6, 6]));
+}
+
+#[test]
+fn a_masks_gradient_is_summed_over_all_of_the_batch_or_none_or_as_the_mask_is_shared() {
+    let entries = |shape: &[usize]| {
+        let runs =
+            runs("mask = 'fp32'\nbackward = true", &[stubborn(), vec![(MaskGrad, dense(shape))]].concat());
+        (!runs.collide()).then(|| runs.problem.tensor(MaskGrad).sizes[0])
     };
-    assert!(collide(&[5, 5]) && !collide(&[2, 1, 5, 5]));
+    let shapes: [&[usize]; 4] = [&[5, 5], &[2, 1, 5, 5], &[50, 2, 1, 5, 5], &[50, 1, 1, 5, 5]];
+    assert_eq!(shapes.map(entries), [Some(1), Some(2), Some(100), None]);
 }
 
 #[test]
@@ -124,8 +138,9 @@ proptest! {
         let tensors = [(Q, q.clone()), (K, kv.clone()), (V, kv), (Out, q), (Mask, mask), (MaskSummary, summary)];
         let runs = runs("mask = 'bool'", &tensors);
         if runs.operands.contains(&MaskSummary) {
-            let (sizes, strides) = runs.layout(Mask).unwrap();
-            let own = starts(&[0, 1].map(|axis| (sizes[axis] as usize, strides[axis] as usize)));
+            let mask = runs.problem.tensor(Mask);
+            let axes = mask.batch_axes().iter().rev().chain([(mask.sizes[1], mask.strides[1])]);
+            let own = starts(&Vec::from_iter(axes.map(|(size, stride)| (size as usize, stride as usize))));
             for turn in 0..runs.loops.turns() {
                 let (start, first) = (runs.loops.offset(turn, 4), runs.loops.offset(turn, 5) / 16);
                 prop_assert_eq!(&scanned[first..][..own.len()], Vec::from_iter(own.iter().map(|at| start + at)));

@@ -1,7 +1,7 @@
 //! The `hopper-backward` family: gradients on warpgroup products, on sm_90.
 
 use super::{
-    pass::{Assembly, Deal, Pass},
+    pass::{Assembly, Deal, Pass, SPLIT_STEPS, fewest_steps_choices},
     portable,
     prepared::{GROUP_BYTES, Prepared, Sums},
 };
@@ -50,6 +50,8 @@ knobs! {
     scan: bool = SWITCH,
     /// In a packed batch, sequences up to this long go to warp products.
     short_len: u32 = SHORT_LENS,
+    /// Where tiles are few, their walks are split into no fewer steps than this.
+    fewest_steps: u32 = SPLIT_STEPS,
 }
 
 /// The launch of one pass.
@@ -93,9 +95,7 @@ pub(super) fn serves_large(problem: &Problem, target: &Target) -> bool {
 
 impl Knobs {
     fn kernels(&self, problem: &Problem) -> Vec<Kernel> {
-        // The sums of dQ pad each sequence, which must not outweigh the tokens.
-        let pads_little = Prepared::groups(problem, 16) <= 3 * problem.len_q().div_ceil(16) + 256;
-        if self.one_pass && pads_little {
+        if self.one_pass && Prepared::pads_little(problem) {
             return vec![Kernel {
                 pass: Pass::KeysAndValues,
                 adds_dq: true,
@@ -261,7 +261,7 @@ impl Family for HopperBackward {
         problem.max_lengths().iter().all(|&length| length > 64)
     }
 
-    fn default_config(&self, problem: &Problem, _: &Target) -> Config {
+    fn default_config(&self, problem: &Problem, target: &Target) -> Config {
         let (one_pass, narrow) = (allows_one_pass(problem), problem.head_dim() <= 64);
         let plain = problem.mask.is_none() && problem.dropout() == 0.0;
         // Fewer sums stay in L2 anyway.
@@ -278,6 +278,7 @@ impl Family for HopperBackward {
             section_mib: 8,
             scan: mask::scan_pays(problem),
             short_len: packed::usual_short_len(problem),
+            fewest_steps: fewest_steps_choices(problem, TILE_ROWS, target)[0],
         };
         knobs.into_config(&Self)
     }
@@ -311,6 +312,9 @@ impl Family for HopperBackward {
         }
         let mut others = vec![usual];
         vary(&mut others, packed::short_len_choices(problem), |knobs, value| knobs.short_len = value);
+        vary(&mut others, fewest_steps_choices(problem, TILE_ROWS, target), |knobs, value| {
+            knobs.fewest_steps = value
+        });
         space.into_iter().chain(others).map(|knobs| knobs.into_config(&Self)).collect()
     }
 
@@ -342,6 +346,7 @@ impl Family for HopperBackward {
                 section_bytes: u64::from(knobs.section_mib) << 20,
                 lengths: lengths.clone(),
                 interleaves: knobs.interleave,
+                fewest_steps: knobs.fewest_steps,
             };
             // Of a head, as `Sequence::first_block` counts them.
             let query_blocks = prepared.groups / if problem.is_packed() { 1 } else { block_q / 16 };

@@ -4,6 +4,7 @@
 //! by keys gives dK, dV or both. Each sum of a pass has a fixed order.
 
 mod hopper;
+mod one_pass;
 mod parts;
 mod pass;
 mod pieces;

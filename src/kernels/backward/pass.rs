@@ -77,10 +77,28 @@ pub struct Deal {
     pub lengths: Lengths,
     /// Whether a group's heads take turns on each block of queries. No mask may be scanned.
     pub interleaves: bool,
+    /// Of a split, in a rectangular batch.
+    pub fewest_steps: u32,
 }
 
 /// A split must pay for its fp32 sums.
-const FEWEST_STEPS: u32 = 8;
+pub const FEWEST_STEPS: u32 = 8;
+/// The values of the knob `fewest_steps`.
+pub const SPLIT_STEPS: &[u32] = &[FEWEST_STEPS, 2];
+/// A shorter walk ends before the launches that add up its splits would.
+const SHORTEST_SPLIT_WALK: u64 = 6;
+
+/// The values of `fewest_steps` that are worth timing, with the rule of thumb's first. Where few tiles of keys walk
+/// a group's heads one by one, the GPU waits for them with most of its SMs idle.
+pub fn fewest_steps_choices(problem: &Problem, tile_rows: u32, target: &Target) -> &'static [u32] {
+    let tiles = Pass::Keys.tiling(problem, tile_rows, tile_rows).tiles(problem);
+    match tiles.div_ceil(target.sm_count.div_ceil(2)) {
+        _ if problem.is_packed() || problem.heads() == problem.k.sizes[1] => &[FEWEST_STEPS],
+        1 => &[2, FEWEST_STEPS],
+        2..=8 => SPLIT_STEPS,
+        _ => &[FEWEST_STEPS],
+    }
+}
 
 impl Deal {
     /// Of each tile of a rectangular batch: so many that no job takes longer than an even share of all.
@@ -93,7 +111,8 @@ impl Deal {
             false => self.slots * (1 + u32::from(problem.is_uneven())) / tiles,
         };
         let steps = u64::from(self.group(problem)) * u64::from(self.tiling.column_blocks(problem));
-        (steps / u64::from(FEWEST_STEPS)).min(wanted.into()).max(1) as u32
+        let most = if steps < SHORTEST_SPLIT_WALK { 1 } else { steps / u64::from(self.fewest_steps) };
+        most.min(wanted.into()).max(1) as u32
     }
 
     /// `None` if no offsets give a packed batch a tile that is worth splitting. Equal lengths have the least work.
@@ -251,5 +270,28 @@ impl<'a> Assembly<'a> {
         self.program.steps.push(launch(arguments, listed.most_jobs));
         parts.finish(problem, &listed, target, &mut self.program);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{arch::Arch, kernels, problem::DType};
+
+    /// The thread blocks of the pass by keys, under the rule of thumb.
+    fn jobs(shape: [usize; 4], heads_kv: usize) -> u32 {
+        let problem = Problem::builder(DType::Bf16, shape).heads_kv(heads_kv).backward().build().unwrap();
+        let target = Target::typical(Arch::SM_90);
+        let program =
+            kernels::program(&problem, &kernels::default_config(&problem, &target).unwrap(), &target);
+        program.unwrap().launches().nth(1).unwrap().blocks
+    }
+
+    #[test]
+    fn short_walks_over_a_group_are_split_only_while_sms_are_idle() {
+        assert_eq!(jobs([1, 21, 35, 128], 3), 3 * 7);
+        assert_eq!(jobs([6, 4, 200, 128], 1), 12 * 8);
+        assert_eq!(jobs([200, 21, 35, 128], 3), 600);
+        assert_eq!(jobs([1, 6, 35, 128], 3), 3);
     }
 }

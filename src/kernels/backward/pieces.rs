@@ -22,6 +22,8 @@ pub struct Work {
     pub by_keys: bool,
     pub makes_dqk: bool,
     pub makes_dv: bool,
+    /// By keys, it makes each block's dQ too, from a copy of dS in shared memory.
+    pub adds_dq: bool,
     pub needs_dp: bool,
     /// Whether the operands that have a tile's rows are the same in all of its steps.
     pub rows_stay: bool,
@@ -120,11 +122,12 @@ impl Pieces {
         }
     }
 
-    fn is_resident(&self) -> bool {
+    pub fn is_resident(&self) -> bool {
         self.work.rows_stay && self.chunks == 1
     }
 
-    fn widths(&self, problem: &Problem) -> [u32; 2] {
+    /// Of a chunk of Q and K, and of V.
+    pub fn widths(&self, problem: &Problem) -> [u32; 2] {
         let step = if problem.k.dtype.is_fp8() { 32 } else { 16 };
         [problem.head_dim(), problem.head_dim_v()]
             .map(|dim| dim.div_ceil(self.chunks).max(1).next_multiple_of(step))
@@ -154,6 +157,9 @@ impl Pieces {
             ("SLOT_BYTES", slot.bytes.into()),
             ("RING_AT", resident.take(self.stages * slot.bytes)),
         ]);
+        if self.work.adds_dq {
+            constants.push(("DS_AT", resident.take(self.rows * (2 * self.columns + 16))));
+        }
         resident.bytes
     }
 }

@@ -2,13 +2,14 @@
 
 use super::{
     hopper,
-    pass::{Assembly, Deal, Pass},
+    one_pass::OnePass,
+    pass::{Assembly, Deal, FEWEST_STEPS, Pass, SPLIT_STEPS, fewest_steps_choices},
     pieces::{Pieces, Work},
-    prepared::Sums,
+    prepared::{Prepared, Sums},
 };
 use crate::{
     arch::Target,
-    error::Result,
+    error::{Result, ensure},
     kernels::{
         Config, Family, Knob,
         arguments::{Geometry, vary},
@@ -35,6 +36,10 @@ knobs! {
     stages: u32 = &[2, 3],
     /// A mask tensor is scanned first, so that hidden blocks are skipped.
     scan: bool = SWITCH,
+    /// The pass by keys makes dQ too. Otherwise dQ takes a pass of its own.
+    one_pass: bool = SWITCH,
+    /// Where tiles are few, their walks are split into no fewer steps than this.
+    fewest_steps: u32 = SPLIT_STEPS,
 }
 
 impl Knobs {
@@ -50,7 +55,14 @@ impl Knobs {
             // Where their counts differ, a head of K meets several of V, or the other way round.
             let rows_stay = !by_keys || problem.k.sizes[1] == problem.v.sizes[1];
             let pieces = Pieces {
-                work: Work { by_keys, makes_dqk, makes_dv, needs_dp: makes_dqk, rows_stay },
+                work: Work {
+                    by_keys,
+                    makes_dqk,
+                    makes_dv,
+                    adds_dq: self.one_pass,
+                    needs_dp: makes_dqk,
+                    rows_stay,
+                },
                 rows: covering(rows, self.tile_rows),
                 columns: covering(columns, self.block_columns),
                 warp_rows: self.warp_rows,
@@ -59,12 +71,45 @@ impl Knobs {
             };
             (pass, pieces.fitted(problem, target))
         };
-        Pass::all(problem, both_fit).map(shaped).collect()
+        Pass::all(problem, both_fit)
+            .filter(|&pass| !self.one_pass || pass != Pass::Queries)
+            .map(shaped)
+            .collect()
+    }
+
+    fn one_pass(&self, problem: &Problem, passes: &[(Pass, Pieces)]) -> Result<Option<OnePass>> {
+        if !self.one_pass {
+            return Ok(None);
+        }
+        let fits = matches!(passes, [(Pass::KeysAndValues, pieces)] if pieces.is_resident());
+        ensure!(
+            fits && problem.dtype().is_half() && !problem.is_empty(),
+            Unsupported,
+            "one_pass needs fp16 or bf16, as many heads in K as in V, and head dims that sum to at most 256"
+        );
+        ensure!(
+            Prepared::pads_little(problem),
+            Unsupported,
+            "one_pass needs longer sequences in a packed batch"
+        );
+        let one_pass = OnePass::new(problem, passes[0].1, self.scan);
+        ensure!(
+            one_pass.repeats_its_bits() || !problem.options.deterministic,
+            Unsupported,
+            "one_pass is deterministic only where one tile has all the keys, and skips no block"
+        );
+        Ok(Some(one_pass))
     }
 }
 
-fn add_passes(assembly: &mut Assembly<'_>, passes: Vec<(Pass, Pieces)>, lengths: &Lengths) -> Result<()> {
-    let (problem, target) = (assembly.problem, assembly.target);
+fn add_passes(
+    assembly: &mut Assembly<'_>,
+    passes: Vec<(Pass, Pieces)>,
+    lengths: &Lengths,
+    one_pass: Option<OnePass>,
+    fewest_steps: u32,
+) -> Result<()> {
+    let (problem, target, prepared) = (assembly.problem, assembly.target, assembly.prepared);
     passes.into_iter().try_for_each(|(pass, pieces)| {
         let (tiling, slices) = (pass.tiling(problem, pieces.rows, pieces.columns), pieces.slices(problem));
         let slots = (target.sm_count * 256 / pieces.threads()).div_ceil(slices);
@@ -74,9 +119,11 @@ fn add_passes(assembly: &mut Assembly<'_>, passes: Vec<(Pass, Pieces)>, lengths:
             section_bytes: SECTION_BYTES,
             lengths: lengths.clone(),
             interleaves: false,
+            fewest_steps,
         };
         assembly.add_pass(pass, deal, |mut arguments, jobs| {
-            arguments.constants.push(("SLICES", slices.into()));
+            arguments.constants.extend([("SLICES", slices.into()), ("ADDS_DQ", one_pass.is_some().into())]);
+            one_pass.inspect(|it| it.attach(problem, &prepared, &mut arguments));
             let geometry = pieces.attach(problem, jobs * slices, &mut arguments);
             arguments.launch("warp_backward", target, Geometry { wants_l1: true, ..geometry })
         })
@@ -86,9 +133,17 @@ fn add_passes(assembly: &mut Assembly<'_>, passes: Vec<(Pass, Pieces)>, lengths:
 /// For the short sequences of a packed batch, which `hopper-backward` leaves.
 pub(super) fn add_short_passes(assembly: &mut Assembly<'_>, lengths: &Lengths) -> Result<()> {
     let tile_rows = if *lengths.end() <= 64 { 32 } else { 64 };
-    let knobs = Knobs { tile_rows, block_columns: 32, warp_rows: 16, stages: 2, scan: false };
+    let knobs = Knobs {
+        tile_rows,
+        block_columns: 32,
+        warp_rows: 16,
+        stages: 2,
+        scan: false,
+        one_pass: false,
+        fewest_steps: FEWEST_STEPS,
+    };
     let passes = knobs.passes(assembly.problem, assembly.target);
-    add_passes(assembly, passes, lengths)
+    add_passes(assembly, passes, lengths, None, knobs.fewest_steps)
 }
 
 impl Family for PortableBackward {
@@ -108,15 +163,16 @@ impl Family for PortableBackward {
         Ok(())
     }
 
-    fn default_config(&self, problem: &Problem, _: &Target) -> Config {
+    fn default_config(&self, problem: &Problem, target: &Target) -> Config {
         let widest = problem.head_dim().max(problem.head_dim_v());
         let block_columns = match problem.dtype() {
             DType::F32 if widest > 128 => 16,
             dtype if dtype.is_half() && widest <= 64 => 64,
             _ => 32,
         };
-        let scan = mask::scan_pays(problem);
-        Knobs { tile_rows: 64, block_columns, warp_rows: 16, stages: 2, scan }.into_config(&Self)
+        let (scan, fewest_steps) = (mask::scan_pays(problem), fewest_steps_choices(problem, 64, target)[0]);
+        Knobs { tile_rows: 64, block_columns, warp_rows: 16, stages: 2, scan, one_pass: false, fewest_steps }
+            .into_config(&Self)
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
@@ -131,9 +187,13 @@ impl Family for PortableBackward {
         });
         vary(&mut space, &[16, 32, 64], |knobs, value| knobs.block_columns = value);
         vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
+        vary(&mut space, &[false, true], |knobs, value| knobs.one_pass = value);
+        vary(&mut space, fewest_steps_choices(problem, 64, target), |knobs, value| {
+            knobs.fewest_steps = value
+        });
         let mut seen = Vec::new();
         space.retain(|knobs| {
-            let shape = (knobs.passes(problem, target), knobs.scan);
+            let shape = (knobs.passes(problem, target), knobs.scan, knobs.fewest_steps);
             !seen.contains(&shape) && {
                 seen.push(shape);
                 true
@@ -147,9 +207,12 @@ impl Family for PortableBackward {
         let passes = knobs.passes(problem, target);
         let by_keys = passes.iter().filter(|(_, pieces)| pieces.work.by_keys);
         let block_q = by_keys.map(|(_, pieces)| pieces.columns).fold(16, u32::max);
-        let mut assembly = Assembly::new(problem, target, knobs.scan, block_q, Sums::default())?;
+        let one_pass = knobs.one_pass(problem, &passes)?;
+        let sums = one_pass.map_or_else(Sums::default, |it| it.sums(problem));
+        let mut assembly = Assembly::new(problem, target, knobs.scan, block_q, sums)?;
         assembly.add_delta_terms()?;
-        add_passes(&mut assembly, passes, &ANY_LENGTH)?;
+        add_passes(&mut assembly, passes, &ANY_LENGTH, one_pass, knobs.fewest_steps)?;
+        one_pass.inspect(|it| it.finish(&mut assembly));
         assembly.finish()
     }
 }

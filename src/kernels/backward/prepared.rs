@@ -50,6 +50,11 @@ impl Prepared {
         (problem.len_q().div_ceil(16) + spare).next_multiple_of(block_q / 16)
     }
 
+    /// Sums of dQ pad each sequence, which must not outweigh the tokens.
+    pub fn pads_little(problem: &Problem) -> bool {
+        Self::groups(problem, 16) <= 3 * problem.len_q().div_ceil(16) + 256
+    }
+
     /// Adds the step.
     pub fn new(
         problem: &Problem,

@@ -15,7 +15,7 @@ use crate::{
         portable::covering,
     },
     plan::{Program, Value},
-    problem::{DType, Dropout, Layout, Operand, Problem},
+    problem::{BatchAxes, DType, Dropout, Layout, Operand, Problem},
 };
 
 /// In the order of the kernel's own.
@@ -117,7 +117,14 @@ impl Sums {
         // Summed over its keys, dP cancels out of a row's dS, unless a sink takes a share.
         let cancels = self.layout.sizes[3] != problem.len_k() && !problem.options.sinks;
         let needs_dp = self.function == Function::MaskGradient && !cancels;
-        let work = Work { by_keys: false, makes_dqk: false, makes_dv: false, needs_dp, rows_stay: false };
+        let work = Work {
+            by_keys: false,
+            makes_dqk: false,
+            makes_dv: false,
+            adds_dq: false,
+            needs_dp,
+            rows_stay: false,
+        };
         let (rows, columns) = (covering(problem.len_q(), 64), covering(problem.len_k(), 64));
         let pieces =
             Pieces { work, rows, columns, warp_rows: 16, stages: 2, chunks: 1 }.fitted(problem, target);
@@ -126,8 +133,14 @@ impl Sums {
         let lengths = [problem.batch(), problem.heads(), problem.len_q(), problem.len_k()];
         let counts = [lengths[0], lengths[1], tiling.row_blocks(problem), tiling.column_blocks(problem)];
         let is_summed = [0, 1, 2, 3].map(|axis| self.layout.sizes[axis] != lengths[axis]);
-        let [kept, summed] = [false, true]
+        let [mut kept, mut summed] = [false, true]
             .map(|wanted| [0, 1, 2, 3].map(|axis| if is_summed[axis] == wanted { counts[axis] } else { 1 }));
+        // The batch alone may be summed in part.
+        let [kept_batches, summed_batches] = match self.function {
+            Function::MaskGradient => problem.mask_grad_entries().firsts_and_repeats(),
+            _ => [BatchAxes::flat(problem.batch(), 1), BatchAxes::flat(1, 0)],
+        };
+        (kept[0], summed[0]) = (kept_batches.entries(), summed_batches.entries());
         let [blocks, steps] = [kept, summed].map(|counts| counts.into_iter().fold(1, u32::saturating_mul));
         ensure!(
             blocks.max(steps) < 1 << 30,
@@ -163,6 +176,8 @@ impl Sums {
             ("batches", Value::count(self.layout.sizes[0])),
             ("steps", Value::count(steps)),
             ("splits", divisor(splits)),
+            ("kept_batches", Value::Batch(kept_batches)),
+            ("summed_batches", Value::Batch(summed_batches)),
             ("kept_heads", divisor(kept[1])),
             ("kept_rows", divisor(kept[2])),
             ("kept_columns", divisor(kept[3])),

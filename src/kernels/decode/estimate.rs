@@ -4,6 +4,7 @@
 use crate::{
     arch::Target,
     kernels::{
+        arguments::keys_in_reach,
         estimate::{Memory, PADDED_SHARE, is_padded, overlapped},
         warp_kernel::WarpKernel,
     },
@@ -27,7 +28,7 @@ const DRAIN: f32 = 0.04;
 const CROWDING: f32 = 0.45;
 
 pub fn microseconds(kernel: &WarpKernel, problem: &Problem, target: &Target) -> f32 {
-    let (splits, keys) = (kernel.splits(), super::keys_of_tile(problem));
+    let (splits, keys) = (kernel.splits(), keys_in_reach(problem));
     let key_elements = (problem.head_dim() + problem.head_dim_v()) as f32;
     let tiles = kernel.teams_per_split(problem) as f32;
     let share = if is_padded(problem) { PADDED_SHARE } else { 1.0 };

@@ -4,8 +4,9 @@ mod estimate;
 
 use super::{
     Config, Family, Knob,
-    arguments::{sharing_heads, vary},
+    arguments::{keys_in_reach, sharing_heads, vary},
     config::{SWITCH, knobs},
+    hopper::Hopper,
     mask,
     warp_kernel::{Packing, WarpKernel, can_prefetch},
 };
@@ -19,6 +20,8 @@ use crate::{
 pub struct Decode;
 
 const MAX_SPLITS: u32 = 256;
+/// Of a head in one tile.
+const MOST_QUERIES: u32 = 128;
 const USUAL_TILES_PER_SM: &[u32] = &[2, 3, 4, 8, 16];
 /// Keys in a block, and stages.
 const USUAL_PIPELINE: (u32, u32) = (32, 3);
@@ -43,9 +46,13 @@ fn packed_rows(problem: &Problem) -> u32 {
     sharing_heads(problem) * problem.len_q()
 }
 
-fn keys_of_tile(problem: &Problem) -> u32 {
-    let window = problem.rules.keys_before().zip(problem.rules.keys_after());
-    window.map_or(problem.len_k(), |(before, after)| problem.len_k().min(before + after + problem.len_q()))
+fn is_long_cache(problem: &Problem) -> bool {
+    problem.len_k() >= 512 && problem.len_k() / 8 >= problem.len_q()
+}
+
+/// That family splits keys too, but for those of a packed batch.
+fn is_for_hopper(problem: &Problem, target: &Target) -> bool {
+    problem.typical().len_q() > MOST_QUERIES && Hopper.supports(problem, target).is_ok()
 }
 
 impl Knobs {
@@ -70,7 +77,7 @@ impl Knobs {
             kernel.warps /= 2;
         }
         let wanted = u64::from(self.tiles_per_sm * target.sm_count) / kernel.teams_per_split(problem);
-        let keys = keys_of_tile(problem);
+        let keys = keys_in_reach(problem);
         // A second launch costs as much as a few blocks.
         let worthwhile = if keys <= 128 { 1 } else { keys.div_ceil(self.block_k).min(MAX_SPLITS) };
         let splits = ((wanted as u32).min(worthwhile) / self.teams).max(1) * self.teams;
@@ -98,17 +105,24 @@ impl Family for Decode {
     }
 
     fn supports(&self, problem: &Problem, _: &Target) -> Result<()> {
-        let len_q = problem.typical().len_q();
-        let short = len_q <= 128 || problem.k.dtype.is_fp8();
-        ensure!(short, Unsupported, "decode takes up to 128 queries unless K and V are fp8, not {len_q}");
+        let typical = problem.typical();
+        ensure!(
+            typical.len_q() <= MOST_QUERIES || is_long_cache(&typical) || problem.k.dtype.is_fp8(),
+            Unsupported,
+            "decode takes up to {MOST_QUERIES} queries unless K and V are fp8 or eight times as long, not {}",
+            typical.len_q()
+        );
         Ok(())
     }
 
     fn suits(&self, problem: &Problem, target: &Target) -> bool {
+        if is_for_hopper(problem, target) {
+            return false;
+        }
         let problem = &problem.typical();
-        let few_tiles = 2 * problem.batch() * problem.heads() <= target.sm_count;
-        let long = problem.len_k() >= 512 && problem.len_k() / 8 >= problem.len_q();
-        problem.k.dtype.is_fp8() || problem.len_q() <= 4 || long && (problem.len_q() <= 32 || few_tiles)
+        let tiles = problem.batch() * problem.heads() * problem.len_q().div_ceil(MOST_QUERIES);
+        let needs_splits = problem.len_q() <= 32 || 2 * tiles <= target.sm_count;
+        problem.k.dtype.is_fp8() || problem.len_q() <= 4 || is_long_cache(problem) && needs_splits
     }
 
     /// One pipeline, with the splits that should end first.
@@ -138,7 +152,7 @@ impl Family for Decode {
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
         let mut space = vec![Knobs::of(&self.default_config(problem, target))];
-        if !self.suits(problem, target) && problem.max_lengths()[1] <= 128 {
+        if is_for_hopper(problem, target) || !self.suits(problem, target) && problem.max_lengths()[1] <= 128 {
             return Vec::new();
         }
         let pipelines = [(16, 4), USUAL_PIPELINE, (32, 4), (64, 3)];
@@ -186,6 +200,29 @@ mod tests {
             let config =
                 crate::kernels::default_config(&builder.build().unwrap(), &Target::typical(Arch::SM_90));
             assert_eq!(config.unwrap().family().name(), "decode");
+        }
+    }
+
+    #[test]
+    fn many_queries_on_a_long_cache_fill_the_gpu_too() {
+        for (dtype, arch, family) in [
+            (DType::Bf16, "sm_90", "hopper"),
+            (DType::F32, "sm_90", "decode"),
+            (DType::Bf16, "sm_80", "decode"),
+        ] {
+            let target = Target::typical(arch.parse().unwrap());
+            for (heads, len_q, len_k, dim) in
+                [(4, 129, 131_072, 128), (1, 512, 50176, 64), (2, 1000, 16384, 256)]
+            {
+                let problem = Problem::builder(dtype, [1, heads, len_q, dim]).len_k(len_k).build().unwrap();
+                let config = crate::kernels::default_config(&problem, &target).unwrap();
+                let program = crate::kernels::program(&problem, &config, &target).unwrap();
+                let blocks = program.launches().next().unwrap().blocks;
+                assert!(
+                    config.family().name() == family && 4 * blocks >= 3 * target.sm_count,
+                    "{problem}: {config}"
+                );
+            }
         }
     }
 

@@ -18,6 +18,8 @@ const BLOCK_KEYS: f32 = 12.0;
 const IDLE_SAVING: f32 = 0.6;
 /// Where tiles differ in length, the last SM ends this many mean tiles after the mean SM.
 const UNEVEN_TAIL: f32 = 0.7;
+/// The launch that merges splits of the keys.
+const COMBINE_US: f32 = 2.5;
 /// Tiles of a head that are looked at. The others lie between them.
 const SAMPLES: u32 = 8;
 
@@ -51,7 +53,9 @@ pub fn microseconds(knobs: &Knobs, problem: &Problem, target: &Target) -> f32 {
     let middle_of = |sample: u32| ((2 * sample + 1) * last) / (2 * samples);
     let sampled: f32 = (0..samples).map(|sample| blocks(knobs, problem, middle_of(sample))).sum();
     let mean_blocks = (last_blocks + sampled * last as f32 / samples.max(1) as f32) / (last + 1) as f32;
-    let waves = heads as f32 * (last + 1) as f32 / target.sm_count as f32;
+    let splits = knobs.splits(problem, target) as f32;
+    let waves = splits * heads as f32 * (last + 1) as f32 / target.sm_count as f32;
+    let tile_us = |blocks: f32| tile_us(if splits > 1.0 { (blocks / splits).ceil() } else { blocks });
     let work_us = if problem.is_uneven() {
         let longest = last_blocks.max(blocks(knobs, problem, last.saturating_sub(1)));
         tile_us(longest).max(tile_us(mean_blocks) * (waves + UNEVEN_TAIL * waves.min(1.0)))
@@ -61,7 +65,11 @@ pub fn microseconds(knobs: &Knobs, problem: &Problem, target: &Target) -> f32 {
 
     let rows = problem.rows() as f32 + (problem.batch() * problem.k.sizes[1]) as f32 * problem.len_k() as f32;
     let bytes = 4.0 * columns * rows;
-    START_US + overlapped([work_us, bytes / Memory::holding(bytes).bytes_per_us])
+    // Partial results are written and read in fp32.
+    let part_bytes = 8.0 * splits * problem.rows() as f32 * problem.head_dim_v() as f32;
+    let combine_us = COMBINE_US + part_bytes / Memory::holding(bytes).bytes_per_us;
+    let us = START_US + overlapped([work_us, bytes / Memory::holding(bytes).bytes_per_us]);
+    if splits > 1.0 { us + combine_us } else { us }
 }
 
 /// The blocks of a head's tile, less what its consumers save by sitting some out.
@@ -83,7 +91,7 @@ fn blocks(knobs: &Knobs, problem: &Problem, tile: u32) -> f32 {
         let end = (first_row + knobs.block_q).min(len_q) + len_k.saturating_sub(len_q);
         return all.min(end.div_ceil(knobs.block_k) as f32 - 0.5 * (first_row / knobs.block_k) as f32);
     }
-    if knobs.groups() <= 2 && problem.rules.keys_after().is_none() {
+    if knobs.groups() <= 2 && problem.rules.keys_after().is_none() || knobs.tiles_per_sm > 0 {
         return all;
     }
     let own = |row: u32| if row < len_q { up_to(row + 64 / pack) } else { 1.0 };

@@ -5,11 +5,12 @@ mod search;
 
 use super::{
     Config, Family, Knob,
-    arguments::{Arguments, Geometry, Sections, SharedMemory, Tiling, sharing_heads},
+    arguments::{Arguments, Geometry, Sections, SharedMemory, Tiling, keys_in_reach, sharing_heads},
     config::{SWITCH, knobs},
     mask::MaskSource,
     packed::{self, JOB_BYTES, Request, SHORT_LENS},
     portable,
+    splits::Partials,
 };
 use crate::{
     arch::{Arch, Target},
@@ -54,6 +55,8 @@ knobs! {
     pack: u32 = &[1, 2, 4, 8, 16],
     /// In a packed batch, sequences up to this long go to warp products.
     short_len: u32 = SHORT_LENS,
+    /// Keys are split until each SM has about this many tiles. With 0, or in a packed batch, they never are.
+    tiles_per_sm: u32 = &[0, 1, 2, 3],
 }
 
 impl Knobs {
@@ -63,6 +66,26 @@ impl Knobs {
 
     fn packed_heads(&self, problem: &Problem) -> u32 {
         1 << (self.pack | sharing_heads(problem)).trailing_zeros()
+    }
+
+    fn tiling(&self, problem: &Problem) -> Tiling {
+        Tiling { pack: self.packed_heads(problem), ..Tiling::by_queries(self.block_q, self.block_k) }
+    }
+
+    /// Of each tile's keys.
+    fn splits(&self, problem: &Problem, target: &Target) -> u32 {
+        /// A split must pay for its fp32 results.
+        const FEWEST_BLOCKS: u32 = 2;
+        if self.tiles_per_sm == 0 || problem.is_packed() {
+            return 1;
+        }
+        let wanted = self.tiles_per_sm * target.sm_count / self.tiling(problem).tiles(problem);
+        wanted.min(keys_in_reach(problem).div_ceil(self.block_k) / FEWEST_BLOCKS).max(1)
+    }
+
+    /// Without what has no effect, so that it changes no kernel. A split's results go round shared memory.
+    fn effective(self, splits: u32) -> Self {
+        if splits > 1 { Self { o_shared: false, ..self } } else { Self { tiles_per_sm: 0, ..self } }
     }
 
     /// Registers of a (consumer, producer) thread. Together they fill the register file.
@@ -83,6 +106,7 @@ impl Knobs {
         let v_bytes = tile_bytes(self.block_k, problem.head_dim_v());
         let o_bytes = if self.o_shared { tile_bytes(self.block_q, problem.head_dim_v()) } else { 0 };
         let bias_bytes = if self.bias_shared { tile_bytes(self.block_q, self.block_k) } else { 0 };
+        let task_bytes = if problem.is_packed() || self.tiles_per_sm > 0 { JOB_BYTES } else { 16 };
         let mut shared = SharedMemory::default();
         constants.extend([
             ("Q_BYTES", q_bytes.into()),
@@ -95,7 +119,7 @@ impl Knobs {
             ("V_AT", shared.take(self.stages * v_bytes)),
             ("O_AT", shared.take(o_bytes)),
             ("BIAS_AT", shared.take(BIAS_STAGES * bias_bytes)),
-            ("TASKS_AT", shared.take(if problem.is_packed() { JOB_BYTES } else { 16 } * self.q_stages)),
+            ("TASKS_AT", shared.take(task_bytes * self.q_stages)),
             ("Q_BARRIERS_AT", shared.take(16 * self.q_stages)),
             ("K_BARRIERS_AT", shared.take(16 * self.stages)),
             ("V_BARRIERS_AT", shared.take(16 * self.stages)),
@@ -132,8 +156,10 @@ impl Knobs {
 }
 
 fn can_share_bias(problem: &Problem) -> bool {
-    let fits =
-        |mask: Layout| mask.dtype == problem.dtype() && mask.row_alignment() == 16 && mask.strides[2] != 0;
+    let fits = |mask: Layout| {
+        let has_few_axes = mask.batch_axes().rank() <= TensorMap::BATCH_AXES;
+        mask.dtype == problem.dtype() && mask.row_alignment() == 16 && mask.strides[2] != 0 && has_few_axes
+    };
     problem.mask.is_some_and(fits) && problem.len_k() > 0 && !problem.rules.key_lengths
 }
 
@@ -157,6 +183,8 @@ pub(super) fn supports_operands(problem: &Problem, target: &Target, operands: &[
             Unsupported,
             "hopper needs contiguous rows aligned to 16 bytes, which {operand:?} lacks"
         );
+        let (axes, most) = (problem.tensor(operand).batch_axes().rank(), TensorMap::BATCH_AXES);
+        ensure!(axes <= most, Unsupported, "hopper takes {most} batch axes, and {operand:?} has {axes}");
     }
     Ok(())
 }
@@ -202,7 +230,9 @@ impl Family for Hopper {
     }
 
     fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
-        Some(estimate::microseconds(&Knobs::of(config), &problem.typical(), target))
+        let knobs = Knobs::of(config);
+        let knobs = knobs.effective(knobs.splits(problem, target));
+        Some(estimate::microseconds(&knobs, &problem.typical(), target))
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
@@ -210,10 +240,10 @@ impl Family for Hopper {
     }
 
     fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
-        let knobs = Knobs::of(config);
+        let splits = Knobs::of(config).splits(problem, target);
+        let knobs = Knobs::of(config).effective(splits);
         knobs.check(problem)?;
-        let pack = knobs.packed_heads(problem);
-        let tiling = Tiling { pack, ..Tiling::by_queries(knobs.block_q, knobs.block_k) };
+        let tiling @ Tiling { pack, .. } = knobs.tiling(problem);
         let sections = Sections::new(u64::from(knobs.section_mib) << 20, target);
         let mut arguments = Arguments::for_attention(problem, tiling);
         let (consumer_registers, producer_registers) = knobs.registers();
@@ -237,9 +267,16 @@ impl Family for Hopper {
         let (lengths, short) = packed::divided(problem, knobs.short_len);
         let request = Request { tiling, lengths, section_bytes: sections.bytes, splitting: None };
         let listed = problem.is_packed().then(|| request.list(problem, target, &mut program)).transpose()?;
-        let tiles = listed.map_or_else(|| tiling.tiles(problem), |it| it.most_jobs);
+        let jobs = listed.map_or_else(|| tiling.tiles(problem) * splits, |it| it.most_jobs);
+        let partials =
+            (splits > 1).then(|| Partials::new(problem, splits, problem.head_dim_v(), &mut program));
+        if let Some(partials) = &partials {
+            arguments.constants.push(("SPLIT", true.into()));
+            arguments.params.extend(partials.params());
+            arguments.params.push(("splits", Value::Divisor(splits)));
+        }
         // The counter is a run-time choice, so that one kernel serves few tiles and many.
-        let counted = knobs.dynamic && tiles > target.sm_count;
+        let counted = knobs.dynamic && jobs > target.sm_count;
         let counter = listed.map_or_else(|| program.reserve(if counted { 4 } else { 0 }), |it| it.counter);
         match listed {
             Some(listed) => listed.attach(&mut arguments),
@@ -266,12 +303,15 @@ impl Family for Hopper {
             arguments.params.push(("bias", Value::map(problem, Operand::Mask, knobs.block_q)));
         }
         let geometry = Geometry {
-            blocks: tiles.min(target.sm_count),
+            blocks: jobs.min(target.sm_count),
             threads: 128 * (1 + knobs.groups()),
             shared_bytes,
             wants_l1: false,
         };
         program.steps.push(arguments.launch("hopper_forward", target, geometry));
+        if let Some(partials) = partials {
+            partials.combine(problem, target, &mut program);
+        }
         if let Some(short) = short {
             portable::for_short_sequences(knobs.short_len).add_steps(problem, target, short, &mut program)?;
         }

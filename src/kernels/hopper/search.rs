@@ -3,10 +3,7 @@
 use super::{BLOCK_KS, Knobs, can_share_bias, estimate};
 use crate::{
     arch::Target,
-    kernels::{
-        arguments::{sharing_heads, vary},
-        mask, packed,
-    },
+    kernels::{arguments::vary, mask, packed},
     problem::{DType, Layout, Problem},
 };
 
@@ -30,8 +27,23 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     let sizes = tile_sizes(problem).iter().filter(|(block_q, _)| *block_q <= tallest);
     let choices = sizes.map(|&(block_q, block_k)| usual_knobs(problem, block_q, block_k));
     let typical = problem.typical();
-    let fastest = choices.min_by_key(|knobs| estimate::microseconds(knobs, &typical, target).to_bits());
-    fastest.expect("64 rows are never too tall")
+    let time = |knobs: &Knobs| estimate::microseconds(knobs, &typical, target);
+    let whole =
+        choices.clone().min_by_key(|knobs| time(knobs).to_bits()).expect("64 rows are never too tall");
+    let split = choices.flat_map(|knobs| with_split_keys(knobs, problem, target));
+    // Splitting takes two more kernels and a workspace, so it must be well ahead.
+    split
+        .min_by_key(|knobs| time(knobs).to_bits())
+        .filter(|it| time(it) < 0.8 * time(&whole))
+        .unwrap_or(whole)
+}
+
+/// Each way to split that gives another number of splits.
+fn with_split_keys(knobs: Knobs, problem: &Problem, target: &Target) -> Vec<Knobs> {
+    let mut choices =
+        Vec::from([0, 1, 2, 3].map(|tiles_per_sm| Knobs { tiles_per_sm, o_shared: false, ..knobs }));
+    choices.dedup_by_key(|it| it.splits(problem, target));
+    choices.into_iter().skip(1).filter(|it| it.check(problem).is_ok()).collect()
 }
 
 fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
@@ -48,8 +60,10 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
         section_mib: 16,
         scan: mask::scan_pays(problem),
         bias_shared: false,
+        // Also where no heads share K and V, so that the record serves shapes whose heads do.
         pack: if may_gain_by_packing(problem) { 8 } else { 1 },
         short_len: packed::usual_short_len(problem),
+        tiles_per_sm: 0,
     };
     let bias_shared = is_per_head(problem);
     let choices = [
@@ -64,7 +78,7 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
 /// A tile of several heads has fewer queries, so it wastes less at a diagonal and at a sequence's end.
 fn may_gain_by_packing(problem: &Problem) -> bool {
     let has_edges = problem.is_packed() || problem.rules.differ_by_query() && problem.len_q() > 128;
-    has_edges && problem.mask.is_none() && sharing_heads(problem).is_multiple_of(2)
+    has_edges && problem.mask.is_none()
 }
 
 /// A mask with its own values for each head is nearly always a bias.
@@ -103,7 +117,7 @@ pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
             || Knobs { q_stages: 2, o_shared: true, ..*knobs }.check(problem).is_err()
     });
     for knobs in &mut space {
-        knobs.o_shared = Knobs { o_shared: true, ..*knobs }.check(problem).is_ok();
+        knobs.o_shared = knobs.tiles_per_sm == 0 && Knobs { o_shared: true, ..*knobs }.check(problem).is_ok();
     }
     vary(&mut space, &[2, 3], |knobs, value| knobs.stages = value);
     vary(&mut space, &[false, true], |knobs, value| knobs.chain = value);
@@ -114,10 +128,19 @@ pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
         vary(&mut others, packed::short_len_choices(problem), |knobs, value| knobs.short_len = value);
         vary(&mut others, &[true, false], |knobs, value| knobs.dynamic = value);
     }
-    if may_gain_by_packing(problem) {
+    if base.packed_heads(problem) > 1 {
         vary(&mut others, &[1, 8], |knobs, value| knobs.pack = value);
     }
     space.extend(others);
+    // And each height, split in each way and not at all, where that promises about as much.
+    let time = |knobs: &Knobs| estimate::microseconds(knobs, &typical, target);
+    let usual = tile_sizes(problem).iter().filter(|(block_q, _)| *block_q <= base.block_q.max(128));
+    for whole in usual.map(|&(block_q, block_k)| usual_knobs(problem, block_q, block_k)) {
+        let ways = with_split_keys(whole, problem, target)
+            .into_iter()
+            .chain((base.tiles_per_sm > 0).then_some(whole));
+        space.extend(ways.filter(|it| time(it) < 1.3 * time(&base)));
+    }
     space
 }
 

@@ -46,7 +46,7 @@ pub fn groups() -> Vec<Group> {
 }
 
 /// Too slow to simulate backward.
-const LONG: &[&str] = &["33_queries_on_a_long_cache"];
+const LONG: &[&str] = &["33_queries_on_a_long_cache", "129_queries_on_a_long_cache"];
 
 /// Each costs kernels of its own, and adds little to its neighbours.
 const SPARED_MASKS: &[&str] =

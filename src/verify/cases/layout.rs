@@ -98,6 +98,7 @@ pub fn sizes() -> Vec<Case> {
         sized("fp32_8_by_8", DType::F32, [1, 1, 8, 8], 8),
         long_cache("one_query_on_a_long_cache", 1),
         long_cache("33_queries_on_a_long_cache", 33),
+        long_cache("129_queries_on_a_long_cache", 129).change(|it| it.len_k(1500)).set(|it| it.shape[1] = 1),
     ];
     // Schedules group heads by how much of them fits in the cache, and few counts divide evenly.
     for (heads, heads_kv, len_k) in [(7, 7, 400), (11, 11, 330), (10, 5, 700)] {

@@ -10,14 +10,19 @@ mod heads;
 mod huge;
 mod layout;
 mod masks;
+mod nested;
+mod one_pass;
 mod packed;
 mod pairs;
 mod random;
 mod scores;
+mod splits;
 mod weights;
 
 pub use configs::{covering_sample, winners};
+pub use one_pass::in_one_pass;
 pub use pairs::pairs;
+pub use splits::split_keys;
 
 use super::case::Case;
 use crate::problem::{
@@ -93,6 +98,7 @@ pub fn all() -> Vec<Case> {
     let groups: Vec<Group> = vec![
         ("layout", in_both_shapes(layout::strides)),
         ("dims", in_both_shapes(layout::head_dims)),
+        ("nested", [RAGGED, DECODING, BACKWARD].into_iter().flat_map(nested::cases).collect()),
         ("sizes", layout::sizes()),
         ("rules", in_both_shapes(masks::rules)),
         ("masks", in_both_shapes(masks::tensors)),

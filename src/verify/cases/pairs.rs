@@ -5,7 +5,7 @@
 
 use foldhash::HashSet;
 
-use super::{BACKWARD, Case, DECODING, Sizes, layout::ALL, masks};
+use super::{BACKWARD, Case, DECODING, Sizes, layout::ALL, masks, nested::nested};
 use crate::{
     arch::Arch,
     kernels::{self, Config},
@@ -67,6 +67,9 @@ const AXES: &[&[Value]] = &[
     &[
         both("interleaved", |it| it.stored(ALL, Storage::ordered([0, 2, 1, 3]))),
         both("off_by_1", |it| it.stored(ALL, Storage { offset: 1, ..Storage::CONTIGUOUS })),
+        both("nested", |it| {
+            nested(it.set(|it| it.shape[0] = 4), &[ALL, &[Mask]].concat(), &[[2, 1], [2, 2]])
+        }),
     ],
 ];
 

@@ -28,6 +28,8 @@ DEV void store_global(char* at, T value) {
   sim::store_global(at, &value, sizeof(T), alignof(T));
 }
 
+DEV void add_to_global(char* at, float value) { store_global(at, load_global<float>(at) + value); }
+
 DEV int atomic_add_global(char* at, int value) {
   sim::let_others_run();
   const u32 before = load_global<u32>(at);

@@ -1,0 +1,54 @@
+//! The partial results that splits of the keys leave, and the step that merges them.
+
+use super::arguments::{Arguments, Geometry};
+use crate::{
+    arch::Target,
+    plan::{Address, Program, Value},
+    problem::Problem,
+};
+
+pub struct Partials {
+    /// Of each row. A lone one is the result itself.
+    count: u32,
+    columns: u32,
+    values: Address,
+    stats: Address,
+}
+
+impl Partials {
+    pub fn new(problem: &Problem, count: u32, columns: u32, program: &mut Program) -> Self {
+        let rows = if count > 1 { problem.rows() * u64::from(count) } else { 0 };
+        let [values, stats] = [4 * u64::from(columns), 8].map(|row_bytes| program.reserve(rows * row_bytes));
+        Self { count, columns, values, stats }
+    }
+
+    pub fn params(&self) -> [(&'static str, Value); 2] {
+        [("partials", Value::Pointer(self.values)), ("partial_stats", Value::Pointer(self.stats))]
+    }
+
+    /// Adds the step, if there is anything to merge. Keys are split only where tiles are few, so rows and threads
+    /// fit 32 bits here.
+    pub fn combine(&self, problem: &Problem, target: &Target, program: &mut Program) {
+        const THREADS: u32 = 128;
+        if self.count == 1 {
+            return;
+        }
+        let sharers = self.count.div_ceil(4).next_power_of_two().min(32);
+        let mut arguments = Arguments::new();
+        arguments.sequences(problem);
+        arguments.output(problem);
+        arguments.constants.push(("COLUMNS", self.columns.into()));
+        arguments.params.extend(self.params());
+        arguments.output_scale(problem);
+        arguments.params.extend([
+            ("rows", Value::count(problem.rows() as u32)),
+            ("splits", Value::count(self.count)),
+            ("sharers", Value::Divisor(sharers)),
+            ("queries", Value::Divisor(problem.len_q())),
+            ("heads", Value::Divisor(problem.heads())),
+        ]);
+        let blocks = (problem.rows() as u32 * (self.columns / 4) * sharers).div_ceil(THREADS);
+        let geometry = Geometry { blocks, threads: THREADS, shared_bytes: 0, wants_l1: false };
+        program.steps.push(arguments.launch("combine_splits", target, geometry));
+    }
+}

@@ -1,0 +1,29 @@
+//! `portable-backward` with dQ from its pass by keys, which no default has.
+
+use super::{BACKWARD, Case, Sizes, layout::ALL};
+use crate::{
+    error::Result,
+    kernels::Config,
+    problem::Causal::{BottomRight, TopLeft},
+    verify::case::Storage,
+};
+
+/// One tile has all the keys.
+const SHORT: Sizes = Sizes { heads: 4, len_q: 77, len_k: 50, ..BACKWARD };
+
+pub fn in_one_pass() -> Result<Vec<(Case, Config)>> {
+    let config: Config = "portable-backward tile_rows=64 block_columns=32 one_pass".parse()?;
+    let mut split = Sizes { len_q: 600, ..SHORT }.case("split");
+    split.sm_count = 24;
+    let cases = [
+        SHORT.case("whole").change(|it| it.deterministic()),
+        SHORT.case("whole_and_causal").change(|it| it.causal(TopLeft)),
+        SHORT.case("whole_off_by_1").stored(ALL, Storage { offset: 1, ..Storage::CONTIGUOUS }),
+        SHORT.case("with_unvisited_blocks").change(|it| it.causal(BottomRight).len_k(33)),
+        SHORT.case("with_no_keys_in_an_entry").with_key_lengths(&[0, 41]),
+        split,
+        BACKWARD.case("summed"),
+        BACKWARD.case("summed_with_idle_warps").change(|it| it.causal(BottomRight)),
+    ];
+    Ok(cases.map(|case| (case.clone().named(format!("one_pass::{}", case.name)), config.clone())).into())
+}
