@@ -1,6 +1,8 @@
 """Runs every contender on one workload: checks their results against each other, then times them."""
 
-from collections.abc import Callable, Iterable, Mapping
+import os
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -12,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import timing
-from results import DEFAULT, FLEX, OURS, WRONG, Line
+from results import DEFAULT, FLEX, OURS, WRONG, Line, cause_of
 from sdpa_tune.torch import scaled_dot_product_attention
 from timing import Call
 from workloads import Workload
@@ -22,28 +24,51 @@ BACK_ENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+PEERS = (DEFAULT, *BACK_ENDS)
 # A back end this far behind PyTorch's fastest is timed once. In the race it would let the GPU cool.
 FAR_BEHIND = 1.4
 # Long calls get fewer rounds, down to this many, so that each contender takes about a second.
 FEWEST_ROUNDS = 4
 
 
-def compile_kernels(workloads: Iterable[Workload], device: str) -> None:
+def prepare() -> None:
+    """Sets up a process, and its thread, for `measure` on a GPU."""
+    # A call that went to PyTorch must not pass for ours.
+    os.environ["SDPA_TUNE_STRICT"] = "1"
+    # PyTorch explains at length each time that a back end declines.
+    warnings.simplefilter("ignore", UserWarning)
+    # No graph can be captured on the default stream.
+    torch.cuda.set_stream(torch.cuda.Stream())
+
+
+def run_ours(workload: Workload, device: str) -> None:
+    _calls(workload, workload.tensors(device), flex=False)[OURS]()
+
+
+def compile_kernels(workloads: Iterable[Workload], device: str, threads: int = 8) -> None:
     """Ours, side by side. One by one they would take longer than the comparison."""
 
     def first_call(workload: Workload) -> None:
         # Autograd's own thread would take the backward passes in turn. `measure` reports any failure.
         with torch.autograd.set_multithreading_enabled(False), suppress(RuntimeError):
-            _calls(workload, workload.tensors(device), flex=False)[OURS]()
+            run_ours(workload, device)
 
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         list(pool.map(first_call, workloads))
 
 
-def measure(group: str, name: str, workload: Workload, device: str, flex: bool, rounds: int) -> Line:
+def measure(
+    group: str,
+    name: str,
+    workload: Workload,
+    device: str,
+    flex: bool,
+    rounds: int,
+    peers: Collection[str] = PEERS,
+) -> Line:
     line = Line(group, name, workload.flops())
     tensors = workload.tensors(device)
-    calls = _calls(workload, tensors, flex)
+    calls = {who: it for who, it in _calls(workload, tensors, flex).items() if who in (*peers, OURS, FLEX)}
     results = _attempt(calls, lambda call: call(), line)
     # Each contender drops other weights.
     if not workload.dropout:
@@ -93,7 +118,7 @@ def _attempt(calls: Mapping[str, Call], action: Callable[[Call], Any], line: Lin
             try:
                 made[who] = action(call)
             except Exception as cause:
-                line.failures[who] = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
+                line.failures[who] = cause_of(cause)
     return made
 
 
@@ -121,7 +146,10 @@ def _calls(workload: Workload, tensors: list[Tensor], flex: bool) -> dict[str, C
 
     def call(function: Callable[..., Tensor]) -> list[Tensor]:
         out = function(*inputs)
-        return [out.detach(), *torch.autograd.grad(out, inputs, out_grad)] if workload.train else [out]
+        if not workload.train:
+            return [out]
+        loss, upstream = (out.sum(), None) if workload.summed else (out, out_grad)
+        return [out.detach(), *torch.autograd.grad(loss, inputs, upstream)]
 
     return {who: partial(call, function) for who, function in functions.items()}
 

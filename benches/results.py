@@ -8,6 +8,13 @@ from statistics import geometric_mean
 
 OURS, DEFAULT, FLEX = "sdpa-tune", "default", "FlexAttention"
 WRONG = "its result differs from the others'"
+# Stands for the contender in a failure of the whole line, such as no memory for its tensors.
+EVERYONE = "everyone"
+
+
+def cause_of(failure: Exception) -> str:
+    """Short enough for a table."""
+    return f"{type(failure).__name__}: {' '.join(str(failure).split())[:300]}"
 
 
 @dataclass
@@ -31,6 +38,11 @@ class Line:
         if self.peer is None or OURS not in self.device_us:
             return None
         return self.device_us[self.peer] / self.device_us[OURS]
+
+    @property
+    def failure(self) -> str | None:
+        """What kept sdpa-tune from being timed."""
+        return self.failures.get(OURS) or self.failures.get(EVERYONE)
 
     def matches(self) -> Iterator[tuple[str, float, float]]:
         """Each opponent, its time and ours."""
@@ -67,6 +79,9 @@ class Results:
         saved = json.loads(path.read_text())
         return Results(saved["setting"], saved["command"], [Line(**line) for line in saved["lines"]])
 
+    def has_failed(self) -> bool:
+        return any(line.failure for line in self.lines)
+
     def speedups(self) -> dict[str, dict[str, float]]:
         """By group and line."""
         groups: dict[str, dict[str, float]] = {}
@@ -89,8 +104,10 @@ class Results:
             for who, theirs, ours in line.matches()
             if ours > theirs
         ]
+        # The worst comes last, where a terminal leaves it in view.
+        losses.sort(key=lambda row: -float(row[-1]))
         gaps = [
-            [f"`{line.group}/{line.name}`", line.failures.get(OURS, "no back end of PyTorch ran it")]
+            [f"`{line.group}/{line.name}`", line.failure or "no back end of PyTorch ran it"]
             for line in self.lines
             if line.speedup is None
         ]
@@ -99,13 +116,13 @@ class Results:
             "A speedup is the time of PyTorch's fastest back end on that line over ours.",
             _table(["Group", "Lines", "Geometric mean", "Best line", "Worst line"], means),
         ]
+        if gaps:
+            parts += ["Left out of the figures:", _table(["Line", "Why"], gaps)]
         if losses:
             header = ["Line", "Against", "Theirs (µs)", "Ours (µs)", "Speedup"]
             parts += ["Where sdpa-tune is slower:", _table(header, losses)]
         elif means:
             parts.append("sdpa-tune is slower on none of these lines.")
-        if gaps:
-            parts += ["Left out of the figures above:", _table(["Line", "Why"], gaps)]
         return "\n\n".join(parts)
 
     def plot(self, path: Path) -> None:

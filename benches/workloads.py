@@ -11,6 +11,12 @@ from torch import Tensor
 # Whether a key is visible, from indices of batch, head, query and key. FlexAttention takes this form.
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 Pattern = Literal["all-true", "window", "causal", "padding", "documents", "random", "bias"]
+Layout = Literal["heads-inside-rows", "contiguous", "channels-first"]
+# As a projection leaves them, and as a convolution does.
+HEADS_INSIDE_ROWS: Layout = "heads-inside-rows"
+CHANNELS_FIRST: Layout = "channels-first"
+# The axes of batch, heads, length and head dim, from the outermost in memory.
+_ORDERS = {HEADS_INSIDE_ROWS: (0, 2, 1, 3), "contiguous": (0, 1, 2, 3), CHANNELS_FIRST: (0, 1, 3, 2)}
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,9 @@ class Workload:
     dropout: float = 0.0
     # The backward pass is timed together with the forward one.
     train: bool = False
+    # The loss is the output's sum, whose gradient has strides of 0.
+    summed: bool = False
+    layout: Layout = HEADS_INSIDE_ROWS
 
     def shapes(self) -> list[tuple[int, int, int, int]]:
         """Of Q, K, V and the output."""
@@ -44,9 +53,11 @@ class Workload:
         return [self.query, (*cache, dim), (*cache, dim_v), (batch, heads, len_q, dim_v)]
 
     def tensors(self, device: str) -> list[Tensor]:
-        """Q, K, V and the output's gradient, with the heads inside the rows as a projection leaves them."""
-        stored = [(batch, length, heads, dim) for batch, heads, length, dim in self.shapes()]
-        *inputs, grad = (torch.randn(it, dtype=self.dtype, device=device).transpose(1, 2) for it in stored)
+        """Q, K, V and the output's gradient."""
+        *inputs, grad = (
+            torch.empty_permuted(it, _ORDERS[self.layout], dtype=self.dtype, device=device).normal_()
+            for it in self.shapes()
+        )
         return [*(it.requires_grad_(self.train) for it in inputs), grad]
 
     def flops(self) -> float:

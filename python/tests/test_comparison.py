@@ -91,8 +91,8 @@ def test_only_right_results_are_timed(fault: str | None, monkeypatch: pytest.Mon
 
 def test_a_report_has_the_means_and_every_loss(tmp_path: Path) -> None:
     lines = [
-        Line("one", "wins", 1, {DEFAULT: 9, "cuDNN": 8, OURS: 1}, eager_us={DEFAULT: 20, OURS: 25}),
         Line("one", "loses", 1, {DEFAULT: 1, OURS: 2}),
+        Line("one", "wins", 1, {DEFAULT: 9, "cuDNN": 8, OURS: 1}, eager_us={DEFAULT: 20, OURS: 25}),
         Line("two", "flex", 1, {DEFAULT: 6, FLEX: 1, OURS: 2}),
         Line("two", "fails", 1, {DEFAULT: 6}, failures={OURS: WRONG}),
     ]
@@ -102,10 +102,10 @@ def test_a_report_has_the_means_and_every_loss(tmp_path: Path) -> None:
     assert [row for row in done.stdout.splitlines() if row.startswith("| ") and "`" in row] == [
         "| one | 2 | 2.00 | 8.00 | 0.50 (`loses`) |",
         "| two | 1 | 3.00 | 3.00 | 3.00 (`flex`) |",
+        f"| `two/fails` | {WRONG} |",
         "| `one/wins` | default, called eagerly | 20.0 | 25.0 | 0.800 |",
         "| `one/loses` | default | 1.0 | 2.0 | 0.500 |",
         "| `two/flex` | FlexAttention | 1.0 | 2.0 | 0.500 |",
-        f"| `two/fails` | {WRONG} |",
     ], done.stderr
     assert "one  2.00×" in ElementTree.parse(tmp_path / "plot.svg").getroot().itertext()
 
