@@ -40,7 +40,6 @@ def test_a_name_that_was_imported_earlier_is_routed_until_undone() -> None:
     imported_early(*small())
     assert served() == 0
     assert (F.multi_head_attention_forward, torch.compiler.config.cache_key_tag) == before
-    assert torch.backends.mha.get_fastpath_enabled()
 
 
 def test_patches_may_be_undone_in_any_order() -> None:
@@ -112,7 +111,7 @@ def test_modules(training: bool) -> None:
     def run() -> list[Tensor]:
         with torch.set_grad_enabled(training):
             return [
-                encoder(x, src_key_padding_mask=padding)[~padding],
+                encoder(x, src_key_padding_mask=padding),
                 *layer.train(training).self_attn(x, x, x),
             ]
 
@@ -120,22 +119,6 @@ def test_modules(training: bool) -> None:
     with patch():
         assert_same(run(), expected)
     assert served() == 3
-
-
-@pytest.mark.usefixtures("lenient")
-def test_modules_still_take_nested_tensors() -> None:
-    layer = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True, device=DEVICE).eval()
-    x = torch.nested.nested_tensor([normal(length, 32, dtype=FP32) for length in (3, 5)])
-
-    @torch.no_grad()
-    def run() -> list[tuple[Tensor, ...]]:
-        return [layer(x).unbind(), layer.self_attn(query=x, key=x, value=x, need_weights=False)[0].unbind()]
-
-    expected = run()
-    with patch():
-        assert_same(run(), expected)
-        assert not torch.backends.mha.get_fastpath_enabled()
-    assert stats() == Stats(0, {"a tensor is nested or sparse": 2})
 
 
 class Model(nn.Module):

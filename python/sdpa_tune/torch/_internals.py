@@ -141,6 +141,20 @@ def below_autograd(operator: Any, keys: Any, arguments: Sequence[Any]) -> Callab
     return compute
 
 
+# ---- Nested tensors of the strided layout, contiguous and of (batch, length, width)
+
+
+def nested_lengths(nested: Tensor) -> Tensor:
+    """They are on the CPU."""
+    return nested._nested_tensor_size()[:, 0]
+
+
+def nested_like(nested: Tensor, rows: Tensor) -> Tensor:
+    """A view of `rows`, which has all sequences end to end."""
+    layout = (nested._nested_tensor_size(), nested._nested_tensor_strides())
+    return torch._nested_view_from_buffer(rows.view(-1), *layout, nested._nested_tensor_storage_offsets())
+
+
 # ---- CUDA. A build of PyTorch without it lacks these, so each is looked up when it is first needed.
 
 
@@ -163,7 +177,6 @@ _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 attention_function = _C._nn.scaled_dot_product_attention
 # The operator's kernel, whether or not we have replaced it.
 attention_kernel: Callable[..., Tensor] = partial(_ATTENTION._op_dk, _COMPOSITE)
-call_module: Callable[..., Any] = nn.Module._call_impl
 
 
 def count_attention_back_ends() -> int:
@@ -221,13 +234,14 @@ def attention_replaced(kernel: Callable[..., Any], keys: Sequence[str]) -> Itera
 # ---- PyTorch's fused attention operators
 
 _BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+_WITH_MEMORY = (DispatchKey.CUDA, DispatchKey.NestedTensorCUDA, DispatchKey.CPU, DispatchKey.NestedTensorCPU)
 
 
 @contextmanager
 def operator_intercepted(
     name: str, route: Callable[[Callable[[], Any], dict[str, Any]], Any]
 ) -> Iterator[None]:
-    """Has `route` take the calls of an aten operator on dense tensors with memory, if this PyTorch has it.
+    """Has `route` take the calls of an aten operator on strided tensors with memory, if this PyTorch has it.
 
     It is given the call of the operator's own kernel, and all arguments by name. `BackendSelect` is the last
     key before a device's. So that kernel stays in its place, as does one that a program puts there.
@@ -241,7 +255,7 @@ def operator_intercepted(
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
         keys = keys & _BELOW_BACKEND_SELECT
         theirs = partial(operator.redispatch, keys, *arguments, **keywords)
-        if keys.highestPriorityTypeId() not in (DispatchKey.CUDA, DispatchKey.CPU):
+        if keys.highestPriorityTypeId() not in _WITH_MEMORY:
             return theirs()
         return route(theirs, defaults | dict(zip(defaults, arguments, strict=False)) | keywords)
 
@@ -283,8 +297,3 @@ def jagged_attention() -> tuple[object, str]:
     from torch.nested._internal import ops
 
     return ops, "jagged_scaled_dot_product_attention"
-
-
-def multi_head_call() -> tuple[object, str]:
-    """The class inherits it."""
-    return nn.MultiheadAttention, "_call_impl"

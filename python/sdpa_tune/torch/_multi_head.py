@@ -74,7 +74,7 @@ def multi_head_attention_forward(
     if use_separate_proj_weight:
         projected = _project_separately((query, key, value), separate, in_proj_bias)
     else:
-        projected = _project_packed(query, key, value, in_proj_weight, in_proj_bias)
+        projected = project_packed(query, key, value, in_proj_weight, in_proj_bias)
     q, k, v = [_split_heads(tensor, num_heads) for tensor in projected]
     k, v = _static("static_k", static_k, k), _static("static_v", static_v, v)
 
@@ -139,7 +139,7 @@ def _check_inputs(query: Tensor, key: Tensor, value: Tensor, width: int, heads: 
         raise InvalidInputError(f"{shapes}: {fault}")
 
 
-def _project_packed(
+def project_packed(
     query: Tensor, key: Tensor, value: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Sequence[Tensor]:
     """One product for inputs that are one tensor. Its parts stay views."""

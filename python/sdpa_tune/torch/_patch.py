@@ -2,7 +2,8 @@
 
 The kernel of `aten::scaled_dot_product_attention` is replaced, and not the Python function: names that were
 imported earlier would miss that, and `causal_upper_left`, TorchScript and `torch.fx` go by its identity.
-What never comes to that operator with plain tensors is served further down, by `_fused_routing`.
+What never comes to that operator with plain tensors is served further down, by `_fused_routing`, and
+the fused layers of eval mode by `_fast_path`.
 """
 
 import inspect
@@ -14,10 +15,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from sdpa_tune._native import __version__
-from sdpa_tune.torch import _back_ends, _checks, _devices, _family, _internals, _stats
+from sdpa_tune.torch import _back_ends, _checks, _devices, _family, _fast_path, _internals, _stats
 from sdpa_tune.torch._attend import attend, attend_again, corner_of_bias
 from sdpa_tune.torch._fused_routing import fused_operators_routed
 from sdpa_tune.torch._internals import constant_while_compiling
@@ -104,10 +105,9 @@ def _reinstall() -> None:
         staticmethod(_routed(always, _causal_bias(always, dispatch), dispatch)),
     )
     _replace(F, "multi_head_attention_forward", _routed(always, _multi_head(always), pytorch_multi_head))
-    _installed.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-    torch.backends.mha.set_fastpath_enabled(False)
-    _installed.callback(delattr, *_internals.multi_head_call())
-    setattr(*_internals.multi_head_call(), _call_module)
+    _installed.enter_context(
+        _internals.operator_intercepted("_native_multi_head_attention", partial(_fused_layer, always))
+    )
     # So do jagged tensors. They come through here to be counted if they reach no fused operator, which the
     # compiler would not do after the graph break of such a call.
     jagged = getattr(*_internals.jagged_attention())
@@ -122,22 +122,6 @@ def _reinstall() -> None:
 def _replace(owner: object, name: str, replacement: object) -> None:
     _installed.callback(setattr, owner, name, vars(owner)[name])
     setattr(owner, name, replacement)
-
-
-def _call_module(self: nn.MultiheadAttention, *arguments: Any, **keywords: Any) -> Any:
-    """The module takes nested tensors on its fast path alone, so that is on for the length of their call."""
-    query = arguments[0] if arguments else keywords.get("query")
-    if not (isinstance(query, Tensor) and query.is_nested):
-        return _internals.call_module(self, *arguments, **keywords)
-    with _lock:
-        before = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(True)
-        try:
-            return hand_over(
-                "a tensor is nested or sparse", _internals.call_module, self, *arguments, **keywords
-            )
-        finally:
-            torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _routed(
@@ -279,3 +263,10 @@ def _multi_head(always: bool) -> Callable[..., Any]:
         return multi_head_attention_forward(*arguments, **keywords)
 
     return ours
+
+
+def _fused_layer(always: bool, theirs: Callable[[], Any], given: dict[str, Any]) -> Any:
+    reason = NARROWED if not always and _is_narrowed() else _fast_path.reason_to_leave(**given)
+    if not (reason or always) and given["mask"] is None and _is_outrun(given["query"]):
+        reason = OUTRUN
+    return hand_over(reason, theirs) if reason else _fast_path.multi_head_attention(**given)
