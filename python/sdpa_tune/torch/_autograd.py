@@ -8,6 +8,7 @@ from torch import Tensor, is_grad_enabled
 
 from sdpa_tune._errors import UnsupportedError
 from sdpa_tune.torch import _calls, _unfused
+from sdpa_tune.torch._checkpointing import with_seed_of_results
 from sdpa_tune.torch._checks import TITLES
 from sdpa_tune.torch._claims import Claim
 from sdpa_tune.torch._internals import SingleLevelFunction, is_deterministic, with_direct_backward
@@ -77,6 +78,7 @@ class SdpaTuneAttention(SingleLevelFunction):
             plain_call, results = compute, compute.run(inputs)
         else:
             plain_call, results = None, tuple(compute())
+            inputs = with_seed_of_results(inputs)
         out, stats = results[0], results[-1]
         if claim is not None and not claim.saves_mask:
             inputs = (*inputs[:MASK], None, *inputs[MASK + 1 :])

@@ -12,14 +12,17 @@ from sdpa_tune.torch._options import CONTIGUOUS, HEADS_INSIDE_ROWS, Options
 ALIGNMENT = 8
 
 
+def of_call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> SDPBackend:
+    if options.causal == "bottom_right":
+        return _first_able(query, key, value, None, options.dropout, False, options.enable_gqa)
+    return _chosen(query, key, value, mask, options)
+
+
 def output_layout(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options
 ) -> str | None:
     """The `Options.layout` in which PyTorch would return the output."""
-    if options.causal == "bottom_right":
-        back_end = _first_able(query, key, value, None, options.dropout, False, options.enable_gqa)
-    else:
-        back_end = _chosen(query, key, value, mask, options)
+    back_end = of_call(query, key, value, mask, options)
     if back_end == SDPBackend.EFFICIENT_ATTENTION:
         return HEADS_INSIDE_ROWS
     is_padded = back_end == SDPBackend.FLASH_ATTENTION and query.is_cuda and query.shape[-1] % ALIGNMENT != 0

@@ -21,6 +21,8 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import SDPBackend
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Node = TypeVar("Node", bound="type[SingleLevelFunction]")
@@ -141,6 +143,12 @@ def below_autograd(operator: Any, keys: Any, arguments: Sequence[Any]) -> Callab
     return compute
 
 
+def selective_checkpoints() -> list[Any]:
+    """The dispatch modes of those that this thread is in. Each that asks a policy has it as `policy_fn`."""
+    kinds = (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode)
+    return [it for it in _get_current_dispatch_mode_stack() if isinstance(it, kinds)]
+
+
 # ---- Nested tensors of the strided layout, contiguous and of (batch, length, width)
 
 
@@ -233,6 +241,11 @@ def attention_replaced(kernel: Callable[..., Any], keys: Sequence[str]) -> Itera
 
 # ---- PyTorch's fused attention operators
 
+FUSED_OPERATORS = {
+    SDPBackend.FLASH_ATTENTION: torch.ops.aten._scaled_dot_product_flash_attention.default,
+    SDPBackend.EFFICIENT_ATTENTION: torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    SDPBackend.CUDNN_ATTENTION: torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+}
 _BELOW_BACKEND_SELECT = _C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 _WITH_MEMORY = (DispatchKey.CUDA, DispatchKey.NestedTensorCUDA, DispatchKey.CPU, DispatchKey.NestedTensorCPU)
 

@@ -16,6 +16,7 @@ from sdpa_tune.torch._autograd import (
     wanted_gradients,
     without_kept,
 )
+from sdpa_tune.torch._checkpointing import translate_policies
 from sdpa_tune.torch._claims import claim_of
 from sdpa_tune.torch._internals import apply_in_operator, below_autograd
 from sdpa_tune.torch._launch import Allocation
@@ -100,6 +101,7 @@ def _differentiable_forward(keys: Any, *arguments: Any) -> Any:
         check_differentiable(inputs, options)
         results = _unfused.forward(inputs, options)
         return [results[name] for name in (*asked_for(options), "stats")]
+    translate_policies()
     wanted = wanted_gradients(inputs, options)
     if not wanted:
         return below_autograd(attention, keys, arguments)()
