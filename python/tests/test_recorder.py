@@ -96,21 +96,30 @@ attention(q, k[:, :, :0], v[:, :, :0], is_causal=True).sum().backward()
 attention(q[:, :, :0], k, v).sum().backward()
 print(bias.grad.abs().sum().item())
 """
+# The mask's leading dimensions are out of order, and the sinks give each of the first a run of its own.
+PERMUTED_MASK = f"""{ON_THIS_GPU}
+import torch
+from sdpa_tune.torch import attention
+
+torch.manual_seed(0)
+q, k, v = (torch.randn(2, 3, 2, rows, 16, device={DEVICE!r}).requires_grad_() for rows in (5, 1030, 1030))
+mask = (torch.randn(3, 2, 2, 5, 1030, device={DEVICE!r}) > 0).transpose(0, 1)
+for given in (None, mask):
+    attention(q, k, v, given, sinks=q.new_zeros(2), dropout_p=0.1).sum().backward()
+print(k.grad.abs().sum().item())
+"""
 
 
-def test_a_recorded_program_finds_every_kernel_in_its_bundle(tmp_path: Path) -> None:
+def record_and_deploy(program: str, tmp_path: Path) -> None:
+    """It must print the same number from a bundle of its recorded calls, and fail without one."""
+
     def python(*arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
         line, environment = [sys.executable, *arguments], os.environ | variables
         return subprocess.run(line, capture_output=True, text=True, cwd=tmp_path, env=environment)
 
-    (tmp_path / "train.py").write_text(TRAINING)
+    (tmp_path / "train.py").write_text(program)
     recorded = python("-m", "sdpa_tune", "run", "--record", "shapes.toml", "train.py")
     assert recorded.returncode == 0, recorded.stderr
-    calls = [problem["call"] for problem in problems(tmp_path / "shapes.toml")]
-    assert [(it["mask"], it["weights"], it.get("mask_grad")) for it in calls] == [
-        ("fp32", "averaged", None),
-        ("fp32", "averaged", [1, 3, 20, 20]),
-    ]
     main = f"{ON_THIS_GPU}\nfrom sdpa_tune.__main__ import main\nsys.exit(main())"
     packed = python("-c", main, "bundle", "--suite", "shapes.toml", "--out", "mine.bundle")
     assert packed.returncode == 0, packed.stderr
@@ -120,6 +129,19 @@ def test_a_recorded_program_finds_every_kernel_in_its_bundle(tmp_path: Path) -> 
     again = python("train.py", SDPA_TUNE_BUNDLE="mine.bundle", **deployed)
     assert again.returncode == 0, again.stderr
     assert float(again.stdout) == pytest.approx(float(recorded.stdout), rel=1e-3)
+
+
+def test_a_recorded_program_finds_every_kernel_in_its_bundle(tmp_path: Path) -> None:
+    record_and_deploy(TRAINING, tmp_path)
+    calls = [problem["call"] for problem in problems(tmp_path / "shapes.toml")]
+    assert [(it["mask"], it["weights"], it.get("mask_grad")) for it in calls] == [
+        ("fp32", "averaged", None),
+        ("fp32", "averaged", [1, 3, 20, 20]),
+    ]
+
+
+def test_backward_from_a_bundle_sees_a_mask_of_any_order(tmp_path: Path) -> None:
+    record_and_deploy(PERMUTED_MASK, tmp_path)
 
 
 def ones() -> Tensor:

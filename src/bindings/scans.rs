@@ -7,7 +7,7 @@ use super::{
     fold::{Step, simplified},
     runs::Loops,
 };
-use crate::{DType, MaskScan, Operand, Problem, Result, Runtime, problem::BatchAxes};
+use crate::{DType, MaskScan, Operand, Problem, Result, Runtime};
 
 /// The fewest steps that walk a mask's (rows, keys) matrices in order, from the outermost.
 pub(super) fn distinct_matrices(mask: &View) -> Vec<Step> {
@@ -15,7 +15,8 @@ pub(super) fn distinct_matrices(mask: &View) -> Vec<Step> {
     simplified(mask.shape.iter().copied().zip(mask.strides.iter().copied()).take(leading))
 }
 
-/// One scan for each index of the dimensions that are left beside the batch's and the heads.
+/// One scan for each index of the dimensions that are left beside a batch and heads. So all masks of a dtype
+/// share one kernel, and a bundle can scan all of them or none.
 #[derive(Debug)]
 pub struct Scans {
     scan: MaskScan,
@@ -28,19 +29,16 @@ impl Scans {
     /// For masks of this view, at any address.
     pub fn new(runtime: &Runtime, dtype: DType, mask: &View) -> Result<Self> {
         let mut outer = distinct_matrices(mask);
-        let heads = outer.pop().unwrap_or((1, 0));
-        let batch = outer.split_off(outer.len().saturating_sub(BatchAxes::MOST));
-        let entries = batch.iter().map(|&(size, _)| size).fold(1, usize::saturating_mul);
+        let [heads, batch] = [(); 2].map(|()| outer.pop().unwrap_or((1, 0)));
         let mut last = mask.steps();
         let [keys, rows] = [(); 2].map(|()| last.next().unwrap_or((1, 0)));
         let len_q = if rows.1 == 0 { 1 } else { rows.0 };
         // Only the mask matters to a scan, so the other tensors are empty.
         let q_dtype = if dtype == DType::Bool { DType::F32 } else { dtype };
         let builder =
-            Problem::builder(q_dtype, [entries, heads.0, len_q, 0]).len_k(keys.0).prepared_mask(dtype);
+            Problem::builder(q_dtype, [batch.0, heads.0, len_q, 0]).len_k(keys.0).prepared_mask(dtype);
         let element_bytes = dtype.bytes() as usize;
-        let builder = builder.strides(Operand::Mask, [0, heads.1, rows.1, keys.1]);
-        let builder = builder.batch_axes(Operand::Mask, &Vec::from_iter(batch.into_iter().map(Into::into)));
+        let builder = builder.strides(Operand::Mask, [batch.1, heads.1, rows.1, keys.1]);
         let scan = runtime.plan_mask_scan(&builder.alignment(Operand::Mask, element_bytes).build()?)?;
 
         let (mut loops, mut inner_bytes) = (Vec::new(), scan.summary_bytes());
@@ -48,7 +46,7 @@ impl Scans {
             loops.insert(0, (count, vec![stride * element_bytes, inner_bytes]));
             inner_bytes = inner_bytes.saturating_mul(count);
         }
-        let matrix_bytes = scan.summary_bytes().checked_div(entries * heads.0).unwrap_or(0);
+        let matrix_bytes = scan.summary_bytes().checked_div(batch.0 * heads.0).unwrap_or(0);
         Ok(Self { scan, loops: Loops(loops), matrix_bytes })
     }
 
