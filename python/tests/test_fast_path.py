@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sdpa_tune.torch import Stats, _devices, patch, stats
+from sdpa_tune.torch import Stats, _devices, _planning, patch, stats
 from support import BF16, DEVICE, FP32, assert_same, normal, stored_as
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors", "ignore:Converting mask")
@@ -80,6 +80,27 @@ def test_a_layer_stays_fused(masks: str, monkeypatch: pytest.MonkeyPatch) -> Non
     module, x, given = layer(norm_first=True), tokens(), MASKS[masks]()
     monkeypatch.setattr(module.linear1, "forward", None)
     check(lambda: module(x, *given))
+
+
+@pytest.mark.parametrize(("masks", "elements"), [("both", BATCH * LENGTH**2), ("float64", LENGTH**2)])
+@pytest.mark.usefixtures("launched")
+def test_a_mask_is_not_stored_for_each_head(
+    masks: str, elements: int, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    seen = []
+    monkeypatch.setattr(_planning, "observers", [lambda runs, inputs, _: seen.append(inputs.mask)])
+    with patch():
+        layer()(tokens(), *MASKS[masks]())
+    assert [it.untyped_storage().nbytes() for it in seen] == [4 * elements]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_layer_that_merges_its_masks_can_be_scripted() -> None:
+    module, arguments = layer(), (tokens(), *MASKS["both"]())
+    expected = module(*arguments)
+    with patch():
+        assert_same(torch.jit.script(module)(*arguments), expected)
 
 
 @pytest.mark.parametrize(("need_weights", "averaged"), [(False, True), (True, True), (True, False)])

@@ -32,7 +32,12 @@ def leaves(*leading):
 
 @pytest.mark.parametrize(
     ("leading", "of_bias"),
-    [((5, 2, 3), (1, 2, 1)), ((5, 2, 3), (5, 1, 3)), ((2, 3, 2, 2), (1, 3, 1, 2)), ((2, 3, 2, 2), (2, 1, 2, 1))],
+    [
+        ((5, 2, 3), (1, 2, 1)),
+        ((5, 2, 3), (5, 1, 3)),
+        ((2, 3, 2, 2), (1, 3, 1, 2)),
+        ((2, 3, 2, 2), (2, 1, 2, 1)),
+    ],
     ids=str,
 )
 def test_a_trained_bias_that_part_of_the_batch_shares(leading, of_bias, matrices):
@@ -66,5 +71,7 @@ def test_dropout_beside_sinks_that_differ_between_samples():
 
     outs, weights = vmap(attend, randomness="same")(sinks)
     assert torch.equal(weights[0] != 0, weights[1] != 0)
-    expected = torch.stack([plain(torch.float64, q, k, v, sinks=it, gains=2 * (weights[0] != 0)) for it in sinks])
+    expected = torch.stack(
+        [plain(torch.float64, q, k, v, sinks=it, gains=2 * (weights[0] != 0)) for it in sinks]
+    )
     assert_same(*(torch.autograd.grad(it.sum(), (q, k, v, sinks)) for it in (outs, expected)))

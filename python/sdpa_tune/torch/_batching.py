@@ -61,7 +61,9 @@ class _Samples:
             if name == "mask_summary":
                 continue
             tensor = self._leading(name, len(shape_of(name, self._padded_sizes)))
-            stacked[name] = tensor.expand(self._count, *tensor.shape[1:]) if name in (*repeated, "seed") else tensor
+            stacked[name] = (
+                tensor.expand(self._count, *tensor.shape[1:]) if name in (*repeated, "seed") else tensor
+            )
         if "mask_summary" in self._tensors:
             if "mask" not in self._tensors:
                 # Its bytes stand for rows and keys.

@@ -5,6 +5,8 @@ The fast path of `torch.backends.mha` ends in it: from `nn.MultiheadAttention`, 
 kernel stores every score.
 """
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -18,6 +20,21 @@ from sdpa_tune.torch._options import HEADS_INSIDE_ROWS, Options
 
 # The `mask_type` of a mask of (batch, keys). Others broadcast to the scores as they are.
 KEY_PADDING = 1
+OF_SCORES = 2
+
+
+def with_shared_heads(merge_masks: Callable[..., Any]) -> Callable[..., Any]:
+    """That method of `nn.MultiheadAttention` stores the sum of its two masks once for each head."""
+
+    @wraps(merge_masks)
+    def merge(self: Any, attn_mask: Tensor | None, key_padding_mask: Tensor | None, query: Tensor) -> Any:
+        if attn_mask is None or key_padding_mask is None or attn_mask.dim() != 2:
+            return merge_masks(self, attn_mask, key_padding_mask, query)
+        batch, length, _ = query.shape
+        merged = attn_mask.view(length, length) + key_padding_mask.view(batch, 1, 1, length)
+        return merged.expand(-1, self.num_heads, -1, -1), OF_SCORES
+
+    return merge
 
 
 def reason_to_leave(
@@ -79,6 +96,8 @@ def _read_mask(mask: Tensor | None, mask_type: int | None, dtype: torch.dtype) -
         return None
     if mask_type == KEY_PADDING:
         mask = mask[:, None, None]
+    # A conversion would fill in what is broadcast.
+    mask = mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride())]
     if not mask.is_floating_point():
         return mask.logical_not()
     return mask if mask.dtype == dtype else mask.float()

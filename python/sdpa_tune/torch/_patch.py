@@ -108,6 +108,8 @@ def _reinstall() -> None:
     _installed.enter_context(
         _internals.operator_intercepted("_native_multi_head_attention", partial(_fused_layer, always))
     )
+    module = torch.nn.MultiheadAttention
+    _replace(module, "merge_masks", _fast_path.with_shared_heads(module.merge_masks))
     # So do jagged tensors. They come through here to be counted if they reach no fused operator, which the
     # compiler would not do after the graph break of such a call.
     jagged = getattr(*_internals.jagged_attention())
