@@ -38,6 +38,12 @@ pub fn is_awkward(layout: &Layout) -> bool {
     layout.vector_bytes() < VECTOR_BYTES || layout.batch_axes().rank() > TensorMap::BATCH_AXES
 }
 
+/// A copy of such keys would dwarf the call's other memory, and most of them may be unused.
+fn is_on_cache(problem: &Problem) -> bool {
+    let may_hide_most = problem.rules.key_lengths || problem.mask.is_some() || problem.is_packed();
+    problem.len_k() / 2 > problem.len_q() && (may_hide_most || problem.len_q() <= 128)
+}
+
 impl Repacked {
     /// `None` if nothing needs it, or if it cannot be done.
     pub fn of(problem: &Problem) -> Option<Self> {
@@ -87,11 +93,15 @@ impl Repacked {
         const WARPGROUP_RATE: f32 = 3.4e6;
         const WARP_RATE: f32 = 1.6e6;
         const ELEMENTWISE_RATE: f32 = 0.4e6;
+        let is_of_keys = |it: &Move| matches!(it.operand, Operand::K | Operand::V);
+        if is_on_cache(original) && self.moves.iter().any(is_of_keys) {
+            return false;
+        }
         let hopper: &dyn Family = if original.is_backward() { &HopperBackward } else { &Hopper };
         // Forward loads each of its other tensors once.
         let is_reread = |it: &&Move| match original.is_backward() {
             true => !it.is_result && it.operand != Operand::Out,
-            false => matches!(it.operand, Operand::K | Operand::V),
+            false => is_of_keys(it),
         };
         let loads_singly = |it: &Move| it.distinct.vector_bytes() < 4 || it.distinct.strides[3] != 1;
         let before =
@@ -229,13 +239,16 @@ mod tests {
     }
 
     #[test]
-    fn no_copy_is_made_of_what_is_aligned_small_or_read_once() {
+    fn no_copy_is_made_of_what_is_aligned_small_read_once_or_a_cache() {
         let step = bf16([8, 32, 1, 33]).len_k(32768);
         let odd_queries = bf16([2, 16, 2048, 64]).alignment(Operand::Q, 2);
         for (builder, arch) in [
             (bf16([2, 16, 2048, 40]).strides(Operand::K, [0, 0, 120, 1]), "sm_90"),
             (bf16([1, 4, 64, 33]), "sm_90"),
             (step, "sm_90"),
+            (bf16([8, 128, 1, 33]).heads_kv(1).len_k(1 << 17), "sm_90"),
+            (bf16([8, 32, 1024, 100]).len_k(1 << 17).key_lengths(), "sm_90"),
+            (bf16([8, 32, 1024, 100]).len_k(1 << 15).mask(DType::Bool), "sm_90"),
             (odd_queries, "sm_80"),
         ] {
             assert!(!choice(&builder, arch).1, "{builder:?}");

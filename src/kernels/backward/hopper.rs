@@ -50,7 +50,7 @@ knobs! {
     scan: bool = SWITCH,
     /// In a packed batch, sequences up to this long go to warp products.
     short_len: u32 = SHORT_LENS,
-    /// Where tiles are few, their walks are split into no fewer steps than this.
+    /// Where tiles of keys are few, their walks are split into no fewer steps than this.
     fewest_steps: u32 = SPLIT_STEPS,
 }
 

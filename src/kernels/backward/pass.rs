@@ -77,7 +77,7 @@ pub struct Deal {
     pub lengths: Lengths,
     /// Whether a group's heads take turns on each block of queries. No mask may be scanned.
     pub interleaves: bool,
-    /// Of a split, in a rectangular batch.
+    /// Of a split of a tile of keys, in a rectangular batch.
     pub fewest_steps: u32,
 }
 
@@ -111,7 +111,8 @@ impl Deal {
             false => self.slots * (1 + u32::from(problem.is_uneven())) / tiles,
         };
         let steps = u64::from(self.group(problem)) * u64::from(self.tiling.column_blocks(problem));
-        let most = if steps < SHORTEST_SPLIT_WALK { 1 } else { steps / u64::from(self.fewest_steps) };
+        let fewest = if self.tiling.is_by_keys() { self.fewest_steps } else { FEWEST_STEPS };
+        let most = if steps < SHORTEST_SPLIT_WALK { 1 } else { steps / u64::from(fewest) };
         most.min(wanted.into()).max(1) as u32
     }
 

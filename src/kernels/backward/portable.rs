@@ -38,7 +38,7 @@ knobs! {
     scan: bool = SWITCH,
     /// The pass by keys makes dQ too. Otherwise dQ takes a pass of its own.
     one_pass: bool = SWITCH,
-    /// Where tiles are few, their walks are split into no fewer steps than this.
+    /// Where tiles of keys are few, their walks are split into no fewer steps than this.
     fewest_steps: u32 = SPLIT_STEPS,
 }
 
