@@ -1,9 +1,9 @@
 """Calls of rank 5 and 6, as windowed and protein models make them, are one run of a plan."""
 
-import tomllib
 from math import prod
 
 import pytest
+import tomllib
 import torch
 from torch.func import vmap
 
