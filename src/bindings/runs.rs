@@ -15,8 +15,8 @@ use crate::{
     problem::{BatchAxes, Call, Operand, Options, Problem, Use},
 };
 
-/// A call is one run. More are needed only where `vmap` gives each sample its own seed, sinks or offsets, and past
-/// three batch dimensions that no strides can join.
+/// A call is one run. More are needed only where `vmap` gives each sample its own seed, sinks or offsets, for
+/// dropout with sinks above rank 4, and past three batch dimensions that no strides can join.
 #[derive(Clone, Debug)]
 pub struct Runs {
     problem: Problem,

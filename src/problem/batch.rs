@@ -75,8 +75,12 @@ impl BatchAxes {
     /// Those of a tensor that is broadcast alike, and has its distinct entries `stride` apart in their order.
     pub fn packed(&self, mut stride: u64) -> Self {
         Self::of_own(self.iter().map(|(size, own)| {
-            let next = if own == 0 { stride } else { stride.saturating_mul(size.into()) };
-            (size, if own == 0 { 0 } else { std::mem::replace(&mut stride, next) })
+            if own == 0 {
+                return (size, 0);
+            }
+            let axis = (size, stride);
+            stride = stride.saturating_mul(size.into());
+            axis
         }))
     }
 

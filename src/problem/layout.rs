@@ -101,7 +101,10 @@ impl Layout {
 
     /// False only if no two elements share an address. Axes that interleave count as overlapping.
     pub fn may_overlap_itself(&self) -> bool {
-        let mut axes: Vec<_> = self.axes().map(|(size, stride)| (stride, size)).collect();
+        let mut axes = [(0, 1); BatchAxes::MOST + 3];
+        for (slot, (size, stride)) in axes.iter_mut().zip(self.axes()) {
+            *slot = (stride, size);
+        }
         axes.sort_unstable();
         let mut covered = 1_u64;
         for (stride, size) in axes.into_iter().filter(|&(_, size)| size > 1) {

@@ -17,6 +17,7 @@ from sdpa_tune.torch import _checks, _family, _internals
 from sdpa_tune.torch._attend import attend
 from sdpa_tune.torch._multi_head import project_packed
 from sdpa_tune.torch._options import HEADS_INSIDE_ROWS, Options
+from sdpa_tune.torch._snapshot import without_repeats
 
 # The `mask_type` of a mask of (batch, keys). Others broadcast to the scores as they are.
 KEY_PADDING = 1
@@ -97,7 +98,7 @@ def _read_mask(mask: Tensor | None, mask_type: int | None, dtype: torch.dtype) -
     if mask_type == KEY_PADDING:
         mask = mask[:, None, None]
     # A conversion would fill in what is broadcast.
-    mask = mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride())]
+    mask = without_repeats(mask)
     if not mask.is_floating_point():
         return mask.logical_not()
     return mask if mask.dtype == dtype else mask.float()

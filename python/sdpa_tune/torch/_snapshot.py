@@ -28,11 +28,16 @@ def snapshot(tensor: Tensor) -> Tensor:
     return copy
 
 
+def without_repeats(tensor: Tensor) -> Tensor:
+    """A view that has size 1 wherever `tensor` is broadcast."""
+    return tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
+
+
 def copied(tensor: Tensor) -> Tensor:
     """`snapshot`, for a plain tensor that needs no gradient."""
     if tensor.is_contiguous():
         return tensor.clone()
-    distinct = tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
+    distinct = without_repeats(tensor)
     keys = distinct.shape[-1]
     if distinct.dim() > 1 and distinct.stride(-1) == 1 and distinct.stride(-2) > keys:
         # Rows are cropped from wider ones to align them, as the fastest kernels like.

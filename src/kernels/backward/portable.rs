@@ -123,7 +123,9 @@ fn add_passes(
         };
         assembly.add_pass(pass, deal, |mut arguments, jobs| {
             arguments.constants.extend([("SLICES", slices.into()), ("ADDS_DQ", one_pass.is_some().into())]);
-            one_pass.inspect(|it| it.attach(problem, &prepared, &mut arguments));
+            if let Some(one_pass) = one_pass {
+                one_pass.attach(problem, &prepared, &mut arguments);
+            }
             let geometry = pieces.attach(problem, jobs * slices, &mut arguments);
             arguments.launch("warp_backward", target, Geometry { wants_l1: true, ..geometry })
         })
@@ -212,7 +214,9 @@ impl Family for PortableBackward {
         let mut assembly = Assembly::new(problem, target, knobs.scan, block_q, sums)?;
         assembly.add_delta_terms()?;
         add_passes(&mut assembly, passes, &ANY_LENGTH, one_pass, knobs.fewest_steps)?;
-        one_pass.inspect(|it| it.finish(&mut assembly));
+        if let Some(one_pass) = one_pass {
+            one_pass.finish(&mut assembly);
+        }
         assembly.finish()
     }
 }

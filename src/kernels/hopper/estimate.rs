@@ -65,10 +65,11 @@ pub fn microseconds(knobs: &Knobs, problem: &Problem, target: &Target) -> f32 {
 
     let rows = problem.rows() as f32 + (problem.batch() * problem.k.sizes[1]) as f32 * problem.len_k() as f32;
     let bytes = 4.0 * columns * rows;
+    let bytes_per_us = Memory::holding(bytes).bytes_per_us;
     // Partial results are written and read in fp32.
     let part_bytes = 8.0 * splits * problem.rows() as f32 * problem.head_dim_v() as f32;
-    let combine_us = COMBINE_US + part_bytes / Memory::holding(bytes).bytes_per_us;
-    let us = START_US + overlapped([work_us, bytes / Memory::holding(bytes).bytes_per_us]);
+    let combine_us = COMBINE_US + part_bytes / bytes_per_us;
+    let us = START_US + overlapped([work_us, bytes / bytes_per_us]);
     if splits > 1.0 { us + combine_us } else { us }
 }
 
