@@ -13,6 +13,7 @@
 //   gain      the factor that a fragment's scores still lack, as the exponential applies it for free
 //   row max   what the softmax subtracts from a row's scores: one of them, though not always the largest
 //   piece     the part of a block's head dim that passes through shared memory at once
+//   span      on a cache, some queries of one sequence with a share of their keys: a job for each head
 //   team      warps of a thread block that have a job and shared memory of their own
 
 #define DEV __device__ __forceinline__
@@ -110,6 +111,7 @@ struct alignas(64) TensorMap {
 constexpr int ARCH = 90;
 constexpr int THREADS = 640;
 constexpr bool PACKED = false;
+constexpr bool CACHED = false;
 constexpr int BLOCK_Q = 256;
 constexpr int BLOCK_K = 64;
 constexpr bool BY_KEYS = false;
@@ -130,8 +132,6 @@ constexpr int HEAD_DIM_V = 64;
 constexpr bool OUT_ALIGNED = true;
 constexpr bool MAX_SCORES = false;
 constexpr bool TRUSTING = true;
-constexpr bool PACKS_HEADS = false;
-constexpr int PACK = 1;
 constexpr int STAGES = 3;
 constexpr int Q_STAGES = 2;
 constexpr bool Q_REGS = false;
@@ -157,6 +157,9 @@ constexpr int K_BARRIERS_AT = 147520;
 constexpr int V_BARRIERS_AT = 147568;
 constexpr int BIAS_BARRIERS_AT = 147616;
 constexpr int BLOCKS_AT = 147648;
+constexpr bool PACKS_HEADS = false;
+constexpr int PACK = 1;
+constexpr int PRODUCER_WARPS = 1;
 constexpr bool MASKED = false;
 constexpr bool SCANNED = false;
 constexpr bool OUT_SCALED = false;
@@ -300,6 +303,9 @@ DEV int atomic_add_global(char* at, int value) { return atomicAdd(reinterpret_ca
 DEV int atomic_add_shared(u32 at, int value) {
   return atomicAdd(static_cast<int*>(__cvta_shared_to_generic(at)), value);
 }
+DEV void atomic_or_shared(u32 at, u32 bits) {
+  atomicOr(static_cast<u32*>(__cvta_shared_to_generic(at)), bits);
+}
 
 // Raises a flag if the thread `raises`, with no branch, and returns what it was. What another thread
 // published before raising it is then visible.
@@ -369,6 +375,7 @@ DEV float to_float(F16 x) {
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
 DEV float minus_infinity() { return as_float(0xff800000); }
+DEV float not_a_number() { return as_float(0x7fffffff); }
 
 // Whether a row's max is small enough to fold into the exponential's fused multiply-add, whose roundings
 // would otherwise show in 16-bit weights, and in the end overflow them. In fp32 no max is folded.
@@ -651,7 +658,7 @@ enum Need : u32 { NOTHING, BITS, VALUES, HIDING };
 
 // One word: the first column, a multiple of 16, and what is known of the block in the low bits.
 struct Block {
-  static constexpr u32 LAST = 4, EDGE = 8, BEFORE_CLEAR = 8;
+  static constexpr u32 BAD_PAGE = 1, LAST = 4, EDGE = 8, BEFORE_CLEAR = 8;
   u32 word;
 
   DEV int start() const { return word & ~15u; }
@@ -661,6 +668,8 @@ struct Block {
   DEV bool is_edge() const { return word & EDGE; }
   // Whether the next block needs nothing. Only forward marks that.
   DEV bool is_before_clear() const { return word & BEFORE_CLEAR; }
+  // Whether some of its keys are in a page outside the cache. Such a call has no mask, and so no need.
+  DEV bool has_bad_page() const { return word & BAD_PAGE; }
 };
 
 // All the blocks that hold some of `columns`. There is always one, though it may be hidden. They are counted
@@ -825,334 +834,6 @@ DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& t
     if (p.stats) store_stats(p.stats, index, row_max[i], sum[i]);
     if (p.lse) store_global(p.lse + 4 * index, fmaf(log2f(sum[i]), LN_2, row_max[i]));
   }
-}
-
-// ---- Four 8 x 8 matrices of 16-bit values between shared memory and registers. Lane l gives the
-// address of row l % 8 of matrix l / 8, and holds columns 2 (l % 4) and the next of row l / 4 of each.
-
-DEV void load_matrices(u32* x, u32 row_at) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-               : "r"(row_at)
-               : "memory");
-}
-DEV void load_matrices_transposed(u32* x, u32 row_at) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 { %0, %1, %2, %3 }, [%4];"
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-               : "r"(row_at)
-               : "memory");
-}
-// From sm_90 on.
-DEV void store_matrices(u32 row_at, const u32* x) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], { %1, %2, %3, %4 };" ::"r"(row_at), "r"(x[0]),
-               "r"(x[1]), "r"(x[2]), "r"(x[3])
-               : "memory");
-}
-DEV void store_matrices_transposed(u32 row_at, const u32* x) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], { %1, %2, %3, %4 };" ::"r"(row_at),
-               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
-               : "memory");
-}
-
-// ---- Barriers in shared memory. A phase ends when all have arrived and all expected bytes landed.
-
-DEV void barrier_init(u32 barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-// Makes initialised barriers visible to the copy engine.
-DEV void barrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-
-// One arrival, which also expects `bytes` from the copy engine.
-DEV void barrier_arrive_expecting(u32 barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-               : "memory");
-}
-// One arrival from each thread whose `arrives` is true, with no branch.
-DEV void barrier_arrive_if(u32 barrier, bool arrives) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
-      "r"(u32(arrives))
-      : "memory");
-}
-// Returns once the current phase's parity is not `parity`.
-DEV void barrier_wait(u32 barrier, u32 parity) {
-  asm volatile(
-      "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
-          barrier),
-      "r"(parity)
-      : "memory");
-}
-
-// ---- The copy engine (TMA). It moves one box of a tensor map, whose coordinates may be out of range.
-
-// True in one lane of the warp, always the same. The compiler then knows that one thread runs, and
-// keeps its values in the uniform registers that the copy engine reads.
-DEV bool elect_one() {
-  u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected;
-}
-
-DEV void tma_prefetch_map(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-// Counts the whole box's bytes on `barrier`, zero fill included.
-DEV void tma_load(u32 to, const TensorMap& map, Box box, u32 barrier) {
-  if constexpr (PACKED || NESTED_MAPS) {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, { %3, %4, %5, %6, %7 }], [%2];" ::"r"(to),
-        "l"(&map), "r"(barrier), "r"(box.column), "r"(box.row), "r"(box.head), "r"(map.fourth(box)),
-        "r"(map.fifth(box))
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, { %3, %4, %5, %6 }], [%2];" ::"r"(to),
-        "l"(&map), "r"(barrier), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch)
-        : "memory");
-  }
-}
-
-DEV void tma_store(const TensorMap& map, Box box, u32 from) {
-  if constexpr (PACKED || NESTED_MAPS) {
-    asm volatile(
-        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, { %2, %3, %4, %5, %6 }], [%0];" ::"r"(
-            from),
-        "l"(&map), "r"(box.column), "r"(box.row), "r"(box.head), "r"(map.fourth(box)), "r"(map.fifth(box))
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, { %2, %3, %4, %5 }], [%0];" ::"r"(from),
-        "l"(&map), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch)
-        : "memory");
-  }
-}
-DEV void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-// Returns once this thread's committed stores have read their shared memory.
-DEV void tma_await_store_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-
-// Makes this thread's stores to shared memory visible to the copy engine and the tensor cores.
-DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// ---- Tiles as the copy engine writes and warpgroup products read them: panels of [rows][64] 16-bit
-// values, side by side, each aligned to 1024 bytes. Chunk c of row r, of 16 bytes, is at c ^ r % 8.
-
-constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
-
-DEV constexpr int panels_for(int columns) { return ceil_div(columns, PANEL_COLUMNS); }
-
-// A tile of ROWS rows, or its part from a multiple of 8 rows on.
-template <int ROWS>
-struct Panels {
-  static constexpr int PANEL_BYTES = ROWS * PANEL_ROW_BYTES;
-  u32 at;
-
-  DEV Panels from_row(int row) const { return {at + row * PANEL_ROW_BYTES}; }
-  DEV u32 panel(int index) const { return at + index * PANEL_BYTES; }
-
-  // The operand for columns 16 step to 16 step + 15 of a product that sums along the rows.
-  DEV u64 columns_operand(int step) const { return describe(step / 4 * PANEL_BYTES + step % 4 * 32, 16); }
-
-  // The transposed operand for rows 16 step to 16 step + 15 of a product that sums down the columns.
-  DEV u64 rows_operand(int step) const { return describe(step * 16 * PANEL_ROW_BYTES, PANEL_BYTES); }
-
-  // This lane's address for moving the first 16 rows of those columns as four matrices.
-  DEV u32 matrices(int step) const {
-    const int row = lane_index() % 16, chunk = step % 4 * 2 + lane_index() / 16;
-    return panel(step / 4) + row * PANEL_ROW_BYTES + (chunk ^ row % 8) * 16;
-  }
-
-  // The same, for four matrices that are transposed on the way.
-  DEV u32 transposed_matrices(int step) const {
-    const int row = lane_index() / 16 * 8 + lane_index() % 8, chunk = step % 4 * 2 + lane_index() / 8 % 2;
-    return panel(step / 4) + row * PANEL_ROW_BYTES + (chunk ^ row % 8) * 16;
-  }
-
-  // Starts the loads of COLUMNS columns. They count on `barrier`, which must expect `bytes(COLUMNS)`.
-  template <int COLUMNS>
-  DEV void load(const TensorMap& map, Box box, u32 barrier) const {
-#pragma unroll
-    for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_COLUMNS)
-      tma_load(panel(i), map, box, barrier);
-  }
-
-  static DEV constexpr int bytes(int columns) { return panels_for(columns) * PANEL_BYTES; }
-
-  // A warp stores a fragment through its own 16 rows here, so there is no barrier between warps.
-  template <int N>
-  DEV void store(const TensorMap& map, Box box, const float (&x)[N], const float (&factor)[2]) const {
-    tma_await_store_reads();
-    sync_warp();
-#pragma unroll
-    for (int step = 0; step < ceil_div(N, 8); ++step) {
-      u32 pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = output_pair<Element>(x, factor, 4 * step + i);
-      store_matrices(matrices(step), pairs);
-    }
-    fence_async_proxy();
-    sync_warp();
-    if (!elect_one()) return;
-#pragma unroll
-    for (int i = 0; i < panels_for(2 * N); ++i, box.column += PANEL_COLUMNS) tma_store(map, box, panel(i));
-    tma_commit_stores();
-  }
-
- private:
-  // A matrix descriptor. Only its low word varies, so the compiler steps it with 32-bit sums.
-  DEV u64 describe(int offset, int leading_bytes) const {
-    constexpr u32 STRIDE_BYTES = 8 * PANEL_ROW_BYTES, SWIZZLE_128_BYTES = 1u << 30;
-    const u32 low = (at % 0x40000 / 16 | leading_bytes / 16 << 16) + offset / 16;
-    return u64(SWIZZLE_128_BYTES | STRIDE_BYTES / 16) << 32 | low;
-  }
-};
-
-// ---- A ring of SLOTS buffers at AT, filled by one producer thread and read by consumer warps. Each
-// slot has two barriers at BARRIERS_AT: `full` (the producer and its bytes) and `free` (every warp).
-// Each thread keeps its own position in the ring.
-
-template <int AT, int SLOT_BYTES, int SLOTS, int BARRIERS_AT>
-struct Ring {
-  u32 slot = 0, parity = 0;
-
-  // The position after `count` slots.
-  static DEV Ring at(u32 count) { return {count % SLOTS, count / SLOTS % 2}; }
-
-  static DEV void init(int consumer_warps, int producers = 1) {
-#pragma unroll
-    for (u32 slot = 0; slot < SLOTS; ++slot) {
-      barrier_init(Ring{slot}.full(), producers);
-      barrier_init(Ring{slot}.free(), consumer_warps);
-    }
-  }
-
-  DEV u32 data() const { return shared_base() + AT + slot * SLOT_BYTES; }
-  DEV u32 full() const { return shared_base() + BARRIERS_AT + 16 * slot; }
-  DEV u32 free() const { return full() + 8; }
-
-  // On the first lap this returns at once.
-  DEV void await_free() const { barrier_wait(free(), parity ^ 1); }
-  DEV void await_full() const { barrier_wait(full(), parity); }
-
-  // The whole warp must be done with the slot.
-  DEV void release() {
-    barrier_arrive_if(free(), lane_index() == 0);
-    advance();
-  }
-
-  // For a slot that lanes read themselves. Their loads may still be queued when the barrier is
-  // reached, and only a proxy fence keeps the copy engine from overtaking them.
-  DEV void release_after_loads() {
-    fence_async_proxy();
-    sync_warp();
-    release();
-  }
-
-  // Passes over a slot unread. Every lane must have seen it full before it can be filled again.
-  DEV void skip() {
-    await_full();
-    sync_warp();
-    release();
-  }
-
-  DEV void advance() {
-    if (++slot == SLOTS) slot = 0, parity ^= 1;
-  }
-};
-
-// ---- Jobs. A job is a tile of one sequence and head. With SPLIT, several jobs take a tile's blocks in
-// turns. With PACKS_HEADS, query heads that share K and V count as one, and alternate in the tile's rows.
-
-struct Job {
-  int row, head;
-  Sequence sequence;
-};
-
-// ---- The schedule: which job has which index.
-
-DEV Divisor splits(const Params&) { return {1, 1, 0}; }
-
-DEV int tile_count(const Params& p) { return p.tiles; }
-
-// Where rows may see unequal numbers of columns, long tiles go first, so that short ones fill the last
-// wave. That is done within sections of heads whose columns fit in L2 together. The first may be
-// narrower, and the last, the tail, wider. This reads no memory: the sequence is a padded one.
-DEV Job padded_job(const Params& p, int tile, int split) {
-  int block = tile % p.row_blocks, head = tile / p.row_blocks;
-  if constexpr (BOUNDED_AFTER || MASKED) {
-    const int blocks = p.row_blocks.value, lead = p.lead_heads.value;
-    Divisor width = head < lead ? p.lead_heads : p.section_heads;
-    int first = head < lead ? 0 : head - (head - lead) % p.section_heads;
-    if (BY_KEYS && head >= p.tail_start) width = p.tail_heads, first = p.tail_start;
-    const int within = tile - first * blocks;
-    block = BY_KEYS ? within / width : blocks - 1 - within / width;
-    head = first + within % width;
-  }
-  // Neighbours are the heads of a batch entry, or the batch entries that share a head's mask.
-  const int minor = head % p.neighbours, major = head / p.neighbours;
-  Job job = {block * TILE_ROWS};
-  if (MASKED && p.batch_first) {
-    job.head = major, job.sequence = Sequence::padded(p, minor);
-  } else {
-    job.head = minor, job.sequence = Sequence::padded(p, major);
-  }
-  return job;
-}
-
-DEV Job with_lengths(const Params& p, Job job) {
-  job.sequence = Sequence::at(p, job.sequence.batch);
-  return job;
-}
-
-DEV Job job_at(const Params& p, int index) {
-  return with_lengths(p, padded_job(p, index / splits(p), index % splits(p)));
-}
-
-// ---- A tile's blocks: those that the rules leave, or those that the mask's list names.
-
-class Walk {
- public:
-  int count;
-
-  Walk() = default;
-
-  // A tile of keys has a walk for each `head` of the queries.
-  DEV Walk(const Params& p, const Job& job, int head, Interval columns, int anchor = 0) {
-    const BlockRange range(columns, anchor);
-    origin = range.origin, count = range.count;
-  }
-
-  DEV Block operator[](int index) const {
-    if constexpr (SCANNED) return {load_global<u32>(list + 4 + 4 * index)};
-    return {u32(BlockRange::start(origin, index)) | (MASKED ? VALUES : NOTHING)};
-  }
-
- private:
-  const char* list;
-  int origin;
-};
-
-// ---- A job's queries and keys, in a kernel that can pack heads.
-
-DEV Divisor packed_heads(const Params&) { return {PACK, 16 / PACK, 4}; }
-DEV int query_of(const Params& p, int row) { return PACKS_HEADS ? row / packed_heads(p) : row; }
-DEV int head_of(const Params& p, const Job& job, int row) {
-  return PACKS_HEADS ? job.head * packed_heads(p).value + row % packed_heads(p) : job.head;
-}
-
-// Those of a fragment that starts at `first_row`.
-DEV Rows rows_from(const Params& p, const Job& job, int first_row) {
-  const int upper = first_row + row_of(0), lower = first_row + row_of(1);
-  return {job.sequence,
-          {head_of(p, job, upper), head_of(p, job, lower)},
-          {query_of(p, upper), query_of(p, lower)}};
-}
-
-DEV Interval keys_of_tile(const Params& p, const Job& job) {
-  const int last = min(query_of(p, job.row + BLOCK_Q - 1), job.sequence.queries(p) - 1);
-  return keys_of_any(p, job.sequence, query_of(p, job.row), last);
 }
 
 // ---- Bit fields.
@@ -1481,6 +1162,509 @@ struct MaxScores {
   }
 };
 
+// ---- Jobs. A job is a tile of one sequence and head. With SPLIT, several jobs take a tile's blocks in
+// turns. With PACKS_HEADS, query heads that share K and V count as one, and alternate in the tile's rows.
+
+struct Job {
+  int row, head;
+  Sequence sequence;
+};
+
+// ---- The schedule: which job has which index.
+
+DEV Divisor splits(const Params&) { return {1, 1, 0}; }
+
+DEV int tile_count(const Params& p) { return p.tiles; }
+
+// Where rows may see unequal numbers of columns, long tiles go first, so that short ones fill the last
+// wave. That is done within sections of heads whose columns fit in L2 together. The first may be
+// narrower, and the last, the tail, wider. This reads no memory: the sequence is a padded one.
+DEV Job padded_job(const Params& p, int tile, int split) {
+  int block = tile % p.row_blocks, head = tile / p.row_blocks;
+  if constexpr (BOUNDED_AFTER || MASKED) {
+    const int blocks = p.row_blocks.value, lead = p.lead_heads.value;
+    Divisor width = head < lead ? p.lead_heads : p.section_heads;
+    int first = head < lead ? 0 : head - (head - lead) % p.section_heads;
+    if (BY_KEYS && head >= p.tail_start) width = p.tail_heads, first = p.tail_start;
+    const int within = tile - first * blocks;
+    block = BY_KEYS ? within / width : blocks - 1 - within / width;
+    head = first + within % width;
+  }
+  // Neighbours are the heads of a batch entry, or the batch entries that share a head's mask.
+  const int minor = head % p.neighbours, major = head / p.neighbours;
+  Job job = {block * TILE_ROWS};
+  if (MASKED && p.batch_first) {
+    job.head = major, job.sequence = Sequence::padded(p, minor);
+  } else {
+    job.head = minor, job.sequence = Sequence::padded(p, major);
+  }
+  return job;
+}
+
+DEV Job with_lengths(const Params& p, Job job) {
+  job.sequence = Sequence::at(p, job.sequence.batch);
+  return job;
+}
+
+DEV Job job_at(const Params& p, int index) {
+  return with_lengths(p, padded_job(p, index / splits(p), index % splits(p)));
+}
+
+// ---- A tile's blocks: those that the rules leave, or those that the mask's list names.
+
+class Walk {
+ public:
+  int count;
+
+  Walk() = default;
+
+  // A tile of keys has a walk for each `head` of the queries.
+  DEV Walk(const Params& p, const Job& job, int head, Interval columns, int anchor = 0) {
+    const BlockRange range(columns, anchor);
+    origin = range.origin, count = range.count;
+  }
+
+  DEV Block operator[](int index) const {
+    if constexpr (SCANNED) return {load_global<u32>(list + 4 + 4 * index)};
+    return {u32(BlockRange::start(origin, index)) | (MASKED ? VALUES : NOTHING)};
+  }
+
+ private:
+  const char* list;
+  int origin;
+};
+
+// ---- A job's queries and keys, in a kernel that can pack heads.
+
+DEV Divisor packed_heads(const Params&) { return {PACK, 16 / PACK, 4}; }
+DEV int query_of(const Params& p, int row) { return PACKS_HEADS ? row / packed_heads(p) : row; }
+DEV int head_of(const Params& p, const Job& job, int row) {
+  return PACKS_HEADS ? job.head * packed_heads(p).value + row % packed_heads(p) : job.head;
+}
+
+// Those of a fragment that starts at `first_row`.
+DEV Rows rows_from(const Params& p, const Job& job, int first_row) {
+  const int upper = first_row + row_of(0), lower = first_row + row_of(1);
+  return {job.sequence,
+          {head_of(p, job, upper), head_of(p, job, lower)},
+          {query_of(p, upper), query_of(p, lower)}};
+}
+
+DEV Interval keys_of_tile(const Params& p, const Job& job) {
+  const int last = min(query_of(p, job.row + BLOCK_Q - 1), job.sequence.queries(p) - 1);
+  return keys_of_any(p, job.sequence, query_of(p, job.row), last);
+}
+
+DEV Interval keys_of_job(const Params& p, const Job& job) { return keys_of_tile(p, job); }
+
+// ---- Four 8 x 8 matrices of 16-bit values between shared memory and registers. Lane l gives the
+// address of row l % 8 of matrix l / 8, and holds columns 2 (l % 4) and the next of row l / 4 of each.
+
+DEV void load_matrices(u32* x, u32 row_at) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 { %0, %1, %2, %3 }, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(row_at)
+               : "memory");
+}
+DEV void load_matrices_transposed(u32* x, u32 row_at) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 { %0, %1, %2, %3 }, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(row_at)
+               : "memory");
+}
+// From sm_90 on.
+DEV void store_matrices(u32 row_at, const u32* x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], { %1, %2, %3, %4 };" ::"r"(row_at), "r"(x[0]),
+               "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+DEV void store_matrices_transposed(u32 row_at, const u32* x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], { %1, %2, %3, %4 };" ::"r"(row_at),
+               "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
+// ---- Barriers in shared memory. A phase ends when all have arrived and all expected bytes landed.
+
+DEV void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+// Makes initialised barriers visible to the copy engine.
+DEV void barrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// One arrival, which also expects `bytes` from the copy engine.
+DEV void barrier_arrive_expecting(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+// One arrival from each thread whose `arrives` is true, with no branch.
+DEV void barrier_arrive_if(u32 barrier, bool arrives) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+      "r"(u32(arrives))
+      : "memory");
+}
+// One arrival, once all of this thread's cp.async so far have landed.
+DEV void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+// Returns once the current phase's parity is not `parity`.
+DEV void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(
+          barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// ---- The copy engine (TMA). It moves one box of a tensor map, whose coordinates may be out of range.
+
+// True in one lane of the warp, always the same. The compiler then knows that one thread runs, and
+// keeps its values in the uniform registers that the copy engine reads.
+DEV bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+DEV void tma_prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Counts the whole box's bytes on `barrier`, zero fill included.
+DEV void tma_load(u32 to, const TensorMap& map, Box box, u32 barrier) {
+  if constexpr (PACKED || NESTED_MAPS) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, { %3, %4, %5, %6, %7 }], [%2];" ::"r"(to),
+        "l"(&map), "r"(barrier), "r"(box.column), "r"(box.row), "r"(box.head), "r"(map.fourth(box)),
+        "r"(map.fifth(box))
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, { %3, %4, %5, %6 }], [%2];" ::"r"(to),
+        "l"(&map), "r"(barrier), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch)
+        : "memory");
+  }
+}
+
+DEV void tma_store(const TensorMap& map, Box box, u32 from) {
+  if constexpr (PACKED || NESTED_MAPS) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, { %2, %3, %4, %5, %6 }], [%0];" ::"r"(
+            from),
+        "l"(&map), "r"(box.column), "r"(box.row), "r"(box.head), "r"(map.fourth(box)), "r"(map.fifth(box))
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, { %2, %3, %4, %5 }], [%0];" ::"r"(from),
+        "l"(&map), "r"(box.column), "r"(box.row), "r"(box.head), "r"(box.batch)
+        : "memory");
+  }
+}
+DEV void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Returns once this thread's committed stores have read their shared memory.
+DEV void tma_await_store_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Makes this thread's stores to shared memory visible to the copy engine and the tensor cores.
+DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Tiles as the copy engine writes and warpgroup products read them: panels of [rows][64] 16-bit
+// values, side by side, each aligned to 1024 bytes. Chunk c of row r, of 16 bytes, is at c ^ r % 8.
+
+constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
+
+DEV constexpr int panels_for(int columns) { return ceil_div(columns, PANEL_COLUMNS); }
+
+// A tile of ROWS rows, or its part from a multiple of 8 rows on.
+template <int ROWS>
+struct Panels {
+  static constexpr int PANEL_BYTES = ROWS * PANEL_ROW_BYTES;
+  u32 at;
+
+  DEV Panels from_row(int row) const { return {at + row * PANEL_ROW_BYTES}; }
+  DEV u32 panel(int index) const { return at + index * PANEL_BYTES; }
+
+  // The operand for columns 16 step to 16 step + 15 of a product that sums along the rows.
+  DEV u64 columns_operand(int step) const { return describe(step / 4 * PANEL_BYTES + step % 4 * 32, 16); }
+
+  // The transposed operand for rows 16 step to 16 step + 15 of a product that sums down the columns.
+  DEV u64 rows_operand(int step) const { return describe(step * 16 * PANEL_ROW_BYTES, PANEL_BYTES); }
+
+  // This lane's address for moving the first 16 rows of those columns as four matrices.
+  DEV u32 matrices(int step) const {
+    const int row = lane_index() % 16, chunk = step % 4 * 2 + lane_index() / 16;
+    return panel(step / 4) + row * PANEL_ROW_BYTES + (chunk ^ row % 8) * 16;
+  }
+
+  // The same, for four matrices that are transposed on the way.
+  DEV u32 transposed_matrices(int step) const {
+    const int row = lane_index() / 16 * 8 + lane_index() % 8, chunk = step % 4 * 2 + lane_index() / 8 % 2;
+    return panel(step / 4) + row * PANEL_ROW_BYTES + (chunk ^ row % 8) * 16;
+  }
+
+  // Starts the loads of COLUMNS columns. They count on `barrier`, which must expect `bytes(COLUMNS)`.
+  template <int COLUMNS>
+  DEV void load(const TensorMap& map, Box box, u32 barrier) const {
+#pragma unroll
+    for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_COLUMNS)
+      tma_load(panel(i), map, box, barrier);
+  }
+
+  static DEV constexpr int bytes(int columns) { return panels_for(columns) * PANEL_BYTES; }
+
+  // A warp stores a fragment through its own 16 rows here, so there is no barrier between warps.
+  template <int N>
+  DEV void store(const TensorMap& map, Box box, const float (&x)[N], const float (&factor)[2]) const {
+    tma_await_store_reads();
+    sync_warp();
+#pragma unroll
+    for (int step = 0; step < ceil_div(N, 8); ++step) {
+      u32 pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = output_pair<Element>(x, factor, 4 * step + i);
+      store_matrices(matrices(step), pairs);
+    }
+    fence_async_proxy();
+    sync_warp();
+    if (!elect_one()) return;
+#pragma unroll
+    for (int i = 0; i < panels_for(2 * N); ++i, box.column += PANEL_COLUMNS) tma_store(map, box, panel(i));
+    tma_commit_stores();
+  }
+
+ private:
+  // A matrix descriptor. Only its low word varies, so the compiler steps it with 32-bit sums.
+  DEV u64 describe(int offset, int leading_bytes) const {
+    constexpr u32 STRIDE_BYTES = 8 * PANEL_ROW_BYTES, SWIZZLE_128_BYTES = 1u << 30;
+    const u32 low = (at % 0x40000 / 16 | leading_bytes / 16 << 16) + offset / 16;
+    return u64(SWIZZLE_128_BYTES | STRIDE_BYTES / 16) << 32 | low;
+  }
+};
+
+// ---- A ring of SLOTS buffers at AT, filled by one producer thread and read by consumer warps. Each
+// slot has two barriers at BARRIERS_AT: `full` (the producer and its bytes) and `free` (every warp).
+// Each thread keeps its own position in the ring.
+
+template <int AT, int SLOT_BYTES, int SLOTS, int BARRIERS_AT>
+struct Ring {
+  u32 slot = 0, parity = 0;
+
+  // The position after `count` slots.
+  static DEV Ring at(u32 count) { return {count % SLOTS, count / SLOTS % 2}; }
+
+  static DEV void init(int consumer_warps, int producers = 1) {
+#pragma unroll
+    for (u32 slot = 0; slot < SLOTS; ++slot) {
+      barrier_init(Ring{slot}.full(), producers);
+      barrier_init(Ring{slot}.free(), consumer_warps);
+    }
+  }
+
+  DEV u32 data() const { return shared_base() + AT + slot * SLOT_BYTES; }
+  DEV u32 full() const { return shared_base() + BARRIERS_AT + 16 * slot; }
+  DEV u32 free() const { return full() + 8; }
+
+  // On the first lap this returns at once.
+  DEV void await_free() const { barrier_wait(free(), parity ^ 1); }
+  DEV void await_full() const { barrier_wait(full(), parity); }
+
+  // The whole warp must be done with the slot.
+  DEV void release() {
+    barrier_arrive_if(free(), lane_index() == 0);
+    advance();
+  }
+
+  // For a slot that lanes read themselves. Their loads may still be queued when the barrier is
+  // reached, and only a proxy fence keeps the copy engine from overtaking them.
+  DEV void release_after_loads() {
+    fence_async_proxy();
+    sync_warp();
+    release();
+  }
+
+  // Passes over a slot unread. Every lane must have seen it full before it can be filled again.
+  DEV void skip() {
+    await_full();
+    sync_warp();
+    release();
+  }
+
+  DEV void advance() {
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+};
+
+// ---- What a forward kernel's producer passes to its consumers. A Q slot also carries the Task and a K slot
+// the Block, which is how consumers learn what comes next.
+
+using QRing = Ring<Q_AT, Q_BYTES, Q_STAGES, Q_BARRIERS_AT>;
+using KRing = Ring<K_AT, K_BYTES, STAGES, K_BARRIERS_AT>;
+using VRing = Ring<V_AT, V_BYTES, STAGES, V_BARRIERS_AT>;
+using BiasRing = Ring<BIAS_AT, BIAS_BYTES, BIAS_STAGES, BIAS_BARRIERS_AT>;
+
+// The count of keys is negative when no job is left.
+struct alignas(16) Task : Job {
+  DEV bool exists() const { return sequence.keys >= 0; }
+};
+
+DEV u32 task_address(const QRing& ring) { return shared_base() + TASKS_AT + sizeof(Task) * ring.slot; }
+
+// Each warp that loads a part of the block has a word there.
+DEV u32 block_address(const KRing& ring) {
+  return shared_base() + BLOCKS_AT + sizeof(Block) * PRODUCER_WARPS * ring.slot;
+}
+
+DEV Block block_in(const KRing& ring) {
+  const auto words = load_shared<Words<PRODUCER_WARPS>>(block_address(ring));
+  u32 word = 0;
+#pragma unroll
+  for (int warp = 0; warp < PRODUCER_WARPS; ++warp) word |= words.word[warp];
+  return {uniform(word)};
+}
+
+// Where several warps load them, keys come through cp.async, which products see only after a fence.
+template <class AnyRing>
+DEV void await_keys(const AnyRing& ring) {
+  ring.await_full();
+  if (PRODUCER_WARPS > 1) fence_async_proxy();
+}
+
+// Where a block is loaded from. Memory past a key length may hold anything, and 0 times NaN is NaN:
+// so a block that would cross it is moved back, and the keys that it gains are hidden.
+DEV int loaded_key(Block block, const Job& job) {
+  return KEY_LENGTHS ? min(block.start(), job.sequence.keys - BLOCK_K) : block.start();
+}
+
+// A tile of several heads has few queries, whose windows often fit one block that starts where they do. On a
+// cache, a block starts with a page.
+DEV int anchor_of(Interval keys) { return PACKS_HEADS && BOUNDED_BEFORE && !CACHED ? keys.start & ~15 : 0; }
+
+// A fixed schedule deals tiles back and forth, which evens out falling lengths.
+DEV int next_index(const Params& p, int round) {
+  if (p.dynamic) return block_count() + atomic_add_global(p.counter, 1);
+  return round * block_count() + (round % 2 ? block_count() - 1 - block_index() : block_index());
+}
+
+// ---- The producer of `hopper_forward`, but on a cache: one thread, which picks tiles and starts every load.
+
+constexpr bool SPLIT = false;
+DEV int split_of(const Job&) { return 0; }
+
+constexpr int Q_ARRIVALS = 1, KEY_ARRIVALS = 1;
+
+DEV void prefetch_maps(const Params& p) {
+  tma_prefetch_map(p.q), tma_prefetch_map(p.k), tma_prefetch_map(p.v);
+}
+
+// Of K or V, whose heads each serve a `group` of the queries'.
+DEV Box key_box(const Job& job, Block block, const Divisor& group) {
+  const int key = loaded_key(block, job);
+  return job.sequence.box(KEYS, job.head * PACK / group, key);
+}
+
+// Of Q or the output. A box of several heads has their axis before that of the rows.
+DEV Box query_box(const Params& p, const Job& job, int row) {
+  const Box box = job.sequence.box(QUERIES, job.head * PACK, query_of(p, row));
+  return PACKS_HEADS ? Box{box.column, box.head, box.row, box.batch} : box;
+}
+
+// A job's blocks, in the order that it takes them. A split that is left none takes one past the last key,
+// which the rules hide.
+template <bool FROM_FIRST_KEY>
+struct Route {
+  Walk walk;
+  int first, count;
+
+  DEV Route(const Params& p, const Job& job, Interval keys)
+      : walk(p, job, job.head, keys, anchor_of(keys)),
+        first(split_of(job)),
+        count(SPLIT ? max((walk.count - first + int(splits(p)) - 1) / splits(p), 1) : walk.count) {}
+
+  DEV Block at(const Params& p, const Job& job, int index) const {
+    if (SPLIT && first >= walk.count) return {u32(job.sequence.keys + 15) & ~15u};
+    index = first + index * int(splits(p));
+    return walk[FROM_FIRST_KEY ? walk.count - 1 - index : index];
+  }
+};
+
+template <bool FROM_FIRST_KEY, bool Q_FREES_EARLY>
+class Producer {
+ public:
+  DEV explicit Producer(const Params& params) : p(params) {}
+
+  // V runs one block behind K, which is the order in which the consumers want them.
+  DEV void run() {
+    Box v_box = {};
+    for (int round = 0;; ++round) {
+      if (!Q_FREES_EARLY && round > 0) load_v(v_box);
+      const Task job = start_tile(round == 0 ? block_index() : next_index(p, round));
+      if (!job.exists()) break;
+      const Route<FROM_FIRST_KEY> route(p, job, keys_of_tile(p, job));
+      int index = 0;
+      Block upcoming = route.at(p, job, 0);  // read a step ahead, as a list is in global memory
+#pragma unroll 1
+      do {
+        Block block = upcoming;
+        if (index == route.count - 1) {
+          block.word |= Block::LAST;
+        } else {
+          upcoming = route.at(p, job, index + 1);
+          if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
+        }
+        load_k(job, block);
+        if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
+        v_box = key_box(job, block, p.group_v);
+      } while (++index < route.count);
+    }
+    if (Q_FREES_EARLY) load_v(v_box);
+  }
+
+ private:
+  const Params& p;
+  QRing q_ring;
+  KRing k_ring;
+  VRing v_ring;
+  BiasRing bias_ring;
+
+  DEV Task start_tile(int index) {
+    const int tile = index / splits(p);
+    Task job = {padded_job(p, tile, index % splits(p))};
+    if (tile < tile_count(p)) {
+      job = {with_lengths(p, job)};
+    } else {
+      job.sequence.keys = -1;
+    }
+    q_ring.await_free();
+    store_shared(task_address(q_ring), job);
+    if (job.exists()) {
+      fill<BLOCK_Q, HEAD_DIM>(q_ring, p.q, query_box(p, job, job.row));
+    } else {
+      barrier_arrive_expecting(q_ring.full(), 0);
+    }
+    return job;
+  }
+
+  DEV void load_k(const Job& job, Block block) {
+    k_ring.await_free();
+    store_shared(block_address(k_ring), block);
+    fill<BLOCK_K, HEAD_DIM>(k_ring, p.k, key_box(job, block, p.group_k));
+  }
+
+  DEV void load_v(const Box& box) {
+    v_ring.await_free();
+    fill<BLOCK_K, HEAD_DIM_V>(v_ring, p.v, box);
+  }
+
+  template <int ROWS, int COLUMNS, class AnyRing>
+  static DEV void fill(AnyRing& ring, const TensorMap& map, Box box) {
+    barrier_arrive_expecting(ring.full(), Panels<ROWS>::bytes(COLUMNS));
+    Panels<ROWS>{ring.data()}.template load<COLUMNS>(map, box, ring.full());
+    ring.advance();
+  }
+};
+
 // ---- Warpgroup products: c (64 x n) = or += a (64 x 16) times b (16 x n), run asynchronously.
 // `a` is four registers or a matrix descriptor, `b` a descriptor, the flag whether b is transposed.
 
@@ -1558,19 +1742,16 @@ DEV void wgmma_add(float (&c)[32], const u32* a, u64 b, Flag<true>) {
 // Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q query
 // rows, in which PACK heads alternate; a block is BLOCK_K keys. Each SM runs one thread block, which takes
 // tile after tile. With SPLIT, a job is every `splits`-th block of a tile, and leaves a partial result for
-// `combine_splits`.
+// `combine_splits`. On a cache, the schedule says which jobs do so, for `finish_spans`.
 //
-// Roles: one thread of the first warpgroup, the producer, picks tiles and starts every load. Each
+// Roles: the first warpgroup holds the producer, which picks tiles and starts every load. Each
 // further warpgroup, a consumer, owns 64 rows of the tile. It issues S of one block together with
 // P V of the block before, then computes weights while the others' products run.
 //
-// Protocol: Q, K and V each go through a Ring, and with BIAS_SHARED so do the mask's values. A Q slot
-// also carries the Task and a K slot the Block, which is how consumers learn what comes next. With
+// Protocol: Q, K and V each go through a Ring, and with BIAS_SHARED so do the mask's values. With
 // PINGPONG, consumers issue their products in turn, passing the turn on through named barrier 1 + group.
 
 constexpr int GROUPS = BLOCK_Q / 64;
-constexpr bool SPLIT = false;
-DEV int split_of(const Job&) { return 0; }
 constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 
 // The softmax is quickest if the first block has a row's highest scores, and trained models give those to
@@ -1579,149 +1760,25 @@ constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && !BIASED && !BOUNDED_BEFOR
 // Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
 constexpr bool SITS_OUT = !MASKED && !SPLIT && (GROUPS > 2 || GROUPS == 2 && (BOUNDED_AFTER || PACKED));
 
-using QRing = Ring<Q_AT, Q_BYTES, Q_STAGES, Q_BARRIERS_AT>;
-using KRing = Ring<K_AT, K_BYTES, STAGES, K_BARRIERS_AT>;
-using VRing = Ring<V_AT, V_BYTES, STAGES, V_BARRIERS_AT>;
-using BiasRing = Ring<BIAS_AT, BIAS_BYTES, BIAS_STAGES, BIAS_BARRIERS_AT>;
+// With one Q slot that is read to the end, the next Q must not hold up a tile's last V.
+constexpr bool Q_FREES_EARLY = Q_REGS || Q_STAGES > 1;
 
-// A job as a Q slot carries it. The count of keys is negative when none is left.
-struct alignas(16) Task : Job {
-  DEV bool exists() const { return sequence.keys >= 0; }
-};
-
-DEV u32 task_address(const QRing& ring) { return shared_base() + TASKS_AT + sizeof(Task) * ring.slot; }
-
-DEV u32 block_address(const KRing& ring) { return shared_base() + BLOCKS_AT + sizeof(Block) * ring.slot; }
-
-// Where a block is loaded from. Memory past a key length may hold anything, and 0 times NaN is NaN:
-// so a block that would cross it is moved back, and the keys that it gains are hidden.
-DEV int loaded_key(Block block, const Job& job) {
-  return KEY_LENGTHS ? min(block.start(), job.sequence.keys - BLOCK_K) : block.start();
+// The query after the last of ROWS rows.
+template <int ROWS>
+DEV int end_query(const Params& p, int row) {
+  return query_of(p, row) + ROWS / PACK;
 }
-
-// Of K or V, whose heads each serve a `group` of the queries'.
-DEV Box key_box(const Job& job, Block block, const Divisor& group) {
-  const int key = loaded_key(block, job);
-  return job.sequence.box(KEYS, job.head * PACK / group, key);
-}
-
-// Of Q or the output. A box of several heads has their axis before that of the rows.
-DEV Box query_box(const Params& p, const Job& job, int row) {
-  const Box box = job.sequence.box(QUERIES, job.head * PACK, query_of(p, row));
-  return PACKS_HEADS ? Box{box.column, box.head, box.row, box.batch} : box;
-}
-
-// A tile of several heads has few queries, whose windows often fit one block that starts where they do.
-DEV int anchor_of(Interval keys) { return PACKS_HEADS && BOUNDED_BEFORE ? keys.start & ~15 : 0; }
-
-// A job's blocks, in the order that it takes them. A split that is left none takes one past the last key,
-// which the rules hide.
-struct Route {
-  Walk walk;
-  int first, count;
-
-  DEV Route(const Params& p, const Job& job, Interval keys)
-      : walk(p, job, job.head, keys, anchor_of(keys)),
-        first(split_of(job)),
-        count(SPLIT ? max((walk.count - first + int(splits(p)) - 1) / splits(p), 1) : walk.count) {}
-
-  DEV Block at(const Params& p, const Job& job, int index) const {
-    if (SPLIT && first >= walk.count) return {u32(job.sequence.keys + 15) & ~15u};
-    index = first + index * int(splits(p));
-    return walk[FROM_FIRST_KEY ? walk.count - 1 - index : index];
-  }
-};
-
-class Producer {
- public:
-  DEV explicit Producer(const Params& params) : p(params) {}
-
-  // V runs one block behind K, which is the order in which the consumers want them.
-  DEV void run() {
-    // With one Q slot that is read to the end, the next Q must not hold up a tile's last V.
-    constexpr bool Q_FREES_EARLY = Q_REGS || Q_STAGES > 1;
-    Box v_box = {};
-    for (int round = 0;; ++round) {
-      if (!Q_FREES_EARLY && round > 0) load_v(v_box);
-      const Task job = start_tile(round == 0 ? block_index() : next_index(round));
-      if (!job.exists()) break;
-      const Route route(p, job, keys_of_tile(p, job));
-      int index = 0;
-      Block upcoming = route.at(p, job, 0);  // read a step ahead, as a list is in global memory
-#pragma unroll 1
-      do {
-        Block block = upcoming;
-        if (index == route.count - 1) {
-          block.word |= Block::LAST;
-        } else {
-          upcoming = route.at(p, job, index + 1);
-          if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
-        }
-        load_k(job, block);
-        if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
-        v_box = key_box(job, block, p.group_v);
-      } while (++index < route.count);
-    }
-    if (Q_FREES_EARLY) load_v(v_box);
-  }
-
- private:
-  const Params& p;
-  QRing q_ring;
-  KRing k_ring;
-  VRing v_ring;
-  BiasRing bias_ring;
-
-  // A fixed schedule deals tiles back and forth, which evens out falling lengths.
-  DEV int next_index(int round) const {
-    if (p.dynamic) return block_count() + atomic_add_global(p.counter, 1);
-    return round * block_count() + (round % 2 ? block_count() - 1 - block_index() : block_index());
-  }
-
-  DEV Task start_tile(int index) {
-    const int tile = index / splits(p);
-    Task job = {padded_job(p, tile, index % splits(p))};
-    if (tile < tile_count(p)) {
-      job = {with_lengths(p, job)};
-    } else {
-      job.sequence.keys = -1;
-    }
-    q_ring.await_free();
-    store_shared(task_address(q_ring), job);
-    if (job.exists()) {
-      fill<BLOCK_Q, HEAD_DIM>(q_ring, p.q, query_box(p, job, job.row));
-    } else {
-      barrier_arrive_expecting(q_ring.full(), 0);
-    }
-    return job;
-  }
-
-  DEV void load_k(const Job& job, Block block) {
-    k_ring.await_free();
-    store_shared(block_address(k_ring), block);
-    fill<BLOCK_K, HEAD_DIM>(k_ring, p.k, key_box(job, block, p.group_k));
-  }
-
-  DEV void load_v(const Box& box) {
-    v_ring.await_free();
-    fill<BLOCK_K, HEAD_DIM_V>(v_ring, p.v, box);
-  }
-
-  template <int ROWS, int COLUMNS, class AnyRing>
-  static DEV void fill(AnyRing& ring, const TensorMap& map, Box box) {
-    barrier_arrive_expecting(ring.full(), Panels<ROWS>::bytes(COLUMNS));
-    Panels<ROWS>{ring.data()}.template load<COLUMNS>(map, box, ring.full());
-    ring.advance();
-  }
-};
 
 class Consumer {
  public:
   DEV Consumer(const Params& params, int warp) : p(params), group(warp / 4), warp_row(16 * warp) {}
 
   DEV void run() {
-    if (group == GROUPS - 1) pass_turn();
+    if (!CACHED && group == GROUPS - 1) pass_turn();
     Task job = await_job();
+    // On a cache, all of a thread block's tiles may lie past their sequences' queries.
+    if (CACHED && !job.exists()) return;
+    if (CACHED && group == GROUPS - 1) pass_turn();
     sit_out(idle_before(job), false);
     first_scores(job);
     while (true) {
@@ -1790,16 +1847,19 @@ class Consumer {
   // Where the highest block that this warpgroup computes starts. It always has one, even with no rows.
   DEV int highest_start(const Job& job) const {
     const Sequence sequence = job.sequence.from_params(p);
-    const int first = query_of(p, job.row + 64 * group), anchor = anchor_of(keys_of_tile(p, job));
-    const int end = visible_keys(p, sequence, min(first + 64 / PACK, sequence.queries(p)) - 1).end;
-    return BlockRange({anchor, first < sequence.queries(p) ? end : 0}, anchor).origin;
+    const Interval keys = keys_of_job(p, job);
+    const int first = query_of(p, job.row + 64 * group), anchor = anchor_of(keys);
+    const int last = min(end_query<64>(p, job.row + 64 * group), sequence.queries(p)) - 1;
+    const int end = visible_keys(p, sequence, last).end;
+    const int start = BlockRange({anchor, first < sequence.queries(p) ? end : 0}, anchor).origin;
+    return CACHED ? clamp(start, keys.start, keys.end - BLOCK_K) : start;
   }
 
   DEV int idle_blocks(const Job& job) const {
     if constexpr (!SITS_OUT) return 0;
     Job own = job;
     own.sequence = job.sequence.from_params(p);
-    const Interval keys = keys_of_tile(p, own);
+    const Interval keys = keys_of_job(p, own);
     const BlockRange all(keys, anchor_of(keys));
     return min((all.origin - highest_start(job)) / BLOCK_K, all.count - 1);
   }
@@ -1825,7 +1885,7 @@ class Consumer {
 
   DEV void begin_tile(const Job& job) {
     const int first = query_of(p, job.row + warp_row);
-    unmasked = keys_of_all(p, job.sequence, first, first + 16 / PACK - 1);
+    unmasked = keys_of_all(p, job.sequence, first, end_query<16>(p, job.row + warp_row) - 1);
     dropout = Dropout(p, job.sequence, job.head);
     softmax.reset();
     max_scores.reset();
@@ -1895,7 +1955,8 @@ class Consumer {
       }
     };
     const bool is_whole = contains(unmasked, block.start(), BLOCK_K);
-    gain = transform_scores(p, s, scale_gain, where, apply_mask, [&] { return !is_whole; }, [] {});
+    gain = CACHED && block.has_bad_page() ? not_a_number() : scale_gain;
+    gain = transform_scores(p, s, gain, where, apply_mask, [&] { return !is_whole; }, [] {});
     max_scores.note(s, gain);
     const int row = job.row + warp_row;
     kept = key == block.start() ? dropout.draw<BLOCK_K / 2>(p, row, key)
@@ -1926,12 +1987,12 @@ class Consumer {
     if (PINGPONG) arrive_named(group + 1 == GROUPS ? 1 : group + 2, 256);
   }
 
-  DEV void read_block() { block = {uniform(load_shared<u32>(block_address(k_ring)))}; }
+  DEV void read_block() { block = block_in(k_ring); }
 
   // A mask's loads go first: issuing products blocks until they have all but run.
   template <bool MASKS = MASKED>
   DEV void issue_scores(const Job& job) {
-    k_ring.await_full();
+    await_keys(k_ring);
     if (MASKS) {
       read_block();
       mask.fetch(p, need_of(job), rows_of(job), block.start());
@@ -1965,7 +2026,7 @@ class Consumer {
   }
 
   DEV void issue_values() {
-    v_ring.await_full();
+    await_keys(v_ring);
     const Panels<BLOCK_K> values = {v_ring.data()};
     pin(o);
     pin(weights);
@@ -1986,6 +2047,7 @@ class Consumer {
 
   DEV Task await_job() {
     q_ring.await_full();
+    if (CACHED) fence_async_proxy();
     Task job = load_shared<Task>(task_address(q_ring));
     job.row = uniform(job.row), job.sequence.keys = uniform(job.sequence.keys);
     if constexpr (Q_REGS) {
@@ -2015,12 +2077,10 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(const __grid_constant__ Params p) {
   if (thread_index() == 0) {
-    tma_prefetch_map(p.q);
-    tma_prefetch_map(p.k);
-    tma_prefetch_map(p.v);
-    QRing::init(4 * GROUPS);
-    KRing::init(4 * GROUPS);
-    VRing::init(4 * GROUPS);
+    prefetch_maps(p);
+    QRing::init(4 * GROUPS, Q_ARRIVALS);
+    KRing::init(4 * GROUPS, KEY_ARRIVALS);
+    VRing::init(4 * GROUPS, KEY_ARRIVALS);
     if (BIAS_SHARED) BiasRing::init(4 * GROUPS);
     barrier_init_fence();
   }
@@ -2030,7 +2090,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(const __
   const int warp = uniform(thread_index() / 32);
   if (warp < 4) {
     if constexpr (GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0 && elect_one()) Producer(p).run();
+    if (warp == 0 && elect_one()) Producer<FROM_FIRST_KEY, Q_FREES_EARLY>(p).run();
   } else {
     if constexpr (GROUPS > 1) grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, warp - 4).run();

@@ -16,8 +16,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! [`Tensors::backward`] shows training, [`MaskScan`] a mask that many calls share, and [`Plan::run_raw`]
-//! memory that cudarc does not own.
+//! [`Tensors::backward`] shows training, [`MaskScan`] a mask that many calls share,
+//! [`ProblemBuilder::paged`] a server's cache, and [`Plan::run_raw`] memory that cudarc does not own.
 //!
 //! It runs on Linux, and builds with no CUDA toolkit: the driver and NVRTC are loaded at run time, through
 //! cudarc's `dynamic-loading`, which a program cannot combine with cudarc's linking features. The default
@@ -67,9 +67,10 @@ pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use log::start_logging;
-pub use problem::{Causal, DType, Operand, Problem, ProblemBuilder, Weights};
+pub use problem::{Causal, DType, MergeBuilder, MergeTensor, Operand, Problem, ProblemBuilder, Weights};
 pub use runtime::{
-    Element, MaskScan, OnMiss, Plan, PreparedMask, RawTensors, Runtime, RuntimeBuilder, Tensors,
+    Element, MaskScan, Merge, OnMiss, Plan, PreparedMask, RawTensors, Runtime, RuntimeBuilder, Scheduler,
+    Tensors,
 };
 /// The versions of `cudarc` and `half` whose streams, slices and elements [`Plan::run`] takes.
 pub use {cudarc, half};

@@ -10,6 +10,7 @@
 //   gain      the factor that a fragment's scores still lack, as the exponential applies it for free
 //   row max   what the softmax subtracts from a row's scores: one of them, though not always the largest
 //   piece     the part of a block's head dim that passes through shared memory at once
+//   span      on a cache, some queries of one sequence with a share of their keys: a job for each head
 //   team      warps of a thread block that have a job and shared memory of their own
 
 #define DEV __device__ __forceinline__
@@ -141,6 +142,7 @@ struct Params {
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 
 DEV float minus_infinity() { return as_float(0xff800000); }
+DEV float not_a_number() { return as_float(0x7fffffff); }
 
 // Whether a row's max is small enough to fold into the exponential's fused multiply-add, whose roundings
 // would otherwise show in 16-bit weights, and in the end overflow them. In fp32 no max is folded.

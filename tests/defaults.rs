@@ -45,7 +45,27 @@ fn common_workloads() -> Vec<Outline> {
     // Few tiles on a long cache, whose keys are split.
     let split = [64, 128]
         .map(|head_dim| Outline { len_k: 65536, ..Outline::new(DType::Bf16, [1, 2, 500, head_dim]) });
-    forward.chain(backward).chain(training).chain(packed).chain(split).collect()
+    let paged = |page, [tokens, len_q]: [u32; 2], head_dim| Outline {
+        page: Some(page),
+        packing: Some(Packing { pattern: LengthPattern::Spread(None), tokens: [tokens, 100_000] }),
+        causal: Some(Causal::BottomRight),
+        heads_kv: 8,
+        len_k: 8192,
+        ..Outline::new(DType::Bf16, [64, 32, len_q, head_dim])
+    };
+    let (steps, mixed) = ([64, 1], [2111, 2048]);
+    let latent = |page| Outline { latent: true, heads_kv: 1, head_dim_v: 512, ..paged(page, steps, 64) };
+    let serving = [
+        paged(16, steps, 128),
+        paged(16, mixed, 128),
+        paged(1, mixed, 128),
+        paged(16, mixed, 256),
+        paged(256, mixed, 64),
+        Outline { kv_dtype: DType::F8E4M3, ..paged(16, steps, 128) },
+        latent(64),
+        latent(1),
+    ];
+    forward.chain(backward).chain(training).chain(packed).chain(split).chain(serving).collect()
 }
 
 /// Every workload on sm_90, and every third on each other architecture. A head dim has five forward workloads,
@@ -103,6 +123,22 @@ fn defaults_for_awkward_layouts_compile_without_spills() {
                 program.unwrap().launches().map(|it| (it.kernel.clone(), (problem.to_string(), it.clone()))),
             );
         }
+    }
+    assert_compile_well(&launches);
+}
+
+#[test]
+fn appending_and_merging_compile_without_spills() {
+    let step = Problem::builder(DType::Bf16, [8, 32, 1, 128]).heads_kv(8).paged(99, 16).len_k(160);
+    let step = step.key_lengths().append(1);
+    let turned = step.clone().rotary(DType::F32, 160, 64);
+    let (target, mut launches) = (Target::typical("sm_80".parse().unwrap()), HashMap::new());
+    let appends = [step, turned.clone(), turned.allow_lowp_kv(DType::F8E4M3, 1.0, 1.0)].map(|builder| {
+        let problem = builder.build().unwrap();
+        kernels::program(&problem, &kernels::default_config(&problem, &target).unwrap(), &target).unwrap()
+    });
+    for program in appends.into_iter().chain(kernels::merge_programs(DType::F16, &target)) {
+        launches.extend(program.launches().map(|it| (it.kernel.clone(), ("sm_80".to_owned(), it.clone()))));
     }
     assert_compile_well(&launches);
 }

@@ -48,7 +48,16 @@ const BACKWARD: Fault = Fault {
     ..PLAIN
 };
 
-const FAULTS: [Fault; 17] = [
+const SPLITS_MERGED: Fault = Fault {
+    check: "hopper::cache::steps::ragged",
+    config: "hopper block_q=128 block_k=64",
+    kernel: "finish_spans",
+    right: "if (!is_malformed) merge_queries(p, tally);",
+    report: "",
+    ..PLAIN
+};
+
+const FAULTS: [Fault; 21] = [
     Fault {
         name: "causal_bound_off_by_one",
         check: "hopper::rules::top_left::ragged",
@@ -56,7 +65,7 @@ const FAULTS: [Fault; 17] = [
         wrong: "diagonal + p.keys_after + 2",
         ..PLAIN
     },
-    Fault { name: "dropped_barrier_wait", right: "v_ring.await_full();", wrong: "", report: "", ..PLAIN },
+    Fault { name: "dropped_barrier_wait", right: "await_keys(v_ring);", wrong: "", report: "", ..PLAIN },
     Fault {
         name: "buffer_released_early",
         right: "wgmma_wait<0>(); pin(o); v_ring.release();",
@@ -162,6 +171,23 @@ const FAULTS: [Fault; 17] = [
         report: "rows are wrong",
         ..BACKWARD
     },
+    // These also show that the device splits keys in their cases.
+    Fault { name: "steps_never_merged", ..SPLITS_MERGED },
+    Fault { name: "prompt_never_merged", check: "hopper::cache::split_prompt::ragged", ..SPLITS_MERGED },
+    Fault {
+        name: "no_schedule_where_splits_round_down",
+        check: "hopper::cache::whole_waves::ragged",
+        kernel: "list_spans",
+        right: "const Shares shares(p);",
+        wrong: "const Shares shares(p); if (!shares.rounds_up) return;",
+        ..SPLITS_MERGED
+    },
+    Fault {
+        name: "balanced_keys_never_merged",
+        check: "decode::cache::balanced::one_long::ragged",
+        config: "decode block_k=32 stages=3",
+        ..SPLITS_MERGED
+    },
 ];
 
 impl Fault {
@@ -217,6 +243,7 @@ fn is_spared(name: &str, names: &HashSet<String>) -> bool {
     has_twin && turn(plain, 2) == u8::from(name == plain)
         || is_stand_by.is_some_and(|place| usize::from(turn(case, 2)) == place)
         || case.starts_with("random::") && turn(case, 3) > 0
+        || case.starts_with("winners::") && turn(case, 2) > 0
 }
 
 /// It only plans, so it is quick however many there are.

@@ -2,14 +2,16 @@
 
 mod launcher;
 mod runs;
+mod serving;
 mod table;
 mod tensors;
 
 use std::{ffi::OsString, path::PathBuf};
 
-use pyo3::{import_exception, prelude::*};
+use pyo3::{import_exception, prelude::*, types::PyDict};
 use runs::{Plan, Runs, Scans};
-use sdpa_tune::{ErrorKind, bindings};
+use sdpa_tune::{ErrorKind, MergeBuilder, MergeTensor, bindings};
+use serving::{Merge, Scheduler};
 
 import_exception!(sdpa_tune._errors, Error);
 import_exception!(sdpa_tune._errors, InvalidInputError);
@@ -44,6 +46,41 @@ impl Runtime {
             None => self.0.plan(problem),
         });
         Ok(Plan { plan: plan.map_err(exception)?, runs })
+    }
+
+    /// `call` has the keys of one, and `lengths` the names of the tensors that a run is given.
+    fn plan_scheduler(
+        &self,
+        python: Python<'_>,
+        call: &Bound<'_, PyDict>,
+        lengths: Vec<String>,
+    ) -> PyResult<Scheduler> {
+        let problem = bindings::problem_of(runs::table(call)?).map_err(exception)?;
+        let lengths = lengths.iter().map(|name| table::operand(name)).collect::<PyResult<_>>()?;
+        Ok(Scheduler {
+            scheduler: python.detach(|| self.0.plan_scheduler(&problem)).map_err(exception)?,
+            lengths,
+        })
+    }
+
+    /// The strides are those of the parts' outputs and log-sum-exps, and then of the result's.
+    fn plan_merge(
+        &self,
+        python: Python<'_>,
+        dtypes: [String; 2],
+        shape: [usize; 5],
+        strides: [[usize; 5]; 4],
+        address: usize,
+    ) -> PyResult<Merge> {
+        let plan = || {
+            let merge =
+                MergeBuilder::new(dtypes[0].parse()?, shape).out_dtype(dtypes[1].parse()?).alignment(address);
+            let tensors = [MergeTensor::Outs, MergeTensor::Lses, MergeTensor::Out, MergeTensor::Lse];
+            self.0.plan_merge(
+                &tensors.into_iter().zip(strides).fold(merge, |all, (it, own)| all.strides(it, own)),
+            )
+        };
+        python.detach(plan).map(Merge).map_err(exception)
     }
 
     fn plan_scans(
@@ -107,9 +144,11 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(table::operands, module)?)?;
     module.add_function(wrap_pyfunction!(tensors::first_match, module)?)?;
     module.add_class::<launcher::Launcher>()?;
+    module.add_class::<Merge>()?;
     module.add_class::<Recorder>()?;
     module.add_class::<Runs>()?;
     module.add_class::<Runtime>()?;
     module.add_class::<Scans>()?;
+    module.add_class::<Scheduler>()?;
     module.add_class::<Plan>()
 }

@@ -6,7 +6,10 @@ use pyo3::{
     prelude::*,
     types::{PyBool, PyDict, PyFloat, PyInt, PyString},
 };
-use sdpa_tune::bindings::{self, Table, Value, View};
+use sdpa_tune::{
+    Operand,
+    bindings::{self, Table, Value, View},
+};
 
 use crate::{exception, table::operand};
 
@@ -21,13 +24,12 @@ impl Runs {
     /// `settings` are keys of a call.
     #[new]
     fn new(settings: &Bound<'_, PyDict>, tensors: Vec<Tensor<'_>>) -> PyResult<Self> {
-        let settings = settings.iter().map(|(key, value)| Ok((key.extract()?, setting(&value)?)));
-        let settings = settings.collect::<PyResult<Table>>()?;
-        let mut views = Vec::with_capacity(tensors.len());
-        for (name, shape, strides, address) in tensors {
-            views.push((operand(name.to_str()?)?, View { shape, strides, address }));
-        }
-        bindings::Runs::new(settings, &views).map(Self).map_err(exception)
+        bindings::Runs::new(table(settings)?, &views(tensors)?).map(Self).map_err(exception)
+    }
+
+    #[staticmethod]
+    fn on_cache(settings: &Bound<'_, PyDict>, tensors: Vec<Tensor<'_>>) -> PyResult<Self> {
+        bindings::Runs::on_cache(table(settings)?, &views(tensors)?).map(Self).map_err(exception)
     }
 
     #[getter]
@@ -48,6 +50,17 @@ impl Runs {
     fn __str__(&self) -> String {
         self.0.problem().to_string()
     }
+}
+
+fn views(tensors: Vec<Tensor<'_>>) -> PyResult<Vec<(Operand, View)>> {
+    let view = |(name, shape, strides, address): Tensor<'_>| {
+        Ok((operand(name.to_str()?)?, View { shape, strides, address }))
+    };
+    tensors.into_iter().map(view).collect()
+}
+
+pub fn table(settings: &Bound<'_, PyDict>) -> PyResult<Table> {
+    settings.iter().map(|(key, value)| Ok((key.extract()?, setting(&value)?))).collect()
 }
 
 fn setting(value: &Bound<'_, PyAny>) -> PyResult<Value> {
@@ -75,6 +88,11 @@ impl Plan {
     #[getter]
     fn workspace_bytes(&self) -> usize {
         self.plan.workspace_bytes()
+    }
+
+    #[getter]
+    fn schedule_bytes(&self) -> usize {
+        self.plan.schedule_bytes()
     }
 
     #[getter]

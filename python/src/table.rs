@@ -12,6 +12,7 @@ pub struct Row {
     element: String,
     axes: [String; 4],
     is_strided: bool,
+    needs_cache: bool,
     forward: String,
     gradient_of: Option<&'static str>,
 }
@@ -26,6 +27,7 @@ pub fn operands() -> Vec<Row> {
             element: format!("{:?}", spec.element),
             axes: spec.axes.map(|axis| format!("{axis:?}")),
             is_strided: spec.is_strided,
+            needs_cache: spec.needs_cache,
             forward: format!("{:?}", spec.forward),
             gradient_of: spec.gradient_of.map(Operand::name),
         }

@@ -1,11 +1,13 @@
 //! What our Python package needs beyond the public API: calls on tensors of any rank, and a
 //! record of those calls. It may change in any release.
 
+mod cache;
 mod fold;
 mod recorder;
 mod runs;
 mod scans;
 
+pub use cache::problem_of;
 pub use fold::View;
 pub use recorder::Recorder;
 pub use runs::Runs;

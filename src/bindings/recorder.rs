@@ -17,7 +17,6 @@ use crate::{
 
 /// Calls that differ only in their sizes keep them exactly, up to this many.
 const MAX_EXACT_SIZES: usize = 8;
-const MAX_DECODE_QUERIES: u32 = 8;
 const HEADER: &str = "# The shapes that a program used. Tune them with `sdpa-tune --suite THIS_FILE`.\n";
 
 /// Threads and processes may share its file.
@@ -37,7 +36,8 @@ impl Recorder {
     }
 
     /// Makes sure that a bundle of the suite has the kernels of this problem. `pattern` is what its mask
-    /// holds, as a suite spells that. `key_offsets` are those of a packed batch, or empty if they are not known. A
+    /// holds, as a suite spells that. `key_offsets` are those of a packed batch, or the running sums of
+    /// a cache's lengths, or empty if they are not known. A
     /// problem with a size of 0 has nothing to tune, and is left out.
     pub fn add(
         &self,
@@ -116,7 +116,9 @@ fn with_nearest_lengths(entry: Workload, key_offsets: &[i64]) -> Workload {
     match lengths.filter(|it| it.len() == entry.batch as usize) {
         Some(lengths) => {
             let pattern = LengthPattern::nearest(&lengths, entry.len_k);
-            entry.with_length_pattern(pattern)
+            entry
+                .with_length_pattern(pattern)
+                .with_keys_in_use(lengths.into_iter().fold(0, u32::saturating_add))
         }
         None => entry,
     }
@@ -136,7 +138,7 @@ fn missing_entry(call: &Workload, known: &[Workload], dispatcher: &Dispatcher) -
     let is_changing = alike.len() >= MAX_EXACT_SIZES && !alike.iter().any(|it| ***it == **call);
     let bucket = |it: &Outline| {
         let [batch, len_q, len_k] = [it.batch, it.len_q, it.len_k].map(u32::next_power_of_two);
-        match it.len_q <= MAX_DECODE_QUERIES && MAX_DECODE_QUERIES < it.len_k && !it.backward {
+        match it.is_decoding() {
             _ if is_changing => Outline { batch, len_q, len_k, ..*it },
             true => Outline { len_k, ..*it },
             false => *it,
@@ -167,7 +169,8 @@ fn is_packed_alike(one: &Outline, other: &Outline) -> bool {
     let sizes = |it: &Outline| {
         let ([queries, keys], sequences) = (it.rows().map(f64::from), f64::from(it.batch));
         let [len_q, len_k] = [it.len_q, it.len_k].map(|longest| f64::from(longest).sqrt());
-        [queries, queries / sequences, keys / sequences, len_q, len_k]
+        // No kernel on a cache depends on the keys in use.
+        [queries, queries / sequences, if it.page.is_some() { 1.0 } else { keys / sequences }, len_q, len_k]
     };
     sizes(one).into_iter().zip(sizes(other)).all(|(one, other)| one <= 2.0 * other && other <= 2.0 * one)
 }

@@ -6,6 +6,7 @@ use toml::Table;
 
 use super::{
     View,
+    cache::problem_on_cache,
     fold::{Folded, simplified},
 };
 use crate::{
@@ -87,6 +88,13 @@ impl Runs {
         Ok(Self { problem: call.build()?, operands, loops, summary_bytes, can_sum_mask_grad })
     }
 
+    /// One run. Each view has the four axes of the table, but that a schedule is bytes.
+    pub fn on_cache(settings: Table, tensors: &[(Operand, View)]) -> Result<Self> {
+        let (problem, operands) =
+            (problem_on_cache(settings, tensors)?, tensors.iter().map(|(it, _)| *it).collect());
+        Ok(Self { problem, operands, loops: Loops(Vec::new()), summary_bytes: 0, can_sum_mask_grad: true })
+    }
+
     /// That of each run.
     pub fn problem(&self) -> &Problem {
         &self.problem
@@ -149,7 +157,7 @@ impl Runs {
 }
 
 /// The options, with the flag of each given tensor that needs one. A flag has its tensor's name.
-fn declaring(mut settings: Table, operands: &[Operand]) -> Result<Options> {
+pub(super) fn declaring(mut settings: Table, operands: &[Operand]) -> Result<Options> {
     settings.insert("shape".into(), vec![0; 4].into());
     let read = |settings: &Table| {
         let options = settings.clone().try_into::<Options>();

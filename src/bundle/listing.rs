@@ -82,11 +82,14 @@ impl PackedShape {
         StoredConfig::of_line(&self.config).parse()
     }
 
-    /// Its steps on any GPU of its architecture. The SM count decides, for one, whether keys are split.
+    /// Its steps on any GPU of its architecture. The SM count decides, for one, whether keys are split. A call
+    /// on a cache also brings the steps that merge its results.
     pub fn programs(&self) -> Result<Vec<Program>> {
         let (problem, config) = (self.problem()?, self.config()?);
         let program = |target| kernels::program(&problem, &config, &target);
         let others = SM_COUNTS.into_iter().flat_map(|sm_count| program(Target { arch: self.arch, sm_count }));
-        Ok([program(Target::typical(self.arch))?].into_iter().chain(others).collect())
+        let typical = Target::typical(self.arch);
+        let merges = kernels::merge_programs(problem.dtype(), &typical).filter(|_| problem.is_on_cache());
+        Ok([program(typical)?].into_iter().chain(others).chain(merges).collect())
     }
 }

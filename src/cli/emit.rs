@@ -36,13 +36,10 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
         Some(asked) => names.iter().position(|name| name == asked).ok_or_else(|| {
             error!(Invalid, "this call launches no kernel `{asked}`; {}", suggestion(asked, &names))
         })?,
-        None => {
-            let direction = if workload.backward { "_backward" } else { "_forward" };
-            names
-                .iter()
-                .position(|name| name.ends_with(direction) && !name.starts_with("prepare"))
-                .unwrap_or(0)
-        }
+        None => names
+            .iter()
+            .position(|name| name.starts_with("hopper_") || name.starts_with("warp_"))
+            .unwrap_or(0),
     };
     if names.len() > 1 && arguments.kernel.is_none() {
         output::note(format_args!("This is {}; --kernel chooses among {}.", names[index], names.join(", ")));

@@ -9,7 +9,10 @@ use std::{
 use comfy_table::{CellAlignment, Table};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::error::{Result, error};
+use crate::{
+    error::{Result, error},
+    workload::Workload,
+};
 
 /// A reader that has stopped listening, as `head` does, is no error.
 pub fn print(text: impl Display) -> Result<()> {
@@ -66,6 +69,11 @@ pub fn size(bytes: u64) -> String {
         1024..0x10_0000 => format!("{:.1} KiB", bytes as f64 / 1024.0),
         _ => format!("{:.1} MiB", bytes as f64 / 1024.0 / 1024.0),
     }
+}
+
+/// Of K and V, if the workload decodes.
+pub fn gigabytes_a_second(workload: &Workload, us: f64) -> Option<f64> {
+    Some(workload.decoding_bytes()? / us / 1e3)
 }
 
 pub fn teraflops(flops: f64, us: f64) -> f64 {

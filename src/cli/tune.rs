@@ -114,7 +114,7 @@ fn measure(
         output::print_json(&json!({ "measured": true, "measured_on": machine, "shapes": shapes }))?;
     } else {
         output::print_table(
-            ["shape", "winner", ">time", ">TFLOP/s", ">gain"],
+            ["shape", "winner", ">time", ">TFLOP/s", ">GB/s", ">gain"],
             lines.iter().map(Tuned::cells),
         )?;
     }

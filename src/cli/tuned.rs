@@ -81,7 +81,7 @@ impl Tuned {
         }
     }
 
-    pub fn cells(&self) -> [String; 5] {
+    pub fn cells(&self) -> [String; 6] {
         let shape = self.workload.to_string();
         match &self.winner {
             Ok((config, record)) => [
@@ -89,9 +89,13 @@ impl Tuned {
                 config.to_string(),
                 output::time(record.time_us),
                 format!("{:.1}", output::teraflops(self.workload.flops(), record.time_us)),
+                output::gigabytes_a_second(&self.workload, record.time_us)
+                    .map_or("-".to_owned(), |it| format!("{it:.0}")),
                 record.gain().map_or("-".to_owned(), |gain| format!("×{gain:.3}")),
             ],
-            Err(rejection) => [shape, rejection.headline(), String::new(), String::new(), String::new()],
+            Err(rejection) => {
+                [shape, rejection.headline(), String::new(), String::new(), String::new(), String::new()]
+            }
         }
     }
 
@@ -113,6 +117,7 @@ impl Tuned {
             "winner": config.map(Config::to_string),
             "time_us": record.map(|record| record.time_us),
             "tflops": record.map(|record| output::teraflops(self.workload.flops(), record.time_us)),
+            "gb_per_s": record.and_then(|record| output::gigabytes_a_second(&self.workload, record.time_us)),
             "gain": record.and_then(Record::gain),
             "search": record.map(|record| record.candidates.search),
             "kept": self.is_kept,

@@ -15,8 +15,14 @@ use crate::{
 pub type RawStream = sys::CUstream;
 
 /// The device address of each operand. One that is not set is null.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Addresses([u64; Operand::COUNT]);
+
+impl Default for Addresses {
+    fn default() -> Self {
+        Self([0; Operand::COUNT])
+    }
+}
 
 impl Addresses {
     #[must_use]

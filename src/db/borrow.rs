@@ -61,8 +61,8 @@ pub fn exact<'a>(
 ) -> Vec<&'a Entry> {
     let mut exact: Vec<_> = entries.filter(|entry| shape.is_measured_by(&entry.shape)).collect();
     exact.sort_by_cached_key(|entry| {
-        let theirs = entry.record.workload.problem().map(Problem::with_prepared_mask);
-        let is_same_call = theirs.is_ok_and(|it| it == problem.with_prepared_mask());
+        let theirs = entry.record.workload.problem().map(Problem::prepared);
+        let is_same_call = theirs.is_ok_and(|it| it == problem.prepared());
         (!shape.has_tensors_of(&entry.shape), entry.source, entry.handicap.to_bits(), !is_same_call)
     });
     exact

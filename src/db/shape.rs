@@ -31,7 +31,10 @@ pub struct Regime {
     needs_scan: bool,
     /// Few query rows share each K/V head, so reading the keys is the work.
     decode_like: bool,
+    /// Never on a cache, whose kernels are the same either way.
     is_packed: bool,
+    is_on_cache: bool,
+    is_latent: bool,
 }
 
 /// What lookup compares. A mask's contents are not known at dispatch, and strides only decide
@@ -63,6 +66,8 @@ pub struct Shape {
     cut_short: bool,
     /// Whether a tile takes several heads of a group, where no estimate of the time accounts for that.
     is_grouped: bool,
+    /// The keys of a page, where there are several.
+    page: Option<u32>,
     chunked: bool,
     key_lengths: bool,
     softcap: bool,
@@ -76,12 +81,15 @@ pub struct Shape {
 impl Shape {
     pub fn of(problem: &Problem, target: &Target) -> Self {
         let Problem { q, k, v, mask, rules, options, .. } = problem;
-        let (is_packed, [len_q, len_k]) = (problem.is_packed(), problem.mean_lengths());
+        let is_on_cache = problem.is_on_cache();
+        let (is_packed, [len_q, len_k]) = (problem.is_packed() && !is_on_cache, problem.mean_lengths());
         let group = u64::from(problem.heads() / k.sizes[1].max(v.sizes[1]).max(1)).max(1);
         // Short sentences are not, or each step of one run might fall on either side.
         let has_few_keys = is_packed && len_k / 4 < len_q;
-        let decode_like =
-            !options.backward && !has_few_keys && (len_q <= 8 || u64::from(len_q) * group <= 64);
+        let decode_like = match is_on_cache {
+            true => kernels::is_decoding(problem),
+            false => !options.backward && !has_few_keys && (len_q <= 8 || u64::from(len_q) * group <= 64),
+        };
         let packed = if decode_like { group } else { 1 };
         let lengths = [u64::from(len_q) * packed, len_k.into()];
         let heads = u64::from(problem.sequences()) * u64::from(problem.heads()) / packed;
@@ -89,6 +97,13 @@ impl Shape {
         // A window that is open on one side leaves a triangle, as causality does.
         let is_triangle = rules.causal.is_some() || rules.differ_by_query() && width.is_none();
         let head_dims = [problem.head_dim(), problem.head_dim_v()];
+        let mut position =
+            [lengths[0], lengths[1], if is_packed { heads * lengths[0] } else { heads }].map(log2);
+        if is_on_cache {
+            // The tallest tile decides the config, and the device divides the keys whatever their bound.
+            position =
+                [log2(kernels::usual_rows(problem).min(256).into()), position[1] / 4.0, position[2] / 2.0];
+        }
         Self {
             regime: Regime {
                 backward: options.backward,
@@ -103,13 +118,22 @@ impl Shape {
                 needs_scan: kernels::needs_scan(problem),
                 decode_like,
                 is_packed,
+                is_on_cache,
+                is_latent: problem.is_latent(),
             },
-            sizes: [problem.sequences(), problem.heads(), k.sizes[1], v.sizes[1], q.sizes[2], k.sizes[2]],
+            sizes: [
+                problem.sequences(),
+                problem.heads(),
+                k.sizes[1],
+                v.sizes[1],
+                q.sizes[2],
+                problem.len_k(),
+            ],
             longest: problem.max_lengths(),
             raggedness: raggedness(problem),
             head_dims,
             lengths,
-            position: [lengths[0], lengths[1], if is_packed { heads * lengths[0] } else { heads }].map(log2),
+            position,
             fills_gpu: heads * lengths[0].div_ceil(128) >= 4 * u64::from(target.sm_count),
             dtypes: [q.dtype, k.dtype],
             mask_dtype: mask.map(|mask| mask.dtype),
@@ -119,6 +143,7 @@ impl Shape {
             cut_short: rules.causal.is_some()
                 && rules.visible(len_q.saturating_sub(1), len_q, len_k).end < len_k / 2,
             is_grouped: group > 1 && (options.backward || is_packed && !decode_like),
+            page: options.page.map(|keys| keys as u32),
             chunked: rules.chunk.is_some(),
             key_lengths: rules.key_lengths,
             softcap: problem.softcap().is_some(),
@@ -153,7 +178,7 @@ impl Shape {
 
     /// Whether its sequences end anywhere in their tiles, so that no padding or count of tiles can be told.
     pub fn is_ragged(&self) -> bool {
-        self.raggedness > 0.25 && !self.regime.decode_like
+        self.raggedness > 0.25 && !self.regime.decode_like || self.regime.is_on_cache
     }
 
     /// Whether a sequence of this packed batch may be over twice as long as any that `measured` had.
@@ -198,6 +223,9 @@ impl Shape {
             (self.dtypes != other.dtypes, 0.1),
             (self.corner != other.corner, 0.1),
             (self.is_grouped != other.is_grouped, 1.0),
+            (self.page != other.page, 0.1),
+            // The copy engine takes only whole eights of keys.
+            (self.page.unwrap_or(0).is_multiple_of(8) != other.page.unwrap_or(0).is_multiple_of(8), 1.0),
             (self.chunked != other.chunked, 0.5),
             (self.key_lengths != other.key_lengths, 0.25),
             (self.softcap != other.softcap, 0.75),

@@ -417,7 +417,7 @@ fn a_prepared_mask_changes_no_choice_and_needs_no_other_kernel() {
     let dispatcher = dispatcher([Record { config: (&scanning).into(), ..record(workload(1024)) }]);
     for (length, source) in [(1024, Source::User), (2048, Source::User), (1 << 16, Source::RuleOfThumb)] {
         let plain = workload(length).problem().unwrap();
-        let prepared = plain.with_prepared_mask();
+        let prepared = plain.prepared();
         let scan = kernels::scan_program(&prepared, &target()).unwrap();
         let [plain, prepared] = [plain, prepared].map(|problem| dispatcher.lookup(&problem, None).unwrap());
         assert_eq!((&prepared.config, prepared.origin.source()), (&plain.config, source));

@@ -2,7 +2,7 @@
 
 use crate::{
     arch::Target,
-    plan::{Constant, Kernel, Launch, Params, Step, Value},
+    plan::{Constant, Kernel, Launch, Params, Step, Value, common_divisor},
     problem::{Dropout, Operand, Problem},
 };
 
@@ -80,12 +80,10 @@ pub fn group(problem: &Problem, heads: u32) -> u32 {
 
 /// How many consecutive query heads share both their K and their V, as far as a tile may hold them together.
 pub fn sharing_heads(problem: &Problem) -> u32 {
-    let (mut a, mut b) = (group(problem, problem.k.sizes[1]), group(problem, problem.v.sizes[1]));
-    while b != 0 {
-        (a, b) = (b, a % b);
-    }
+    let [of_k, of_v] = [problem.k, problem.v].map(|it| u64::from(group(problem, it.sizes[1])));
+    let heads = common_divisor(of_k, of_v);
     // Such rows are numbered in 32 bits, and dropout draws for rows of one head.
-    if problem.dropout() == 0.0 && u64::from(a) * u64::from(problem.len_q()) <= 1 << 29 { a } else { 1 }
+    if problem.dropout() == 0.0 && heads * u64::from(problem.len_q()) <= 1 << 29 { heads as u32 } else { 1 }
 }
 
 /// The most keys that a sequence's queries see between them.
@@ -161,17 +159,33 @@ impl Arguments {
 
     /// For `sequence.cuh`.
     pub fn sequences(&mut self, problem: &Problem) {
-        self.constants.push(("PACKED", problem.is_packed().into()));
+        self.constants
+            .extend([("PACKED", problem.is_ragged().into()), ("CACHED", problem.is_on_cache().into())]);
         self.params.extend([
             ("key_lengths", Value::Pointer(Operand::KeyLengths.into())),
             ("len_q", Value::count(problem.len_q())),
             ("len_k", Value::count(problem.len_k())),
         ]);
-        if problem.is_packed() {
-            let arrays = [Operand::QueryLengths, Operand::QueryOffsets, Operand::KeyOffsets];
+        if problem.is_ragged() {
+            let arrays = [Operand::QueryLengths, Operand::QueryOffsets];
             self.params.extend(arrays.map(|it| (it.name(), Value::Pointer(it.into()))));
+            let of_keys = if problem.is_on_cache() { Operand::NewOffsets } else { Operand::KeyOffsets };
+            self.params.push(("key_offsets", Value::Pointer(of_keys.into())));
             self.params.push(("sequences", Value::count(problem.sequences())));
         }
+        if problem.is_on_cache() {
+            self.params.push(("key_starts", Value::Pointer(Operand::KeyStarts.into())));
+            self.params.push(("new_keys", Value::count(problem.options.new_keys.unwrap_or(0) as u32)));
+        }
+    }
+
+    /// For `pages.cuh`.
+    pub fn pages(&mut self, problem: &Problem) {
+        self.params.extend([
+            ("page_table", Value::tensor_if_any(problem, Operand::PageTable)),
+            ("pages", Value::count(problem.k.sizes[0])),
+            ("page_keys", Value::Divisor(problem.k.sizes[2].max(1))),
+        ]);
     }
 
     /// For `sequence.cuh` and `rules.cuh`.

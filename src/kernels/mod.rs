@@ -1,21 +1,27 @@
 //! The kernel families: what each serves, its search space, and the steps of a call.
 
+mod append;
 mod arguments;
 mod backward;
 mod config;
 mod decode;
 mod estimate;
 mod hopper;
+mod latent;
 mod mask;
+mod merge;
 mod packed;
 mod portable;
 mod repack;
+mod schedule;
 mod splits;
 mod warp_kernel;
 
 pub use config::{Config, Knob};
 pub use mask::{is_worth_scanning, needs_scan, scan_program};
+pub use merge::{merge_program, merge_programs};
 pub use repack::{Repacked, is_awkward};
+pub use schedule::{is_decoding, schedule_program, usual_rows};
 
 use crate::{
     arch::Target,
@@ -82,6 +88,7 @@ pub trait Family: Sync {
 /// Every family, in the order that the rule of thumb considers them.
 pub fn families() -> &'static [&'static dyn Family] {
     &[
+        &latent::Latent,
         &decode::Decode,
         &hopper::Hopper,
         &portable::Portable,
@@ -124,11 +131,13 @@ pub fn program(problem: &Problem, config: &Config, target: &Target) -> Result<Pr
     if let Some(repacked) = repacked_by(config, problem) {
         return Ok(repacked.around(program(&repacked.problem, &config.with_repack(false), target)?, target));
     }
-    let mut program = Program::default();
-    if !is_empty(problem) {
+    let mut program = append::before(problem, target, |problem| {
+        if is_empty(problem) {
+            return Ok(Program::default());
+        }
         config.family().supports(problem, target)?;
-        program = config.family().program(problem, config, target)?;
-    }
+        config.family().program(problem, config, target)
+    })?;
     if let Some(layout) = problem.layout(Operand::MaxScores) {
         // Kernels only raise them.
         let (words, value) = (layout.span_bytes() / 4, f32::NEG_INFINITY.to_bits());
@@ -162,7 +171,7 @@ pub fn default_config(problem: &Problem, target: &Target) -> Result<Config> {
 /// The default of the family that suits the tensors as they lie.
 fn first_default(problem: &Problem, target: &Target) -> Result<Config> {
     if is_empty(problem) {
-        return Config::from_names(families()[0].name(), []);
+        return Config::from_names(decode::Decode.name(), []);
     }
     let able = || families_for(problem).filter(|family| family.supports(problem, target).is_ok());
     match able().find(|family| family.suits(problem, target)).or_else(|| able().next()) {

@@ -32,7 +32,14 @@ pub fn divided(problem: &Problem, short_len: u32) -> (Lengths, Option<Lengths>) 
 
 /// The rule of thumb for `short_len`. It goes by the mean length, as a stated maximum may be far too large.
 pub fn usual_short_len(problem: &Problem) -> u32 {
-    if problem.is_packed() && problem.mean_lengths().iter().all(|&length| length <= 64) { 64 } else { 0 }
+    if problem.is_packed()
+        && !problem.is_on_cache()
+        && problem.mean_lengths().iter().all(|&length| length <= 64)
+    {
+        64
+    } else {
+        0
+    }
 }
 
 /// The values of `short_len` that are worth timing.

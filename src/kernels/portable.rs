@@ -90,6 +90,7 @@ impl Family for Portable {
 
     fn supports(&self, problem: &Problem, _: &Target) -> Result<()> {
         ensure!(!problem.k.dtype.is_fp8(), Unsupported, "portable takes no fp8 K and V");
+        ensure!(!problem.is_on_cache(), Unsupported, "portable takes no cache");
         Ok(())
     }
 

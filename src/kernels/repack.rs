@@ -39,7 +39,7 @@ pub fn is_awkward(layout: &Layout) -> bool {
 }
 
 /// A copy of such keys would dwarf the call's other memory, and most of them may be unused.
-fn is_on_cache(problem: &Problem) -> bool {
+fn has_long_keys(problem: &Problem) -> bool {
     let may_hide_most = problem.rules.key_lengths || problem.mask.is_some() || problem.is_packed();
     problem.len_k() / 2 > problem.len_q() && (may_hide_most || problem.len_q() <= 128)
 }
@@ -50,7 +50,11 @@ impl Repacked {
         let with_head_dim = || problem.layouts().filter(|(operand, _)| operand.spec().has_head_dim());
         // Kernels take more care over so few terms of fp32, and must know how few there are.
         let needs_own_dim = problem.dtype() == DType::F32 && problem.head_dim() < 8;
-        if problem.is_empty() || needs_own_dim || !with_head_dim().any(|(_, layout)| is_awkward(layout)) {
+        if problem.is_empty()
+            || problem.is_on_cache()
+            || needs_own_dim
+            || !with_head_dim().any(|(_, layout)| is_awkward(layout))
+        {
             return None;
         }
         let padded = |dim: u32| dim.next_multiple_of(VECTOR_BYTES / problem.k.dtype.bytes());
@@ -94,7 +98,7 @@ impl Repacked {
         const WARP_RATE: f32 = 1.6e6;
         const ELEMENTWISE_RATE: f32 = 0.4e6;
         let is_of_keys = |it: &Move| matches!(it.operand, Operand::K | Operand::V);
-        if is_on_cache(original) && self.moves.iter().any(is_of_keys) {
+        if has_long_keys(original) && self.moves.iter().any(is_of_keys) {
             return false;
         }
         let hopper: &dyn Family = if original.is_backward() { &HopperBackward } else { &Hopper };
@@ -129,11 +133,7 @@ impl Repacked {
     /// Turns a program for [`problem`](Self::problem) into one for the call that it came from.
     pub fn around(&self, mut program: Program, target: &Target) -> Program {
         let mut placed: Vec<_> = self.moves.iter().map(|it| (it, program.reserve(it.bytes()))).collect();
-        for at in program.addresses_mut() {
-            if let Some((_, room)) = placed.iter().find(|(it, _)| it.operand == at.operand) {
-                *at = Address { offset: room.offset + at.offset, ..*room };
-            }
-        }
+        placed.iter().for_each(|(it, room)| program.relocate(it.operand, *room));
         let kind = |(it, _): &(&Move, Address)| (it.is_result, it.distinct.dtype.bytes());
         placed.sort_by_key(kind);
         for alike in placed.chunk_by(|one, next| kind(one) == kind(next)) {

@@ -22,8 +22,12 @@ impl Partials {
         Self { count, columns, values, stats }
     }
 
-    pub fn params(&self) -> [(&'static str, Value); 2] {
-        [("partials", Value::Pointer(self.values)), ("partial_stats", Value::Pointer(self.stats))]
+    pub fn attach(&self, arguments: &mut Arguments) {
+        arguments.constants.push(("PART_COLUMNS", self.columns.into()));
+        arguments.params.extend([
+            ("partials", Value::Pointer(self.values)),
+            ("partial_stats", Value::Pointer(self.stats)),
+        ]);
     }
 
     /// Adds the step, if there is anything to merge. Keys are split only where tiles are few, so rows and threads
@@ -37,8 +41,7 @@ impl Partials {
         let mut arguments = Arguments::new();
         arguments.sequences(problem);
         arguments.output(problem);
-        arguments.constants.push(("COLUMNS", self.columns.into()));
-        arguments.params.extend(self.params());
+        self.attach(&mut arguments);
         arguments.output_scale(problem);
         arguments.params.extend([
             ("rows", Value::count(problem.rows() as u32)),

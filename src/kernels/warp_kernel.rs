@@ -4,6 +4,7 @@ use super::{
     arguments::{Arguments, Geometry, Sections, Tiling},
     mask::MaskSource,
     packed::{ANY_LENGTH, Lengths, Listed, Request},
+    schedule::Schedule,
     splits::Partials,
 };
 use crate::{
@@ -45,7 +46,7 @@ pub struct Packing {
 /// Which keys a split has must not depend on device memory, which the kernel before may be writing.
 pub fn can_prefetch(problem: &Problem, scan: bool, target: &Target) -> bool {
     let whole_vectors = |dim: u32| dim > 0 && (dim * problem.k.dtype.bytes()).is_multiple_of(16);
-    let reads_device = scan && problem.mask.is_some() || problem.rules.key_lengths || problem.is_packed();
+    let reads_device = scan && problem.mask.is_some() || problem.rules.key_lengths || problem.is_ragged();
     target.arch.number() >= 90
         && !reads_device
         && copy_bytes(&[problem.k, problem.v]) == 16
@@ -109,7 +110,12 @@ impl WarpKernel {
     }
 
     fn chunks(&self, problem: &Problem) -> Pieces {
-        Pieces::of(problem.head_dim(), problem.k.dtype, self.dim_splits)
+        let of_k = Pieces::of(problem.head_dim(), problem.k.dtype, self.dim_splits);
+        // A row of V and one of K make one piece.
+        Pieces {
+            width: of_k.width + if problem.is_latent() { self.slices(problem).width } else { 0 },
+            ..of_k
+        }
     }
 
     fn slices(&self, problem: &Problem) -> Pieces {
@@ -131,6 +137,13 @@ impl WarpKernel {
 
     pub fn shared_bytes(&self, problem: &Problem) -> u32 {
         self.teams * self.memory(problem).bytes
+    }
+
+    /// Halves a lone team's rows until shared memory holds it.
+    pub fn lower_to_fit(&mut self, problem: &Problem, target: &Target) {
+        while self.warps > 1 && self.teams == 1 && self.shared_bytes(problem) > target.arch.shared_bytes() {
+            self.warps /= 2;
+        }
     }
 
     /// Whether it fits the GPU.
@@ -179,12 +192,49 @@ impl WarpKernel {
         let teams = u64::from(tiles) * u64::from(self.slices(problem).count) * u64::from(splits);
         ensure!(teams < (1 << 31) - 8, Unsupported, "it has {teams} tiles, more than a launch can number");
 
-        let mut arguments = Arguments::for_attention(problem, tiling);
+        let mut arguments = self.arguments(problem, target, program)?;
         match listed {
             Some(listed) => listed.attach(&mut arguments),
             None => arguments.schedule(problem, tiling, sections),
         }
+        arguments.constants.push(("LATENT", false.into()));
+        let partials =
+            Partials::new(problem, splits.div_ceil(self.teams), self.slices(problem).columns(), program);
+        partials.attach(&mut arguments);
+        let geometry = self.geometry(problem, (teams as u32).div_ceil(self.teams));
+        program.steps.push(arguments.launch("warp_forward", target, geometry));
+        partials.combine(problem, target, program);
+        Ok(listed)
+    }
+
+    /// A thread block takes a job, and its teams take that job's blocks in turns.
+    pub fn program_on_cache(
+        &self,
+        problem: &Problem,
+        target: &Target,
+        clamps_lengths: bool,
+    ) -> Result<Program> {
+        self.check(problem, target)?;
+        let mut program = Program::default();
+        let schedule = Schedule::new(problem, target, &mut program)?;
+        let mut arguments = self.arguments(problem, target, &mut program)?;
+        let blocks = schedule.attach(self.tiling(), &mut arguments)? * self.slices(problem).count;
+        program.steps.push(arguments.launch("warp_forward", target, self.geometry(problem, blocks)));
+        schedule.finish(clamps_lengths, &mut program);
+        Ok(program)
+    }
+
+    fn geometry(&self, problem: &Problem, blocks: u32) -> Geometry {
+        let threads = self.team_threads() * self.teams;
+        Geometry { blocks, threads, shared_bytes: self.shared_bytes(problem), wants_l1: false }
+    }
+
+    /// All but its jobs and their partial results.
+    fn arguments(&self, problem: &Problem, target: &Target, program: &mut Program) -> Result<Arguments> {
+        let tiling = self.tiling();
+        let mut arguments = Arguments::for_attention(problem, tiling);
         MaskSource::new(problem, self.scan, target, program)?.attach(tiling, program, &mut arguments)?;
+        let latent = problem.layout(Operand::QLatent).unwrap_or(&problem.q);
         let (chunks, slices, memory) = (self.chunks(problem), self.slices(problem), self.memory(problem));
         arguments.constants.extend([
             ("KvElement", problem.k.dtype.into()),
@@ -199,7 +249,7 @@ impl WarpKernel {
             ("CHUNK", chunks.width.into()),
             ("SLICES", slices.count.into()),
             ("SLICE", slices.width.into()),
-            ("Q_VECTOR", copy_bytes(&[problem.q]).into()),
+            ("Q_VECTOR", copy_bytes(&[problem.q, *latent]).into()),
             ("KV_VECTOR", copy_bytes(&[problem.k, problem.v]).into()),
             ("Q_PITCH", memory.q_pitch.into()),
             ("KV_PITCH", memory.kv_pitch.into()),
@@ -208,25 +258,15 @@ impl WarpKernel {
             ("EXCHANGE_AT", memory.exchange_at.into()),
             ("TEAM_BYTES", memory.bytes.into()),
         ]);
-        let partials = Partials::new(problem, splits.div_ceil(self.teams), slices.columns(), program);
-        arguments.params.extend(partials.params());
         arguments.output_scale(problem);
         arguments.params.extend([
             ("q", Value::tensor(Operand::Q, &problem.q)),
             ("k", Value::tensor(Operand::K, &problem.k)),
             ("v", Value::tensor(Operand::V, &problem.v)),
             ("pack", Value::Divisor(tiling.pack)),
-            ("splits", Value::Divisor(splits)),
+            ("splits", Value::Divisor(self.splits())),
             ("prefetch_keys", Value::count(self.packing.map_or(0, |packing| packing.prefetch_keys))),
         ]);
-        let geometry = Geometry {
-            blocks: (teams as u32).div_ceil(self.teams),
-            threads: self.team_threads() * self.teams,
-            shared_bytes: self.shared_bytes(problem),
-            wants_l1: false,
-        };
-        program.steps.push(arguments.launch("warp_forward", target, geometry));
-        partials.combine(problem, target, program);
-        Ok(listed)
+        Ok(arguments)
     }
 }

@@ -2,7 +2,7 @@
 
 mod params;
 
-pub use params::{Binder, PackedParams, Params, TensorMap, Value};
+pub use params::{Binder, PackedParams, Params, TensorMap, Value, common_divisor};
 
 use crate::{
     arch::Arch,
@@ -28,6 +28,8 @@ pub struct Program {
     pub workspace_bytes: u64,
     /// How much of [`Operand::MaskSummary`] it reads.
     pub summary_bytes: u64,
+    /// The same for [`Operand::Schedule`].
+    pub schedule_bytes: u64,
     /// Whether a call reads its mask tensor. The summary of a boolean one holds every element.
     pub reads_mask: bool,
     pub steps: Vec<Step>,
@@ -41,8 +43,14 @@ impl Program {
         Address { operand: Operand::Workspace, offset }
     }
 
-    /// Every place in a buffer that a step names.
-    pub fn addresses_mut(&mut self) -> impl Iterator<Item = &mut Address> {
+    /// Has every step so far find a tensor in `room`, and not where the caller gives it.
+    pub fn relocate(&mut self, operand: Operand, room: Address) {
+        for at in self.addresses_mut().filter(|at| at.operand == operand) {
+            *at = Address { offset: room.offset + at.offset, ..room };
+        }
+    }
+
+    fn addresses_mut(&mut self) -> impl Iterator<Item = &mut Address> {
         self.steps.iter_mut().flat_map(|step| {
             let (filled, params) = match step {
                 Step::Fill { at, .. } => (Some(at), &mut [][..]),

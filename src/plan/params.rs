@@ -19,7 +19,7 @@ pub struct TensorMap {
     /// How many heads alternate in those rows. If several do, their axis comes before that of the rows.
     pub box_heads: u32,
     /// Whether each copy says where the rows end. Then the map has 2^30 rows, of which a sequence takes the
-    /// last. A fourth axis moves those to the sequence's end, and a fifth takes the 2^30 rows back off the
+    /// last. A fourth axis moves those to the sequence's end, or to that of some rows of a page, and a fifth takes the 2^30 rows back off the
     /// address, by overflowing its 64 bits: the base itself must be mapped memory.
     pub is_packed: bool,
     /// Whether the batch takes two axes. If one of a kernel's maps needs that, all have them.
@@ -44,6 +44,21 @@ impl TensorMap {
     /// The most axes that a map has for the batch.
     pub const BATCH_AXES: usize = 2;
 
+    /// The stride of a packed map's fourth axis in bytes, and how many of those a batch entry and a row are.
+    pub fn units(layout: &Layout) -> (u64, [u64; 2]) {
+        let [entry, _, row, _] = layout.byte_strides();
+        match common_divisor(entry, row) {
+            0 => (0, [0, 1]),
+            unit => (unit, [entry / unit, row / unit]),
+        }
+    }
+
+    /// The size of that axis.
+    pub fn ends(layout: &Layout) -> u64 {
+        let ((_, [entry, row]), [entries, _, rows, _]) = (Self::units(layout), layout.sizes.map(u64::from));
+        entries.saturating_sub(1) * entry + rows * row + 1
+    }
+
     pub fn axes(&self) -> MapAxes {
         let [_, heads, rows, columns] = self.layout.sizes.map(u64::from);
         let [_, head_stride, row_stride, element_bytes] = self.layout.byte_strides();
@@ -63,8 +78,9 @@ impl TensorMap {
         };
         if self.is_packed {
             axes.rank = 5;
-            axes.sizes = [columns, Self::PACKED_ROWS, heads, rows + 1, Self::PACKED_ROWS + 1];
-            axes.byte_strides[3..].copy_from_slice(&[row_stride, Self::WRAPPING_STRIDE - row_stride]);
+            axes.sizes = [columns, Self::PACKED_ROWS, heads, Self::ends(&self.layout), Self::PACKED_ROWS + 1];
+            axes.byte_strides[3..]
+                .copy_from_slice(&[Self::units(&self.layout).0, Self::WRAPPING_STRIDE - row_stride]);
         }
         if self.box_heads > 1 {
             axes.sizes.swap(1, 2);
@@ -102,6 +118,11 @@ impl Value {
         Self::tensor_over(batch, operand.into(), layout.byte_strides())
     }
 
+    /// Its address is null if the call has none.
+    pub fn tensor_if_any(problem: &Problem, operand: Operand) -> Self {
+        problem.layout(operand).map_or(Self::Tensor(operand.into(), [0; 4]), |it| Self::tensor(operand, it))
+    }
+
     /// `batch` takes the place of the first stride.
     pub fn tensor_over(batch: BatchAxes, at: Address, [_, head, row, column]: [u64; 4]) -> Self {
         let strides = [batch.axis(0).1, head, row, column];
@@ -122,7 +143,7 @@ impl Value {
     }
 
     pub fn map_of_heads(problem: &Problem, operand: Operand, box_rows: u32, box_heads: u32) -> Self {
-        let (layout, is_packed) = (problem.tensor(operand), problem.is_packed());
+        let (layout, is_packed) = (problem.tensor(operand), problem.is_ragged());
         Self::Map(TensorMap {
             at: operand.into(),
             layout,
@@ -247,6 +268,11 @@ impl Params {
         }
         Ok(packed)
     }
+}
+
+/// The greatest. That of 0 and a number is the number.
+pub fn common_divisor(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { common_divisor(b, a % b) }
 }
 
 /// `[divisor, multiplier, shift]` such that `x / divisor == x * multiplier >> shift` for `x < 2^31`.

@@ -54,8 +54,22 @@ options! {
     max_len_q: Option<usize>,
     max_len_k: Option<usize>,
     query_lengths: bool,
+    /// In a [`Problem`], `page` implies it.
+    cache: bool,
+    pages: Option<usize>,
+    page: Option<usize>,
+    key_starts: bool,
+    q_latent: bool,
+    new_keys: Option<usize>,
+    new_offsets: bool,
+    /// The positions of the tables, and the dims that turn.
+    rotary: Option<[usize; 2]>,
+    rotary_dtype: Option<DType>,
+    rotary_interleaved: bool,
+    rotary_positions: bool,
+    schedule: bool,
     kv_dtype: Option<DType>,
-    /// In a [`Problem`], `scale` includes it.
+    /// In a [`Problem`], `scale` includes it, but for one on a cache.
     k_scale: Option<Real>,
     v_scale: Option<Real>,
     k_scales: bool,
@@ -88,7 +102,8 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Call {
     pub options: Options,
-    /// In elements. A tensor that has none here is contiguous, in a packed batch as (tokens, heads, dim).
+    /// In elements. A tensor that has none here is contiguous: in a packed batch or on a cache, with its
+    /// heads inside its rows.
     pub strides: BTreeMap<Operand, [usize; 4]>,
     /// In bytes. A tensor that has none here is aligned to 16.
     pub alignment: BTreeMap<Operand, usize>,
@@ -171,8 +186,8 @@ impl ProblemBuilder {
         self.with(|it| it.sequences = Some(sequences))
     }
 
-    /// No sequence of a [`packed`](Self::packed) batch has more queries or keys than this. It helps to choose the
-    /// config, and may be far too large. The default is all rows.
+    /// No sequence of a [`packed`](Self::packed) batch or on a [`cache`](Self::cache) has more queries or keys than
+    /// this. It helps to choose the config, and may be far too large. The default is all rows.
     pub fn max_lengths(self, queries: usize, keys: usize) -> Self {
         self.with(|it| (it.max_len_q, it.max_len_k) = (Some(queries), Some(keys)))
     }

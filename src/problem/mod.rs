@@ -1,10 +1,12 @@
 //! What to compute: shapes, strides, dtypes and masks, validated once.
 
 mod batch;
+mod cache;
 mod call;
 mod dropout;
 mod dtype;
 mod layout;
+mod merging;
 mod operand;
 mod packed;
 mod rule;
@@ -19,6 +21,7 @@ pub use call::{Call, Options, ProblemBuilder, Weights};
 pub use dropout::Dropout;
 pub use dtype::DType;
 pub use layout::Layout;
+pub use merging::{MergeBuilder, MergeTensor, Merging};
 pub use operand::Operand;
 pub(crate) use operand::tensors;
 pub use rule::{Causal, OPEN, Rules};
@@ -104,9 +107,9 @@ impl Problem {
         self.changed(|it| it.backward = false)
     }
 
-    /// Where the caller supplies the mask's summary, so that no call scans it.
-    pub(crate) fn with_prepared_mask(mut self) -> Self {
-        self.options.mask_prepared = self.mask.is_some();
+    /// Where the caller supplies the mask's summary or the cache's schedule, so that no call makes them.
+    pub(crate) fn prepared(mut self) -> Self {
+        (self.options.mask_prepared, self.options.schedule) = (self.mask.is_some(), self.is_on_cache());
         self
     }
 
@@ -145,7 +148,7 @@ impl Problem {
 
     /// Whether some rows may see more keys than others.
     pub(crate) fn is_uneven(&self) -> bool {
-        self.rules.differ_by_query() || self.rules.key_lengths || self.mask.is_some() || self.is_packed()
+        self.rules.differ_by_query() || self.rules.key_lengths || self.mask.is_some() || self.is_ragged()
     }
 
     /// Whether a size of 0 leaves no product to compute.
@@ -160,6 +163,11 @@ impl Problem {
     /// The share of weights that are dropped, or 0.
     pub(crate) fn dropout(&self) -> f32 {
         *self.options.dropout
+    }
+
+    /// The scale of fp8 keys in a cache. Elsewhere only `scale` has it.
+    pub(crate) fn k_scale(&self) -> f32 {
+        self.options.k_scale.map_or(1.0, f32::from)
     }
 
     /// The scale of fp8 values.
@@ -183,8 +191,9 @@ impl Problem {
         self.q.sizes[2]
     }
 
+    /// On a cache, the most that a sequence has room for.
     pub(crate) fn len_k(&self) -> u32 {
-        self.k.sizes[2]
+        Axis::Keys.size(&self.options) as u32
     }
 
     pub(crate) fn head_dim(&self) -> u32 {

@@ -13,10 +13,11 @@ macro_rules! tensors {
         $declare! {
             /// Queries: (batch, heads, len_q, head_dim).
             Q q = Spec::input(OfQ, [Batch, Heads, Queries, Dim]).strided();
-            /// Keys: (batch, K's heads, len_k, head_dim).
-            K k = Spec::input(OfKv, [Batch, KeyHeads, Keys, Dim]).strided();
-            /// Values: (batch, V's heads, len_k, head_dim_v).
-            V v = Spec::input(OfKv, [Batch, ValueHeads, Keys, ValueDim]).strided();
+            /// Keys: (batch, K's heads, len_k, head_dim). [Paged](crate::ProblemBuilder::paged) ones are (pages,
+            /// K's heads, keys of a page, head_dim).
+            K k = Spec::input(OfKv, [Pages, KeyHeads, PageKeys, Dim]).strided();
+            /// Values: like the keys, with V's heads and head_dim_v.
+            V v = Spec::input(OfKv, [Pages, ValueHeads, PageKeys, ValueDim]).strided();
             /// The result: (batch, heads, len_q, head_dim_v).
             Out out = Spec::result(OfQ, [Batch, Heads, Queries, ValueDim]).strided().in_backward(Read);
             /// A mask tensor: (batch, heads, len_q, len_k), with stride 0 where it is broadcast.
@@ -51,9 +52,9 @@ macro_rules! tensors {
             /// of the last.
             QueryOffsets query_offsets: reads i32 =
                 Spec::input(Fixed(I32), [Offsets, One, One, One]).when(|it| it.sequences.is_some());
-            /// The same for the keys. For self-attention, give the same tensor.
+            /// The same for the keys, unless they are in a cache. For self-attention, give the same tensor.
             KeyOffsets key_offsets: reads i32 =
-                Spec::input(Fixed(I32), [Offsets, One, One, One]).when(|it| it.sequences.is_some());
+                Spec::input(Fixed(I32), [Offsets, One, One, One]).when(|it| it.sequences.is_some() && !it.cache);
             /// A seed and an offset, if the problem has dropout. The same two numbers drop the same weights, so
             /// change either between steps. They are read on the device, where a graph's replay can change them.
             Seed seed: reads u64 = Spec::input(Fixed(U64), [One, One, One, Two]).when(|it| *it.dropout > 0.0);
@@ -89,6 +90,43 @@ macro_rules! tensors {
             /// The [scales](crate::ProblemBuilder::v_scales) of 8-bit values: (batch, V's heads, 1, 1).
             VScales v_scales: reads f32 =
                 Spec::input(Fixed(F32), [Sequences, ValueHeads, One, One]).strided().when(|it| it.v_scales);
+
+            /// The pages of each sequence of a [paged](crate::ProblemBuilder::paged) cache, in the order of its keys:
+            /// (sequences, 1, 1, as many pages as hold len_k keys).
+            PageTable page_table: reads i32 = Spec::input(Fixed(I32), [Sequences, One, One, TableColumns])
+                .strided()
+                .on_cache(|it| it.page.is_some());
+            /// Where each sequence's keys [start](crate::ProblemBuilder::key_starts) in its cache.
+            KeyStarts key_starts: reads i32 =
+                Spec::input(Fixed(I32), [Sequences, One, One, One]).on_cache(|it| it.key_starts);
+            /// The part of the queries that meets V in [latent](crate::ProblemBuilder::latent) attention: (batch,
+            /// heads, len_q, head_dim_v).
+            QLatent q_latent: reads T =
+                Spec::input(OfQ, [Batch, Heads, Queries, ValueDim]).strided().on_cache(|it| it.q_latent);
+            /// The keys to [append](crate::ProblemBuilder::append), in Q's dtype: (sequences or 1, K's heads, rows,
+            /// head_dim).
+            NewK new_k: reads T =
+                Spec::input(OfQ, [NewBatch, KeyHeads, NewKeys, Dim]).strided().on_cache(|it| it.new_keys.is_some());
+            /// The values to append: like the keys, with V's heads and head_dim_v.
+            NewV new_v: reads T = Spec::input(OfQ, [NewBatch, ValueHeads, NewKeys, ValueDim])
+                .strided()
+                .on_cache(|it| it.new_keys.is_some());
+            /// The first of each sequence's [packed](crate::ProblemBuilder::append_packed) new keys, and then the
+            /// end of the last.
+            NewOffsets new_offsets: reads i32 =
+                Spec::input(Fixed(I32), [Offsets, One, One, One]).on_cache(|it| it.new_offsets);
+            /// The cosines of a [rotary](crate::ProblemBuilder::rotary) embedding: (1, 1, positions, dims / 2).
+            RotaryCos rotary_cos: reads T = Spec::input(OfRotary, [One, One, RotaryPositions, RotaryPairs])
+                .strided()
+                .on_cache(|it| it.rotary.is_some());
+            /// Its sines, of the same shape.
+            RotarySin rotary_sin: reads T = Operand::RotaryCos.declared();
+            /// The [position](crate::ProblemBuilder::rotary_positions) of each sequence's first new key.
+            RotaryPositions rotary_positions: reads i32 =
+                Spec::input(Fixed(I32), [Sequences, One, One, One]).on_cache(|it| it.rotary_positions);
+            /// What a [`Scheduler`](crate::Scheduler) wrote, if the problem is
+            /// [`scheduled`](crate::ProblemBuilder::scheduled).
+            Schedule schedule: reads u8 = Spec::opaque(Read).on_cache(|it| it.schedule);
 
             /// What a [`MaskScan`](crate::MaskScan) found in a prepared mask.
             MaskSummary mask_summary = Spec::opaque(Read).when(|it| it.mask_prepared);
@@ -143,10 +181,10 @@ impl Operand {
         &SPECS[self as usize]
     }
 
-    /// Those of a call that gives none: contiguous, but that the rows of a packed batch are (tokens, heads, dim).
+    /// Those of a call that gives none: contiguous, in a packed batch or on a cache as (rows, heads, dim).
     pub(crate) fn usual_strides(self, options: &Options) -> [u64; 4] {
         let sizes @ [batch, heads, rows, columns] = self.shape(options).map(|size| size as u32);
-        if options.sequences.is_none() || !self.spec().has_head_dim() {
+        if options.sequences.is_none() && !options.cache || !self.spec().has_head_dim() {
             return Layout::contiguous_strides(sizes);
         }
         let [batch, row, head, column] = Layout::contiguous_strides([batch, rows, heads, columns]);

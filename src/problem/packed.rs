@@ -7,6 +7,11 @@ impl Problem {
         self.options.sequences.is_some()
     }
 
+    /// Whether the device lists its jobs, as only that knows the lengths.
+    pub(crate) fn is_ragged(&self) -> bool {
+        self.is_packed() || self.is_on_cache()
+    }
+
     /// The batch entries, or what the offsets of a packed batch mark.
     pub(crate) fn sequences(&self) -> u32 {
         self.options.sequences.map_or(self.batch(), |count| count as u32)
@@ -22,13 +27,14 @@ impl Problem {
     pub(crate) fn mean_lengths(&self) -> [u32; 2] {
         let (sequences, [most_q, most_k]) =
             (self.options.sequences.unwrap_or(1).max(1) as u32, self.max_lengths());
-        [self.len_q().div_ceil(sequences).min(most_q), self.len_k().div_ceil(sequences).min(most_k)]
+        let keys = if self.is_on_cache() { most_k } else { self.len_k().div_ceil(sequences).min(most_k) };
+        [self.len_q().div_ceil(sequences).min(most_q), keys]
     }
 
     /// A rectangular batch of as many rows, on which the same configs should win. Only choices of speed may
-    /// depend on it. Any batch that is not packed is its own.
+    /// depend on it. Any batch that is not packed is its own, and so is one on a cache.
     pub(crate) fn typical(&self) -> Self {
-        if !self.is_packed() {
+        if !self.is_packed() || self.is_on_cache() {
             return *self;
         }
         let (mean, mut most, rows) = (self.mean_lengths(), self.max_lengths(), [self.len_q(), self.len_k()]);

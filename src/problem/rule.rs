@@ -31,8 +31,8 @@ pub struct Rules {
     pub window: Option<(u32, u32)>,
     /// A query sees only the chunk of this many keys that its diagonal is in.
     pub chunk: Option<u32>,
-    /// Whether each batch entry has its own number of keys, read from the device. In a packed batch that is no
-    /// rule: the sequence just ends there.
+    /// Whether each batch entry has its own number of keys, read from the device. In a packed batch or on a cache
+    /// that is no rule: the sequence just ends there.
     pub key_lengths: bool,
 }
 
@@ -44,7 +44,7 @@ impl Rules {
             bottom_right: options.causal.or(options.diagonal) == Some(Causal::BottomRight),
             window: options.window.map(|[before, after]| (bounded(before), bounded(after))),
             chunk: options.chunk.map(bounded),
-            key_lengths: options.key_lengths && options.sequences.is_none(),
+            key_lengths: options.key_lengths && options.sequences.is_none() && !options.cache,
         }
     }
 

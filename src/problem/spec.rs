@@ -15,6 +15,8 @@ pub struct Spec {
     pub gradient_of: Option<Operand>,
     is_declared: fn(&Options) -> bool,
     may_be_null: fn(&Options) -> bool,
+    /// Whether only calls on a cache have it.
+    pub needs_cache: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +24,7 @@ pub enum Element {
     OfQ,
     OfKv,
     OfMask,
+    OfRotary,
     Fixed(DType),
     /// Bytes that only kernels understand. The program says how many.
     Opaque,
@@ -45,6 +48,17 @@ pub enum Axis {
     Keys,
     Dim,
     ValueDim,
+    /// The batch entries of K and V: the pages, or in any other cache the sequences.
+    Pages,
+    /// The keys of each of those.
+    PageKeys,
+    /// The pages that a sequence's keys may take.
+    TableColumns,
+    /// The sequences, or one if their new keys are packed.
+    NewBatch,
+    NewKeys,
+    RotaryPositions,
+    RotaryPairs,
 }
 
 /// What a call of one direction does with a tensor.
@@ -68,6 +82,7 @@ impl Spec {
             gradient_of: None,
             is_declared: |_| true,
             may_be_null: |_| false,
+            needs_cache: false,
         }
     }
 
@@ -104,6 +119,11 @@ impl Spec {
         Self { is_declared, ..self }
     }
 
+    /// Only such calls on a cache have it.
+    pub(super) const fn on_cache(self, is_declared: fn(&Options) -> bool) -> Self {
+        Self { needs_cache: true, ..self.when(is_declared) }
+    }
+
     /// A run of such calls may do without it.
     pub(super) const fn optional(self, may_be_null: fn(&Options) -> bool) -> Self {
         Self { may_be_null, ..self }
@@ -122,6 +142,11 @@ impl Spec {
         (self.may_be_null)(options)
     }
 
+    /// Whether the call reads it, and also writes some of its rows.
+    pub fn is_appended_to(&self, options: &Options) -> bool {
+        self.axes[0] == Axis::Pages && self.gradient_of.is_none() && options.new_keys.is_some()
+    }
+
     pub fn has_head_dim(&self) -> bool {
         matches!(self.axes[3], Axis::Dim | Axis::ValueDim)
     }
@@ -138,6 +163,7 @@ impl Element {
             Self::OfQ => Some(options.dtype),
             Self::OfKv => Some(options.kv_dtype.unwrap_or(options.dtype)),
             Self::OfMask => options.mask,
+            Self::OfRotary => Some(options.rotary_dtype.unwrap_or(options.dtype)),
             Self::Fixed(dtype) => Some(dtype),
             Self::Opaque => None,
         }
@@ -161,6 +187,15 @@ impl Axis {
             Self::Keys => options.len_k.unwrap_or(len_q),
             Self::Dim => head_dim,
             Self::ValueDim => options.head_dim_v.unwrap_or(head_dim),
+            Self::Pages if options.cache => options.pages.unwrap_or(Self::Sequences.size(options)),
+            Self::Pages => batch,
+            Self::PageKeys => options.page.unwrap_or(Self::Keys.size(options)),
+            Self::TableColumns => Self::Keys.size(options).div_ceil(Self::PageKeys.size(options).max(1)),
+            Self::NewBatch if options.new_offsets => 1,
+            Self::NewBatch => Self::Sequences.size(options),
+            Self::NewKeys => options.new_keys.unwrap_or(0),
+            Self::RotaryPositions => options.rotary.map_or(0, |[positions, _]| positions),
+            Self::RotaryPairs => options.rotary.map_or(0, |[_, dims]| dims / 2),
         }
     }
 }

@@ -65,11 +65,11 @@ impl<'de> Deserialize<'de> for Operand {
 }
 
 /// The call, as `sdpa-tune bundle --call` takes it. The text has no `'`.
-// A prepared mask is spelled as a plain one, whose kernels include its own.
+// A prepared mask or schedule is left out: the kernels of the plain call include its own.
 impl fmt::Display for Problem {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (mut call, mut text) = (self.call(), String::new());
-        call.options.mask_prepared = false;
+        (call.options.mask_prepared, call.options.schedule) = (false, false);
         call.serialize(toml::ser::ValueSerializer::new(&mut text)).map_err(|_| fmt::Error)?;
         formatter.pad(&text)
     }

@@ -9,14 +9,11 @@ const MAX_HEAD_DIM: usize = 1024;
 /// The copy engine's limit for a stride, and more than any GPU's memory.
 const MAX_SPAN_BYTES: u64 = 1 << 40;
 
-fn usual_scale(head_dim: usize) -> f32 {
-    (head_dim.max(1) as f64).sqrt().recip() as f32
-}
-
 impl Call {
     pub fn build(&self) -> Result<Problem> {
         self.options.check_sizes()?;
         self.options.check_packing()?;
+        self.options.check_cache()?;
         self.options.check_dtypes()?;
         self.options.check_numbers()?;
         self.options.check_rules()?;
@@ -69,6 +66,11 @@ impl Call {
         );
         let mut layout = Layout::new(dtype, sizes, strides, alignment);
         if let Some(axes) = self.batch_axes.get(&operand) {
+            ensure!(
+                !options.cache,
+                Unsupported,
+                "{operand:?} has batch axes; on a cache, give it one stride"
+            );
             layout = layout.with_batch(checked_batch_axes(operand, shape[0], axes)?);
         }
         ensure!(
@@ -77,7 +79,7 @@ impl Call {
             "{operand:?} of shape {shape:?} and strides {strides:?} spans 1 TiB or more; check the strides"
         );
         ensure!(
-            access == Use::Read || !layout.may_overlap_itself(),
+            access == Use::Read && !spec.is_appended_to(options) || !layout.may_overlap_itself(),
             Invalid,
             "{operand:?} of shape {shape:?} overlaps itself with strides {:?}; give each element its own address",
             layout.strides
@@ -106,7 +108,12 @@ impl Options {
     /// With that of fp8 keys.
     fn scale(&self) -> f32 {
         let k_scale = self.kv_dtype.and(self.k_scale).map_or(1.0, f32::from);
-        self.scale.map_or(usual_scale(self.shape[3]), f32::from) * k_scale
+        self.scale.map_or(self.usual_scale(), f32::from) * k_scale
+    }
+
+    fn usual_scale(&self) -> f32 {
+        let dims = self.shape[3] + if self.q_latent { Axis::ValueDim.size(self) } else { 0 };
+        (dims.max(1) as f64).sqrt().recip() as f32
     }
 
     /// Without what equals its default or has no effect.
@@ -118,16 +125,29 @@ impl Options {
         let has_diagonal =
             self.causal.is_none() && (window.is_some() || self.chunk.is_some() || self.alibi_slopes);
         let unless = |size: Option<usize>, default| size.filter(|&size| size != default);
+        let cache = self.has_cache();
+        // New keys are divided by their own scale.
+        let k_scale = self.kv_dtype.and(self.k_scale).filter(|&scale| cache && scale != 1.0);
+        let scale = if cache { self.scale.map_or(self.usual_scale(), f32::from) } else { self.scale() };
         Self {
             heads_k: unless(self.heads_k, heads),
             heads_v: unless(self.heads_v, heads),
             len_k: unless(self.len_k, len_q),
             head_dim_v: unless(self.head_dim_v, head_dim),
-            max_len_q: self.sequences.and(self.max_len_q).filter(|&most| most < len_q),
-            max_len_k: self.sequences.and(self.max_len_k).filter(|&most| most < self.len_k.unwrap_or(len_q)),
-            k_scale: None,
+            // On a cache, stating it tells a padded batch with a prompt from one of single steps.
+            max_len_q: self
+                .sequences
+                .and(self.max_len_q)
+                .filter(|&most| cache || most < len_q)
+                .map(|most| most.min(len_q)),
+            max_len_k: self
+                .max_len_k
+                .filter(|&most| (cache || self.sequences.is_some()) && most < self.len_k.unwrap_or(len_q)),
+            cache,
+            rotary_dtype: self.rotary.and(self.rotary_dtype).filter(|&dtype| dtype != self.dtype),
+            k_scale,
             v_scale: self.kv_dtype.and(self.v_scale).filter(|&scale| scale != 1.0),
-            scale: (self.scale() != usual_scale(head_dim)).then(|| self.scale().into()),
+            scale: (scale != self.usual_scale()).then_some(scale.into()),
             diagonal: self.diagonal.filter(|&corner| has_diagonal && corner != Causal::TopLeft),
             window,
             chunk: self.chunk.map(|keys| keys.min(MAX_COUNT)),
@@ -140,7 +160,7 @@ impl Options {
 
     fn check_sizes(&self) -> Result<()> {
         let [batch, heads, len_q, head_dim] = self.shape;
-        let [_, heads_v, len_k, head_dim_v] = Operand::V.shape(self);
+        let ([_, heads_v, _, head_dim_v], len_k) = (Operand::V.shape(self), Axis::Keys.size(self));
         for (name, count) in [("batch", batch), ("heads", heads), ("len_q", len_q), ("len_k", len_k)] {
             ensure!(
                 count <= MAX_COUNT,

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::{
-    Elements, Number, Results, Row, Statistics, add_row,
+    Elements, Number, Results, Row, Statistics, add_row, query_row,
     softmax::{Head, Score, by_head},
     summed_row,
 };
@@ -46,7 +46,8 @@ pub fn attend(problem: &Problem, elements: &impl Elements, rows: &[Row]) -> Atte
 /// The output, the weights, the largest score and the statistics.
 fn attend_row(head: &Head<impl Elements>, row: Row) -> (Vec<Number>, Vec<Number>, Number, Statistics) {
     let (problem, dtype) = (head.problem, head.problem.dtype());
-    let (scores, statistics) = head.softmax(row, &head.elements.row(Operand::Q, row, 0..problem.head_dim()));
+    let query = query_row(problem, head.elements, head.sequences.of_query(row[2]), row);
+    let (scores, statistics) = head.softmax(row, &query);
     let mut out = vec![Number::ZERO; problem.head_dim_v() as usize];
     let mut weights =
         vec![Number::ZERO; problem.layout(Operand::Weights).map_or(0, |layout| layout.sizes[3] as usize)];

@@ -1,6 +1,7 @@
 //! Attention and its gradients on the CPU: exactly, in `f64`, and plainly, in the input's own precision.
 
 mod backward;
+mod cache;
 mod forward;
 mod number;
 mod sequence;
@@ -9,12 +10,13 @@ mod softmax;
 use std::collections::BTreeMap;
 
 pub use backward::{Saved, gradients, key_gradients, row_gradients};
+pub use cache::{appended_rows, key_row, query_row};
 pub use forward::attend;
 pub use number::{Number, rounded, unit_roundoff};
-pub use sequence::Sequences;
+pub use sequence::{Sequence, Sequences};
 pub use softmax::{SWALLOWING_SIZE, Statistics};
 
-use crate::problem::{Layout, Operand, Problem};
+use crate::problem::{DType, Layout, Operand, Problem};
 
 /// A row of a tensor: batch entry, head, and query or key.
 pub type Row = [u32; 3];
@@ -30,8 +32,13 @@ pub trait Elements: Sync {
     /// Some elements of a row, or none of an optional tensor that is not given. A boolean is 0 or 1.
     fn row(&self, operand: Operand, row: Row, columns: std::ops::Range<u32>) -> Vec<f32>;
 
-    /// One of the lengths or offsets, as it is stored. Asked only where the problem has them.
+    /// One of the lengths, offsets or pages, counted row by row. Asked only where the problem has them.
     fn integer(&self, operand: Operand, index: u32) -> i32;
+
+    /// A number as a tensor of this dtype would hold it.
+    fn stored(&self, _dtype: DType, value: f32) -> f32 {
+        value
+    }
 
     /// The seed and offset of dropout.
     fn seed(&self) -> [u64; 2];

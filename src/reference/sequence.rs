@@ -10,7 +10,12 @@ pub struct Sequence {
     /// The batch entry, or its place in a packed batch.
     pub index: u32,
     pub queries: Range<u32>,
+    /// On a cache, they are numbered through the sequences of a batch entry.
     pub keys: Range<u32>,
+    /// On a cache: where its first key lies among those that it has room for.
+    pub first_place: u32,
+    /// The rows of the tensor of new keys that are its last.
+    pub new_keys: Range<u32>,
 }
 
 impl Sequence {
@@ -33,27 +38,54 @@ impl Sequence {
 pub struct Sequences(Vec<Sequence>);
 
 impl Sequences {
-    /// `None` if the offsets of a packed batch are malformed.
+    /// `None` if offsets, or lengths on a cache, are malformed.
     pub fn of(problem: &Problem, elements: &impl Elements, batch: u32) -> Option<Self> {
-        let rows = |index: u32, [offsets, lengths]: [Operand; 2], tokens: u32, longest: u32| {
-            let offset = |at| u32::try_from(elements.integer(offsets, at)).ok();
-            let (start, end) =
-                if problem.is_packed() { (offset(index)?, offset(index + 1)?) } else { (0, tokens) };
-            let room = end.checked_sub(start).filter(|_| end <= tokens)?;
-            let used = problem
-                .layout(lengths)
-                .map_or(room, |_| room.min(elements.integer(lengths, index).max(0) as u32));
-            (used <= longest).then_some(start..start + used)
+        let given = |operand, index| problem.layout(operand).map(|_| elements.integer(operand, index));
+        let count = |operand, index, otherwise| {
+            given(operand, index).map_or(Some(otherwise), |it| it.try_into().ok())
         };
-        let [max_len_q, max_len_k] = problem.max_lengths();
+        let between = |offsets, index: u32, tokens: u32| {
+            let (start, end) = (count(offsets, index, 0)?, count(offsets, index + 1, tokens)?);
+            (start <= end && end <= tokens).then_some(start..end)
+        };
+        let rows = |index: u32, [offsets, lengths]: [Operand; 2], tokens: u32| {
+            let Range { start, end } = between(offsets, index, tokens)?;
+            Some(
+                start
+                    ..given(lengths, index)
+                        .map_or(end, |used| end.min(start + used.clamp(0, 1 << 30) as u32)),
+            )
+        };
+        let ([max_len_q, max_len_k], room, mut keys_so_far) = (problem.max_lengths(), problem.len_k(), 0);
         let sequence = |index| {
-            let queries =
-                rows(index, [Operand::QueryOffsets, Operand::QueryLengths], problem.len_q(), max_len_q)?;
-            let keys = rows(index, [Operand::KeyOffsets, Operand::KeyLengths], problem.len_k(), max_len_k)?;
-            Some(Sequence { index, queries, keys })
+            let queries = rows(index, [Operand::QueryOffsets, Operand::QueryLengths], problem.len_q())?;
+            let new_keys = between(Operand::NewOffsets, index, problem.options.new_keys.unwrap_or(0) as u32)?;
+            let stored = count(Operand::KeyLengths, index, room);
+            let first_place = stored.map_or(Some(0), |_| count(Operand::KeyStarts, index, 0))?;
+            let keys = if problem.is_on_cache() {
+                let end = stored.map_or(0, |stored| stored + new_keys.len() as u32);
+                let first = keys_so_far;
+                keys_so_far += end.checked_sub(first_place).filter(|_| end <= room)?;
+                first..keys_so_far
+            } else {
+                rows(index, [Operand::KeyOffsets, Operand::KeyLengths], room)?
+            };
+            let fits = queries.len() as u32 <= max_len_q && keys.len() as u32 <= max_len_k;
+            fits.then_some(Sequence { index, queries, keys, first_place, new_keys })
         };
-        let indices = if problem.is_packed() { 0..problem.sequences() } else { batch..batch + 1 };
-        indices.map(sequence).collect::<Option<_>>().map(Self)
+        let indices = if problem.is_ragged() { 0..problem.sequences() } else { batch..batch + 1 };
+        let mut all: Vec<_> = indices.map(sequence).collect::<Option<_>>()?;
+        all.retain(|it| problem.is_packed() || it.index == batch);
+        Some(Self(all))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Sequence> {
+        self.0.iter()
+    }
+
+    /// From the first of any to the last.
+    pub fn keys(&self) -> Range<u32> {
+        self.0.first().zip(self.0.last()).map_or(0..0, |(first, last)| first.keys.start..last.keys.end)
     }
 
     pub fn of_query(&self, row: u32) -> Option<&Sequence> {

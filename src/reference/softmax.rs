@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Elements, Number, Row, Sequences, number::rounded};
+use super::{Elements, Number, Row, Sequences, key_row, number::rounded};
 use crate::problem::{DType, Dropout, Operand, Problem};
 
 /// From this size on a number swallows what is added to it in `f32`, which defines the result.
@@ -77,13 +77,15 @@ impl<'a, E: Elements> Head<'a, E> {
         keys: impl IntoParallelIterator<Item = u32>,
     ) -> Self {
         let sequences = Sequences::of(problem, elements, batch).unwrap_or_default();
-        let read = |operand, [_, heads, _, dim]: [u32; 4], index| {
-            elements.row(operand, [batch, head / (problem.heads() / heads), index], 0..dim)
-        };
-        let keys = keys.into_par_iter().filter(|&index| sequences.of_key(index).is_some()).map(|index| Key {
-            index,
-            key: read(Operand::K, problem.k.sizes, index),
-            value: read(Operand::V, problem.v.sizes, index),
+        let keys = keys.into_par_iter().filter_map(|index| {
+            let sequence = sequences.of_key(index)?;
+            let [mut key, value] =
+                [(Operand::K, problem.k), (Operand::V, problem.v)].map(|(operand, layout)| {
+                    let row = [batch, head / (problem.heads() / layout.sizes[1]), index];
+                    key_row(problem, elements, sequence, operand, row)
+                });
+            key.extend(value.iter().filter(|_| problem.is_latent()));
+            Some(Key { index, key, value })
         });
         Self { problem, elements, keys: keys.collect(), sequences }
     }
@@ -176,7 +178,15 @@ pub fn by_head<'a, E: Elements, T: Send>(
     rows: &[Row],
     compute: impl Fn(&Head<'a, E>, &[Row]) -> T + Sync,
 ) -> Vec<T> {
-    let head = |[batch, head, _]: Row| Head::read(problem, elements, [batch, head], 0..problem.len_k());
+    let head = |[batch, head, _]: Row| {
+        let keys = Sequences::of(problem, elements, batch).unwrap_or_default().keys();
+        Head::read(
+            problem,
+            elements,
+            [batch, head],
+            if problem.is_on_cache() { keys } else { 0..problem.len_k() },
+        )
+    };
     rows.par_chunk_by(|left, right| left[..2] == right[..2])
         .map(|rows| compute(&head(rows[0]), rows))
         .collect()

@@ -52,7 +52,7 @@ impl MaskScan {
     pub(super) fn new(problem: &Problem, executable: Executable) -> Result<Self> {
         let no_mask = || error!(Invalid, "the problem has no mask tensor; declare it in the builder");
         let layout = problem.mask.ok_or_else(no_mask)?;
-        Ok(Self { problem: problem.with_prepared_mask(), layout, executable })
+        Ok(Self { problem: problem.prepared(), layout, executable })
     }
 
     /// The size of a summary: about a bit for each element that is not broadcast. It is 0 where no
@@ -104,7 +104,7 @@ impl MaskScan {
     }
 
     fn needs(&self) -> Needs<'_> {
-        Needs { problem: &self.problem, workspace_bytes: 0, summary_bytes: self.summary_bytes() as u64 }
+        Needs { summary_bytes: self.summary_bytes() as u64, ..Needs::of(&self.problem) }
     }
 }
 

@@ -3,9 +3,11 @@
 mod builder;
 mod loader;
 mod mask;
+mod merge;
 mod obstacle;
 mod plan;
 mod raw;
+mod schedule;
 mod tensors;
 
 use std::{fmt, sync::Arc};
@@ -14,10 +16,12 @@ pub use builder::{OnMiss, RuntimeBuilder};
 use cudarc::driver::CudaContext;
 use loader::Loader;
 pub use mask::{MaskScan, PreparedMask};
+pub use merge::Merge;
 pub use obstacle::device_obstacle;
 pub use plan::Plan;
 pub use raw::RawTensors;
 use rayon::prelude::*;
+pub use schedule::Scheduler;
 pub use tensors::{Element, Tensors};
 
 use crate::{
@@ -26,7 +30,7 @@ use crate::{
     error::{ErrorKind, Result},
     kernels::{self, Family},
     plan::Program,
-    problem::Problem,
+    problem::{DType, MergeBuilder, Problem},
     workload::Workload,
 };
 
@@ -74,8 +78,8 @@ impl Runtime {
         self.plan_among(problem, None)
     }
 
-    /// Like [`plan`](Self::plan), with only the kernels of one family: `"hopper"`, `"portable"` or
-    /// `"decode"`. A backward problem gets `"hopper-backward"` for the first, and `"portable-backward"` for
+    /// Like [`plan`](Self::plan), with only the kernels of one family: `"hopper"`, `"portable"`,
+    /// `"decode"` or `"latent"`. A backward problem gets `"hopper-backward"` for the first, and `"portable-backward"` for
     /// the others. Later releases keep these names, and may add more.
     pub fn plan_with_family(&self, problem: &Problem, family: &str) -> Result<Plan> {
         self.plan_among(problem, Some(kernels::family_for(family, problem)?))
@@ -93,6 +97,26 @@ impl Runtime {
             problem,
             Executable::new(device, program, |launch| self.loader.function(launch, problem))?,
         )
+    }
+
+    /// Loads the kernel that makes the schedules of a problem on a cache. Of that problem, only the sequences, the
+    /// heads, the most queries and a window's width matter.
+    pub fn plan_scheduler(&self, problem: &Problem) -> Result<Scheduler> {
+        let device = self.loader.device();
+        let program = kernels::schedule_program(problem, &device.target())?;
+        let executable = Executable::new(device, program, |launch| self.loader.function(launch, problem))?;
+        Ok(Scheduler { problem: problem.prepared(), executable })
+    }
+
+    /// Loads the kernel that merges results. A bundle has it for the dtype of each of its calls on a cache.
+    pub fn plan_merge(&self, merge: &MergeBuilder) -> Result<Merge> {
+        let (device, merging) = (self.loader.device(), merge.build()?);
+        // For the message of a miss: a call whose kernels include this one.
+        let dtype = merging.dtypes().into_iter().find(|it| it.is_half()).unwrap_or(DType::F32);
+        let bringer = Problem::builder(dtype, [1, 1, 1, 64]).cache().build()?;
+        let program = kernels::merge_program(&merging, &device.target());
+        let executable = Executable::new(device, program, |launch| self.loader.function(launch, &bringer))?;
+        Ok(Merge { merging, executable })
     }
 
     pub(crate) fn dispatcher(&self) -> &Dispatcher {

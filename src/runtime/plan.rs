@@ -25,9 +25,15 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The size of the scratch memory that a run needs. It is often 0.
+    /// The size of the scratch memory that a run needs. It is often 0. On a cache, it is the same under every
+    /// config, and no larger for a problem with fewer sequences, queries or keys.
     pub fn workspace_bytes(&self) -> usize {
         self.choice.program.workspace_bytes as usize
+    }
+
+    /// How much of a [schedule](super::Scheduler) a run reads. It is 0 unless the problem is scheduled.
+    pub fn schedule_bytes(&self) -> usize {
+        self.choice.program.schedule_bytes as usize
     }
 
     /// The name of the kernel family.
@@ -92,8 +98,8 @@ impl Plan {
     }
 
     fn needs(&self) -> Needs<'_> {
-        let Program { workspace_bytes, summary_bytes, .. } = *self.choice.program;
-        Needs { problem: &self.problem, workspace_bytes, summary_bytes }
+        let Program { workspace_bytes, summary_bytes, schedule_bytes, .. } = *self.choice.program;
+        Needs { problem: &self.problem, workspace_bytes, summary_bytes, schedule_bytes }
     }
 }
 

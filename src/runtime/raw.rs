@@ -86,14 +86,21 @@ pub(super) struct Needs<'a> {
     pub problem: &'a Problem,
     pub workspace_bytes: u64,
     pub summary_bytes: u64,
+    pub schedule_bytes: u64,
 }
 
-impl Needs<'_> {
+impl<'a> Needs<'a> {
+    /// With no buffer that only kernels understand.
+    pub fn of(problem: &'a Problem) -> Self {
+        Self { problem, workspace_bytes: 0, summary_bytes: 0, schedule_bytes: 0 }
+    }
+
     /// The size of a buffer, unless the problem has no place for one.
     fn bytes(&self, operand: Operand) -> Option<u64> {
         match operand {
             Operand::Workspace => Some(self.workspace_bytes),
             Operand::MaskSummary => self.problem.options.mask_prepared.then_some(self.summary_bytes),
+            Operand::Schedule => self.problem.options.schedule.then_some(self.schedule_bytes),
             _ => self.problem.layout(operand).map(Layout::span_bytes),
         }
     }
@@ -201,7 +208,8 @@ mod tests {
 
     #[test]
     fn addresses_are_present_and_aligned() {
-        let needs = Needs { problem: &problem(), workspace_bytes: 64, summary_bytes: 0 };
+        let problem = problem();
+        let needs = Needs { workspace_bytes: 64, ..Needs::of(&problem) };
         let good = RawTensors::new(256, 512, 770, 1024).key_lengths(2052).workspace(4096, 64);
         assert!(good.checked(&needs).is_ok() && good.stats(8).checked(&needs).is_ok());
         for (tensors, words) in [
@@ -225,8 +233,7 @@ mod tests {
         let builder = builder.dropout(0.1).weights(Weights::Averaged);
         let problems =
             [builder.clone(), builder.backward().mask_grad([1, 3, 1, 5])].map(|it| it.build().unwrap());
-        let [forward, backward] =
-            problems.each_ref().map(|problem| Needs { problem, workspace_bytes: 0, summary_bytes: 0 });
+        let [forward, backward] = problems.each_ref().map(Needs::of);
         let there = RawTensors::new(16, 16, 16, 16).mask(16).seed(8).stats(8).weights(16);
         let back = RawTensors::backward([16; 3], 16, 8, 16).grads(16, 16, 16);
         let back = back.mask(16).seed(8).weights_grad(16).mask_grad(16);
@@ -274,8 +281,8 @@ mod tests {
             builder.strides(Operand::Mask, strides).build().unwrap()
         };
         let (shape, shared) = ([2, 4, 9, 8], [0, 0, 9, 1]);
-        let needs =
-            Needs { problem: &masked(shape, DType::Bool, shared), workspace_bytes: 0, summary_bytes: 80 };
+        let prepared = masked(shape, DType::Bool, shared);
+        let needs = Needs { summary_bytes: 80, ..Needs::of(&prepared) };
         assert!(needs.check_prepared(masked([1, 7, 9, 64], DType::Bool, shared).mask.as_ref()).is_ok());
         for other in [
             masked(shape, DType::Bf16, shared),
@@ -296,7 +303,8 @@ mod tests {
 
     #[test]
     fn a_slice_covers_its_strides_in_its_dtype() {
-        let needs = Needs { problem: &problem(), workspace_bytes: 0, summary_bytes: 0 };
+        let problem = problem();
+        let needs = Needs::of(&problem);
         for (operand, bytes) in
             [(Operand::K, 2 * (100 + 64 + 8)), (Operand::KeyLengths, 8), (Operand::Stats, 80)]
         {

@@ -29,11 +29,31 @@ impl<'a> Tensors<'a> {
         v: &'a impl DevicePtr<KV>,
         out: &'a mut impl DevicePtrMut<T>,
     ) -> Self {
-        Self { slices: [const { None }; Operand::COUNT], prepared: None, backward: false }
+        Self::lengths()
             .with(Operand::Q, Access::Read(q))
             .with(Operand::K, Access::Read(k))
             .with(Operand::V, Access::Read(v))
             .with(Operand::Out, Access::Write(out))
+    }
+
+    /// Like [`new`](Self::new), for a problem that [appends](crate::ProblemBuilder::append) to K and V. If those
+    /// lie in one buffer, use [`Plan::run_raw`](super::Plan::run_raw).
+    pub fn appending<T: Element, KV: Element>(
+        q: &'a impl DevicePtr<T>,
+        k: &'a mut impl DevicePtrMut<KV>,
+        v: &'a mut impl DevicePtrMut<KV>,
+        out: &'a mut impl DevicePtrMut<T>,
+    ) -> Self {
+        Self::lengths()
+            .with(Operand::Q, Access::Read(q))
+            .with(Operand::K, Access::Write(k))
+            .with(Operand::V, Access::Write(v))
+            .with(Operand::Out, Access::Write(out))
+    }
+
+    /// None yet. A [`Scheduler`](super::Scheduler) needs only lengths and offsets.
+    pub fn lengths() -> Self {
+        Self { slices: [const { None }; Operand::COUNT], prepared: None, backward: false }
     }
 
     /// For a [backward](crate::ProblemBuilder::backward) problem: the forward call's inputs, output and
@@ -70,7 +90,7 @@ impl<'a> Tensors<'a> {
         stats: &'a impl DevicePtr<f32>,
         out_grad: &'a impl DevicePtr<T>,
     ) -> Self {
-        Self { slices: [const { None }; Operand::COUNT], prepared: None, backward: true }
+        Self { backward: true, ..Self::lengths() }
             .with(Operand::Q, Access::Read(q))
             .with(Operand::K, Access::Read(k))
             .with(Operand::V, Access::Read(v))
@@ -223,7 +243,22 @@ impl<T: Sealed> Access<'_, T> {
         }
     }
 
+    pub(super) fn bytes(&self) -> usize {
+        self.slice().num_bytes()
+    }
+
     pub(super) fn check(&self, operand: Operand, needs: &Needs<'_>, stream: &CudaStream) -> Result<()> {
+        self.check_context(operand, stream)?;
+        ensure!(
+            matches!(self, Self::Write(_)) || !operand.spec().is_appended_to(&needs.problem.options),
+            Invalid,
+            "the problem appends to {operand:?}; start from `Tensors::appending`"
+        );
+        needs.check_dtype(operand, T::HOLDS, T::NAME)?;
+        needs.check_size(operand, self.bytes())
+    }
+
+    pub(super) fn check_context(&self, operand: impl fmt::Debug, stream: &CudaStream) -> Result<()> {
         let (theirs, ours) = (self.slice().stream().context(), stream.context());
         ensure!(
             theirs == ours,
@@ -238,12 +273,11 @@ impl<T: Sealed> Access<'_, T> {
             "{operand:?} and the stream come from two `CudaContext` values, whose work cudarc does not order; \
              make both from one, which `RuntimeBuilder::context` takes too"
         );
-        needs.check_dtype(operand, T::HOLDS, T::NAME)?;
-        needs.check_size(operand, self.slice().num_bytes())
+        Ok(())
     }
 
     fn bind<'s>(&'s mut self, stream: &'s CudaStream) -> Bound<'s> {
-        let bytes = self.slice().num_bytes();
+        let bytes = self.bytes();
         match self {
             Self::Read(slice) => (bytes, slice.device_ptr(stream)),
             Self::Write(slice) => (bytes, slice.device_ptr_mut(stream)),

@@ -35,6 +35,8 @@ struct Bench {
     expected: Expected,
     inspector: Inspector,
     tensors: DeviceTensors,
+    /// Of K and V, which timed calls take turns on with those of `tensors`.
+    copies: Vec<DeviceTensors>,
     /// The kernels of the entrants' graphs.
     loaded: Vec<Executable>,
     /// Of growing size. Entrants run one at a time, so each uses the last that there was.
@@ -82,12 +84,15 @@ impl Rig for GpuRig {
         }
         let complete = || job.expected.clone().with_sampled_keys(&job.inputs, |it| tensors.read(&stream, it));
         let expected = known.map_or_else(complete, Ok)?;
+        let copies = (1..job.copies).map(|_| DeviceTensors::keys_and_values(&stream, &job.inputs));
+        let copies = copies.collect::<Result<_>>()?;
         self.bench = Some(Bench {
             entrants: Vec::new(),
             job: job.clone(),
             inspector: Inspector::new(&stream, inspector, &expected)?,
             expected,
             tensors,
+            copies,
             loaded: Vec::new(),
             workspaces: Vec::new(),
             stream,
@@ -141,7 +146,8 @@ impl Bench {
             (&self.stream, self.tensors.addresses().with(Operand::Workspace, workspace));
         // SAFETY: the buffers were made for this problem and this program, and `self` holds them and
         // the kernels for as long as any graph.
-        let call = || unsafe { executable.run(stream.raw(), &addresses) };
+        let call_on = |addresses| unsafe { executable.run(stream.raw(), &addresses) };
+        let call = || call_on(addresses);
         // SAFETY: the outputs are those of `expected`, and the call before is on the same stream.
         let inspect = || unsafe { self.inspector.inspect(stream, addresses, &self.expected) };
 
@@ -163,11 +169,16 @@ impl Bench {
             }
         }
 
-        let enough = || ((GRAPH_US / call_us).ceil() as u32).clamp(1, MOST_CALLS_A_GRAPH);
+        let enough = || {
+            ((GRAPH_US / call_us).ceil() as u32)
+                .clamp(1, MOST_CALLS_A_GRAPH)
+                .next_multiple_of(self.job.copies)
+        };
         let calls = *self.calls_a_graph.get_or_insert_with(enough);
-        let graph = stream.capture(|| (0..calls).try_for_each(|_| call()))?;
+        let turns = self.copies.iter().map(|it| it.in_place_of(addresses)).chain([addresses]);
+        let graph = stream.capture(|| turns.cycle().take(calls as usize).try_for_each(call_on))?;
         // A graph's first replay is slow, by enough to matter only where calls are short.
-        // SAFETY: as for `call`.
+        // SAFETY: as for `call_on`.
         let replay_us = if calls > 1 { time(stream, || unsafe { graph.launch(stream) })? } else { call_us };
         self.entrants.push(Entrant { graph, replay_us });
         Ok(Ok(Admitted { inspected, call_us }))

@@ -30,6 +30,8 @@ pub struct Job {
 pub struct Prepared {
     pub inputs: Inputs,
     pub expected: Expected,
+    /// Timed calls take turns on so many copies of K and V.
+    pub copies: u32,
 }
 
 impl Job {
@@ -71,7 +73,17 @@ impl Job {
         );
         let inputs = self.inputs()?.with_dominated_rows();
         let expected = Expected::sampled_rows(&inputs);
-        Ok(Prepared { inputs, expected })
+        Ok(Prepared { copies: self.copies(&inputs.problem, gpu_bytes - bytes), inputs, expected })
+    }
+
+    /// A model reads many other layers' keys between two steps of one, so decoding must not find them in L2.
+    fn copies(&self, problem: &Problem, spare_bytes: u64) -> u32 {
+        /// Twice the largest L2.
+        const BYTES_IN_TURN: f64 = 256e6;
+        const MOST_COPIES: u64 = 256;
+        let Some(bytes) = self.workload.decoding_bytes() else { return 1 };
+        let room = (spare_bytes / 8) / (problem.k.span_bytes() + problem.v.span_bytes()).max(1);
+        ((BYTES_IN_TURN / bytes).ceil() as u64).min(room).clamp(1, MOST_COPIES) as u32
     }
 
     pub fn add_starter(&mut self, config: Config) {
@@ -123,6 +135,17 @@ mod tests {
         };
         let refusal = |length| job(length).prepare(80 << 30).err().map(|cause| cause.kind());
         assert_eq!((refusal(64), refusal(1_000_000)), (None, Some(ErrorKind::OutOfMemory)));
+    }
+
+    #[test]
+    fn decoding_takes_turns_on_more_keys_than_l2_holds() {
+        let copies = |len_q, len_k, spare_bytes| {
+            let outline = Outline { len_k, ..Outline::new(DType::Bf16, [1, 8, len_q, 128]) };
+            Job::new(outline.into()).copies(&outline.problem().unwrap(), spare_bytes)
+        };
+        // A key and its value are 4 KiB.
+        assert_eq!([64, 4096, 65_536].map(|keys| copies(1, keys, 80 << 30)), [256, 16, 1]);
+        assert_eq!([copies(4096, 4096, 80 << 30), copies(1, 4096, 400 << 20), copies(1, 4096, 0)], [1, 3, 1]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
+    cache,
     inputs::{Inputs, Integers, Noise, usual_element},
     tensor::HostTensor,
 };
@@ -29,7 +30,7 @@ pub struct Case {
     pub is_huge: bool,
     /// A problem on the same inputs that must give the same bits.
     pub twin: Option<ProblemBuilder>,
-    /// Whether to run it with its mask prepared too, which must give the same bits.
+    /// Whether to run it with its mask or its schedule prepared too, which must give the same bits.
     pub also_prepared: bool,
     /// Whether to run it with what some rows do not depend on changed, which must leave them their bits.
     pub also_disturbed: bool,
@@ -164,6 +165,23 @@ impl Case {
             .with_integers(Operand::KeyOffsets, &keys)
     }
 
+    /// Just these sequences on a cache, each of so many queries and stored keys, with room for some more. They are
+    /// packed, and their pages of `page_keys` lie in random order. With 0, the cache is contiguous.
+    pub fn on_cache(self, page_keys: usize, lengths: &[[i32; 2]]) -> Self {
+        const SPARE_KEYS: usize = 40;
+        let keys: Vec<_> = lengths.iter().map(|it| it[1]).collect();
+        let rooms = keys.iter().map(|&count| count as usize + SPARE_KEYS);
+        let pages = rooms.clone().map(|room| room.div_ceil(page_keys.max(1))).sum();
+        self.with_sequences(lengths)
+            .with_key_lengths(&keys)
+            .set(|it| (it.len_k, it.max_len_k) = (rooms.max(), None))
+            .change(|it| if page_keys == 0 { it.cache() } else { it.paged(pages, page_keys) })
+    }
+
+    pub fn prepared_too(self) -> Self {
+        Self { also_prepared: true, ..self }
+    }
+
     pub fn disturbed_too(self) -> Self {
         Self { also_disturbed: true, ..self }
     }
@@ -180,16 +198,23 @@ impl Case {
         if self.is_huge {
             return Ok(Inputs::random_with(&problem, seed, self.integers.clone()));
         }
-        let counts =
-            Inputs::new(&problem, seed, &self.integers, |_, it| HostTensor::from_bytes(it, Vec::new()));
+        let mut integers = self.integers.clone();
+        if problem.is_on_cache() {
+            cache::add_usual_integers(&problem, seed, &mut integers);
+        }
+        let counts = Inputs::new(&problem, seed, &integers, |_, it| HostTensor::from_bytes(it, Vec::new()));
+        let filled = problem.is_on_cache().then(|| cache::filled_places(&counts));
         let is_ragged = problem.is_packed() || problem.rules.key_lengths;
         let entries = (0..problem.batch()).take_while(|_| is_ragged);
         let sequences: Vec<_> = entries.map(|batch| Sequences::of(&problem, &counts, batch)).collect();
         let is_unused = |operand, [batch, _, row, _]: [u32; 4]| {
+            if let (Some(filled), Operand::K | Operand::V) = (&filled, operand) {
+                return filled.as_ref().is_some_and(|it| !it.contains(&[batch, row]));
+            }
             let own = sequences.get(batch as usize).and_then(Option::as_ref);
             own.is_some_and(|own| match operand {
                 Operand::K | Operand::V => own.of_key(row).is_none(),
-                Operand::Q | Operand::OutGrad => own.of_query(row).is_none(),
+                Operand::Q | Operand::QLatent | Operand::OutGrad => own.of_query(row).is_none(),
                 _ => false,
             })
         };
@@ -207,7 +232,7 @@ impl Case {
                 }
             })
         };
-        let mut inputs = Inputs::new(&problem, seed, &self.integers, tensor);
+        let mut inputs = Inputs::new(&problem, seed, &integers, tensor);
         let lse_grad = problem.layout(Operand::LseGrad).filter(|_| self.has_lse_grad);
         inputs.tensors.extend(lse_grad.map(|&layout| (Operand::LseGrad, tensor(Operand::LseGrad, layout))));
         Ok(inputs)

@@ -213,7 +213,7 @@ impl Check {
             same_bits(&inputs.for_problem(twin.build()?), "the call with no mask")?;
         }
         if case.also_prepared {
-            let prepared = runner.with_prepared_mask(inputs).map_err(|stop| stop.during("the scan"))?;
+            let prepared = runner.prepared(inputs).map_err(|stop| stop.during("the preparing"))?;
             same_bits(&prepared, "the prepared call")?;
         }
         if case.also_disturbed {
@@ -233,12 +233,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_family_reads_a_summary_in_the_prepared_cases() {
+    fn every_family_reads_what_the_prepared_cases_prepare() {
         let mut families = HashSet::new();
         let checks = Check::all(Arch::SM_90).unwrap();
         for check in checks.iter().filter(|it| it.shared.case.also_prepared && it.config.is_ok()) {
-            let scans = check.program().unwrap().launches().any(|it| it.kernel.name == "scan_mask");
-            assert!(scans, "{} would ignore its summary", check.name());
+            let prepares = |it: &crate::plan::Launch| ["scan_mask", "list_spans"].contains(&it.kernel.name);
+            assert!(check.program().unwrap().launches().any(prepares), "{} would ignore it", check.name());
             families.insert(check.config().unwrap().family().name());
         }
         assert_eq!(families.len(), kernels::families().len());

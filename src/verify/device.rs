@@ -28,6 +28,17 @@ impl DeviceTensors {
     /// Uploads the inputs, and poisons all else. For a backward problem, next run its
     /// [forward program](super::forward_program) on these addresses, with a workspace of its own.
     pub fn new(stream: &Stream, inputs: &Inputs, workspace_bytes: u64, with_stats: bool) -> Result<Self> {
+        Self::of(stream, inputs.buffers(workspace_bytes, with_stats))
+    }
+
+    /// Just K and V, in memory of their own.
+    pub fn keys_and_values(stream: &Stream, inputs: &Inputs) -> Result<Self> {
+        let mut buffers = inputs.buffers(0, false);
+        buffers.retain(|it| matches!(it.operand, Operand::K | Operand::V));
+        Self::of(stream, buffers)
+    }
+
+    fn of(stream: &Stream, buffers: Vec<Contents>) -> Result<Self> {
         let allocate = |contents: Contents| {
             let offset = contents.misalignment as usize;
             let buffer = Buffer::new(stream.device(), offset + contents.bytes as usize)?;
@@ -42,7 +53,7 @@ impl DeviceTensors {
             }
             Ok(Allocation { operand: contents.operand, buffer, offset, writer: contents.writer })
         };
-        inputs.buffers(workspace_bytes, with_stats).into_iter().map(allocate).collect::<Result<_>>().map(Self)
+        buffers.into_iter().map(allocate).collect::<Result<_>>().map(Self)
     }
 
     /// Makes all that a call writes NaN again. What a backward call has from forward stays.
@@ -54,7 +65,12 @@ impl DeviceTensors {
     }
 
     pub fn addresses(&self) -> Addresses {
-        self.0.iter().map(|it| (it.operand, it.buffer.address() + it.offset as u64)).collect()
+        self.in_place_of(Addresses::default())
+    }
+
+    /// `others`, but for the buffers that this has.
+    pub fn in_place_of(&self, others: Addresses) -> Addresses {
+        self.0.iter().fold(others, |all, it| all.with(it.operand, it.buffer.address() + it.offset as u64))
     }
 
     /// Once all work so far has run.

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::{inputs::Inputs, sample};
 use crate::{
     problem::Operand,
-    reference::{Elements, Row, Sequences, attend},
+    reference::{Row, Sequences, attend, key_row},
 };
 
 /// What the chosen key scores, in turn: from where it barely dominates to where weights overflow.
@@ -37,10 +37,11 @@ impl Inputs {
     /// A query that gives `score` to some key that the rules let it see.
     fn aimed_query(&self, [batch, head, query]: Row, score: f32, random: &mut Rng) -> Option<Vec<f32>> {
         let problem = &self.problem;
-        let index =
-            random.choice(Sequences::of(problem, self, batch)?.of_query(query)?.visible(problem, query))?;
+        let sequences = Sequences::of(problem, self, batch)?;
+        let sequence = sequences.of_query(query)?;
+        let index = random.choice(sequence.visible(problem, query))?;
         let key_head = head / (problem.heads() / problem.k.sizes[1]);
-        let key = self.row(Operand::K, [batch, key_head, index], 0..problem.head_dim());
+        let key = key_row(problem, self, sequence, Operand::K, [batch, key_head, index]);
         let factor = score / (problem.scale * key.iter().map(|it| it * it).sum::<f32>());
         (factor.abs() < 100.0).then(|| key.into_iter().map(|it| factor * it).collect())
     }

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use super::tensor::{HostTensor, POISON, lowest};
+use super::{
+    cache,
+    tensor::{HostTensor, POISON, lowest, stored},
+};
 use crate::{
     error::Result,
     problem::{DType, Layout, OPEN, Operand, Problem, Use},
@@ -19,8 +22,8 @@ pub struct Inputs {
     pub problem: Problem,
     /// An optional one may be missing.
     pub tensors: BTreeMap<Operand, HostTensor>,
-    /// What a scan wrote, where the mask is prepared.
-    pub mask_summary: Option<Vec<u8>>,
+    /// What a scan or a scheduler wrote, where the problem is prepared.
+    pub prepared: Option<(Operand, Vec<u8>)>,
 }
 
 /// One buffer of a call, and what it holds beforehand.
@@ -35,6 +38,8 @@ pub struct Contents<'a> {
     /// How far past a multiple of 16 its address must be, to be no better aligned than promised.
     pub misalignment: u32,
     pub writer: Writer,
+    /// Whether the call writes some rows of what the host has filled.
+    pub is_appended_to: bool,
 }
 
 /// Who fills a buffer. One that the host does not fill starts as poison.
@@ -73,6 +78,7 @@ pub fn usual_element(operand: Operand, layout: &Layout, normal: f32) -> f32 {
     match operand {
         // Models have slopes from 1/2 to 1/256.
         Operand::AlibiSlopes => (2.0 * normal - 4.5).clamp(-8.0, -1.0).exp2(),
+        Operand::RotaryCos | Operand::RotarySin => normal.sin(),
         _ if layout.dtype == DType::Bool => f32::from(normal > 0.0),
         _ => normal,
     }
@@ -93,14 +99,13 @@ impl Inputs {
                     bytemuck::bytes_of(&[random.u64(..), random.u64(..)]).to_vec()
                 }
                 _ if layout.dtype == DType::I32 => {
-                    let numbers = integers[&operand].iter().cycle().take(layout.sizes[0] as usize);
-                    numbers.flat_map(|number| number.to_ne_bytes()).collect()
+                    return (operand, HostTensor::of_integers(layout, &integers[&operand]));
                 }
                 _ => return (operand, floats(operand, layout)),
             };
             (operand, HostTensor::from_bytes(layout, bytes))
         };
-        Self { problem: *problem, tensors: needed(problem).map(tensor).collect(), mask_summary: None }
+        Self { problem: *problem, tensors: needed(problem).map(tensor).collect(), prepared: None }
     }
 
     /// Cheap at any size: normal values, a random mask, and key lengths from a quarter to all. A packed batch has
@@ -111,6 +116,9 @@ impl Inputs {
 
     /// Like [`random`](Self::random), with these lengths or offsets in place of its own.
     pub fn random_with(problem: &Problem, seed: u64, mut integers: Integers) -> Self {
+        if problem.is_on_cache() {
+            cache::add_usual_integers(problem, seed, &mut integers);
+        }
         for (operand, layout) in needed(problem).filter(|(_, layout)| layout.dtype == DType::I32) {
             let (count, [len_q, len_k]) = (layout.sizes[0], problem.mean_lengths());
             let usual = |index: u32| match operand {
@@ -147,7 +155,11 @@ impl Inputs {
             sequences.iter().for_each(|it| offsets.push(offsets[offsets.len() - 1] + it[axis] as i32));
             (operand, offsets)
         });
-        let mut inputs = Self::random_with(&problem, seed, offsets.into());
+        let mut integers = Integers::from(offsets);
+        if problem.is_on_cache() {
+            integers.insert(Operand::KeyLengths, cache::stored_lengths(&problem, &sequences));
+        }
+        let mut inputs = Self::random_with(&problem, seed, integers);
         if let Some((tensor, layout)) = workload.mask.tensor.zip(inputs.problem.mask) {
             inputs
                 .tensors
@@ -159,13 +171,14 @@ impl Inputs {
     /// Every buffer of a call. Those that it writes on request are there only `with_stats`.
     pub fn buffers(&self, workspace_bytes: u64, with_stats: bool) -> Vec<Contents<'_>> {
         static NO_PATCHES: BTreeMap<u64, Vec<u8>> = BTreeMap::new();
-        let poisoned = |operand, bytes, writer| Contents {
+        let poisoned = |operand: Operand, bytes, writer| Contents {
             operand,
             bytes,
             period: &[POISON],
             patches: &NO_PATCHES,
             misalignment: 0,
             writer,
+            is_appended_to: operand.spec().is_appended_to(&self.problem.options),
         };
         let laid_out = |(operand, layout): (Operand, &Layout)| {
             let blank = poisoned(operand, layout.span_bytes(), writer(&self.problem, operand));
@@ -179,12 +192,12 @@ impl Inputs {
                 ..blank
             })
         };
-        let summary = self.mask_summary.iter().map(|period| Contents {
+        let prepared = self.prepared.iter().map(|(operand, period)| Contents {
             period,
-            ..poisoned(Operand::MaskSummary, period.len() as u64, Writer::Host)
+            ..poisoned(*operand, period.len() as u64, Writer::Host)
         });
         let workspace = poisoned(Operand::Workspace, workspace_bytes, Writer::Call);
-        self.problem.layouts().filter_map(laid_out).chain(summary).chain([workspace]).collect()
+        self.problem.layouts().filter_map(laid_out).chain(prepared).chain([workspace]).collect()
     }
 }
 
@@ -248,7 +261,11 @@ impl Elements for Inputs {
     }
 
     fn integer(&self, operand: Operand, index: u32) -> i32 {
-        bytemuck::pod_read_unaligned(&self.tensors[&operand].period()[4 * index as usize..][..4])
+        self.tensors[&operand].integer(index)
+    }
+
+    fn stored(&self, dtype: DType, value: f32) -> f32 {
+        stored(dtype, value)
     }
 
     fn seed(&self) -> [u64; 2] {

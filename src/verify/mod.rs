@@ -1,5 +1,6 @@
 //! Whether a kernel is right: inputs, the error rule, and the cases that every family must pass.
 
+mod cache;
 mod case;
 mod cases;
 mod check;

@@ -139,8 +139,45 @@ prop_compose! {
     }
 }
 
+/// The sequences, the queries of each, and the keys that each has room for.
+fn batch() -> impl Strategy<Value = [usize; 3]> {
+    [count(14), count(16), count(29)]
+}
+
+prop_compose! {
+    /// It still lacks the sizes of its [`batch`].
+    fn cache()(
+        (heads_kv, group) in (1..=9_usize, select(&[1, 2, 7, 8, 128])),
+        (dim, dim_v, latent) in (head_dim(), count(9), proptest::bool::weighted(0.3)),
+        (dtype, fp8) in (select(&[Bf16, F16, F32]), option::weighted(0.2, Just(F8E4M3))),
+        (page, key_starts, scheduled) in (option::of(count(9)), proptest::bool::weighted(0.2), any::<bool>()),
+        (causal, window) in (any::<bool>(), option::weighted(0.3, (count(31), count(31)))),
+        (new_keys, rotary, alignment) in (option::of(count(12)), any::<bool>(), alignment()),
+    ) -> ProblemBuilder {
+        let builder = Problem::builder(dtype, [0, heads_kv * group, 0, dim]).heads_kv(heads_kv).head_dim_v(dim_v);
+        let mut builder = builder.cache().key_lengths().alignment(Operand::K, alignment);
+        builder = page.into_iter().fold(builder, |it, keys| it.paged(100_000, keys));
+        builder = fp8.into_iter().fold(builder, |it, fp8| it.allow_lowp_kv(fp8, 1.0, 1.0));
+        builder = window.into_iter().fold(builder, |it, (before, after)| it.window(before, after));
+        builder = new_keys.into_iter().fold(builder, ProblemBuilder::append);
+        builder = if rotary && new_keys.is_some() { builder.rotary(F32, 99, dim / 2 * 2) } else { builder };
+        builder = if causal { builder.causal(Causal::BottomRight) } else { builder };
+        builder.with(|it| (it.q_latent, it.key_starts, it.schedule) = (latent, key_starts, scheduled))
+    }
+}
+
+fn sized(cache: ProblemBuilder, [sequences, queries, keys]: [usize; 3], is_packed: bool) -> Result<Problem> {
+    let builder = if is_packed { cache.packed(sequences) } else { cache };
+    builder
+        .len_k(keys)
+        .with(|it| (it.shape[0], it.shape[2]) = (if is_packed { 1 } else { sequences }, queries))
+        .build()
+}
+
 fn problem() -> impl Strategy<Value = Problem> {
-    description().prop_filter_map("the builder refuses it", Result::ok)
+    let on_cache =
+        (cache(), batch(), any::<bool>()).prop_map(|(cache, batch, packed)| sized(cache, batch, packed));
+    prop_oneof![5 => description(), 1 => on_cache].prop_filter_map("the builder refuses it", Result::ok)
 }
 
 fn target() -> impl Strategy<Value = Target> {
@@ -223,6 +260,25 @@ proptest! {
     #[test]
     fn every_default_is_legal(problem in problem(), target in target()) {
         assert_defaults_are_legal(&problem, &target);
+    }
+
+    #[test]
+    fn the_largest_batchs_memory_serves_all_within_it(
+        (cache, is_packed) in (cache(), any::<bool>()),
+        (one, other) in (batch(), batch()),
+        target in target(),
+    ) {
+        let needs = |choose: fn(usize, usize) -> usize| {
+            let problem = sized(cache.clone(), std::array::from_fn(|axis| choose(one[axis], other[axis])), is_packed).ok()?;
+            let able = kernels::families_for(&problem).filter(|it| problem.rows() > 0 && it.supports(&problem, &target).is_ok());
+            let programs = able.flat_map(|it| kernels::program(&problem, &it.default_config(&problem, &target), &target));
+            Some(programs.map(|it| [it.workspace_bytes, it.schedule_bytes]).collect::<Vec<_>>())
+        };
+        for large in needs(usize::max).unwrap_or_default() {
+            for small in needs(usize::min).unwrap_or_default() {
+                assert!(small[0] <= large[0] && small[1] <= large[1], "{small:?} exceeds {large:?}");
+            }
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{
+    cache,
     expected::{Expected, Piece},
     inputs::{Inputs, forward_of},
     output::{Accuracy, Mismatch, Output},
@@ -91,13 +92,15 @@ impl Runner<'_> {
         self.call(inputs, false, seed, &expected.outputs().iter().map(whole).collect::<Vec<_>>())
     }
 
-    /// The same inputs, with the mask scanned ahead of the call.
-    pub fn with_prepared_mask(&self, inputs: &Inputs) -> Result<Inputs, Stop> {
-        let program = &kernels::scan_program(&inputs.problem, &self.target)?;
-        let summary =
-            self.alone(program, inputs, &[(Operand::Workspace, 0..program.workspace_bytes)])?.concat();
-        let problem = inputs.problem.with_prepared_mask();
-        Ok(Inputs { problem, mask_summary: Some(summary), ..inputs.clone() })
+    /// The same inputs, with the mask scanned or the schedule made ahead of the call.
+    pub fn prepared(&self, inputs: &Inputs) -> Result<Inputs, Stop> {
+        let (operand, program) = match inputs.problem.is_on_cache() {
+            true => (Operand::Schedule, kernels::schedule_program(&inputs.problem, &self.target)?),
+            false => (Operand::MaskSummary, kernels::scan_program(&inputs.problem, &self.target)?),
+        };
+        let made =
+            self.alone(&program, inputs, &[(Operand::Workspace, 0..program.workspace_bytes)])?.concat();
+        Ok(Inputs { problem: inputs.problem.prepared(), prepared: Some((operand, made)), ..inputs.clone() })
     }
 
     /// Also hands back the outputs.
@@ -108,10 +111,16 @@ impl Runner<'_> {
     ) -> Result<(Vec<Vec<u8>>, Accuracy), Stop> {
         let (problem, outputs) = (&inputs.problem, expected.outputs());
         let mut fetch: Vec<_> = outputs.iter().map(whole).collect();
+        let span_of = |it| (it, 0..problem.tensor(it).span_bytes());
         if !problem.is_backward() {
-            fetch.extend([Operand::Stats, Operand::Lse].map(|it| (it, 0..problem.tensor(it).span_bytes())));
+            fetch.extend([Operand::Stats, Operand::Lse].map(span_of));
         }
+        let appended: &[_] = if problem.options.new_keys.is_some() { &[Operand::K, Operand::V] } else { &[] };
+        fetch.extend(appended.iter().copied().map(span_of));
         let mut spans = self.call(inputs, true, 0, &fetch)?;
+        for (&operand, span) in appended.iter().zip(spans.split_off(spans.len() - appended.len())) {
+            cache::check_appended(inputs, operand, &span)?;
+        }
         let accuracy = expected.check(&spans)?;
         if let [stats, lse] = &spans.split_off(outputs.len())[..] {
             expected.check_stats(stats, lse)?;

@@ -64,6 +64,19 @@ impl HostTensor {
         Self::from_bytes(layout, period)
     }
 
+    /// Row by row, and repeated as needed. Along a broadcast axis, the last stand.
+    pub fn of_integers(layout: Layout, numbers: &[i32]) -> Self {
+        let mut span = vec![POISON; layout.span_bytes() as usize];
+        for (index, number) in (0..layout.sizes[0] * layout.sizes[3]).zip(numbers.iter().cycle()) {
+            span[integer_offset(&layout, index)..][..4].copy_from_slice(&number.to_ne_bytes());
+        }
+        Self::from_bytes(layout, span)
+    }
+
+    pub fn integer(&self, index: u32) -> i32 {
+        bytemuck::pod_read_unaligned(&self.period[integer_offset(&self.layout, index)..][..4])
+    }
+
     /// `span` is the memory of the layout's whole span.
     pub fn from_bytes(layout: Layout, span: Vec<u8>) -> Self {
         Self { layout, period: span, patches: BTreeMap::new() }
@@ -100,6 +113,31 @@ impl HostTensor {
         let at = |column| (start + u64::from(column) * step) % bytes.len() as u64;
         columns.map(|column| decode(self.layout.dtype, &bytes[at(column) as usize..])).collect()
     }
+}
+
+fn integer_offset(layout: &Layout, index: u32) -> usize {
+    let (row, column) = (index / layout.sizes[3], index % layout.sizes[3]);
+    (row_offset(layout, [row, 0, 0]) + u64::from(column) * layout.byte_strides()[3]) as usize
+}
+
+/// Sets a row's elements in the bytes of the layout's whole span.
+pub fn write_row(layout: &Layout, span: &mut [u8], row: Row, elements: &[f32]) {
+    let (start, step) = (row_offset(layout, row) as usize, layout.byte_strides()[3] as usize);
+    for (column, &element) in elements.iter().enumerate() {
+        encode(layout.dtype, element, &mut span[start + column * step..]);
+    }
+}
+
+/// As a tensor holds it. 8-bit floats saturate.
+pub fn stored(dtype: DType, value: f32) -> f32 {
+    let most = match dtype {
+        DType::F8E4M3 => 448.0,
+        DType::F8E5M2 => 57344.0,
+        _ => f32::INFINITY,
+    };
+    let mut bytes = [0; 4];
+    encode(dtype, value.clamp(-most, most), &mut bytes);
+    decode(dtype, &bytes)
 }
 
 /// Every row of a layout, in row-major order.

@@ -46,6 +46,14 @@ macro_rules! declare_grid {
             #[serde(deserialize_with = "Choices::of_key")]
             lengths: Vec<Choices>,
 
+            /// A paged cache, with so many keys in a page
+            ///
+            /// --len-k is then the most keys that a sequence has room for, and --len-q is 1 unless it is given.
+            /// --lengths shares out --tokens and --tokens-k; a list of your own gives each sequence's keys.
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
+            #[serde(deserialize_with = "values")]
+            page: Vec<u32>,
+
             /// Query heads [default: 16]
             #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
             #[serde(deserialize_with = "values")]
@@ -179,6 +187,7 @@ impl Grid {
             batch: or(&grid.batch, &grid.tokens, 4),
             heads: or(&grid.heads, &grid.hidden, 16),
             len_q: or(&grid.len_q, &[], 4096),
+            len_k: if grid.page.is_empty() { grid.len_k.clone() } else { or(&grid.len_k, &[], 4096) },
             head_dim: or(&grid.head_dim, &[], 128),
             ..grid
         })
@@ -199,9 +208,12 @@ impl Grid {
 
     /// A list of lengths gives the sizes that are left out, before `fill` does.
     fn for_each_lengths(&self, fill: impl Fn(Self) -> Self) -> Result<Vec<Workload>> {
-        let bare = Self { lengths: Vec::new(), ..self.clone() };
+        let (mut bare, is_paged) = (Self { lengths: Vec::new(), ..self.clone() }, !self.page.is_empty());
+        if is_paged {
+            bare.len_q = or(&self.len_q, &[], 1);
+        }
         if self.lengths.is_empty() {
-            return fill(bare).with_pattern(None);
+            return fill(bare).with_pattern(is_paged.then_some(LengthPattern::Equal));
         }
         let mut workloads = Vec::new();
         for lengths in self.lengths.iter().flat_map(|it| &it.0) {
@@ -209,8 +221,11 @@ impl Grid {
             if let (Lengths::Listed(list), None) = (lengths, &self.call) {
                 let (tokens, longest) = (list.iter().sum(), list.iter().fold(0, |most, &it| it.max(most)));
                 grid.batch = or(&self.batch, &[], list.len() as u32);
-                grid.tokens = or(&self.tokens, &[], tokens);
-                grid.len_q = or(&self.len_q, &[], longest);
+                let (all, each) = match is_paged {
+                    true => (&mut grid.tokens_k, &mut grid.len_k),
+                    false => (&mut grid.tokens, &mut grid.len_q),
+                };
+                (*all, *each) = (or(all, &[], tokens), or(each, &[], longest));
             }
             let sized = fill(grid).with_pattern(Some(lengths.pattern()))?;
             check_count(workloads.len() + sized.len())?;
@@ -246,6 +261,7 @@ impl Grid {
             .times(&self.causal, |it, Causality(causal)| Outline { causal, ..it })?
             .times(&self.len_q, |it, len_q| Outline { len_q, len_k: len_q, ..it })?
             .times(&self.len_k, |it, len_k| Outline { len_k, ..it })?
+            .times(&self.page, |it, page| Outline { page: Some(page), ..it })?
             .times(&self.batch, |it, batch| Outline { batch, ..it })?;
         let product = match pattern {
             Some(pattern) => self.times_tokens(product, pattern)?,
@@ -266,10 +282,14 @@ impl Grid {
 
     /// Of a packed batch, where the pattern makes up for the sequences or the tokens.
     fn times_tokens(&self, product: Product, pattern: LengthPattern) -> Result<Product> {
-        let packed = |it: Outline, tokens| Outline {
-            batch: if self.batch.is_empty() { pattern.usual_sequences(tokens, it.len_q) } else { it.batch },
-            packing: Some(Packing::new(pattern, tokens, [it.len_q, it.len_k])),
-            ..it
+        let packed = |it: Outline, tokens| {
+            let batch =
+                if self.batch.is_empty() { pattern.usual_sequences(tokens, it.len_q) } else { it.batch };
+            let packing = match it.page {
+                Some(_) => Packing { pattern, tokens: [tokens, pattern.usual_tokens(batch, it.len_k)] },
+                None => Packing::new(pattern, tokens, [it.len_q, it.len_k]),
+            };
+            Outline { batch, packing: Some(packing), ..it }
         };
         product
             .times(&[()], |it, ()| packed(it, pattern.usual_tokens(it.batch, it.len_q)))?
@@ -299,7 +319,13 @@ impl Grid {
         for (name, given) in [("len_q", &self.len_q), ("head_dim", &self.head_dim)] {
             ensure!(!given.is_empty(), Invalid, "{name} is missing");
         }
+        ensure!(
+            self.page.is_empty() || !self.len_k.is_empty(),
+            Invalid,
+            "len_k is missing, which a paged cache needs"
+        );
         for (name, sizes) in [
+            ("page", &self.page),
             ("batch", &self.batch),
             ("tokens", &self.tokens),
             ("heads", &self.heads),

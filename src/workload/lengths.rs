@@ -13,7 +13,7 @@ const MAX_LISTED: usize = 1 << 16;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Lengths {
     Pattern(LengthPattern),
-    /// Of each sequence, which has as many keys as queries. Their sum is a `u32`, and not 0.
+    /// Of each sequence, which has as many keys as queries, or on a cache so many keys. Their sum is a `u32`, and not 0.
     Listed(Arc<[u32]>),
 }
 

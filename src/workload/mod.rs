@@ -41,7 +41,7 @@ impl Workload {
     /// This very problem. `pattern` is what its mask holds; without one it is guessed from the strides. The
     /// lengths of a packed batch are guessed from its sizes.
     pub fn exact(problem: &Problem, pattern: Option<MaskTensor>) -> Result<Self> {
-        let problem = problem.changed(|it| it.mask_prepared = false)?;
+        let problem = problem.changed(|it| (it.mask_prepared, it.schedule) = (false, false))?;
         problem.forward()?;
         ensure!(
             !problem.is_empty(),
@@ -70,6 +70,19 @@ impl Workload {
         Self { outline: Outline { packing, ..self.outline }, listed: None, ..self }
     }
 
+    /// One on a cache, where so many keys are in use. Any other stays as it is.
+    #[must_use]
+    pub fn with_keys_in_use(self, keys: u32) -> Self {
+        // An exact call tells its own.
+        let fits = self.page.is_some()
+            && self.exact.is_none()
+            && u64::from(keys) <= u64::from(self.batch) * u64::from(self.len_k);
+        let packing = self
+            .packing
+            .map(|it| if fits && keys > 0 { Packing { tokens: [it.tokens[0], keys], ..it } } else { it });
+        Self { outline: Outline { packing, ..self.outline }, ..self }
+    }
+
     fn with_lengths(self, lengths: Option<&Lengths>) -> Result<Self> {
         let Some(lengths) = lengths else { return Ok(self) };
         ensure!(self.packing.is_some(), Invalid, "only a packed call has lengths; give it `sequences`");
@@ -78,14 +91,17 @@ impl Workload {
             Lengths::Listed(list) => list,
         };
         let (count, sum, longest) = (list.len(), list.iter().sum::<u32>(), list.iter().max().unwrap_or(&0));
-        let (stated, [queries, keys]) = (self.len_q.min(self.len_k), self.rows());
+        let (stated, rows) = match (self.page, self.rows()) {
+            // Sequences may share pages.
+            (Some(_), _) => (self.len_k, self.batch.saturating_mul(self.len_k)),
+            (None, [queries, keys]) => (self.len_q.min(self.len_k), queries.min(keys)),
+        };
         ensure!(
-            count == self.batch as usize && sum <= queries.min(keys) && *longest <= stated,
+            count == self.batch as usize && sum <= rows && *longest <= stated,
             Invalid,
-            "{count} lengths of up to {longest} and {sum} in all do not fit {} sequences of up to {stated} in {} \
-             rows; make the sizes agree, or leave them out",
-            self.batch,
-            queries.min(keys)
+            "{count} lengths of up to {longest} and {sum} in all do not fit {} sequences of up to {stated} in \
+             {rows} rows; make the sizes agree, or leave them out",
+            self.batch
         );
         Ok(Self {
             listed: Some(list.clone()),
@@ -95,17 +111,30 @@ impl Workload {
 
     /// The queries and keys of each sequence. A batch that is not packed has none.
     pub fn sequences(&self) -> Vec<[u32; 2]> {
-        let of_list = |list: &Arc<[u32]>| list.iter().map(|&length| [length; 2]).collect();
-        self.listed.as_ref().map_or_else(|| self.outline.sequences(), of_list)
+        let Some(list) = &self.listed else { return self.outline.sequences() };
+        let mut queries = list.to_vec();
+        if self.page.is_some() {
+            queries = LengthPattern::OneLong(None).falling(self.batch, self.len_q, self.rows()[0]);
+        }
+        queries.into_iter().zip(list.iter()).map(|(queries, &keys)| [queries, keys]).collect()
     }
 
     /// The operations of both products on the scores that causality, a window and chunks leave in each sequence.
     /// What hides keys by its contents (a tensor, key lengths) does not lower the count. Backward counts as 2.5
     /// forwards.
     pub fn flops(&self) -> f64 {
+        self.sum_over_sequences(self.flops_of_sequence())
+    }
+
+    /// The bytes of K and V that those rules leave, if it [decodes](Outline::is_decoding).
+    pub fn decoding_bytes(&self) -> Option<f64> {
+        self.is_decoding().then(|| self.sum_over_sequences(self.bytes_of_sequence()))
+    }
+
+    fn sum_over_sequences(&self, of_sequence: impl Fn([u32; 2]) -> f64) -> f64 {
         match self.packing {
-            Some(_) => self.sequences().into_iter().map(self.flops_of_sequence()).sum(),
-            None => f64::from(self.batch) * self.flops_of_sequence()([self.len_q, self.len_k]),
+            Some(_) => self.sequences().into_iter().map(of_sequence).sum(),
+            None => f64::from(self.batch) * of_sequence([self.len_q, self.len_k]),
         }
     }
 

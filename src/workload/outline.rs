@@ -35,6 +35,8 @@ macro_rules! declare_outline {
             pub mask: Mask,
             pub causal: Option<Causal>,
             $(pub $switch: bool,)*
+            /// The keys of a page. It needs a `packing`, whose keys are those in use, up to `len_k` each.
+            pub page: Option<u32>,
             pub packing: Option<Packing>,
             pub len_q: u32,
             pub len_k: u32,
@@ -57,6 +59,7 @@ macro_rules! declare_outline {
                     head_dim_v: head_dim,
                     mask: Mask::default(),
                     causal: None,
+                    page: None,
                     packing: None,
                     len_q: length,
                     len_k: length,
@@ -92,8 +95,9 @@ impl Outline {
             dropout: problem.dropout() > 0.0,
             kv_dtype: k.dtype,
             head_dim_v: problem.head_dim_v(),
-            mask: Mask { key_lengths: options.key_lengths, ..Mask::of(rules, tensor) },
+            mask: Mask { key_lengths: options.key_lengths && !options.cache, ..Mask::of(rules, tensor) },
             causal: rules.causal,
+            page: options.cache.then_some(k.sizes[2]),
             packing: Packing::of(problem),
             batch: problem.sequences(),
             len_q,
@@ -106,7 +110,8 @@ impl Outline {
     /// Q, K, V, the output and their gradients are views of `[batch, length, heads, dim]` memory, as a
     /// projection leaves them. A mask tensor is contiguous in its [`mask_shape`](Self::mask_shape).
     pub fn problem(&self) -> Result<Problem> {
-        self.packing.map_or(Ok(()), |it| it.check(self.batch, [self.len_q, self.len_k]))?;
+        self.packing
+            .map_or(Ok(()), |it| it.check(self.batch, [self.len_q, self.len_k], self.page.is_some()))?;
         self.builder().build()
     }
 
@@ -132,6 +137,12 @@ impl Outline {
             builder =
                 builder.packed(self.batch as usize).max_lengths(self.len_q as usize, self.len_k as usize);
         }
+        if let Some(page) = self.page {
+            // Each sequence leaves less than a page unused.
+            let pages = keys.div_ceil(page.max(1)) as usize + self.batch as usize;
+            builder = builder.paged(pages, page as usize).len_k(self.len_k as usize);
+        }
+        let keys = self.page.unwrap_or(keys);
         for (operand, gradient, sizes) in [
             (Operand::Q, Operand::QGrad, [queries, self.heads, self.head_dim]),
             (Operand::K, Operand::KGrad, [keys, self.heads_kv, self.head_dim]),
@@ -147,6 +158,7 @@ impl Outline {
             it.kv_dtype = (self.kv_dtype != self.dtype).then_some(self.kv_dtype);
             it.dropout = if self.dropout { DROPOUT } else { 0.0 }.into();
             self.mask.set_rules(it);
+            it.key_lengths |= self.page.is_some();
         });
         if let Some((tensor, shape)) = self.mask.tensor.zip(self.mask_shape()) {
             let [_, heads, rows, keys] = shape.map(|size| size as usize);
@@ -173,11 +185,29 @@ impl Outline {
     /// From its queries and keys, over all heads.
     pub(super) fn flops_of_sequence(&self) -> impl Fn([u32; 2]) -> f64 {
         let rules = Rules::of(&self.builder().0.options);
-        let per_score = 2.0 * (f64::from(self.head_dim) + f64::from(self.head_dim_v));
+        let per_score = 2.0
+            * (f64::from(self.head_dim) + f64::from(self.head_dim_v) * if self.latent { 2.0 } else { 1.0 });
         let forwards = if self.backward { BACKWARD_FLOPS } else { 1.0 };
         move |[queries, keys]| {
             let scores: u64 = (0..queries).map(|row| rules.visible(row, queries, keys).len() as u64).sum();
             forwards * per_score * scores as f64 * f64::from(self.heads)
+        }
+    }
+
+    /// Whether each sequence takes one step, or a few, so that reading its keys is the work.
+    pub fn is_decoding(&self) -> bool {
+        const MOST_QUERIES: u32 = 8;
+        self.len_q <= MOST_QUERIES && MOST_QUERIES < self.len_k && !self.backward
+    }
+
+    /// Of K and V, from its queries and keys.
+    pub(super) fn bytes_of_sequence(&self) -> impl Fn([u32; 2]) -> f64 {
+        let rules = Rules::of(&self.builder().0.options);
+        let columns = f64::from(self.head_dim) + f64::from(self.head_dim_v);
+        let per_key = columns * f64::from(self.heads_kv) * f64::from(self.kv_dtype.bytes());
+        move |[queries, keys]| {
+            let seen = |row| rules.visible(row, queries, keys);
+            per_key * queries.checked_sub(1).map_or(0.0, |last| (seen(0).start..seen(last).end).len() as f64)
         }
     }
 
@@ -206,6 +236,7 @@ impl Outline {
             words.push(format!("t{}", pair(queries, 'x', keys)));
             words.push(lengths.map_or_else(|| pattern.to_string(), str::to_owned));
         }
+        words.extend(self.page.map(|keys| format!("page{keys}")));
         words.extend(self.traits());
         words.extend(self.backward.then(|| "backward".to_owned()));
         words.extend(self.deterministic.then(|| "deterministic".to_owned()));

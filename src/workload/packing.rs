@@ -38,6 +38,12 @@ impl Packing {
 
     /// With the pattern that such sizes usually mean.
     pub(super) fn of(problem: &Problem) -> Option<Self> {
+        if problem.is_on_cache() {
+            let (pattern, [pages, _, page_keys, _]) = (LengthPattern::Spread(None), problem.k.sizes);
+            let usual = pattern.usual_tokens(problem.sequences(), problem.max_lengths()[1]);
+            let queries = problem.batch().saturating_mul(problem.len_q());
+            return Some(Self { pattern, tokens: [queries, usual.min(pages.saturating_mul(page_keys))] });
+        }
         let tokens = [problem.len_q(), problem.len_k()];
         let [mean, most] = [problem.mean_lengths()[1], problem.max_lengths()[1]];
         let pattern = match most / mean.max(1) {
@@ -60,16 +66,18 @@ impl Packing {
         Ok(())
     }
 
-    /// Short keys whose sizes contradict each other are a mistake, though a call may have such.
-    pub(super) fn check(&self, sequences: u32, longest: [u32; 2]) -> Result<()> {
+    /// Short keys whose sizes contradict each other are a mistake, though a call may have such. A cache
+    /// may have room for more keys than it holds.
+    pub(super) fn check(&self, sequences: u32, longest: [u32; 2], is_paged: bool) -> Result<()> {
         Self::check_count(sequences)?;
         for (axis, [total, most]) in [["tokens", "len_q"], ["tokens_k", "len_k"]].into_iter().enumerate() {
             let (tokens, longest) = (self.tokens[axis], longest[axis]);
             let room = u64::from(sequences) * u64::from(longest);
+            let least = if is_paged && axis == 1 { 1 } else { longest };
             ensure!(
-                longest <= tokens && u64::from(tokens) <= room,
+                least <= tokens && u64::from(tokens) <= room,
                 Invalid,
-                "{total} is {tokens}, with batch {sequences} and {most} {longest}; give {longest} to {room}"
+                "{total} is {tokens}, with batch {sequences} and {most} {longest}; give {least} to {room}"
             );
         }
         Ok(())
@@ -132,7 +140,7 @@ impl LengthPattern {
     }
 
     /// From the longest down. They add up to `tokens`, unless the longest leaves some rows unused.
-    fn falling(self, count: u32, stated: u32, tokens: u32) -> Vec<u32> {
+    pub(super) fn falling(self, count: u32, stated: u32, tokens: u32) -> Vec<u32> {
         let Some(others) = count.checked_sub(1) else { return Vec::new() };
         let longest = self.longest(stated);
         let tokens = tokens.min(longest.saturating_mul(count));

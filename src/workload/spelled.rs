@@ -51,6 +51,8 @@ macro_rules! declare_spelled {
             deterministic: bool,
             #[serde(skip_serializing_if = "Option::is_none")]
             lengths: Option<Lengths>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            page: Option<u32>,
         }
 
         impl Spelled {
@@ -106,11 +108,17 @@ impl TryFrom<Spelled> for Workload {
                 Packing::check_count(batch)?;
                 Some(packing)
             }
-            None if spelled.tokens.or(spelled.tokens_k).is_none() => None,
-            None => return Err(error!(Invalid, "only a packed batch has tokens; give its `lengths` too")),
+            None if spelled.tokens.or(spelled.tokens_k).or(spelled.page).is_none() => None,
+            None => {
+                return Err(error!(
+                    Invalid,
+                    "only a packed batch has tokens or a page; give its `lengths` too"
+                ));
+            }
         };
         let outline = Outline {
             packing,
+            page: spelled.page,
             kv_dtype: spelled.kv_dtype.unwrap_or(dtype),
             head_dim_v: spelled.head_dim_v.unwrap_or(head_dim),
             len_k,
@@ -143,6 +151,7 @@ impl From<Workload> for Spelled {
                 unless(keys, Packing::new(pattern, queries, [len_q, outline.len_k]).tokens[1])
             }),
             lengths,
+            page: outline.page,
             heads: Some(heads),
             heads_kv: unless(outline.heads_kv, heads),
             len_q: Some(len_q),

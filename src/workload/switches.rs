@@ -13,6 +13,8 @@ macro_rules! switches {
             alibi: |call| call.alibi(), |options| options.alibi_slopes;
             /// Each head has a sink: one more score, with no value
             sinks: |call| call.sinks(), |options| options.sinks;
+            /// With --page, latent attention: --head-dim is the rotary part, and --head-dim-v the latent one
+            latent: |call| call.latent(), |options| options.q_latent;
             /// Forward also returns each head's largest score
             max_scores: |call| call.max_scores(), |options| options.max_scores;
         }

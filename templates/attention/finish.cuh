@@ -25,32 +25,39 @@ DEV void store_stats(char* stats, i64 index, float row_max, float sum) {
   store_global(stats + 8 * index + 4, sum);
 }
 
-// {% if SPLIT and TRUSTING %}
-DEV i64 partial_index(const Params& p, const Rows& rows, int half, int split) {
-  return rows.sequence.stats_index(p, rows.head[half], rows.index[half]) * int(p.splits) + split;
+// {% if SPLIT and TRUSTING or CACHED and BLOCK_Q %}
+#include "attention/job.cuh"
+
+DEV i64 partial_index(const Params& p, const Job& job, const Rows& rows, int half) {
+  // {% if CACHED %}
+  return job.part + (rows.index[half] * int(p.heads) + rows.head[half]) * job.parts;
+  // {% else %}
+  return rows.sequence.stats_index(p, rows.head[half], rows.index[half]) * int(p.splits) + job.split;
+  // {% endif %}
 }
 
 // A partial result has only the unrounded sum of its weights. So this gives the factors that take the
 // weighted values from the rounded sum to that.
 template <class Totals>
-DEV void leave_partial_stats(const Params& p, const Rows& rows, int split, const Totals& totals,
+DEV void leave_partial_stats(const Params& p, const Job& job, const Rows& rows, const Totals& totals,
                              float (&factor)[2]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float rounded = totals.sum_of(half), sum = quad_sum(totals.sum[half]);
-    factor[half] = rounded == 0.f ? 0.f : sum / rounded;
+    factor[half] = !Totals::NOTES_ROUNDING ? 1.f : rounded == 0.f ? 0.f : sum / rounded;
     if (lane_index() % 4 == 0 && rows.index[half] < rows.sequence.queries(p))
-      store_stats(p.partial_stats, partial_index(p, rows, half, split), totals.max_of(half), sum);
+      store_stats(p.partial_stats, partial_index(p, job, rows, half), totals.max_of(half), sum);
   }
 }
 
 template <int N>
-DEV void leave_partial_values(const Params& p, const Rows& rows, int split, const float (&x)[N],
-                              const float (&factor)[2]) {
+DEV void leave_partial_values(const Params& p, const Job& job, const Rows& rows, int first_column,
+                              const float (&x)[N], const float (&factor)[2]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (rows.index[half] >= rows.sequence.queries(p)) continue;
-    char* row = p.partials + 4 * (partial_index(p, rows, half, split) * 2 * N + column_of(0));
+    char* row =
+        p.partials + 4 * (partial_index(p, job, rows, half) * PART_COLUMNS + first_column + column_of(0));
 #pragma unroll
     for (int i = 2 * half; i < N; i += 4)
       store_global(row + i / 4 * 32, Floats<2>{x[i] * factor[half], x[i + 1] * factor[half]});
@@ -113,3 +120,21 @@ DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& t
     if (p.lse) store_global(p.lse + 4 * index, fmaf(log2f(sum[i]), LN_2, row_max[i]));
   }
 }
+
+// {% if CACHED and BLOCK_Q %}
+// A job on a cache finishes its rows, unless it has only a share of their keys.
+template <class Totals>
+DEV void finish_share(const Params& p, const Job& job, const Rows& rows, const Totals& totals,
+                      float (&factor)[2]) {
+  job.parts > 1 ? leave_partial_stats(p, job, rows, totals, factor)
+                : finish_rows(p, rows, totals, true, factor);
+}
+
+template <int N>
+DEV void store_share(const Params& p, const Job& job, const Rows& rows, int first_column, const float (&x)[N],
+                     const float (&factor)[2]) {
+  if (job.parts > 1) return leave_partial_values(p, job, rows, first_column, x, factor);
+  const Output<Element, OUT_ALIGNED> out = {p.out, rows.sequence.queries(p), HEAD_DIM_V};
+  out.store_fragment(rows, first_column, x, factor);
+}
+// {% endif %}

@@ -11,6 +11,13 @@ struct Job {
   // {% endif %}
   Sequence sequence;
 };
+// {% elif CACHED %}
+// Its keys are whole blocks, among which `split` is the turn of a team. If it is one of several `parts`, its
+// rows' partial results start at `part`.
+struct alignas(16) Job {
+  int row, head, split, part, parts, first_key, end_key;
+  Sequence sequence;
+};
 // {% else %}
 // A packed batch has its jobs in a list. In backward, `split` is a Share.
 struct alignas(16) Job {

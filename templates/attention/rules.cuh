@@ -41,7 +41,7 @@ enum Need : u32 { NOTHING, BITS, VALUES, HIDING };
 
 // One word: the first column, a multiple of 16, and what is known of the block in the low bits.
 struct Block {
-  static constexpr u32 LAST = 4, EDGE = 8, BEFORE_CLEAR = 8;
+  static constexpr u32 BAD_PAGE = 1, LAST = 4, EDGE = 8, BEFORE_CLEAR = 8;
   u32 word;
 
   DEV int start() const { return word & ~15u; }
@@ -51,6 +51,8 @@ struct Block {
   DEV bool is_edge() const { return word & EDGE; }
   // Whether the next block needs nothing. Only forward marks that.
   DEV bool is_before_clear() const { return word & BEFORE_CLEAR; }
+  // Whether some of its keys are in a page outside the cache. Such a call has no mask, and so no need.
+  DEV bool has_bad_page() const { return word & BAD_PAGE; }
 };
 
 // All the blocks that hold some of `columns`. There is always one, though it may be hidden. They are counted

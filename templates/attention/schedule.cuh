@@ -9,7 +9,9 @@ DEV const Divisor& splits(const Params& p) { return p.splits; }
 DEV Divisor splits(const Params&) { return {1, 1, 0}; }
 // {% endif %}
 
-// {% if PACKED %}
+// {% if CACHED %}
+// On a cache, `span_jobs.cuh` has that.
+// {% elif PACKED %}
 DEV int tile_count(const Params& p) { return census(p).jobs; }
 
 // `list_jobs` has listed them. An index past the last gives nothing of use.
@@ -118,6 +120,12 @@ DEV Interval keys_of_tile(const Params& p, const Job& job) {
   const int last = min(query_of(p, job.row + BLOCK_Q - 1), job.sequence.queries(p) - 1);
   return keys_of_any(p, job.sequence, query_of(p, job.row), last);
 }
+
+// {% if CACHED %}
+DEV Interval keys_of_job(const Params&, const Job& job) { return {job.first_key, job.end_key}; }
+// {% else %}
+DEV Interval keys_of_job(const Params& p, const Job& job) { return keys_of_tile(p, job); }
+// {% endif %}
 // {% elif RECOMPUTES %}
 // ---- A backward job's steps: its blocks, for each query head that shares its rows. Each split leaves its
 // sums for `sum_parts`, or in a packed batch for `sum_splits`.

@@ -56,10 +56,32 @@ struct Sequence {
   }
 };
 // {% else %}
+// {% if CACHED %}
+DEV int integer_or(const char* array, int index, int otherwise) {
+  return array ? load_global<int>(array + 4 * i64(index)) : otherwise;
+}
+
+// A sequence's rows of a tensor: those between its offsets, or with no offsets all of its batch entry's.
+struct Stretch {
+  int first, count;
+  bool is_malformed;
+
+  DEV Stretch(const char* offsets, int batch, int rows) {
+    const int start = integer_or(offsets, batch, 0), end = integer_or(offsets, batch + 1, rows);
+    first = clamp(start, 0, rows), count = clamp(end, first, rows) - first;
+    is_malformed = start < 0 || end < start || end > rows;
+  }
+};
+
+// On a cache, a sequence has room for `len_k` keys. Its queries are packed, or else a batch entry. A packed
+// tensor has one entry and so a batch stride of 0, which lets one kernel serve both.
+// {% else %}
 // In a packed batch, all sequences lie in one batch entry, of `len_q` queries and `len_k` keys.
+// {% endif %}
 struct Sequence {
   int batch, keys, query_count, first_query, first_key;
 
+  // On a cache, the keys that have offsets are the new ones.
   static DEV int offset(const Params& p, Axis axis, int batch) {
     return load_global<int>((axis == KEYS ? p.key_offsets : p.query_offsets) + 4 * i64(batch));
   }
@@ -68,6 +90,26 @@ struct Sequence {
   static DEV Sequence padded(const Params& p, int) { return {0, p.len_k, p.len_q}; }
 
   // It lies within the tensors, whatever the offsets hold.
+  // {% if CACHED %}
+  static DEV Sequence at(const Params& p, int batch) {
+    const Stretch queries(p.query_offsets, batch, p.len_q);
+    const int stored = min(stored_keys(p, batch), p.len_k);
+    const int end = stored < 0 ? 0 : min(stored + new_keys(p, batch).count, p.len_k);
+    const int start = clamp(integer_or(p.key_starts, batch, 0), 0, end);
+    const int used = clamp(integer_or(p.query_lengths, batch, queries.count), 0, queries.count);
+    return {batch, end - start, used, queries.first, start};
+  }
+
+  // Before the call appends any, as the caller gives it. Engines pad a batch with negative ones.
+  static DEV int stored_keys(const Params& p, int batch) { return integer_or(p.key_lengths, batch, p.len_k); }
+  static DEV Stretch new_keys(const Params& p, int batch) { return {p.key_offsets, batch, p.new_keys}; }
+
+  DEV bool has_malformed_keys(const Params& p) const {
+    const int stored = stored_keys(p, batch), start = integer_or(p.key_starts, batch, 0);
+    const Stretch added = new_keys(p, batch);
+    return added.is_malformed || stored >= 0 && (stored > p.len_k - added.count || start != first_key);
+  }
+  // {% else %}
   static DEV Sequence at(const Params& p, int batch) {
     const auto rows = [&](Axis axis, int tokens, const char* lengths, int& first) {
       first = clamp(offset(p, axis, batch), 0, tokens);
@@ -79,6 +121,7 @@ struct Sequence {
     sequence.keys = rows(KEYS, p.len_k, p.key_lengths, sequence.first_key);
     return sequence;
   }
+  // {% endif %}
 
   // The last one for which `starts_by(batch, offset)` holds, or else one with no rows.
   template <class StartsBy>
@@ -105,6 +148,16 @@ struct Sequence {
   DEV int longer_side() const { return max(query_count, keys); }
   DEV int first(Axis axis) const { return axis == KEYS ? first_key : first_query; }
 
+  // {% if CACHED %}
+  // Only for queries. `pages.cuh` finds the keys.
+  DEV char* row(Axis, const Tensor& tensor, int head, int index) const {
+    return tensor.row(batch, head, first_query + index);
+  }
+
+  DEV i64 stats_index(const Params& p, int head, int query) const {
+    return i64((p.query_offsets ? 0 : batch) * int(p.heads) + head) * p.len_q + first_query + query;
+  }
+  // {% else %}
   DEV char* row(Axis axis, const Tensor& tensor, int head, int index) const {
     return tensor.row(0, head, first(axis) + index);
   }
@@ -116,6 +169,7 @@ struct Sequence {
   DEV i64 stats_index(const Params& p, int head, int query) const {
     return i64(head) * p.len_q + first_query + query;
   }
+  // {% endif %}
 
   // Here a workspace pads each sequence to blocks of 16 queries, for which it has one spare block.
   DEV int first_block(const Params&, int head, int blocks) const {

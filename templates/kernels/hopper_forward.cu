@@ -1,9 +1,12 @@
 #include "attention/dropout.cuh"
 #include "attention/finish.cuh"
-#include "attention/panels.cuh"
-#include "attention/schedule.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
+// {% if CACHED %}
+#include "attention/cache_producer.cuh"
+// {% else %}
+#include "attention/producer.cuh"
+// {% endif %}
 
 // clang-format off
 {% set products = [
@@ -19,23 +22,16 @@
 // Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q query
 // rows, in which PACK heads alternate; a block is BLOCK_K keys. Each SM runs one thread block, which takes
 // tile after tile. With SPLIT, a job is every `splits`-th block of a tile, and leaves a partial result for
-// `combine_splits`.
+// `combine_splits`. On a cache, the schedule says which jobs do so, for `finish_spans`.
 //
-// Roles: one thread of the first warpgroup, the producer, picks tiles and starts every load. Each
+// Roles: the first warpgroup holds the producer, which picks tiles and starts every load. Each
 // further warpgroup, a consumer, owns 64 rows of the tile. It issues S of one block together with
 // P V of the block before, then computes weights while the others' products run.
 //
-// Protocol: Q, K and V each go through a Ring, and with BIAS_SHARED so do the mask's values. A Q slot
-// also carries the Task and a K slot the Block, which is how consumers learn what comes next. With
+// Protocol: Q, K and V each go through a Ring, and with BIAS_SHARED so do the mask's values. With
 // PINGPONG, consumers issue their products in turn, passing the turn on through named barrier 1 + group.
 
 constexpr int GROUPS = BLOCK_Q / 64;
-// {% if SPLIT %}
-DEV int split_of(const Job& job) { return job.split; }
-// {% else %}
-constexpr bool SPLIT = false;
-DEV int split_of(const Job&) { return 0; }
-// {% endif %}
 constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 
 // The softmax is quickest if the first block has a row's highest scores, and trained models give those to
@@ -44,155 +40,29 @@ constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && !BIASED && !BOUNDED_BEFOR
 // Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
 constexpr bool SITS_OUT = !MASKED && !SPLIT && (GROUPS > 2 || GROUPS == 2 && (BOUNDED_AFTER || PACKED));
 
-using QRing = Ring<Q_AT, Q_BYTES, Q_STAGES, Q_BARRIERS_AT>;
-using KRing = Ring<K_AT, K_BYTES, STAGES, K_BARRIERS_AT>;
-using VRing = Ring<V_AT, V_BYTES, STAGES, V_BARRIERS_AT>;
-using BiasRing = Ring<BIAS_AT, BIAS_BYTES, BIAS_STAGES, BIAS_BARRIERS_AT>;
+// With one Q slot that is read to the end, the next Q must not hold up a tile's last V.
+constexpr bool Q_FREES_EARLY = Q_REGS || Q_STAGES > 1;
 
-// A job as a Q slot carries it. The count of keys is negative when none is left.
-struct alignas(16) Task : Job {
-  DEV bool exists() const { return sequence.keys >= 0; }
-};
-
-DEV u32 task_address(const QRing& ring) { return shared_base() + TASKS_AT + sizeof(Task) * ring.slot; }
-
-DEV u32 block_address(const KRing& ring) { return shared_base() + BLOCKS_AT + sizeof(Block) * ring.slot; }
-
-// Where a block is loaded from. Memory past a key length may hold anything, and 0 times NaN is NaN:
-// so a block that would cross it is moved back, and the keys that it gains are hidden.
-DEV int loaded_key(Block block, const Job& job) {
-  return KEY_LENGTHS ? min(block.start(), job.sequence.keys - BLOCK_K) : block.start();
+// The query after the last of ROWS rows.
+template <int ROWS>
+DEV int end_query(const Params& p, int row) {
+  // {% if CACHED %}
+  return query_of(p, row + ROWS - 1) + 1;
+  // {% else %}
+  return query_of(p, row) + ROWS / PACK;
+  // {% endif %}
 }
-
-// Of K or V, whose heads each serve a `group` of the queries'.
-DEV Box key_box(const Job& job, Block block, const Divisor& group) {
-  const int key = loaded_key(block, job);
-  return job.sequence.box(KEYS, job.head * PACK / group, key);
-}
-
-// Of Q or the output. A box of several heads has their axis before that of the rows.
-DEV Box query_box(const Params& p, const Job& job, int row) {
-  const Box box = job.sequence.box(QUERIES, job.head * PACK, query_of(p, row));
-  return PACKS_HEADS ? Box{box.column, box.head, box.row, box.batch} : box;
-}
-
-// A tile of several heads has few queries, whose windows often fit one block that starts where they do.
-DEV int anchor_of(Interval keys) { return PACKS_HEADS && BOUNDED_BEFORE ? keys.start & ~15 : 0; }
-
-// A job's blocks, in the order that it takes them. A split that is left none takes one past the last key,
-// which the rules hide.
-struct Route {
-  Walk walk;
-  int first, count;
-
-  DEV Route(const Params& p, const Job& job, Interval keys)
-      : walk(p, job, job.head, keys, anchor_of(keys)),
-        first(split_of(job)),
-        count(SPLIT ? max((walk.count - first + int(splits(p)) - 1) / splits(p), 1) : walk.count) {}
-
-  DEV Block at(const Params& p, const Job& job, int index) const {
-    if (SPLIT && first >= walk.count) return {u32(job.sequence.keys + 15) & ~15u};
-    index = first + index * int(splits(p));
-    return walk[FROM_FIRST_KEY ? walk.count - 1 - index : index];
-  }
-};
-
-class Producer {
- public:
-  DEV explicit Producer(const Params& params) : p(params) {}
-
-  // V runs one block behind K, which is the order in which the consumers want them.
-  DEV void run() {
-    // With one Q slot that is read to the end, the next Q must not hold up a tile's last V.
-    constexpr bool Q_FREES_EARLY = Q_REGS || Q_STAGES > 1;
-    Box v_box = {};
-    for (int round = 0;; ++round) {
-      if (!Q_FREES_EARLY && round > 0) load_v(v_box);
-      const Task job = start_tile(round == 0 ? block_index() : next_index(round));
-      if (!job.exists()) break;
-      const Route route(p, job, keys_of_tile(p, job));
-      int index = 0;
-      Block upcoming = route.at(p, job, 0);  // read a step ahead, as a list is in global memory
-#pragma unroll 1
-      do {
-        Block block = upcoming;
-        if (index == route.count - 1) {
-          block.word |= Block::LAST;
-        } else {
-          upcoming = route.at(p, job, index + 1);
-          if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
-        }
-        load_k(job, block);
-        if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
-        v_box = key_box(job, block, p.group_v);
-      } while (++index < route.count);
-    }
-    if (Q_FREES_EARLY) load_v(v_box);
-  }
-
- private:
-  const Params& p;
-  QRing q_ring;
-  KRing k_ring;
-  VRing v_ring;
-  BiasRing bias_ring;
-
-  // A fixed schedule deals tiles back and forth, which evens out falling lengths.
-  DEV int next_index(int round) const {
-    if (p.dynamic) return block_count() + atomic_add_global(p.counter, 1);
-    return round * block_count() + (round % 2 ? block_count() - 1 - block_index() : block_index());
-  }
-
-  DEV Task start_tile(int index) {
-    const int tile = index / splits(p);
-    Task job = {padded_job(p, tile, index % splits(p))};
-    if (tile < tile_count(p)) {
-      job = {with_lengths(p, job)};
-    } else {
-      job.sequence.keys = -1;
-    }
-    q_ring.await_free();
-    store_shared(task_address(q_ring), job);
-    if (job.exists()) {
-      fill<BLOCK_Q, HEAD_DIM>(q_ring, p.q, query_box(p, job, job.row));
-    } else {
-      barrier_arrive_expecting(q_ring.full(), 0);
-    }
-    return job;
-  }
-
-  DEV void load_k(const Job& job, Block block) {
-    k_ring.await_free();
-    store_shared(block_address(k_ring), block);
-    fill<BLOCK_K, HEAD_DIM>(k_ring, p.k, key_box(job, block, p.group_k));
-    // {% if BIAS_SHARED %}
-    if (block.need() == VALUES) {
-      bias_ring.await_free();
-      fill<BLOCK_Q, BLOCK_K>(bias_ring, p.bias, {block.start(), job.row, job.head, job.sequence.batch});
-    }
-    // {% endif %}
-  }
-
-  DEV void load_v(const Box& box) {
-    v_ring.await_free();
-    fill<BLOCK_K, HEAD_DIM_V>(v_ring, p.v, box);
-  }
-
-  template <int ROWS, int COLUMNS, class AnyRing>
-  static DEV void fill(AnyRing& ring, const TensorMap& map, Box box) {
-    barrier_arrive_expecting(ring.full(), Panels<ROWS>::bytes(COLUMNS));
-    Panels<ROWS>{ring.data()}.template load<COLUMNS>(map, box, ring.full());
-    ring.advance();
-  }
-};
 
 class Consumer {
  public:
   DEV Consumer(const Params& params, int warp) : p(params), group(warp / 4), warp_row(16 * warp) {}
 
   DEV void run() {
-    if (group == GROUPS - 1) pass_turn();
+    if (!CACHED && group == GROUPS - 1) pass_turn();
     Task job = await_job();
+    // On a cache, all of a thread block's tiles may lie past their sequences' queries.
+    if (CACHED && !job.exists()) return;
+    if (CACHED && group == GROUPS - 1) pass_turn();
     sit_out(idle_before(job), false);
     first_scores(job);
     while (true) {
@@ -261,16 +131,19 @@ class Consumer {
   // Where the highest block that this warpgroup computes starts. It always has one, even with no rows.
   DEV int highest_start(const Job& job) const {
     const Sequence sequence = job.sequence.from_params(p);
-    const int first = query_of(p, job.row + 64 * group), anchor = anchor_of(keys_of_tile(p, job));
-    const int end = visible_keys(p, sequence, min(first + 64 / PACK, sequence.queries(p)) - 1).end;
-    return BlockRange({anchor, first < sequence.queries(p) ? end : 0}, anchor).origin;
+    const Interval keys = keys_of_job(p, job);
+    const int first = query_of(p, job.row + 64 * group), anchor = anchor_of(keys);
+    const int last = min(end_query<64>(p, job.row + 64 * group), sequence.queries(p)) - 1;
+    const int end = visible_keys(p, sequence, last).end;
+    const int start = BlockRange({anchor, first < sequence.queries(p) ? end : 0}, anchor).origin;
+    return CACHED ? clamp(start, keys.start, keys.end - BLOCK_K) : start;
   }
 
   DEV int idle_blocks(const Job& job) const {
     if constexpr (!SITS_OUT) return 0;
     Job own = job;
     own.sequence = job.sequence.from_params(p);
-    const Interval keys = keys_of_tile(p, own);
+    const Interval keys = keys_of_job(p, own);
     const BlockRange all(keys, anchor_of(keys));
     return min((all.origin - highest_start(job)) / BLOCK_K, all.count - 1);
   }
@@ -296,7 +169,7 @@ class Consumer {
 
   DEV void begin_tile(const Job& job) {
     const int first = query_of(p, job.row + warp_row);
-    unmasked = keys_of_all(p, job.sequence, first, first + 16 / PACK - 1);
+    unmasked = keys_of_all(p, job.sequence, first, end_query<16>(p, job.row + warp_row) - 1);
     dropout = Dropout(p, job.sequence, job.head);
     softmax.reset();
     max_scores.reset();
@@ -366,7 +239,8 @@ class Consumer {
       }
     };
     const bool is_whole = contains(unmasked, block.start(), BLOCK_K);
-    gain = transform_scores(p, s, scale_gain, where, apply_mask, [&] { return !is_whole; }, [] {});
+    gain = CACHED && block.has_bad_page() ? not_a_number() : scale_gain;
+    gain = transform_scores(p, s, gain, where, apply_mask, [&] { return !is_whole; }, [] {});
     max_scores.note(s, gain);
     const int row = job.row + warp_row;
     kept = key == block.start() ? dropout.draw<BLOCK_K / 2>(p, row, key)
@@ -397,12 +271,12 @@ class Consumer {
     if (PINGPONG) arrive_named(group + 1 == GROUPS ? 1 : group + 2, 256);
   }
 
-  DEV void read_block() { block = {uniform(load_shared<u32>(block_address(k_ring)))}; }
+  DEV void read_block() { block = block_in(k_ring); }
 
   // A mask's loads go first: issuing products blocks until they have all but run.
   template <bool MASKS = MASKED>
   DEV void issue_scores(const Job& job) {
-    k_ring.await_full();
+    await_keys(k_ring);
     if (MASKS) {
       read_block();
       mask.fetch(p, need_of(job), rows_of(job), block.start());
@@ -436,7 +310,7 @@ class Consumer {
   }
 
   DEV void issue_values() {
-    v_ring.await_full();
+    await_keys(v_ring);
     const Panels<BLOCK_K> values = {v_ring.data()};
     pin(o);
     pin(weights);
@@ -457,10 +331,15 @@ class Consumer {
 
   DEV Task await_job() {
     q_ring.await_full();
+    if (CACHED) fence_async_proxy();
     Task job = load_shared<Task>(task_address(q_ring));
     job.row = uniform(job.row), job.sequence.keys = uniform(job.sequence.keys);
     // {% if PACKED %}
     job.sequence.query_count = uniform(job.sequence.query_count);
+    // {% endif %}
+    // {% if CACHED %}
+    job.first_key = uniform(job.first_key), job.end_key = uniform(job.end_key),
+    job.parts = uniform(job.parts);
     // {% endif %}
     if constexpr (Q_REGS) {
       const auto queries = Panels<BLOCK_Q>{q_ring.data()}.from_row(warp_row);
@@ -472,8 +351,10 @@ class Consumer {
   }
 
   DEV void finish_tile(const Job& job) {
-    // {% if SPLIT %}
-    leave_partial_stats(p, rows_of(job), job.split, softmax, normaliser);
+    // {% if CACHED %}
+    finish_share(p, job, rows_of(job), softmax, normaliser);
+    // {% elif SPLIT %}
+    leave_partial_stats(p, job, rows_of(job), softmax, normaliser);
     // {% else %}
     finish_rows(p, rows_of(job), softmax, true, normaliser);
     // {% endif %}
@@ -481,8 +362,10 @@ class Consumer {
   }
 
   DEV void store_output(const Job& job) {
-    // {% if SPLIT %}
-    leave_partial_values(p, rows_of(job), job.split, o, normaliser);
+    // {% if CACHED %}
+    store_share(p, job, rows_of(job), 0, o, normaliser);
+    // {% elif SPLIT %}
+    leave_partial_values(p, job, rows_of(job), 0, o, normaliser);
     // {% else %}
     if constexpr (O_SHARED) {
       const auto staging = Panels<BLOCK_Q>{shared_base() + O_AT}.from_row(warp_row);
@@ -497,22 +380,26 @@ class Consumer {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(const __grid_constant__ Params p) {
   if (thread_index() == 0) {
-    tma_prefetch_map(p.q);
-    tma_prefetch_map(p.k);
-    tma_prefetch_map(p.v);
-    QRing::init(4 * GROUPS);
-    KRing::init(4 * GROUPS);
-    VRing::init(4 * GROUPS);
+    prefetch_maps(p);
+    QRing::init(4 * GROUPS, Q_ARRIVALS);
+    KRing::init(4 * GROUPS, KEY_ARRIVALS);
+    VRing::init(4 * GROUPS, KEY_ARRIVALS);
     if (BIAS_SHARED) BiasRing::init(4 * GROUPS);
     barrier_init_fence();
   }
   sync_block();
   await_previous_kernel();
+  // {% if not CACHED %}
   if (PACKED && block_index() >= tile_count(p)) return;
+  // {% endif %}
   const int warp = uniform(thread_index() / 32);
   if (warp < 4) {
     if constexpr (GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0 && elect_one()) Producer(p).run();
+    // {% if CACHED %}
+    if (warp < PRODUCER_WARPS) CacheProducer<FROM_FIRST_KEY>(p, warp).run();
+    // {% else %}
+    if (warp == 0 && elect_one()) Producer<FROM_FIRST_KEY, Q_FREES_EARLY>(p).run();
+    // {% endif %}
   } else {
     if constexpr (GROUPS > 1) grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, warp - 4).run();

@@ -1,3 +1,4 @@
+#include "attention/block_sums.cuh"
 #include "attention/costs.cuh"
 
 // ==== Checks the offsets of a packed batch, and orders its sequences by their longest tile, longest first.
@@ -6,33 +7,10 @@
 // One thread block does it all, with a counting sort. Sequences of one class come in any order, which
 // changes no result. Those whose tiles are split come first, so that a job's index can number its part.
 
-constexpr int CLASSES = 64, WARPS = THREADS / 32;
+constexpr int CLASSES = 64;
 // In words of shared memory.
-constexpr int COUNTS = 0, CURSORS = CLASSES, MALFORMED = 2 * CLASSES, GAPS = MALFORMED + 1, SUMS = GAPS + 1;
-
-DEV u32 word_at(int index) { return shared_base() + 4 * index; }
-
-// Returns the sum of `x` over the threads before this one, in a fixed order, and adds all to `total`.
-template <class T>
-DEV T sum_before(T x, T& total) {
-  const auto running_sum = [](T sum) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const T lower = shuffle(sum, max(lane_index() - distance, 0));
-      if (lane_index() >= distance) sum += lower;
-    }
-    return sum;
-  };
-  const int warp = thread_index() / 32;
-  const T in_warp = running_sum(x);
-  sync_block();
-  if (lane_index() == 31) store_shared(word_at(SUMS + warp), in_warp);
-  sync_block();
-  const T of_warps = running_sum(lane_index() < WARPS ? load_shared<T>(word_at(SUMS + lane_index())) : T(0));
-  const T of_earlier = shuffle(of_warps, max(warp - 1, 0)), before = total + (warp ? of_earlier : T(0));
-  total += shuffle(of_warps, 31);
-  return before + (in_warp - x);
-}
+constexpr int COUNTS = SUM_WORDS, CURSORS = COUNTS + CLASSES, MALFORMED = CURSORS + CLASSES,
+              GAPS = MALFORMED + 1;
 
 template <class Count>
 DEV float sum_over_sequences(const Params& p, Count count) {
@@ -77,7 +55,7 @@ DEV void check(const Params& p, const Sequence& sequence, Axis axis, int tokens,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) order_sequences(const __grid_constant__ Params p) {
-  if (thread_index() < SUMS) store_shared(word_at(thread_index()), 0);
+  if (thread_index() <= GAPS) store_shared(word_at(thread_index()), 0);
   sync_block();
   await_previous_kernel();
   const float limit = step_limit(p);

@@ -4,6 +4,10 @@
 #include "attention/schedule.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
+// {% if CACHED %}
+#include "attention/pages.cuh"
+#include "attention/span_jobs.cuh"
+// {% endif %}
 
 // ==== Attention forward on warp products, from sm_80 on: the portable and decode families.
 //
@@ -15,13 +19,14 @@
 // fragments of 16 rows by SLICE columns. With two DIM_SPLITS, a pair of warps shares those rows: each
 // takes half of every piece, and they add up their scores. Without SPLIT, teams take different
 // tiles. With it, they take splits of one and merge them; if the tile has further thread blocks,
-// each leaves a partial result for `combine_splits`.
+// each leaves a partial result for `combine_splits`, or on a cache for `finish_spans`.
 //
 // Protocol: Q stays in shared memory. A block arrives as pieces: CHUNKS column ranges of K, then the
 // slice of V. Pieces pass through a ring of STAGES slots, one group of copies each. The team's one
-// barrier a piece says both that this piece has landed and that the slot before it is free.
+// barrier a piece says both that this piece has landed and that the slot before it is free. With LATENT,
+// a block is one piece whose rows are V's and then K's, and Q's rows likewise start with their latent part.
 
-constexpr int PIECES = CHUNKS + 1, WARP_ROWS = 16 * ROW_TILES;
+constexpr int PIECES = LATENT ? 1 : CHUNKS + 1, WARP_ROWS = 16 * ROW_TILES;
 constexpr int TEAMS = THREADS / TEAM_THREADS, WARPS = TEAM_THREADS / 32;
 constexpr int TEAM_CHUNK = DIM_SPLITS * CHUNK, TEAM_SLICE = DIM_SPLITS * SLICE;
 // Where no memory says what to load, that is worked out while the kernel before still runs.
@@ -32,6 +37,7 @@ class Pipeline {
   const int first_column;  // of the team's slice
   const int blocks;        // of the job's split
   const u32 q_at;
+  bool has_bad_page = false;  // among the blocks so far
 
   DEV Pipeline(const Params& params, const Job& own_job, const Walk& tile_walk, int column, int own_team)
       : first_column(column),
@@ -42,8 +48,12 @@ class Pipeline {
         walk(tile_walk),
         team(own_team) {
     const int head = head_of(p, job, 0);
+    // {% if CACHED %}
+    if (blocks > 0) upcoming.look_up(p, job.sequence, block(0).start());
+    // {% else %}
     k = job.sequence.row(KEYS, p.k, head / p.group_k, 0);
     v = job.sequence.row(KEYS, p.v, head / p.group_v, 0) + first_column * p.v.column_stride;
+    // {% endif %}
     q = job.sequence.row(QUERIES, p.q, head, 0);
     if constexpr (WAITS_LATE) {
       // These also keep the assembler from moving the wait up.
@@ -67,6 +77,13 @@ class Pipeline {
     return slot_address(current);
   }
 
+  // Partners may then read what each other stored before.
+  DEV u32 receive_values(int index) {
+    if constexpr (!LATENT) return receive(index, CHUNKS);
+    if (DIM_SPLITS > 1) sync_team();
+    return slot_address(slot == 0 ? STAGES - 1 : slot - 1);
+  }
+
  private:
   const Params& p;
   const Job& job;
@@ -88,16 +105,63 @@ class Pipeline {
   }
 
   DEV void load_q() const {
+    // {% if LATENT %}
+    const char* latent = job.sequence.row(QUERIES, p.q_latent, head_of(p, job, 0), 0);
+    load_queries<TEAM_SLICE>(q_at, p.q_latent, latent, HEAD_DIM_V);
+    load_queries<TEAM_CHUNK - TEAM_SLICE>(q_at + TEAM_SLICE * sizeof(Element), p.q, q, HEAD_DIM);
+    // {% else %}
+    load_queries<CHUNKS * TEAM_CHUNK>(q_at, p.q, q, HEAD_DIM);
+    // {% endif %}
+  }
+
+  template <int COLUMNS>
+  DEV void load_queries(u32 to, const Tensor& tensor, const char* first, int columns) const {
     const auto row_at = [&](int row) {
       const int query = query_of(p, job.row + row);
       const int head = (job.row + row) % packed_heads(p);
-      return SourceRow{q + head * p.q.head_stride + query * p.q.row_stride, query < job.sequence.queries(p)};
+      return SourceRow{first + head * tensor.head_stride + query * tensor.row_stride,
+                       query < job.sequence.queries(p)};
     };
-    copy_tile<Element, Q_VECTOR, BLOCK_Q, CHUNKS * TEAM_CHUNK, Q_PITCH>(q_at, row_at, HEAD_DIM,
-                                                                        p.q.column_stride);
+    copy_tile<Element, Q_VECTOR, BLOCK_Q, COLUMNS, Q_PITCH>(to, row_at, columns, tensor.column_stride);
   }
 
   // Past the last block the group stays empty, which keeps the count of groups in step.
+  // {% if CACHED %}
+  DEV void start(int index, int piece, int into) {
+    if (index < blocks) {
+      if (piece == 0) {
+        places = upcoming;
+        if (index + 1 < blocks) upcoming.look_up(p, job.sequence, block(index + 1).start());
+        has_bad_page |= places.has_bad_page(p);
+      }
+      const u32 to = slot_address(into);
+      if constexpr (LATENT) {
+        load_keys<TEAM_SLICE>(to, p.v, p.group_v, 0, HEAD_DIM_V);
+        load_keys<TEAM_CHUNK - LATENT * TEAM_SLICE>(to + TEAM_SLICE * sizeof(KvElement), p.k, p.group_k, 0,
+                                                    HEAD_DIM);
+      } else if (piece < CHUNKS) {
+        load_keys<TEAM_CHUNK>(to, p.k, p.group_k, piece * TEAM_CHUNK, HEAD_DIM);
+      } else {
+        load_keys<TEAM_SLICE>(to, p.v, p.group_v, first_column, HEAD_DIM_V);
+      }
+    }
+    commit_copies();
+  }
+
+  template <int COLUMNS>
+  DEV void load_keys(u32 to, const Tensor& tensor, const Divisor& group, int column, int width) const {
+    const auto rows = places.in(p, tensor, head_of(p, job, 0) / group);
+    const auto row_at = [&](int row) {
+      const char* start = rows[row];
+      return SourceRow{start + column * tensor.column_stride, start != nullptr};
+    };
+    copy_tile<KvElement, KV_VECTOR, BLOCK_K, COLUMNS, KV_PITCH>(to, row_at, width - column,
+                                                                tensor.column_stride);
+  }
+
+  // The table is asked a block ahead.
+  KeyPlaces<BLOCK_K> places, upcoming;
+  // {% else %}
   DEV void start(int index, int piece, int into) const {
     if (index < blocks) {
       const int key = block(index).start();
@@ -124,8 +188,10 @@ class Pipeline {
     copy_tile<KvElement, KV_VECTOR, BLOCK_K, COLUMNS, KV_PITCH>(slot_address(into), row_at, columns,
                                                                 tensor.column_stride);
   }
+  // {% endif %}
 };
 
+// {% if not CACHED %}
 // Asks L2 for the first blocks of a split while the kernel before still runs, so that memory stays busy
 // between the two. That is harmless whatever that kernel writes.
 DEV void prefetch_blocks(const Params& p, const Job& job) {
@@ -139,6 +205,7 @@ DEV void prefetch_blocks(const Params& p, const Job& job) {
     prefetch(job.sequence.row(KEYS, p.v, head / p.group_v, key), HEAD_DIM_V * sizeof(KvElement));
   }
 }
+// {% endif %}
 
 using Out = Output<Element, OUT_ALIGNED>;
 
@@ -154,19 +221,23 @@ DEV void store_output(const Params& p, int first_column, const Rows& rows, const
   }
 }
 
-// For each row and thread block: its max and sum, and SLICES * SLICE weighted values in fp32.
+// For each row and thread block: its max and sum, and its weighted values in fp32.
 DEV void store_partial(const Params& p, const Job& job, int first_column, const Rows& rows,
                        const float (&o)[SLICE / 2], const Softmax& softmax) {
   const float sum[2] = {softmax.sum_of(0), softmax.sum_of(1)};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (rows.index[half] >= job.sequence.queries(p)) continue;
+    // {% if CACHED %}
+    const i64 index = partial_index(p, job, rows, half);
+    // {% else %}
     const i64 index =
         job.sequence.stats_index(p, rows.head[half], rows.index[half]) * (p.splits.value / TEAMS) +
         job.split / TEAMS;
+    // {% endif %}
     if (first_column == 0 && lane_index() % 4 == 0)
       store_stats(p.partial_stats, index, softmax.max_of(half), sum[half]);
-    char* row = p.partials + 4 * (index * SLICES * SLICE + first_column);
+    char* row = p.partials + 4 * (index * PART_COLUMNS + first_column);
     if constexpr (INTERLEAVED_OUTPUT) {
 #pragma unroll
       for (int step = 0; step < SLICE / 16; ++step)
@@ -214,13 +285,19 @@ DEV void merge_teams(float (&o)[SLICE / 2], Softmax& softmax) {
   }
 }
 
+// {% if CACHED %}
+DEV bool leaves_partial(const Params&, const Job& job) { return job.parts > 1; }
+// {% else %}
+DEV bool leaves_partial(const Params& p, const Job&) { return SPLIT && p.splits.value > TEAMS; }
+// {% endif %}
+
 // Where a warp leaves its part of the scores for its partner.
 DEV u32 exchange_address(u32 team_at, int warp, int i) {
   return team_at + EXCHANGE_AT + 4 * (32 * (warp * BLOCK_K / 2 + i) + lane_index());
 }
 
 DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
-  static_assert(DIM_SPLITS == 1 || ROW_TILES == 1 && !SPLIT);
+  static_assert(DIM_SPLITS == 1 || ROW_TILES == 1);
   const int dim_split = warp % DIM_SPLITS, tile_row = warp / DIM_SPLITS * WARP_ROWS,
             first_row = job.row + tile_row;
   const int first_query = query_of(p, first_row), last_query = query_of(p, first_row + WARP_ROWS - 1);
@@ -259,7 +336,7 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
 #pragma unroll
     for (int i = 0; DIM_SPLITS == 2 && i < BLOCK_K / 2; ++i)
       store_shared(exchange_address(pipeline.q_at, warp, i), s[0][i]);
-    const u32 v_at = pipeline.receive(index, CHUNKS) + dim_split * SLICE * sizeof(KvElement);
+    const u32 v_at = pipeline.receive_values(index) + dim_split * SLICE * sizeof(KvElement);
     if (!computes) continue;
 #pragma unroll
     for (int i = 0; DIM_SPLITS == 2 && i < BLOCK_K / 2; ++i)
@@ -271,7 +348,8 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
       const auto where = [&] { return Coordinates{rows[t], key}; };
       const auto apply_mask = [&](float& gain) { mask[t].apply(p, block.need(), rows[t], key, s[t], gain); };
       const auto is_edge = [&] { return !contains(unmasked, key, BLOCK_K); };
-      float gain = transform_scores(p, s[t], p.gain, where, apply_mask, is_edge, [] {}), shrink[2];
+      float gain = CACHED && pipeline.has_bad_page ? not_a_number() : p.gain, shrink[2];
+      gain = transform_scores(p, s[t], gain, where, apply_mask, is_edge, [] {});
       max_scores[t].note(s[t], gain);
       if (softmax[t].observe(s[t], gain, shrink)) scale_rows(o[t], shrink);
       const auto kept = dropout.draw<BLOCK_K / 2>(p, first_row + 16 * t, key);
@@ -288,8 +366,8 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
   }
 #pragma unroll
   for (int t = 0; t < ROW_TILES; ++t) {
-    if (SPLIT && p.splits.value > TEAMS) {
-      store_partial(p, job, pipeline.first_column, rows[t], o[t], softmax[t]);
+    if (leaves_partial(p, job)) {
+      store_partial(p, job, pipeline.first_column + dim_split * SLICE, rows[t], o[t], softmax[t]);
     } else {
       store_output(p, pipeline.first_column + dim_split * SLICE, rows[t], o[t], softmax[t]);
     }
@@ -300,6 +378,15 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
 extern "C" __global__ void __launch_bounds__(THREADS, SPLIT || SAME<Element, F32>)
     warp_forward(const __grid_constant__ Params p) {
   const int warp = uniform(thread_index() / 32), team = TEAMS == 1 ? 0 : warp / WARPS;
+  // {% if CACHED %}
+  await_previous_kernel();
+  const Jobs jobs(p);
+  if (!jobs.has(block_index() / SLICES)) return;
+  Job job = jobs.at(p, block_index() / SLICES);
+  if (job.parts == 0) return;
+  job.split = team;
+  const int first_column = block_index() % SLICES * TEAM_SLICE;
+  // {% else %}
   const int unit = block_index() * TEAMS + team, sliced = unit / splits(p);
   if (PACKED) await_previous_kernel();
   const Job padded = padded_job(p, sliced / SLICES, unit % splits(p));
@@ -310,7 +397,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPLIT || SAME<Element, F32
   if (!exists) return;
 
   const Job job = with_lengths(p, padded);
-  const Walk walk(p, job, job.head, keys_of_tile(p, job));
+  // {% endif %}
+  const Walk walk(p, job, job.head, keys_of_job(p, job));
   Pipeline pipeline(p, job, walk, first_column, team);
   attend(p, job, pipeline, warp % WARPS);
 }

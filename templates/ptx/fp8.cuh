@@ -6,3 +6,6 @@ DEV u32 e4m3_pair_to_f16(u16 pair) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
   return wide;
 }
+
+// Rightly rounded, where a plain division is approximate.
+DEV float exact_quotient(float a, float b) { return __fdiv_rn(a, b); }

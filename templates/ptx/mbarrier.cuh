@@ -18,6 +18,10 @@ DEV void barrier_arrive_if(u32 barrier, bool arrives) {
       "r"(u32(arrives))
       : "memory");
 }
+// One arrival, once all of this thread's cp.async so far have landed.
+DEV void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
 // Returns once the current phase's parity is not `parity`.
 DEV void barrier_wait(u32 barrier, u32 parity) {
   asm volatile(

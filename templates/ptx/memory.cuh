@@ -54,6 +54,9 @@ DEV int atomic_add_global(char* at, int value) { return atomicAdd(reinterpret_ca
 DEV int atomic_add_shared(u32 at, int value) {
   return atomicAdd(static_cast<int*>(__cvta_shared_to_generic(at)), value);
 }
+DEV void atomic_or_shared(u32 at, u32 bits) {
+  atomicOr(static_cast<u32*>(__cvta_shared_to_generic(at)), bits);
+}
 
 // Raises a flag if the thread `raises`, with no branch, and returns what it was. What another thread
 // published before raising it is then visible.

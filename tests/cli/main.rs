@@ -7,6 +7,7 @@ mod keeping;
 mod libraries;
 mod memory;
 mod packed;
+mod paged;
 mod report;
 mod stored;
 

@@ -35,7 +35,7 @@ impl Memory {
                 // In the middle of a range of 2^44 bytes, and aligned no better than promised.
                 address: ((2 * buffer.operand as u64 + 3) << 43) + 16 + u64::from(buffer.misalignment),
                 contents,
-                writable: buffer.writer == Writer::Call,
+                writable: buffer.writer == Writer::Call || buffer.is_appended_to,
             }
         };
         Self(buffers.iter().map(allocate).collect())

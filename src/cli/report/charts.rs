@@ -19,12 +19,13 @@ const COLOURS: [RGBColor; 6] = [
     RGBColor(230, 159, 0),
     RGBColor(60, 60, 60),
 ];
+const OF_TRAFFIC: &str = "GB/s";
 const SIZE: (u32, u32) = (520, 300);
 
 pub struct Point {
     pub workload: Workload,
     pub family: &'static str,
-    /// In TFLOP/s.
+    /// In the workload's [`unit`].
     pub rate: f64,
 }
 
@@ -56,10 +57,13 @@ enum Style {
 pub fn all(points: &[Point]) -> Result<Vec<Chart>> {
     let (mut families, mut curves) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     for Point { workload, family, rate } in points.iter().filter(|point| point.rate.is_normal()) {
-        families.entry(family.to_string()).or_default().push((workload.len_k, *rate));
+        families.entry((unit(workload), family.to_string())).or_default().push((workload.len_k, *rate));
         for label in curve_labels(workload) {
             let order = (workload.backward, workload.dtype, workload.head_dim);
-            curves.entry(((order, title(workload)), label)).or_default().push((workload.len_k, *rate));
+            curves
+                .entry(((order, unit(workload), title(workload)), label))
+                .or_default()
+                .push((workload.len_k, *rate));
         }
     }
     let mut groups = BTreeMap::<_, Vec<Series>>::new();
@@ -67,19 +71,29 @@ pub fn all(points: &[Point]) -> Result<Vec<Chart>> {
         points.sort_by_key(|&(keys, _)| keys);
         groups.entry(group).or_default().push((label, points));
     }
-    let families: Vec<_> = families.into_iter().collect();
-    let overview = families
-        .chunks(COLOURS.len())
-        .map(|it| chart("Every shape, by its winner's family", it, Style::Scatter));
-    let curves = groups.iter().flat_map(|((_, title), series)| {
-        series.chunks(COLOURS.len()).map(|series| chart(title, series, Style::Curves))
+    let mut overviews = BTreeMap::<_, Vec<Series>>::new();
+    families
+        .into_iter()
+        .for_each(|((unit, family), points)| overviews.entry(unit).or_default().push((family, points)));
+    let overview = overviews.iter().rev().flat_map(|(&unit, series)| {
+        let shapes = if unit == OF_TRAFFIC { "Decoding" } else { "Every shape but decoding" };
+        let title = format!("{shapes}, by its winner's family");
+        series.chunks(COLOURS.len()).map(move |series| chart(&title, unit, series, Style::Scatter))
+    });
+    let curves = groups.iter().flat_map(|((_, unit, title), series)| {
+        series.chunks(COLOURS.len()).map(|series| chart(title, unit, series, Style::Curves))
     });
     overview.chain(curves).collect()
 }
 
+fn unit(workload: &Workload) -> &'static str {
+    if workload.is_decoding() { OF_TRAFFIC } else { "TFLOP/s" }
+}
+
 fn title(workload: &Workload) -> String {
     let Outline { dtype, kv_dtype, head_dim, head_dim_v, .. } = **workload;
-    let direction = if workload.backward { "Backward" } else { "Forward" };
+    let forward = if workload.is_decoding() { "Decoding" } else { "Forward" };
+    let direction = if workload.backward { "Backward" } else { forward };
     let kv = if kv_dtype == dtype { String::new() } else { format!(" on {kv_dtype}") };
     let v = if head_dim_v == head_dim { String::new() } else { format!("/{head_dim_v}") };
     format!("{direction}, {dtype}{kv}, head dim {head_dim}{v}")
@@ -91,6 +105,7 @@ fn curve_labels(workload: &Workload) -> Vec<String> {
     let mut traits =
         vec![if heads == heads_kv { format!("{heads} heads") } else { format!("{heads}/{heads_kv} heads") }];
     traits.extend(workload.traits().chain(workload.deterministic.then(|| "deterministic".to_owned())));
+    traits.extend(workload.page.map(|keys| format!("pages of {keys}")));
     if let Some(Packing { pattern, tokens: [tokens, _] }) = workload.packing {
         return vec![format!("{tokens} tokens packed, {pattern}, {}", traits.join(", "))];
     }
@@ -101,9 +116,9 @@ fn curve_labels(workload: &Workload) -> Vec<String> {
     fixed.into_iter().map(|fixed| format!("{fixed}, {}", traits.join(", "))).collect()
 }
 
-fn chart(title: &str, series: &[Series], style: Style) -> Result<Chart> {
+fn chart(title: &str, unit: &str, series: &[Series], style: Style) -> Result<Chart> {
     let mut svg = String::new();
-    draw(&mut svg, series, style).map_err(|cause| error!(File, "cannot draw a chart: {cause}"))?;
+    draw(&mut svg, unit, series, style).map_err(|cause| error!(File, "cannot draw a chart: {cause}"))?;
     let key = |((label, _), RGBColor(red, green, blue)): (&Series, RGBColor)| Key {
         colour: format!("#{red:02x}{green:02x}{blue:02x}"),
         label: label.clone(),
@@ -111,7 +126,12 @@ fn chart(title: &str, series: &[Series], style: Style) -> Result<Chart> {
     Ok(Chart { title: title.to_owned(), svg, legend: series.iter().zip(COLOURS).map(key).collect() })
 }
 
-fn draw(svg: &mut String, series: &[Series], style: Style) -> Result<(), Box<dyn std::error::Error>> {
+fn draw(
+    svg: &mut String,
+    unit: &str,
+    series: &[Series],
+    style: Style,
+) -> Result<(), Box<dyn std::error::Error>> {
     let height = |rate: f64| if style == Style::Scatter { rate.log10() } else { rate };
     let place = |&(keys, rate): &(u32, f64)| (f64::from(keys).log2(), height(rate));
     let places = || series.iter().flat_map(|(_, points)| points).map(place);
@@ -138,7 +158,7 @@ fn draw(svg: &mut String, series: &[Series], style: Style) -> Result<(), Box<dyn
         .bold_line_style(BLACK.mix(0.1))
         .label_style(("sans-serif", 15))
         .x_desc("keys")
-        .y_desc("TFLOP/s")
+        .y_desc(unit)
         .x_labels(labels(right - left))
         .y_labels(if style == Style::Scatter { labels(high - low) } else { 8 })
         .x_label_formatter(&|&x| {

@@ -67,6 +67,7 @@ struct Row {
     config: String,
     time: String,
     rate: String,
+    traffic: String,
     gain: String,
     gain_percent: f64,
     runner_up: String,
@@ -134,6 +135,7 @@ impl Section {
             };
             let rate = output::teraflops(record.workload.flops(), record.time_us);
             rows.push(Row::of(record, &config, rate));
+            let rate = output::gigabytes_a_second(&record.workload, record.time_us).unwrap_or(rate);
             points.push(Point { workload: record.workload.clone(), family: config.family().name(), rate });
             gains.extend(record.gain());
             for (cause, &count) in &record.candidates.rejected {
@@ -196,6 +198,8 @@ impl Row {
             shape: workload.to_string(),
             config: config.to_string(),
             time: output::time(*time_us),
+            traffic: output::gigabytes_a_second(workload, *time_us)
+                .map_or(String::new(), |it| format!("{it:.0}")),
             rate: format!("{rate:.1}"),
             gain: record.gain().map_or("-".to_owned(), |gain| format!("×{gain:.3}")),
             gain_percent: record.gain().map_or(0.0, |gain| percent((gain - 1.0) / (FULL_GAIN - 1.0))),

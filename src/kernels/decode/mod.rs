@@ -1,5 +1,6 @@
-//! The `decode` family: few queries on many keys, and fp8 K and V.
+//! The `decode` family: few queries on many keys, fp8 K and V, and any cache.
 
+mod cache;
 mod estimate;
 
 use super::{
@@ -8,6 +9,7 @@ use super::{
     config::{SWITCH, knobs},
     hopper::Hopper,
     mask,
+    schedule::is_decoding,
     warp_kernel::{Packing, WarpKernel, can_prefetch},
 };
 use crate::{
@@ -52,7 +54,9 @@ fn is_long_cache(problem: &Problem) -> bool {
 
 /// That family splits keys too, but for those of a packed batch.
 fn is_for_hopper(problem: &Problem, target: &Target) -> bool {
-    problem.typical().len_q() > MOST_QUERIES && Hopper.supports(problem, target).is_ok()
+    let is_tall =
+        if problem.is_on_cache() { !is_decoding(problem) } else { problem.typical().len_q() > MOST_QUERIES };
+    is_tall && Hopper.supports(problem, target).is_ok()
 }
 
 impl Knobs {
@@ -70,12 +74,7 @@ impl Knobs {
             scan: self.scan,
             packing: Some(packing),
         };
-        while kernel.warps > 1
-            && kernel.teams == 1
-            && kernel.shared_bytes(problem) > target.arch.shared_bytes()
-        {
-            kernel.warps /= 2;
-        }
+        kernel.lower_to_fit(problem, target);
         let wanted = u64::from(self.tiles_per_sm * target.sm_count) / kernel.teams_per_split(problem);
         let keys = keys_in_reach(problem);
         // A second launch costs as much as a few blocks.
@@ -107,7 +106,10 @@ impl Family for Decode {
     fn supports(&self, problem: &Problem, _: &Target) -> Result<()> {
         let typical = problem.typical();
         ensure!(
-            typical.len_q() <= MOST_QUERIES || is_long_cache(&typical) || problem.k.dtype.is_fp8(),
+            problem.is_on_cache()
+                || typical.len_q() <= MOST_QUERIES
+                || is_long_cache(&typical)
+                || problem.k.dtype.is_fp8(),
             Unsupported,
             "decode takes up to {MOST_QUERIES} queries unless K and V are fp8 or eight times as long, not {}",
             typical.len_q()
@@ -122,11 +124,17 @@ impl Family for Decode {
         let problem = &problem.typical();
         let tiles = problem.batch() * problem.heads() * problem.len_q().div_ceil(MOST_QUERIES);
         let needs_splits = problem.len_q() <= 32 || 2 * tiles <= target.sm_count;
-        problem.k.dtype.is_fp8() || problem.len_q() <= 4 || is_long_cache(problem) && needs_splits
+        problem.is_on_cache()
+            || problem.k.dtype.is_fp8()
+            || problem.len_q() <= 4
+            || is_long_cache(problem) && needs_splits
     }
 
     /// One pipeline, with the splits that should end first.
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
+        if problem.is_on_cache() {
+            return cache::rule_of_thumb(problem, target).into_config(&Self);
+        }
         let scan = mask::scan_pays(problem);
         let prefetch_keys = if can_prefetch(problem, scan, target) { 16 } else { 0 };
         let (block_k, stages) = USUAL_PIPELINE;
@@ -147,13 +155,18 @@ impl Family for Decode {
     }
 
     fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
-        Some(estimate::microseconds(&Knobs::of(config).kernel(problem, target), &problem.typical(), target))
+        let kernel = (!problem.is_on_cache()).then(|| Knobs::of(config).kernel(problem, target))?;
+        Some(estimate::microseconds(&kernel, &problem.typical(), target))
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
         let mut space = vec![Knobs::of(&self.default_config(problem, target))];
-        if is_for_hopper(problem, target) || !self.suits(problem, target) && problem.max_lengths()[1] <= 128 {
+        let is_short = !self.suits(problem, target) && problem.max_lengths()[1] <= 128;
+        if is_for_hopper(problem, target) || is_short || cache::balanced(problem, target).is_some() {
             return Vec::new();
+        }
+        if problem.is_on_cache() {
+            return cache::space(problem, target).into_iter().map(|knobs| knobs.into_config(&Self)).collect();
         }
         let pipelines = [(16, 4), USUAL_PIPELINE, (32, 4), (64, 3)];
         vary(&mut space, &pipelines, |knobs, (block_k, stages)| {
@@ -168,6 +181,15 @@ impl Family for Decode {
     }
 
     fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
+        if problem.is_on_cache() {
+            return cache::kernel(&Knobs::of(config), problem, target)
+                .program_on_cache(problem, target, false);
+        }
+        // The knobs are for splits by the bound.
+        if let Some(cached) = &cache::balanced(problem, target) {
+            let kernel = cache::kernel(&cache::rule_of_thumb(cached, target), cached, target);
+            return kernel.program_on_cache(cached, target, true);
+        }
         Knobs::of(config).kernel(problem, target).program(problem, target)
     }
 }

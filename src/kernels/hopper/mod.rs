@@ -1,7 +1,10 @@
 //! The `hopper` family: warpgroup products fed by the copy engine, on sm_90.
 
 mod estimate;
+pub(super) mod producer;
 mod search;
+
+use producer::CacheProducer;
 
 use super::{
     Config, Family, Knob,
@@ -56,7 +59,10 @@ knobs! {
     /// In a packed batch, sequences up to this long go to warp products.
     short_len: u32 = SHORT_LENS,
     /// Keys are split until each SM has about this many tiles. With 0, or in a packed batch, they never are.
+    /// On a cache its schedule decides.
     tiles_per_sm: u32 = &[0, 1, 2, 3],
+    /// On a cache, keys come through cp.async even where their pages suit the copy engine.
+    gather: bool = SWITCH,
 }
 
 impl Knobs {
@@ -76,7 +82,7 @@ impl Knobs {
     fn splits(&self, problem: &Problem, target: &Target) -> u32 {
         /// A split must pay for its fp32 results.
         const FEWEST_BLOCKS: u32 = 2;
-        if self.tiles_per_sm == 0 || problem.is_packed() {
+        if self.tiles_per_sm == 0 || problem.is_ragged() {
             return 1;
         }
         let wanted = self.tiles_per_sm * target.sm_count / self.tiling(problem).tiles(problem);
@@ -89,9 +95,11 @@ impl Knobs {
     }
 
     /// Registers of a (consumer, producer) thread. Together they fill the register file.
-    fn registers(&self) -> (u32, u32) {
+    fn registers(&self, problem: &Problem) -> (u32, u32) {
         match self.groups() {
             1 => (255, 255),
+            2 if problem.is_on_cache() => (224, 56),
+            _ if problem.is_on_cache() => (152, 56),
             2 => (240, 24),
             3 => (160, 32),
             _ => (112, 32),
@@ -106,7 +114,11 @@ impl Knobs {
         let v_bytes = tile_bytes(self.block_k, problem.head_dim_v());
         let o_bytes = if self.o_shared { tile_bytes(self.block_q, problem.head_dim_v()) } else { 0 };
         let bias_bytes = if self.bias_shared { tile_bytes(self.block_q, self.block_k) } else { 0 };
-        let task_bytes = if problem.is_packed() || self.tiles_per_sm > 0 { JOB_BYTES } else { 16 };
+        let (task_bytes, producer_warps) = match problem.is_packed() || self.tiles_per_sm > 0 {
+            _ if problem.is_on_cache() => (producer::TASK_BYTES, self.cache_producer(problem).warps()),
+            true => (JOB_BYTES, 1),
+            false => (16, 1),
+        };
         let mut shared = SharedMemory::default();
         constants.extend([
             ("Q_BYTES", q_bytes.into()),
@@ -124,9 +136,34 @@ impl Knobs {
             ("K_BARRIERS_AT", shared.take(16 * self.stages)),
             ("V_BARRIERS_AT", shared.take(16 * self.stages)),
             ("BIAS_BARRIERS_AT", shared.take(16 * BIAS_STAGES)),
-            ("BLOCKS_AT", shared.take(4 * self.stages)),
+            ("BLOCKS_AT", shared.take(4 * producer_warps * self.stages)),
         ]);
         shared.bytes
+    }
+
+    fn cache_producer(&self, problem: &Problem) -> CacheProducer {
+        CacheProducer::new(problem, [self.block_q, self.block_k], self.gather)
+    }
+
+    /// With the geometry of one thread block for each SM.
+    fn arguments(&self, problem: &Problem, tiling: Tiling, target: &Target) -> (Arguments, Geometry) {
+        let mut arguments = Arguments::for_attention(problem, tiling);
+        let (consumer_registers, producer_registers) = self.registers(problem);
+        arguments.constants.extend([
+            ("TRUSTING", true.into()),
+            ("STAGES", self.stages.into()),
+            ("Q_STAGES", self.q_stages.into()),
+            ("Q_REGS", self.q_regs.into()),
+            ("O_SHARED", self.o_shared.into()),
+            ("PINGPONG", self.pingpong.into()),
+            ("CHAIN", self.chain.into()),
+            ("BIAS_SHARED", self.bias_shared.into()),
+            ("CONSUMER_REGISTERS", consumer_registers.into()),
+            ("PRODUCER_REGISTERS", producer_registers.into()),
+        ]);
+        let shared_bytes = self.lay_out(problem, &mut arguments.constants);
+        let threads = 128 * (1 + self.groups());
+        (arguments, Geometry { blocks: target.sm_count, threads, shared_bytes, wants_l1: false })
     }
 
     /// Whether the knobs suit each other and the problem, and the kernel fits an SM.
@@ -137,8 +174,14 @@ impl Knobs {
         const OTHER_REGISTERS: u32 = 20;
         let q = if self.q_regs { problem.head_dim().div_ceil(16) * 4 } else { 0 };
         let needed = problem.head_dim_v() / 2 + self.block_k * 3 / 4 + q + OTHER_REGISTERS;
-        let (owned, _) = self.registers();
+        let (owned, _) = self.registers(problem);
         ensure!(needed <= owned, Unsupported, "it needs about {needed} registers a thread, and has {owned}");
+        ensure!(
+            !problem.is_on_cache() || self.groups() <= 3 && !self.o_shared,
+            Unsupported,
+            "a cache needs a block_q of at most 192, and no o_shared"
+        );
+        ensure!(problem.is_on_cache() || !self.gather, Unsupported, "gather needs a cache");
         ensure!(self.pack == 1 || problem.mask.is_none(), Unsupported, "a mask tensor needs a pack of 1");
         ensure!(!self.pingpong || self.groups() > 1, Unsupported, "pingpong needs a block_q of 128 or more");
         ensure!(
@@ -168,15 +211,18 @@ pub(super) fn supports_operands(problem: &Problem, target: &Target, operands: &[
     ensure!(target.arch == Arch::SM_90, Unsupported, "hopper needs sm_90, not {}", target.arch);
     let dtype = problem.k.dtype;
     ensure!(dtype.is_half(), Unsupported, "hopper takes fp16 or bf16, not {dtype}");
-    for dim in [problem.head_dim(), problem.head_dim_v()] {
+    // A latent V has a limit of its own.
+    for dim in
+        [problem.head_dim(), problem.head_dim_v()].into_iter().take(if problem.is_latent() { 1 } else { 2 })
+    {
         let fits = (8..=256).contains(&dim) && dim.is_multiple_of(8);
         ensure!(fits, Unsupported, "hopper takes head dims that are multiples of 8 up to 256, not {dim}");
     }
-    ensure!(problem.len_k() > 0, Unsupported, "hopper needs at least one key");
+    ensure!(problem.len_k() > 0 && problem.k.sizes[0] > 0, Unsupported, "hopper needs at least one key");
     for &operand in operands {
         let aligned = problem.layout(operand).is_some_and(|layout| {
             layout.vector_bytes() == 16
-                && (!problem.is_packed() || layout.byte_strides()[2] < TensorMap::WRAPPING_STRIDE)
+                && (!problem.is_ragged() || layout.byte_strides()[2] < TensorMap::WRAPPING_STRIDE)
         });
         ensure!(
             aligned,
@@ -217,12 +263,13 @@ impl Family for Hopper {
     }
 
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
+        ensure!(!problem.is_latent(), Unsupported, "hopper takes no latent attention");
         supports_operands(problem, target, &[Operand::Q, Operand::K, Operand::V, Operand::Out])
     }
 
     fn suits(&self, problem: &Problem, _: &Target) -> bool {
         let [len_q, len_k] = problem.max_lengths();
-        len_q > 64 || len_k > 128
+        problem.is_on_cache() || len_q > 64 || len_k > 128
     }
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
@@ -232,7 +279,7 @@ impl Family for Hopper {
     fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
         let knobs = Knobs::of(config);
         let knobs = knobs.effective(knobs.splits(problem, target));
-        Some(estimate::microseconds(&knobs, &problem.typical(), target))
+        (!problem.is_on_cache()).then(|| estimate::microseconds(&knobs, &problem.typical(), target))
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
@@ -243,25 +290,19 @@ impl Family for Hopper {
         let splits = Knobs::of(config).splits(problem, target);
         let knobs = Knobs::of(config).effective(splits);
         knobs.check(problem)?;
+        if problem.is_on_cache() {
+            let producer = knobs.cache_producer(problem);
+            let own = knobs.arguments(problem, producer.tiling, target);
+            return producer.program("hopper_forward", own, knobs.dynamic, problem, target);
+        }
         let tiling @ Tiling { pack, .. } = knobs.tiling(problem);
         let sections = Sections::new(u64::from(knobs.section_mib) << 20, target);
-        let mut arguments = Arguments::for_attention(problem, tiling);
-        let (consumer_registers, producer_registers) = knobs.registers();
+        let (mut arguments, geometry) = knobs.arguments(problem, tiling, target);
         arguments.constants.extend([
-            ("TRUSTING", true.into()),
             ("PACKS_HEADS", (pack > 1).into()),
             ("PACK", pack.into()),
-            ("STAGES", knobs.stages.into()),
-            ("Q_STAGES", knobs.q_stages.into()),
-            ("Q_REGS", knobs.q_regs.into()),
-            ("O_SHARED", knobs.o_shared.into()),
-            ("PINGPONG", knobs.pingpong.into()),
-            ("CHAIN", knobs.chain.into()),
-            ("BIAS_SHARED", knobs.bias_shared.into()),
-            ("CONSUMER_REGISTERS", consumer_registers.into()),
-            ("PRODUCER_REGISTERS", producer_registers.into()),
+            ("PRODUCER_WARPS", 1.into()),
         ]);
-        let shared_bytes = knobs.lay_out(problem, &mut arguments.constants);
 
         let mut program = Program::default();
         let (lengths, short) = packed::divided(problem, knobs.short_len);
@@ -272,7 +313,7 @@ impl Family for Hopper {
             (splits > 1).then(|| Partials::new(problem, splits, problem.head_dim_v(), &mut program));
         if let Some(partials) = &partials {
             arguments.constants.push(("SPLIT", true.into()));
-            arguments.params.extend(partials.params());
+            partials.attach(&mut arguments);
             arguments.params.push(("splits", Value::Divisor(splits)));
         }
         // The counter is a run-time choice, so that one kernel serves few tiles and many.
@@ -302,12 +343,7 @@ impl Family for Hopper {
         if knobs.bias_shared {
             arguments.params.push(("bias", Value::map(problem, Operand::Mask, knobs.block_q)));
         }
-        let geometry = Geometry {
-            blocks: jobs.min(target.sm_count),
-            threads: 128 * (1 + knobs.groups()),
-            shared_bytes,
-            wants_l1: false,
-        };
+        let geometry = Geometry { blocks: jobs.min(geometry.blocks), ..geometry };
         program.steps.push(arguments.launch("hopper_forward", target, geometry));
         if let Some(partials) = partials {
             partials.combine(problem, target, &mut program);

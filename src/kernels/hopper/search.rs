@@ -3,7 +3,7 @@
 use super::{BLOCK_KS, Knobs, can_share_bias, estimate};
 use crate::{
     arch::Target,
-    kernels::{arguments::vary, mask, packed},
+    kernels::{arguments::vary, mask, packed, schedule::is_decoding},
     problem::{DType, Layout, Problem},
 };
 
@@ -18,6 +18,9 @@ fn tile_sizes(problem: &Problem) -> &'static [(u32, u32)] {
 
 /// Of the tile sizes, the one that should end first.
 pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
+    if problem.is_on_cache() {
+        return on_cache(problem);
+    }
     let scan = mask::scan_pays(problem);
     // More than two consumers have no registers to spare for a mask's values.
     let only_bits = |mask: Layout| mask.dtype == DType::Bool && scan && !problem.rules.key_lengths;
@@ -38,6 +41,28 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
         .unwrap_or(whole)
 }
 
+/// Its lengths are unknown, so no estimate tells sizes apart.
+fn on_cache(problem: &Problem) -> Knobs {
+    let (block_q, block_k) = tile_sizes(problem)[usize::from(!is_decoding(problem))];
+    usual_knobs(problem, block_q, block_k)
+}
+
+fn space_on_cache(problem: &Problem) -> Vec<Knobs> {
+    let mut space = vec![on_cache(problem)];
+    let sizes = tile_sizes(problem).iter().filter(|(block_q, _)| (*block_q == 64) == is_decoding(problem));
+    let sizes: Vec<_> =
+        sizes.flat_map(|&(block_q, block_k)| [(block_q, block_k), (block_q, block_k / 2)]).collect();
+    vary(&mut space, &sizes, |knobs, size| (knobs.block_q, knobs.block_k) = size);
+    vary(&mut space, &[(false, 2), (true, 1)], |knobs, q| (knobs.q_regs, knobs.q_stages) = q);
+    vary(&mut space, &[2, 3], |knobs, value| knobs.stages = value);
+    vary(&mut space, &[true, false], |knobs, value| knobs.chain = value);
+    if space[0].cache_producer(problem).warps() == 1 {
+        vary(&mut space, &[false, true], |knobs, value| knobs.gather = value);
+    }
+    space.push(Knobs { dynamic: false, ..on_cache(problem) });
+    space
+}
+
 /// Each way to split that gives another number of splits.
 fn with_split_keys(knobs: Knobs, problem: &Problem, target: &Target) -> Vec<Knobs> {
     let mut choices =
@@ -53,7 +78,7 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
         stages: 2,
         q_stages: 2,
         q_regs: false,
-        o_shared: true,
+        o_shared: !problem.is_on_cache(),
         pingpong: block_q > 64,
         chain: problem.mask.is_none(),
         dynamic: problem.is_uneven(),
@@ -64,6 +89,7 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
         pack: if may_gain_by_packing(problem) { 8 } else { 1 },
         short_len: packed::usual_short_len(problem),
         tiles_per_sm: 0,
+        gather: false,
     };
     let bias_shared = is_per_head(problem);
     let choices = [
@@ -78,7 +104,8 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
 /// A tile of several heads has fewer queries, so it wastes less at a diagonal and at a sequence's end.
 fn may_gain_by_packing(problem: &Problem) -> bool {
     let has_edges = problem.is_packed() || problem.rules.differ_by_query() && problem.len_q() > 128;
-    has_edges && problem.mask.is_none()
+    // On a cache, a tile always holds the whole group.
+    has_edges && problem.mask.is_none() && !problem.is_on_cache()
 }
 
 /// A mask with its own values for each head is nearly always a bias.
@@ -87,6 +114,9 @@ fn is_per_head(problem: &Problem) -> bool {
 }
 
 pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
+    if problem.is_on_cache() {
+        return space_on_cache(problem);
+    }
     let base = rule_of_thumb(problem, target);
     let typical = problem.typical();
     let rows = typical.len_q() * base.packed_heads(problem);

@@ -58,14 +58,18 @@ fn kinds(shape: Sizes) -> Vec<Case> {
     kinds.push(
         packed(causal(kind("packed_window", DType::Bf16, 64)), 16, &[5, 140]).change(|it| it.window(40, 0)),
     );
+    let steps = &[[shape.len_q.min(140) as i32, 150], [1, 530]];
+    let paged = |name| causal(kind(name, DType::Bf16, 64)).on_cache(16, steps);
+    kinds.extend([paged("paged"), paged("latent").change(|it| it.head_dim_v(128).latent())]);
     if shape.is_backward {
+        kinds.truncate(kinds.len() - 2);
         kinds.push(kind("deterministic", DType::Bf16, 128).change(|it| it.deterministic()));
     }
     kinds
 }
 
 /// For each family, few configs that together have every value of every knob. Knobs of up to three
-/// values have each both with and without causality, and those of up to five also on a packed batch.
+/// values have each both with and without causality, and those of up to five also on a packed batch and on a cache.
 pub fn covering_sample(arch: Arch) -> Result<Vec<(Case, Config)>> {
     let mut sample = Vec::new();
     for &family in kernels::families() {
@@ -114,18 +118,13 @@ fn choices(family: &dyn Family, shape: Sizes, arch: Arch) -> Result<Vec<Choice>>
         let (problem, target) = (case.problem()?, case.target(arch));
         let feature = |(knob, value): (&Knob, u32)| {
             let causal = problem.rules.causal.is_some() && knob.values.len() <= 3;
-            let packed = problem.is_packed() && knob.values.len() <= 5;
-            format!(
-                "{}={value}{}",
-                knob.name,
-                if packed {
-                    " packed"
-                } else if causal {
-                    " causal"
-                } else {
-                    ""
-                }
-            )
+            let setting = match problem.is_packed() && knob.values.len() <= 5 {
+                true if problem.is_on_cache() => " paged",
+                true => " packed",
+                false if causal => " causal",
+                false => "",
+            };
+            format!("{}={value}{setting}", knob.name)
         };
         for config in neighbourhood(family, &large, arch)? {
             if kernels::program(&problem, &config, &target).is_ok() {
@@ -220,7 +219,11 @@ fn shrunken(workload: &Outline) -> Result<Case> {
     }
     if small.packing.is_some() {
         let lengths = Workload::from(small).sequences().into_iter().map(|it| it.map(|length| length as i32));
-        case = case.with_sequences(&lengths.collect::<Vec<_>>());
+        let lengths: Vec<_> = lengths.collect();
+        case = match small.page {
+            Some(keys) => case.on_cache(keys as usize, &lengths),
+            None => case.with_sequences(&lengths),
+        };
     }
     Ok(if small.mask.key_lengths { case.with_key_lengths(&[small.len_k as i32 / 4, i32::MAX]) } else { case })
 }

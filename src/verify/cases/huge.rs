@@ -26,6 +26,14 @@ pub fn cases() -> Vec<Case> {
         short("70000_heads", 1, 70_000),
         Case::new("mask_past_2_32", Problem::builder(Bf16, [1, 1, 66_000, 64]).mask(Bool)),
     ];
+    for (name, page_keys, queries) in
+        [("distant_pages", 16, 150), ("distant_small_pages", 2, 150), ("distant_steps", 16, 1)]
+    {
+        cases.push(
+            spread(RAGGED.case(name).on_cache(page_keys, &[[queries, 700], [1, 90]]), &[K, V], 0)
+                .named(name.to_owned()),
+        );
+    }
     // Named without `ragged`, the filter under which compute-sanitizer runs.
     for shape in [Sizes { name: "prefill", ..RAGGED }, DECODING] {
         cases.extend([

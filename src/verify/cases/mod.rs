@@ -4,6 +4,7 @@
 //! another dtype or dim.
 
 mod backward;
+mod cache;
 mod configs;
 mod dominance;
 mod heads;
@@ -117,6 +118,11 @@ pub fn all() -> Vec<Case> {
         ("packed", [RAGGED, BACKWARD].into_iter().flat_map(packed::cases).collect()),
         ("packed::malformed", [RAGGED, BACKWARD].into_iter().flat_map(packed::malformed).collect()),
         ("packed::split", packed::split(BACKWARD)),
+        ("cache", cache::cases()),
+        ("cache::balanced", cache::balanced()),
+        ("cache::latent", cache::latent()),
+        ("cache::appending", cache::appending()),
+        ("cache::malformed", cache::malformed()),
         ("random", random::cases()),
         ("huge", huge::cases()),
     ];

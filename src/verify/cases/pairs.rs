@@ -27,7 +27,7 @@ const AXES: &[&[Value]] = &[
         both("d40_72", |it| it.set(|it| (it.shape[3], it.head_dim_v) = (40, Some(72)))),
     ],
     &[both("3_on_901", |it| sized(it, DECODING)), both("141_on_70", |it| sized(it, FEW_KEYS))],
-    &[both("packed", packed)],
+    &[both("packed", packed), forward("paged", paged), forward("latent", latent)],
     &[
         both("grouped", |it| it.change(|it| it.heads_kv(1))),
         both("k_grouped", |it| it.change(|it| it.heads_k_and_v(1, 2))),
@@ -46,7 +46,7 @@ const AXES: &[&[Value]] = &[
         both("open_after", |it| it.change(|it| it.window(70, usize::MAX))),
     ],
     &[both("chunks", |it| it.change(|it| it.chunk(100)))],
-    &[both("key_lengths", |it| it.with_key_lengths(&[200, 37]))],
+    &[both("key_lengths", with_key_lengths)],
     &[
         both("bool", |it| it.change(|it| it.mask(Bool))),
         both("bias", biased),
@@ -92,6 +92,22 @@ fn packed(case: Case) -> Case {
     let (queries, keys) = (problem.len_q() as i32, problem.len_k() as i32);
     let lengths = [[queries * 3 / 4, keys * 3 / 4], [0, 1], [1, keys / 8], [queries / 8, 0]];
     case.with_sequences(&lengths).set(|it| (it.shape[2], it.len_k) = (queries as usize, Some(keys as usize)))
+}
+
+fn paged(case: Case) -> Case {
+    let Ok(problem) = case.problem() else { return case };
+    let (queries, keys) = (problem.len_q() as i32, problem.len_k() as i32);
+    case.on_cache(16, &[[queries - 1, keys], [1, 70], [0, 1]])
+}
+
+/// One past a cache's room would make every result NaN.
+fn with_key_lengths(case: Case) -> Case {
+    let is_on_cache = case.problem().is_ok_and(|it| it.is_on_cache());
+    case.with_key_lengths(&[if is_on_cache { 100 } else { 200 }, 37])
+}
+
+fn latent(case: Case) -> Case {
+    paged(case).change(|it| it.head_dim_v(128).latent())
 }
 
 fn biased(case: Case) -> Case {
@@ -230,7 +246,10 @@ mod tests {
         let covered: HashSet<_> = rows(Arch::SM_90).iter().flat_map(Row::pairs).collect();
         let (mut random, mut drawn) = (fastrand::Rng::with_seed(0), HashSet::default());
         for _ in 0..20_000 {
-            let row = Row(widths().into_iter().map(|width| random.usize(..width)).collect());
+            let mut row = Row(widths().into_iter().map(|width| random.usize(..width)).collect());
+            // Some features, such as caches, rule out so many others that a row with all axes set is never served.
+            let share_left_out = random.f32();
+            row.0[1..].iter_mut().filter(|_| random.f32() < share_left_out).for_each(|it| *it = 0);
             if row.case(Arch::SM_90).is_some() {
                 let names: Vec<_> = row.values().map(|value| value.name).collect();
                 assert!(row.pairs().all(|pair| covered.contains(&pair)), "family {}: {names:?}", row.0[0]);

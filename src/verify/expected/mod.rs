@@ -40,7 +40,7 @@ impl Expected {
             false => Self::forward(inputs, &queries),
             true => Self::backward(problem, gradients(problem, inputs, &queries)),
         };
-        let is_malformed = problem.is_packed() && Sequences::of(problem, inputs, 0).is_none();
+        let is_malformed = problem.is_ragged() && Sequences::of(problem, inputs, 0).is_none();
         if is_malformed {
             expected.statistics.iter_mut().for_each(|it| it.sum = f64::NAN);
         }

@@ -32,6 +32,15 @@ void copy_commit() {
 
 void copy_wait(u32 groups_left) { finish_copies(self().copy_groups.due(groups_left)); }
 
+void copy_arrive(u32 mbarrier) {
+  ++own_block().transfers;
+  defer(TENSOR_LOAD, mbarrier_at(mbarrier).phases, [mbarrier, issued = self().copy_groups.issued] {
+    finish_copies(issued);
+    --own_block().transfers;
+    count_arrival(mbarrier, 0);
+  });
+}
+
 constexpr u32 BOX_BYTES = 128;
 
 namespace {

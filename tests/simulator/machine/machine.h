@@ -58,6 +58,7 @@ void mbarrier_wait(u32 address, u32 parity);            // mbarrier.try_wait.par
 void copy_async(u32 to, const void* from, u32 bytes, u32 source_bytes);  // cp.async
 void copy_commit();
 void copy_wait(u32 groups_left);
+void copy_arrive(u32 mbarrier);  // cp.async.mbarrier.arrive.noinc
 
 void tensor_load(u32 to, const void* map, u32 rank, const int (&at)[5],
                  u32 mbarrier);  // cp.async.bulk.tensor

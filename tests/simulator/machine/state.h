@@ -205,6 +205,7 @@ bool meet_whole_warp(const char* instruction, void* operands);
 void before_exit();
 Mbarrier& mbarrier_at(u32 address);
 void settle(Mbarrier& barrier);
+void count_arrival(u32 address, u32 expected_bytes);
 
 // memory.cpp
 // ASYNC_READ is checked when a read is issued; LATE_READ is that read taking place.

@@ -181,7 +181,7 @@ void settle(Mbarrier& barrier) {
   barrier.phases.advance();
 }
 
-void mbarrier_arrive(u32 address, u32 expected_bytes) {
+void count_arrival(u32 address, u32 expected_bytes) {
   Mbarrier& barrier = mbarrier_at(address);
   barrier.pending_bytes += expected_bytes;
   if (barrier.missing == 0 || barrier.pending_bytes >= MBARRIER_LIMIT)
@@ -189,6 +189,10 @@ void mbarrier_arrive(u32 address, u32 expected_bytes) {
           address - SHARED_BASE);
   --barrier.missing;
   settle(barrier);
+}
+
+void mbarrier_arrive(u32 address, u32 expected_bytes) {
+  count_arrival(address, expected_bytes);
   let_others_run();
 }
 

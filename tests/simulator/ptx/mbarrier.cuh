@@ -5,4 +5,5 @@ DEV void barrier_arrive_expecting(u32 barrier, int bytes) { sim::mbarrier_arrive
 DEV void barrier_arrive_if(u32 barrier, bool arrives) {
   if (arrives) sim::mbarrier_arrive(barrier, 0);
 }
+DEV void barrier_arrive_after_copies(u32 barrier) { sim::copy_arrive(barrier); }
 DEV void barrier_wait(u32 barrier, u32 parity) { sim::mbarrier_wait(barrier, parity); }

@@ -44,6 +44,8 @@ DEV int atomic_add_shared(u32 at, int value) {
   return before;
 }
 
+DEV void atomic_or_shared(u32 at, u32 bits) { store_shared(at, load_shared<u32>(at) | bits); }
+
 DEV int raise_flag_if(char* at, int value, bool raises) {
   if (!raises) return 0;
   sim::let_others_run();

@@ -1,5 +1,7 @@
 //! The public API on a GPU. Without one, it runs on the simulated driver.
 
+mod cache;
+
 use std::{
     env, mem,
     process::Command,
@@ -418,7 +420,7 @@ fn main() -> Outcome {
         return Err(simulated_gpu::restart_on_it().into());
     }
     macro_rules! trials {
-        ($($test:ident,)*) => { vec![$(Trial::test(stringify!($test), $test)),*] };
+        ($($test:path,)*) => { vec![$(Trial::test(stringify!($test), $test)),*] };
     }
     let mut trials = trials![
         key_lengths_go_in_and_stats_come_out,
@@ -430,6 +432,10 @@ fn main() -> Outcome {
         a_prepared_mask_serves_every_problem_that_has_it,
         a_replay_prepares_the_new_mask,
         a_bundle_needs_no_nvrtc,
+        cache::one_graph_schedules_and_serves_any_lengths,
+        cache::a_step_appends_and_sees_its_own_key,
+        cache::bad_schedules_and_tables_are_refused,
+        cache::parts_merge_by_their_log_sum_exp,
     ];
     let is_simulated = Device::open(0)?.name() == simulated_gpu::NAME;
     let timed = trials![a_call_keeps_to_the_sms_of_a_green_context,];

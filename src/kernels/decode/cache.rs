@@ -1,0 +1,70 @@
+//! The family on a cache, where the device splits the keys.
+
+use super::{Knobs, TEAMS, USUAL_PIPELINE};
+use crate::{
+    arch::Target,
+    kernels::{
+        arguments::{keys_in_reach, sharing_heads, vary},
+        schedule::{is_decoding, usual_rows},
+        warp_kernel::{Packing, WarpKernel},
+    },
+    problem::Problem,
+};
+
+/// A rectangular call with key lengths as one on a cache, if splitting by their bound might leave one long
+/// sequence so many keys in each split that two more launches are cheap beside them.
+pub fn balanced(problem: &Problem, target: &Target) -> Option<Problem> {
+    const USUAL_TILES_PER_SM: u32 = 4;
+    const MOST_KEYS_A_SPLIT: u32 = 1536;
+    if !problem.rules.key_lengths || problem.batch() == 1 {
+        return None;
+    }
+    let tiles = (problem.batch() * problem.heads() / sharing_heads(problem)).max(1);
+    let splits = (USUAL_TILES_PER_SM * target.sm_count / tiles).max(1);
+    (keys_in_reach(problem) / splits > MOST_KEYS_A_SPLIT).then(|| problem.as_cache())?
+}
+
+pub fn kernel(knobs: &Knobs, problem: &Problem, target: &Target) -> WarpKernel {
+    let heads = sharing_heads(problem);
+    // A pair of warps holds a wide latent row, so that its scores are computed once.
+    let dim_splits = if problem.is_latent() && problem.head_dim_v() > 256 { 2 } else { 1 };
+    let mut kernel = WarpKernel {
+        warps: usual_rows(problem).div_ceil(16).clamp(1, 8 / dim_splits).next_power_of_two(),
+        dim_splits,
+        row_tiles: 1,
+        block_k: knobs.block_k,
+        stages: knobs.stages,
+        teams: knobs.teams,
+        scan: false,
+        packing: Some(Packing { heads, splits: knobs.teams, prefetch_keys: 0 }),
+    };
+    kernel.lower_to_fit(problem, target);
+    kernel
+}
+
+/// As many teams as leave an SM three thread blocks, so that one's start hides behind the others' loads.
+pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
+    let with = |(block_k, stages), teams| Knobs {
+        block_k,
+        stages,
+        teams,
+        tiles_per_sm: 4,
+        prefetch_keys: 0,
+        scan: false,
+    };
+    let fits = |knobs: &Knobs| kernel(knobs, problem, target).check(problem, target).is_ok();
+    let is_small = |knobs: &Knobs| {
+        3 * kernel(knobs, problem, target).shared_bytes(problem) <= target.arch.shared_bytes()
+    };
+    let shared = TEAMS.iter().rev().map(|&teams| with(USUAL_PIPELINE, teams)).filter(is_small);
+    let alone = [USUAL_PIPELINE, (32, 2)].map(|pipeline| with(pipeline, 1));
+    shared.chain(alone).find(fits).unwrap_or(with((16, 2), 1))
+}
+
+pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
+    let mut space = vec![rule_of_thumb(problem, target)];
+    let pipelines = [(16, 4), (32, 2), USUAL_PIPELINE, (32, 4), (32, 6), (64, 2), (64, 3)];
+    vary(&mut space, &pipelines, |knobs, pipeline| (knobs.block_k, knobs.stages) = pipeline);
+    vary(&mut space, if is_decoding(problem) { TEAMS } else { &[1] }, |knobs, value| knobs.teams = value);
+    space
+}

@@ -1,0 +1,50 @@
+#include "attention/schedule.cuh"
+#include "attention/spans.cuh"
+
+// ---- The jobs of a call on a cache: one for each tile and head of each span. Lengths are read anew here, so
+// a schedule only has to be right about each sequence's number of queries.
+
+class Jobs {
+ public:
+  DEV explicit Jobs(const Params& p) {
+    const Tally tally = tally_of(p);
+    of_short = tally.suits(p) ? tally.short_spans * int(p.span_tiles[SHORT]) * int(p.job_heads) : 0;
+    count = tally.suits(p) ? tally.long_spans * int(p.span_tiles[LONG]) * int(p.job_heads) + of_short : 0;
+  }
+
+  DEV bool has(int index) const { return index < count; }
+
+  // It has no `parts` if it has no rows, as when the span's queries end before its tile.
+  DEV Job at(const Params& p, int index) const {
+    // The lists take turns, so that a prompt's arithmetic hides the loads of single steps. The shorter half
+    // of those comes last, where it lets all SMs end together.
+    const int of_long = count - of_short, pairs = min(of_long, of_short / 2);
+    const bool is_short = index < 2 * pairs ? index % 2 : index >= of_long + pairs;
+    const int own = index < 2 * pairs ? index / 2 : index - (is_short ? of_long : pairs);
+    const Divisor tiles = is_short ? p.span_tiles[SHORT] : p.span_tiles[LONG];
+    const int tile = own / p.job_heads;
+    const Span span =
+        load_global<Span>((is_short ? p.spans[SHORT] : p.spans[LONG]) + sizeof(Span) * (tile / tiles));
+    if (!span.names_a_sequence(p)) return {};
+
+    const Sequence sequence = Sequence::at(p, span.batch);
+    const i64 row = ((u32(span.index) + 1ll) * int(tiles) - 1 - tile % tiles) * BLOCK_Q;
+    if (row >= sequence.queries(p) * int(packed_heads(p)) || !span.has_room_for(p, sequence.queries(p)))
+      return {};
+    Job job = {int(row), own % p.job_heads, 0, span.part + span.split, span.splits, 0, 0, sequence};
+    take_share(job, BlockRange(keys_of_tile(p, job)), span.split);
+    return job;
+  }
+
+ private:
+  int of_short, count;
+
+  // A split that is left no block takes one past the last key, which the rules hide.
+  static DEV void take_share(Job& job, BlockRange all, int split) {
+    const int each = all.count / job.parts, longer = all.count % job.parts;
+    const int before = split * each + min(split, longer), blocks = each + (split < longer);
+    job.first_key =
+        blocks > 0 ? all.start(all.count - 1 - before) : ceil_div(job.sequence.keys, BLOCK_K) * BLOCK_K;
+    job.end_key = job.first_key + max(blocks, 1) * BLOCK_K;
+  }
+};

@@ -1,0 +1,145 @@
+#include "attention/block_sums.cuh"
+#include "attention/spans.cuh"
+
+// ==== Writes the schedule of a call on a cache. A sequence's keys are split until its jobs are about an even
+// share of all, so only long ones are.
+//
+// One thread block does it all, with a counting sort. Sequences of one class, and their partial results, come
+// in any order, which changes no result.
+
+constexpr int CLASSES = 64;
+// In words of shared memory. The first are for each list and class: its count of spans, and then its cursor.
+constexpr int CURSORS = SUM_WORDS, PARTS = CURSORS + 2 * CLASSES, MERGED = PARTS + 1, SPLITS = MERGED + 1;
+
+// A sequence's work, in tiles of a usual height for its list. What the call appends is left out, as a
+// schedule for several calls is made without it.
+struct Load {
+  int queries, keys, list, tile_rows;
+  float tiles;
+
+  DEV Load(const Params& p, int batch) : queries(Sequence::at(p, batch).queries(p)) {
+    const int end = clamp(Sequence::stored_keys(p, batch), 0, p.len_k);
+    keys = clamp(end - max(integer_or(p.key_starts, batch, 0), 0), queries, queries + p.reach);
+    list = queries <= p.short_queries ? SHORT : LONG;
+    const int usual = list == SHORT ? SHORT_ROWS : LONG_ROWS;
+    const i64 rows = i64(queries) * p.group;
+    tile_rows = rows < usual ? rows : usual;
+    tiles = float(list == SHORT ? (rows + SHORT_ROWS - 1) / SHORT_ROWS : (rows + LONG_ROWS - 1) / LONG_ROWS);
+  }
+
+  DEV int spans() const { return ceil_div(queries, SPAN_QUERIES); }
+};
+
+// The keys of an even share, in each list. Both passes must find the same splits, so those are whole-number
+// arithmetic.
+struct Shares {
+  int of_short, of_long;
+  bool rounds_up = true;
+
+  DEV explicit Shares(const Params& p) {
+    float own_short = 0.f, own_all = 0.f, short_work = 0.f, work = 0.f;
+    for (int batch = thread_index(); batch < p.sequences; batch += THREADS) {
+      const Load load(p, batch);
+      own_all += load.tiles * load.keys;
+      if (load.list == SHORT) own_short += load.tiles * load.keys;
+    }
+    sum_before(own_short, short_work);
+    sum_before(own_all, work);
+    const auto keys = [](float share) { return int(fminf(share, 0x1p30f)) + 1; };
+    of_short = keys(short_work * p.job_share[SHORT]), of_long = keys(work * p.job_share[LONG]);
+
+    // A few jobs more than the SMs take at once cost a whole wave.
+    const float when_rounded_up = duration(p, work);
+    rounds_up = false;
+    rounds_up = when_rounded_up <= duration(p, work);
+  }
+
+  // A split must also pay for its fp32 results.
+  DEV int splits(const Load& load) const {
+    const int share = load.list == SHORT ? of_short : of_long;
+    const int even = (u32(load.keys) + (rounds_up ? share / 10 * 7 : 0)) / share;
+    return clamp(min(even, load.keys / max(128, 4 * load.tile_rows)), 1, 4096);
+  }
+
+  // In keys: that of the longest job, or of whole waves of average ones.
+  DEV float duration(const Params& p, float work) const {
+    float own_tiles = 0.f, tiles = 0.f;
+    int longest = 0;
+    for (int batch = thread_index(); batch < p.sequences; batch += THREADS) {
+      const Load load(p, batch);
+      const int parts = splits(load);
+      own_tiles += load.tiles * parts;
+      if (load.queries > 0) longest = max(longest, load.keys / parts);
+    }
+    sum_before(own_tiles, tiles);
+    const float waves = int(fminf(tiles * p.waves_a_tile + 0.999f, 0x1p30f));
+    return fmaxf(most_in_block(longest), waves * work / fmaxf(tiles, 1.f));
+  }
+};
+
+// Four to a doubling from 16 keys, falling. That is a float's exponent and its next two bits.
+DEV u32 cursor_of(const Load& load, int splits) {
+  const int size = int(as_bits(float(load.keys / splits)) >> 21) - int(as_bits(16.f) >> 21);
+  return word_at(CURSORS + load.list * CLASSES + CLASSES - 1 - clamp(size, 0, CLASSES - 1));
+}
+
+DEV void list_sequence(const Params& p, int batch, const Load& load, int splits) {
+  const int count = load.spans() * splits, first = atomic_add_shared(cursor_of(load, splits), count);
+  Span span = {batch, 0, 0, 0, u16(splits)};
+  if (splits > 1) {
+    span.part = atomic_add_shared(word_at(PARTS), load.queries * p.heads * splits);
+    const int place = atomic_add_shared(word_at(MERGED), load.queries);
+    for (span.index = 0; span.index < load.queries && place + span.index < p.most_merged; ++span.index)
+      store_global(p.merged + sizeof(Span) * (place + span.index), span);
+  }
+  char* spans = load.list == SHORT ? p.spans[SHORT] : p.spans[LONG];
+  // Under causality the last queries see most.
+  span.index = load.spans() - 1;
+  for (int at = first; at < first + count; ++at) {
+    store_global(spans + sizeof(Span) * i64(at), span);
+    if (++span.split == splits) span.split = 0, --span.index;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) list_spans(const __grid_constant__ Params p) {
+  static_assert(THREADS > SPLITS);
+  if (thread_index() <= SPLITS) store_shared(word_at(thread_index()), 0);
+  await_previous_kernel();
+  const Shares shares(p);
+
+  // Offsets that overlap give more spans than a list has room for, and maybe than 32 bits can count.
+  float own_spans = 0.f, all_spans = 0.f;
+  int most_splits = 1;
+  for (int batch = thread_index(); batch < p.sequences; batch += THREADS) {
+    const Load load(p, batch);
+    const int splits = shares.splits(load);
+    store_global(p.planned_queries + 4 * i64(batch), load.queries);
+    own_spans += float(load.spans()) * splits, most_splits = max(most_splits, splits);
+    if (load.queries > 0) atomic_add_shared(cursor_of(load, splits), u32(load.spans()) * splits);
+  }
+  sum_before(own_spans, all_spans);
+
+  Tally tally = {p.signature};
+  for (int list = SHORT; list <= LONG; ++list) {
+    const u32 cursor = word_at(CURSORS + list * CLASSES + thread_index());
+    u32 total = 0;
+    const u32 first = sum_before(thread_index() < CLASSES ? load_shared<u32>(cursor) : 0, total);
+    if (thread_index() < CLASSES) store_shared(cursor, first);
+    (list == SHORT ? tally.short_spans : tally.long_spans) = total;
+  }
+  // Readers only need its power of two.
+  const u32 split_bits = or_over_lanes(most_splits - 1);
+  if (lane_index() == 0 && split_bits > 0) atomic_or_shared(word_at(SPLITS), split_bits);
+  sync_block();
+
+  const bool fits = all_spans < 0x1p30f && tally.suits(p);
+  for (int batch = thread_index(); fits && batch < p.sequences; batch += THREADS) {
+    const Load load(p, batch);
+    if (load.queries > 0) list_sequence(p, batch, load, shares.splits(load));
+  }
+  sync_block();
+  if (thread_index() > 0) return;
+  tally.merged = load_shared<int>(word_at(MERGED)), tally.most_splits = load_shared<int>(word_at(SPLITS)) + 1;
+  store_global(p.tally, fits ? tally : Tally{});
+  store_global(p.counter, 0);
+}
