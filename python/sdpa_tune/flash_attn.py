@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sdpa_tune._errors import UnsupportedError
-from sdpa_tune.torch._flash import Window, attend, packing, unstack
+from sdpa_tune.torch._flash import Window, attend, attend_with_cache, packing, rules, unstack
 
 __all__ = [
     "flash_attn_func",
@@ -15,6 +15,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
 ]
 
 _FIXED, _PACKED = ("batch", "length"), ("tokens",)
@@ -110,15 +111,14 @@ def flash_attn_varlen_func(
     Args:
         cu_seqlens_q: the first query of each sequence, and then the end of the last, on the device of `q`.
         max_seqlen_q: no sequence has more queries, or else all results are NaN. It may be far too large.
+        block_table: `k` and `v` are the pages of `flash_attn_with_kvcache`. Such a call has no gradients.
 
     Raises:
-        UnsupportedError: for a `block_table`, and for `return_attn_probs` together with dropout.
+        UnsupportedError: for `return_attn_probs` together with dropout.
     """
-    if block_table is not None:
-        raise UnsupportedError(
-            "block_table is given, and paged keys are not served; gather the pages into (tokens, heads, dim)"
-        )
     packed = packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    if block_table is not None:
+        packed |= {"page_table": block_table, "key_lengths": packed.pop("key_offsets").diff()}
     shared = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     return _attend(q, k, v, *shared, return_attn_probs, packed)
 
@@ -166,6 +166,57 @@ def flash_attn_varlen_qkvpacked_func(
     return _attend(q, k, v, *shared, return_attn_probs, packed)
 
 
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """`flash_attn_func` on a cache, to which `k` and `v` are appended first. It has no gradients.
+
+    It is `sdpa_tune.torch.attention_with_cache`, which has the details. `num_splits` changes nothing here.
+
+    Args:
+        k_cache: (batch, length, heads, dim), or with a `block_table` (pages, any page size, heads, dim).
+        cache_seqlens: how many keys each sequence has before the call. It is left as it is.
+        cache_batch_idx: each sequence's entry of the cache.
+        cache_leftpad: where each sequence's keys start.
+    """
+    results = attend_with_cache(
+        *(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, block_table),
+        new_key=k,
+        new_value=v,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_interleaved=rotary_interleaved,
+        key_starts=cache_leftpad,
+        scale=softmax_scale,
+        alibi_slopes=alibi_slopes,
+        return_lse=return_softmax_lse,
+        **rules(causal, window_size, softcap),
+    )
+    return (results[0], _infinite_if_empty(results[1])) if return_softmax_lse else results
+
+
+def _infinite_if_empty(lse: Tensor) -> Tensor:
+    return lse.detach().nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -200,4 +251,4 @@ def _attend(
         with torch.no_grad():
             _, softmax = call(return_weights="per_head")
             signed = softmax.where(kept != 0, -softmax)
-    return out, lse.detach().nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf), signed
+    return out, _infinite_if_empty(lse), signed

@@ -1,14 +1,24 @@
 """FlashAttention-3's `flash_attn_interface`, on our kernels. Importing this touches no GPU."""
 
+import operator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sdpa_tune._errors import InvalidInputError, UnsupportedError
+from sdpa_tune.torch import make_schedule, merge_attention
 from sdpa_tune.torch._checks import FP8
-from sdpa_tune.torch._flash import Window, attend, packing, unstack
+from sdpa_tune.torch._flash import Window, attend, attend_with_cache, packing, rules, unstack
 
-__all__ = ["flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func"]
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
 
 
 def flash_attn_func(
@@ -133,6 +143,151 @@ def flash_attn_varlen_func(
     return _attend(q, k, v, qv, *shared, return_attn_probs, lengths)
 
 
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """`flash_attn_func` on a cache, to which `k` and `v` are appended first. It has no gradients.
+
+    It is `sdpa_tune.torch.attention_with_cache`, which has the details.
+
+    Args:
+        k_cache: (batch, length, heads, dim), or with a `page_table` (pages, any page size, heads, dim).
+        qv: the scores also have its product with the values, as in latent attention (MLA).
+        cache_seqlens: how many keys each sequence has before the call. It is left as it is.
+        cache_batch_idx: each sequence's entry of the cache, or its row of the table.
+        cache_leftpad: where each sequence's keys start.
+        cu_seqlens_q: `q` is packed, as (tokens, heads, dim). So are `k` and `v`, with `cu_seqlens_k_new`.
+        scheduler_metadata: from `get_scheduler_metadata`.
+    """
+    return attend_with_cache(
+        q,
+        k_cache,
+        v_cache,
+        cache_seqlens,
+        cache_batch_idx,
+        page_table,
+        query_latent=qv,
+        query_offsets=cu_seqlens_q,
+        max_query_length=max_seqlen_q,
+        new_key=k,
+        new_value=v,
+        # Engines pass these also where they append nothing.
+        new_offsets=None if k is None else cu_seqlens_k_new,
+        rotary_positions=None if rotary_cos is None else rotary_seqlens,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_interleaved=rotary_interleaved,
+        key_starts=cache_leftpad,
+        schedule=scheduler_metadata,
+        scale=softmax_scale,
+        chunk=attention_chunk if attention_chunk > 0 else None,
+        return_lse=return_softmax_lse,
+        **rules(causal, window_size, softcap),
+        **_scales(q, k_cache, q_descale, k_descale, v_descale),
+    )
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """`sdpa_tune.torch.make_schedule`. A schedule serves any head dims, dtype, pages and new keys.
+
+    With no `cu_seqlens_q`, `max_seqlen_q` must be exactly the queries of each sequence.
+    """
+    if isinstance(cache_seqlens, Tensor) and cache_seqlens.shape != (batch_size,):
+        raise InvalidInputError(
+            f"cache_seqlens is {tuple(cache_seqlens.shape)} and batch_size is {batch_size}; make them agree"
+        )
+    window = (attention_chunk - 1, 0) if attention_chunk > 0 else rules(causal, window_size)["window"]
+    sizes = (num_heads_q, num_heads_kv, operator.index(max_seqlen_q))
+    return make_schedule(
+        cache_seqlens, *sizes, query_offsets=cu_seqlens_q, key_starts=cache_leftpad, window=window
+    )
+
+
+def flash_attn_combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """`sdpa_tune.torch.merge_attention`, on outputs of (parts, batch, length, heads, dim).
+
+    Returns:
+        The output, in `out` if that is given, and its log-sum-exp, (batch, length, heads).
+    """
+    merged, lse = merge_attention(out_partial, lse_partial, out_dtype if out is None else out.dtype)
+    if out is not None and (out.shape != merged.shape or out_dtype not in (None, out.dtype)):
+        raise InvalidInputError(
+            f"out is {out.dtype} of {tuple(out.shape)}; give it as {tuple(merged.shape)}, in any out_dtype"
+        )
+    return merged if out is None else out.copy_(merged), lse
+
+
+def _scales(
+    q: Tensor, k: Tensor, q_descale: Tensor | None, k_descale: Tensor | None, v_descale: Tensor | None
+) -> dict[str, Any]:
+    if q_descale is not None or (isinstance(q, Tensor) and q.dtype in FP8):
+        raise UnsupportedError(
+            "a float8 q and q_descale are not served; give q, descaled, in bfloat16 or float16. "
+            "k and v may stay float8"
+        )
+    if isinstance(k, Tensor) and k.dtype in FP8:
+        return {
+            "k_scale": 1.0 if k_descale is None else k_descale,
+            "v_scale": 1.0 if v_descale is None else v_descale,
+        }
+    if k_descale is not None or v_descale is not None:
+        raise InvalidInputError("k_descale and v_descale are for float8 k and v; leave them out for others")
+    return {}
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -149,19 +304,12 @@ def _attend(
     keywords: dict[str, Any],
 ) -> Any:
     if qv is not None:
-        raise UnsupportedError("qv is not served; pass cat([q, qv], -1) as q, and cat([k, v], -1) as k")
-    q_descale, k_descale, v_descale = descales
-    if q_descale is not None or (isinstance(q, Tensor) and q.dtype in FP8):
         raise UnsupportedError(
-            "a float8 q and q_descale are not served; give q, descaled, in bfloat16 or float16. "
-            "k and v may stay float8"
+            "qv is served only by flash_attn_with_kvcache; here, pass cat([q, qv], -1) as q, and "
+            "cat([k, v], -1) as k"
         )
-    if isinstance(k, Tensor) and k.dtype in FP8:
-        keywords["allow_lowp_kv"] = True
-        keywords["k_scale"] = 1.0 if k_descale is None else k_descale
-        keywords["v_scale"] = 1.0 if v_descale is None else v_descale
-    elif k_descale is not None or v_descale is not None:
-        raise InvalidInputError("k_descale and v_descale are for float8 k and v; leave them out for others")
+    if scales := _scales(q, k, *descales):
+        keywords |= scales | {"allow_lowp_kv": True}
     if chunk > 0:
         keywords["chunk"] = chunk
     results = attend(

@@ -29,6 +29,7 @@ OF_3 = (
     f"softmax_scale=None causal=False qv=None {RULES_3} num_splits=1 pack_gqa=None deterministic=False "
     "sm_margin=0 return_attn_probs=False"
 )
+OF_CACHE = "cache_seqlens=None cache_batch_idx=None cache_leftpad=None"
 SIGNATURES = {
     fa2.flash_attn_func: f"q k v {OF_2}",
     fa2.flash_attn_kvpacked_func: f"q kv {OF_2}",
@@ -36,6 +37,19 @@ SIGNATURES = {
     fa2.flash_attn_varlen_func: f"q k v {LENGTHS} {OF_2} block_table=None",
     fa2.flash_attn_varlen_kvpacked_func: f"q kv {LENGTHS} {OF_2}",
     fa2.flash_attn_varlen_qkvpacked_func: f"qkv cu_seqlens max_seqlen {OF_2}",
+    fa2.flash_attn_with_kvcache: "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None "
+    f"{OF_CACHE} block_table=None softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 "
+    "rotary_interleaved=True alibi_slopes=None num_splits=0 return_softmax_lse=False",
+    fa3.flash_attn_with_kvcache: "q k_cache v_cache k=None v=None qv=None rotary_cos=None rotary_sin=None "
+    f"{OF_CACHE} page_table=None cu_seqlens_q=None cu_seqlens_k_new=None max_seqlen_q=None "
+    "rotary_seqlens=None q_descale=None k_descale=None v_descale=None softmax_scale=None causal=False "
+    "window_size=(-1,-1) attention_chunk=0 softcap=0.0 rotary_interleaved=True scheduler_metadata=None "
+    "num_splits=0 pack_gqa=None sm_margin=0 return_softmax_lse=False",
+    fa3.get_scheduler_metadata: "batch_size max_seqlen_q max_seqlen_k num_heads_q num_heads_kv headdim "
+    "cache_seqlens qkv_dtype=torch.bfloat16 headdim_v=None cu_seqlens_q=None cu_seqlens_k_new=None "
+    "cache_leftpad=None page_size=None max_seqlen_k_new=0 causal=False window_size=(-1,-1) "
+    "attention_chunk=0 has_softcap=False num_splits=0 pack_gqa=None sm_margin=0",
+    fa3.flash_attn_combine: "out_partial lse_partial out=None out_dtype=None",
     fa3.flash_attn_func: f"q k v {OF_3}",
     fa3.flash_attn_varlen_func: f"q k v {LENGTHS} seqused_q=None seqused_k=None {OF_3}",
     fa3.flash_attn_qkvpacked_func: f"qkv softmax_scale=None causal=False {RULES_3} deterministic=False "
@@ -277,7 +291,6 @@ def test_refusals() -> None:
     tensors, packing = packed()
     varlen, ones = (*tensors, *lengths_of(packing)), q.new_ones(2, 3)
     unsupported = {
-        "block_table": lambda: fa2.flash_attn_varlen_func(*varlen, block_table=ints([0])),
         "with dropout": lambda: fa2.flash_attn_varlen_func(*varlen, 0.1, return_attn_probs=True),
         "cu_seqlens_k is None": lambda: fa3.flash_attn_varlen_func(*varlen[:4], None, 19, 19),
         "cu_seqlens_q is None": lambda: fa3.flash_attn_varlen_func(q, k, v, *[None] * 4, ints([1, 2])),

@@ -108,6 +108,23 @@ for given in (None, mask):
     attention(q, k, v, given, sinks=q.new_zeros(2), dropout_p=0.1).sum().backward()
 print(k.grad.abs().sum().item())
 """
+SERVING = f"""{ON_THIS_GPU}
+import torch
+from sdpa_tune.torch import attention_with_cache, make_schedule, merge_attention
+
+torch.manual_seed(0)
+k, v = torch.randn(9, 2, 16, 2, 64, device={DEVICE!r}).bfloat16().unbind(1)
+table = torch.arange(9, device={DEVICE!r}).view(3, 3)
+for starts, keys in (([0, 20, 21, 22], [0, 5, 9]), ([0, 1, 2, 3], [20, 6, 10])):
+    offsets, lengths = (torch.tensor(it, device={DEVICE!r}) for it in (starts, keys))
+    q = torch.randn(starts[-1], 4, 64, device={DEVICE!r}).bfloat16()
+    out, lse = attention_with_cache(
+        q, k, v, lengths, page_table=table, query_offsets=offsets, is_causal=True, return_lse=True,
+        new_key=q[:, :2], new_value=q[:, 2:], new_offsets=offsets,
+        schedule=make_schedule(lengths, 4, 2, len(q), query_offsets=offsets),
+    )
+print(merge_attention([out, 2 * out], [lse.T, lse.T])[0].float().abs().sum().item())
+"""
 
 
 def record_and_deploy(program: str, tmp_path: Path) -> None:
@@ -138,6 +155,11 @@ def test_a_recorded_program_finds_every_kernel_in_its_bundle(tmp_path: Path) -> 
         ("fp32", "averaged", None),
         ("fp32", "averaged", [1, 3, 20, 20]),
     ]
+
+
+def test_a_recorded_server_finds_every_kernel_in_its_bundle(tmp_path: Path) -> None:
+    record_and_deploy(SERVING, tmp_path)
+    assert {problem["call"]["page"] for problem in problems(tmp_path / "shapes.toml")} == {16}
 
 
 def test_backward_from_a_bundle_sees_a_mask_of_any_order(tmp_path: Path) -> None:

@@ -1,10 +1,13 @@
 """Attention on PyTorch's tensors, streams and memory. Importing this touches no GPU."""
 
 from sdpa_tune.torch._attention import attention, scaled_dot_product_attention
+from sdpa_tune.torch._cache import attention_with_cache
 from sdpa_tune.torch._family import kernel_family
+from sdpa_tune.torch._merge import merge_attention
 from sdpa_tune.torch._multi_head import multi_head_attention_forward
 from sdpa_tune.torch._patch import Patch, patch
 from sdpa_tune.torch._prepared_mask import PreparedMask, prepare_mask
+from sdpa_tune.torch._schedule import make_schedule
 from sdpa_tune.torch._stats import Stats, stats
 
 __all__ = [
@@ -12,7 +15,10 @@ __all__ = [
     "PreparedMask",
     "Stats",
     "attention",
+    "attention_with_cache",
     "kernel_family",
+    "make_schedule",
+    "merge_attention",
     "multi_head_attention_forward",
     "patch",
     "prepare_mask",

@@ -20,7 +20,7 @@ from sdpa_tune.torch._shapes import seed_shape
 from sdpa_tune.torch._tracing import is_plain
 
 # In float32, which is how kernels take a rate.
-_ROUNDS_TO_ZERO = 2.0**-150
+ROUNDS_TO_ZERO = 2.0**-150
 
 
 def attend(
@@ -42,7 +42,7 @@ def attend(
         original = mask
         query, key, value, mask = autocast(query, key, value, mask)
         summary = summary if mask is original else None
-    if not 0 <= options.dropout <= _ROUNDS_TO_ZERO:
+    if not 0 <= options.dropout <= ROUNDS_TO_ZERO:
         check_dropout(options.dropout)
         # Drawn on the device, it follows the generator's state and is new in each replay of a graph.
         shape = seed_shape(query, key, value, others.get("sinks") is not None)

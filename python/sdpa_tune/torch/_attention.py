@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from sdpa_tune._errors import InvalidInputError, UnsupportedError
 from sdpa_tune.torch import _checks, _family, _packed
+from sdpa_tune.torch._arguments import read_chunk, read_scale, read_window
 from sdpa_tune.torch._attend import attend, attend_again, autocast, check_dropout, corner_of_bias
 from sdpa_tune.torch._internals import attention_function, is_context_parallel
 from sdpa_tune.torch._operands import Inputs
@@ -18,8 +19,6 @@ from sdpa_tune.torch._stats import CONTEXT_PARALLEL, hand_over, is_handing_over,
 
 Corner = Literal["top_left", "bottom_right"]
 WeightsKind = Literal["per_head", "averaged"]
-# A side that reaches this far is open.
-MAX_WINDOW = 1 << 31
 
 
 def scaled_dot_product_attention(
@@ -229,8 +228,8 @@ def attention(
             "give query_offsets too"
         )
     (k_scale, others["k_scales"]), (v_scale, others["v_scales"]) = (
-        _read_scale(k_scale, query),
-        _read_scale(v_scale, query),
+        read_scale(k_scale, query),
+        read_scale(v_scale, query),
     )
     reason = _checks.obstacle(query, key, value, mask)
     for name, tensor in others.items():
@@ -257,8 +256,8 @@ def attention(
         k_scale=k_scale,
         v_scale=v_scale,
         diagonal=diagonal,
-        window=None if window is None else _read_window(window),
-        chunk=None if chunk is None else _read_chunk(chunk),
+        window=None if window is None else read_window(window),
+        chunk=None if chunk is None else read_chunk(chunk),
         softcap=None if softcap is None else float(softcap),
         sequences=sequences,
         max_len_q=_packed.read_length("query", max_query_length) if is_packed else None,
@@ -288,31 +287,6 @@ def _read_mask(
         mask, summary = mask._open()
     implied = corner_of_bias(mask, is_causal, keeps_corner)
     return (mask, summary, causal) if implied is None else (None, None, implied)
-
-
-def _read_scale(scale: Any, query: Tensor) -> tuple[float, Tensor | None]:
-    """As a number and a tensor. Like PyTorch, it takes a lone element on the CPU for a number."""
-    if isinstance(scale, Tensor) and (scale.device == query.device or not scale.is_cpu or scale.numel() != 1):
-        return 1.0, scale
-    return float(scale), None
-
-
-def _read_window(window: Any) -> tuple[int, int]:
-    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
-    sides: list[Any] = [MAX_WINDOW if keys is None else keys for keys in window] if is_pair else [None]
-    if not all(isinstance(keys, (int, torch.SymInt)) and keys >= 0 for keys in sides):
-        raise InvalidInputError(
-            f"window is {window!r}; give (keys before, keys after), each an integer from 0 up or None"
-        )
-    before, after = [min(+keys, MAX_WINDOW) for keys in sides]  # the sign makes a bool an int
-    return before, after
-
-
-def _read_chunk(chunk: Any) -> int:
-    if not isinstance(chunk, (int, torch.SymInt)) or chunk < 1:
-        raise InvalidInputError(f"chunk is {chunk!r}; give a number of keys from 1 up")
-    keys: Any = chunk
-    return int(min(keys, MAX_WINDOW))
 
 
 def _by_pytorch(

@@ -85,7 +85,7 @@ def check_call(inputs: Inputs, options: Options) -> Sizes:
             dtype = TABLE[name].element
             if isinstance(dtype, torch.dtype):
                 title, has_heads = TITLES.get(name, name), TABLE[name].axes != ("Sequences",)
-                _check_numbers(title, tensor.dtype, dtype)
+                check_numbers(title, tensor.dtype, dtype)
                 whole = "the dimensions up to the heads" if has_heads else "the dimensions before the heads"
                 if options.sequences is not None:
                     whole = "the sequences and heads" if has_heads else "the sequences"
@@ -93,7 +93,7 @@ def check_call(inputs: Inputs, options: Options) -> Sizes:
     return sizes
 
 
-def _check_numbers(title: str, given: torch.dtype, read: torch.dtype) -> None:
+def check_numbers(title: str, given: torch.dtype, read: torch.dtype) -> None:
     """For a small input, which is converted to the dtype that kernels read."""
     if read.is_floating_point and not given.is_floating_point:
         raise InvalidInputError(f"{title} is {given}; give floating-point numbers")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,6 +59,20 @@ def plan_scans(
     device: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
 ) -> _native.Scans:
     return _runtime(device).plan_scans(str(dtype), shape, strides)
+
+
+def plan_scheduler(device: int, call: dict[str, Any], lengths: Sequence[str]) -> _native.Scheduler:
+    return _runtime(device).plan_scheduler(call, lengths)
+
+
+def plan_merge(
+    device: int,
+    dtypes: Sequence[torch.dtype],
+    shape: Sequence[int],
+    strides: Sequence[Sequence[int]],
+    address: int,
+) -> _native.Merge:
+    return _runtime(device).plan_merge([str(it) for it in dtypes], shape, strides, address)
 
 
 def record(

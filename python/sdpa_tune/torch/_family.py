@@ -8,11 +8,11 @@ forced: str | None = None
 
 @contextmanager
 def kernel_family(name: str | None) -> Iterator[None]:
-    """Forces the kernels of one family: `"hopper"`, `"portable"` or `"decode"`. `None` lifts that.
+    """Forces the kernels of one family: `"hopper"`, `"portable"`, `"decode"` or `"latent"`.
 
-    Like `torch.nn.attention.sdpa_kernel`, it holds for all threads. A call that the family cannot serve
-    raises `UnsupportedError` with the reason. That call's backward pass, whenever it runs, takes the
-    family's counterpart if that serves the gradient's layout.
+    `None` lifts that. Like `torch.nn.attention.sdpa_kernel`, it holds for all threads. A call that the
+    family cannot serve raises `UnsupportedError` with the reason. That call's backward pass, whenever it
+    runs, takes the family's counterpart if that serves the gradient's layout.
     """
     global forced
     before, forced = forced, name

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sdpa_tune.torch import _internals
-from sdpa_tune.torch._attention import MAX_WINDOW
+from sdpa_tune.torch._arguments import MAX_WINDOW
 from sdpa_tune.torch._fused_call import Declined, FusedCall, Packing
 from sdpa_tune.torch._options import HEADS_INSIDE_ROWS
 

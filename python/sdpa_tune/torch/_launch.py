@@ -29,7 +29,7 @@ class Allocation(NamedTuple):
 
 
 def runner(
-    plan: _native.Plan,
+    plan: _native.Plan | _native.Scheduler | _native.Merge,
     operands: Sequence[str],
     device: int,
     names: Sequence[str],

@@ -23,6 +23,7 @@ class Operand(NamedTuple):
     axes: tuple[str, ...]
     # If not, kernels take it contiguous.
     is_strided: bool
+    needs_cache: bool
     # What a forward call does with it: "Read", "Write" or "Unused".
     forward: str
     gradient_of: str | None
@@ -34,6 +35,7 @@ _ELEMENTS: dict[str, torch.dtype | str] = {
     "OfQ": "q",
     "OfKv": "k",
     "OfMask": "mask",
+    "OfRotary": "rotary_cos",
     "Opaque": torch.uint8,
     "Fixed(F32)": torch.float32,
     "Fixed(I32)": torch.int32,
@@ -52,7 +54,10 @@ GRADIENTS = {it.gradient_of: name for name, it in TABLE.items() if it.gradient_o
 
 # `scaled_dot_product_attention` gives these, by position. A summary with no mask stands for a boolean one.
 _FIRST = ("q", "k", "v", "mask", "mask_summary")
-INPUTS = (*_FIRST, *(name for name, it in TABLE.items() if it.forward == "Read" and name not in _FIRST))
+_READ = tuple(name for name, it in TABLE.items() if it.forward == "Read" and name not in _FIRST)
+INPUTS = (*_FIRST, *(name for name in _READ if not TABLE[name].needs_cache))
+# Those of a call on a cache.
+CACHE_INPUTS = ("q", "k", "v", *(name for name in _READ if name != "key_offsets"))
 MASK, SUMMARY = INPUTS.index("mask"), INPUTS.index("mask_summary")
 # The package makes these. Users give the others.
 OWN_INPUTS = ("mask_summary", "seed")
@@ -76,9 +81,12 @@ if TYPE_CHECKING:
 
     class BackwardInputs(_Named): ...
 
+    class CacheInputs(_Named): ...
+
 else:
     Inputs = namedtuple("Inputs", INPUTS, defaults=[None] * len(INPUTS))
     BackwardInputs = namedtuple("BackwardInputs", BACKWARD_INPUTS, defaults=[None] * len(BACKWARD_INPUTS))
+    CacheInputs = namedtuple("CacheInputs", CACHE_INPUTS, defaults=[None] * len(CACHE_INPUTS))
 
 
 def forward_inputs(tensors: BackwardInputs) -> Inputs:
@@ -90,7 +98,7 @@ def named(names: tuple[str, ...], tensors: Tensors) -> dict[str, Tensor]:
     return {name: it for name, it in zip(names, tensors, strict=False) if it is not None}
 
 
-def dtype_of(name: str, inputs: Inputs) -> torch.dtype:
+def dtype_of(name: str, inputs: Inputs | CacheInputs) -> torch.dtype:
     """In which kernels take it."""
     element = TABLE[name].element
     return element if isinstance(element, torch.dtype) else getattr(inputs, element).dtype

@@ -77,7 +77,7 @@ def plan_forward(
         run = _launch.filler(outputs)
     else:
         # Any family will do for a call with no values.
-        plan = _load(runs, inputs, options.family, lambda: inputs.mask, insists=inputs.v.numel() > 0)
+        plan = load(runs, inputs, options.family, lambda: inputs.mask, insists=inputs.v.numel() > 0)
         run = _launch.runner(plan, runs.operands, inputs.q.get_device(), INPUTS, outputs, copies)
     trained = [INPUTS[place] for place in wanted]
     is_basic = (
@@ -117,7 +117,7 @@ def plan_backward(tensors: Tensors, options: Options, wanted: Wanted, is_determi
             break
     mask = partial(unpack, inputs.mask_summary) if unpack else lambda: inputs.mask
     # Autograd chooses the layout of a gradient, so the caller could not have met the family's needs.
-    plan = _load(runs, inputs, options.family, mask, insists=False)
+    plan = load(runs, inputs, options.family, mask, insists=False)
     run = _launch.runner(plan, runs.operands, inputs.q.get_device(), BACKWARD_INPUTS, outputs, copies)
     if unpack:
         # A plan that reads no mask still wants an address for it.
@@ -201,7 +201,7 @@ def _runs(keys: dict[str, Any], given: Mapping[str, Tensor], made: Mapping[str, 
     return _native.Runs(keys, views + [(name, it.shape, it.strides, 0) for name, it in made.items()])
 
 
-def _load(
+def load(
     runs: _native.Runs,
     inputs: Inputs,
     family: str | None,

@@ -92,6 +92,8 @@ def axis_sizes(q: Sequence[int], k: Sequence[int], v: Sequence[int], options: Op
         "WeightHeads": () if options.weights == "averaged" else out[-3:-2],
         "Queries": (q[-2],),
         "Keys": (k[-2],),
+        "Pages": out[:-3],
+        "PageKeys": (k[-2],),
         "Dim": (q[-1],),
         "ValueDim": (v[-1],),
         "Two": (2,),

@@ -2,6 +2,7 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from sdpa_tune.transformers._batching import BATCHING_NAME, attend_in_batch, watch_batching
 from sdpa_tune.transformers._conventions import NAME
 from sdpa_tune.transformers._layer import attend
 from sdpa_tune.transformers._loading import watch_loading
@@ -21,6 +22,8 @@ def register() -> str:
     """
     AttentionInterface.register(NAME, attend)
     AttentionInterface.register(PACKED_NAME, attend)
+    AttentionInterface.register(BATCHING_NAME, attend_in_batch)
     AttentionMaskInterface.register(NAME, make_mask)
     watch_loading()
+    watch_batching()
     return NAME
