@@ -42,6 +42,7 @@ mod error;
 mod files;
 mod identity;
 mod kernels;
+mod kind;
 #[cfg(feature = "cli")]
 mod log;
 mod plan;
@@ -90,6 +91,7 @@ pub mod internals {
     expose!(files);
     expose!(identity);
     expose!(kernels);
+    expose!(kind);
     expose!(plan);
     expose!(problem);
     expose!(render);

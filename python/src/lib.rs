@@ -39,6 +39,10 @@ impl Runtime {
         python.detach(|| sdpa_tune::Runtime::new(device)).map(Self).map_err(exception)
     }
 
+    fn fallback_count(&self) -> u64 {
+        self.0.fallback_count()
+    }
+
     fn plan(&self, python: Python<'_>, runs: Py<Runs>, family: Option<&str>) -> PyResult<Plan> {
         let problem = runs.get().0.problem();
         let plan = python.detach(|| match family {
@@ -108,12 +112,11 @@ impl Recorder {
     fn add(
         &self,
         python: Python<'_>,
-        runtime: &Runtime,
         runs: &Runs,
         pattern: Option<&str>,
         key_offsets: Vec<i64>,
     ) -> PyResult<()> {
-        python.detach(|| self.0.add(&runtime.0, runs.0.problem(), pattern, &key_offsets)).map_err(exception)
+        python.detach(|| self.0.add(runs.0.problem(), pattern, &key_offsets)).map_err(exception)
     }
 }
 

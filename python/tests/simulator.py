@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -26,13 +25,15 @@ def install() -> None:
     # Its soname is the one that the extension asks for, and not the one that PyTorch does.
     ctypes.CDLL(str(library))
     os.environ["SDPA_TUNE_NVRTC"] = str(library)
+    # Rendering the rest of each kind would only take time.
+    os.environ.setdefault("SDPA_TUNE_COMPILE_THREADS", "0")
     replacements = {
         "obstacle": lambda device: None if device.type == "cpu" else real_obstacle(device),
         "current_stream": lambda device: 0,
         "access": lambda device: _devices.Access(
             device, lambda: device, lambda device: 0, poisoned, poisoned
         ),
-        "_runtime": cache(lambda device: _native.Runtime(0)),
+        "_open": lambda device: _native.Runtime(0),
     }
     for name, replacement in replacements.items():
         assert hasattr(_devices, name), name

@@ -92,7 +92,7 @@ def test_a_replay_sees_new_contents(regime: str, cold: bool, masked: bool) -> No
     call()
     if cold:
         _calls.forget()
-        _devices._runtime.cache_clear()
+        _devices._runtimes.clear()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = call()

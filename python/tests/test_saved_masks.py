@@ -1,7 +1,7 @@
 """Backward sees the mask and the key lengths as forward did, whatever has happened to them since."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import Mock
@@ -150,7 +150,7 @@ def test_a_config_that_does_not_scan_gets_the_mask_back(
 ) -> None:
     (database := tmp_path / "edited.toml").write_text(NOT_SCANNING)
     monkeypatch.setenv("SDPA_TUNE_DB", str(database))
-    monkeypatch.setattr(_devices, "_runtime", cache(_devices._runtime.__wrapped__))
+    monkeypatch.setattr(_devices, "_runtimes", {})
     monkeypatch.setattr(_summary, "boolean_mask", restore := Mock(wraps=_summary.boolean_mask))
     monkeypatch.setattr(_calls, "_planned", {})
     monkeypatch.setattr(_calls, "_recent", {})

@@ -8,9 +8,8 @@ use std::{
 };
 
 use crate::{
-    Runtime,
-    db::Dispatcher,
     error::{Error, Result, error},
+    kind::Kind,
     problem::{DType, Problem},
     workload::{LengthPattern, Mask, Outline, Workload, suite},
 };
@@ -35,40 +34,24 @@ impl Recorder {
         Ok(recorder)
     }
 
-    /// Makes sure that a bundle of the suite has the kernels of this problem. `pattern` is what its mask
+    /// Makes sure that a bundle of the suite covers this problem. `pattern` is what its mask
     /// holds, as a suite spells that. `key_offsets` are those of a packed batch, or the running sums of
     /// a cache's lengths, or empty if they are not known. A
     /// problem with a size of 0 has nothing to tune, and is left out.
-    pub fn add(
-        &self,
-        runtime: &Runtime,
-        problem: &Problem,
-        pattern: Option<&str>,
-        key_offsets: &[i64],
-    ) -> Result<()> {
-        self.add_for(runtime.dispatcher(), problem, pattern, key_offsets)
-    }
-
-    fn add_for(
-        &self,
-        dispatcher: &Dispatcher,
-        problem: &Problem,
-        pattern: Option<&str>,
-        key_offsets: &[i64],
-    ) -> Result<()> {
+    pub fn add(&self, problem: &Problem, pattern: Option<&str>, key_offsets: &[i64]) -> Result<()> {
         if problem.is_empty() || problem.sequences() == 0 {
             return Ok(());
         }
         let pattern = pattern.map(str::parse::<Mask>).transpose()?.and_then(|mask| mask.tensor);
         let call = Workload::exact(problem, pattern)?;
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        if missing_entry(&call, &known, dispatcher).is_none() {
+        if missing_entry(&call, &known).is_none() {
             return Ok(());
         }
         // Another process may have added it since.
         let mut file;
         (file, *known) = self.open()?;
-        if let Some(entry) = missing_entry(&call, &known, dispatcher) {
+        if let Some(entry) = missing_entry(&call, &known) {
             let entry = with_nearest_lengths(entry, key_offsets);
             append(&mut file, &table_of(&entry)?).map_err(|cause| self.refusal(cause))?;
             known.push(entry);
@@ -124,17 +107,21 @@ fn with_nearest_lengths(entry: Workload, key_offsets: &[i64]) -> Workload {
     }
 }
 
-/// What a suite lacks to serve `call`: the shortest spelling that needs the same kernels.
+/// What a suite lacks to stand for `call`: the shortest spelling of its kind.
 ///
-/// Sizes that keep changing are rounded up to a power of two. A call that needs other kernels than its rounded
-/// sizes do is kept as it is, and then stands for all in its bucket that need no more. So the suite stays short.
-/// A packed batch is never rounded, as that would change its mean length: it stands for those near it.
-fn missing_entry(call: &Workload, known: &[Workload], dispatcher: &Dispatcher) -> Option<Workload> {
-    let kind = |it: &Outline| Outline { packing: None, batch: 0, len_q: 0, len_k: 0, ..*it };
-    let alike: Vec<_> = known
-        .iter()
-        .filter(|it| kind(it) == kind(call) && it.packing.is_some() == call.packing.is_some())
-        .collect();
+/// Sizes that keep changing are rounded up to a power of two. A call that short keys cannot spell is kept as it is,
+/// and then stands for all of its kind that round alike. So the suite stays short. A packed batch is never rounded,
+/// as that would change its mean length: it stands for those near it.
+fn missing_entry(call: &Workload, known: &[Workload]) -> Option<Workload> {
+    let kind = Kind::of(&call.problem().ok()?);
+    let is_of_kind = |it: &Workload| it.problem().is_ok_and(|problem| Kind::of(&problem) == kind);
+    let unsized_outline = |it: &Outline| Outline { packing: None, batch: 0, len_q: 0, len_k: 0, ..*it };
+    let alike: Vec<_> =
+        known.iter().filter(|it| unsized_outline(it) == unsized_outline(call) && is_of_kind(it)).collect();
+    if call.packing.is_some() {
+        let own = || Some(call.shortened()).filter(is_of_kind).unwrap_or_else(|| call.clone());
+        return (!alike.iter().any(|it| is_packed_alike(it, call))).then(own);
+    }
     let is_changing = alike.len() >= MAX_EXACT_SIZES && !alike.iter().any(|it| ***it == **call);
     let bucket = |it: &Outline| {
         let [batch, len_q, len_k] = [it.batch, it.len_q, it.len_k].map(u32::next_power_of_two);
@@ -144,24 +131,10 @@ fn missing_entry(call: &Workload, known: &[Workload], dispatcher: &Dispatcher) -
             false => *it,
         }
     };
-    let program = |it: &Workload| Some(dispatcher.lookup(&it.problem().ok()?, None).ok()?.program.clone());
-    let needed = program(call)?;
-    let serves = |entry: &Workload| {
-        let Some(theirs) = program(entry) else { return false };
-        needed.launches().all(|ours| theirs.launches().any(|it| it.kernel == ours.kernel))
-    };
-    let own = || Some(call.shortened()).filter(serves).unwrap_or_else(|| call.clone());
-    if call.packing.is_some() {
-        return (!alike.iter().any(|it| is_packed_alike(it, call) && serves(it))).then(own);
+    match Workload::from(bucket(call)) {
+        rounded if is_of_kind(&rounded) => Some(rounded).filter(|it| !alike.contains(&it)),
+        rounded => (!alike.iter().any(|it| bucket(it) == *rounded)).then(|| call.clone()),
     }
-    let rounded = Workload::from(bucket(call));
-    if serves(&rounded) {
-        return Some(rounded).filter(|it| !alike.contains(&it));
-    }
-    if alike.iter().any(|it| bucket(it) == *rounded && serves(it)) {
-        return None;
-    }
-    Some(own())
 }
 
 /// Within a doubling in rows and in mean length. The longest sequence changes more from batch to batch.

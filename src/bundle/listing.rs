@@ -9,6 +9,7 @@ use crate::{
     files::as_text,
     identity::KernelId,
     kernels::{self, Config},
+    kind::Kind,
     plan::{Constant, Kernel, Program},
     problem::Problem,
 };
@@ -75,6 +76,10 @@ impl PackedShape {
 
     pub fn problem(&self) -> Result<Problem> {
         self.call.parse()
+    }
+
+    pub fn kind(&self) -> Result<(Arch, Kind)> {
+        Ok((self.arch, Kind::of(&self.problem()?)))
     }
 
     /// Without the knobs that this release has retired.

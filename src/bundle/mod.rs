@@ -4,6 +4,7 @@
 //! of checksum. The same contents always give the same bytes.
 
 mod archive;
+mod coverage;
 mod format_1;
 mod listing;
 #[cfg(test)]
@@ -24,7 +25,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     arch::Arch,
     cuda::Version,
-    db::{self, Database},
+    db::{self, Database, Dispatcher, PackedKind},
     error::{Error, Result, ensure, error},
     files,
     identity::KernelId,
@@ -49,13 +50,14 @@ struct Manifest<L> {
     written_by: String,
     records_checksum: String,
     shape: Vec<PackedShape>,
+    kind: Vec<PackedKind>,
     kernel: Vec<L>,
 }
 
 impl<L> Default for Manifest<L> {
     fn default() -> Self {
-        let (format, written_by, records_checksum, shape, kernel) = Default::default();
-        Self { format, written_by, records_checksum, shape, kernel }
+        let (format, written_by, records_checksum, shape, kind, kernel) = Default::default();
+        Self { format, written_by, records_checksum, shape, kind, kernel }
     }
 }
 
@@ -67,6 +69,7 @@ pub struct Bundle {
     is_format_1: bool,
     database: Database,
     shapes: BTreeSet<PackedShape>,
+    kinds: Vec<PackedKind>,
     listings: BTreeSet<Listing>,
     /// That of each kernel's cubin.
     checksums: HashMap<KernelId, String>,
@@ -141,8 +144,23 @@ impl Bundle {
         &mut self.shapes
     }
 
+    pub fn kinds(&self) -> &[PackedKind] {
+        &self.kinds
+    }
+
+    pub fn set_kinds(&mut self, mut kinds: Vec<PackedKind>) {
+        kinds.sort_unstable();
+        self.kinds = kinds;
+    }
+
+    /// Has dispatch keep to what was packed.
+    pub fn steer(&self, dispatcher: Dispatcher) -> Dispatcher {
+        let packed = self.packed(dispatcher.target().arch);
+        dispatcher.with_packed(packed).with_kinds(&self.kinds)
+    }
+
     /// The problems and configs of its shapes for `arch`, as far as this release knows them.
-    pub fn packed(&self, arch: Arch) -> impl Iterator<Item = (Problem, Config)> {
+    pub fn packed(&self, arch: Arch) -> impl Iterator<Item = (Problem, Config)> + use<'_> {
         let shapes = self.shapes.iter().filter(move |shape| shape.arch == arch);
         shapes.filter_map(|shape| shape.problem().ok().zip(shape.config().ok()))
     }
@@ -207,24 +225,6 @@ impl Bundle {
         Ok(())
     }
 
-    /// The error for a kernel of `problem` that is not here, and cannot be compiled because of `cause`.
-    pub fn miss(&self, launch: &Launch, problem: &Problem, cause: &Error) -> Error {
-        let (Kernel { arch, name, .. }, constants) = (&launch.kernel, spell_constants(&launch.kernel));
-        let kernel = format!("this call needs {name} for {arch} ({constants})");
-        let shape = format!("--gpu {arch} --call '{problem}'");
-        let file = self.path.as_ref().map_or("FILE".to_owned(), |path| quoted(&path.to_string_lossy()));
-        let (state, start) = match self.has_outdated(launch) {
-            _ if self.name.is_empty() => ("There is no bundle", String::new()),
-            true => ("The bundle has it only from another release", format!("--upgrade {file} ")),
-            false => ("The bundle lacks it", format!("--upgrade {file} ")),
-        };
-        error!(
-            Unavailable,
-            "{kernel}, and cannot compile it: {cause}. {state}; this adds it, on any machine with NVRTC:\n\
-             sdpa-tune bundle {start}{shape}"
-        )
-    }
-
     pub fn read(path: &Path) -> Result<Self> {
         let bundle = Self::from_bytes(files::read_limited(path, MAX_BYTES)?, &path.display().to_string())?;
         Ok(Self { path: Some(path.to_owned()), ..bundle })
@@ -287,6 +287,7 @@ impl Bundle {
             let (part, _) = part?;
             records_checksum += &part.records_checksum;
             self.shapes.extend(part.shape);
+            self.kinds.extend(part.kind);
             part.kernel.into_iter().for_each(|listing| self.list(listing.into()));
         }
         Ok(records_checksum)
@@ -302,6 +303,7 @@ impl Bundle {
             written_by: concat!("sdpa-tune ", env!("CARGO_PKG_VERSION")).to_owned(),
             records_checksum: checksum(records.as_bytes()),
             shape: self.shapes.iter().cloned().collect(),
+            kind: self.kinds.clone(),
             kernel: self.listings().collect(),
         };
         let manifest = toml::to_string(&manifest).map_err(failed)?;
@@ -345,12 +347,4 @@ fn checked<T: AsRef<[u8]>>(contents: Option<T>, path: &str, expected: &str, name
 
 fn damaged(name: &str, cause: impl fmt::Display) -> Error {
     error!(File, "{name} is not a sound bundle: {cause}; copy or build it again")
-}
-
-/// As one word of a shell.
-fn quoted(word: &str) -> String {
-    if word.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-./".contains(letter)) {
-        return word.to_owned();
-    }
-    format!("'{}'", word.replace('\'', r"'\''"))
 }

@@ -166,16 +166,17 @@ fn a_config_packed_for_awkward_strides_is_no_choice_for_clean_ones() {
 }
 
 #[test]
-fn a_miss_settles_for_a_packed_config_of_like_regime_and_remembers_it() {
+fn a_miss_falls_back_to_a_packed_config_and_remembers_it() {
     let square = |length, head_dim| Problem::builder(DType::Bf16, [4, 16, length, head_dim]).build().unwrap();
     let bundle = packed_for(&[(square(512, 128), "hopper block_q=64 block_k=32")]);
     let (dispatcher, is_at_hand) = (dispatcher(&bundle, 132), |launch: &Launch| bundle.has(launch));
     let longer = square(30_000, 128);
-    assert!(!dispatcher.lookup(&longer, None).unwrap().program.launches().all(is_at_hand));
-    let settled = dispatcher.settle(&longer, None, is_at_hand).unwrap();
-    assert_eq!(dispatcher.lookup(&longer, None).unwrap().config, settled.config);
-    assert!(dispatcher.settle(&longer, kernels::family("portable").ok(), is_at_hand).is_none());
-    assert!(dispatcher.settle(&square(512, 64), None, is_at_hand).is_none());
+    let wanted = dispatcher.lookup(&longer, None).unwrap();
+    assert!(!wanted.program.launches().all(is_at_hand));
+    let lesser = dispatcher.fall_back(&longer, None, &wanted, is_at_hand).unwrap();
+    assert!(lesser.origin.is_fallback() && dispatcher.lookup(&longer, None).unwrap().config == lesser.config);
+    assert!(dispatcher.fall_back(&longer, kernels::family("portable").ok(), &wanted, is_at_hand).is_none());
+    assert!(dispatcher.fall_back(&square(512, 64), None, &wanted, is_at_hand).is_none());
 }
 
 #[test]

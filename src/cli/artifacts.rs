@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    bundle::{Destination, Packer, contents},
+    bundle::{Destination, Packer, Reach, contents, coverage},
     nvrtc, output,
 };
 use crate::{
@@ -17,9 +17,9 @@ use crate::{
     error::{Error, Result},
     files,
     kernels::{self, Config},
-    plan::Program,
+    plan::{Program, distinct_launches},
     render::render,
-    tune::{Built, Toolchain, distinct_launches},
+    tune::{Built, Toolchain},
     workload::Workload,
 };
 
@@ -83,7 +83,7 @@ impl<'a> Artifacts<'a> {
     }
 
     /// Adds to `<arch>.bundle`, and writes each kernel's source in `<arch>/`. Returns a sentence that says so.
-    pub fn write(&self, folder: &Path, target: &Target) -> Result<String> {
+    pub fn write(&self, folder: &Path, target: &Target, reach: Reach) -> Result<String> {
         let (sources, packed) = (folder.join(target.arch.to_string()), bundle_path(folder, target));
         let (mut kernels, mut uses) = (HashSet::new(), HashMap::new());
         for (pick, _) in &self.built {
@@ -98,19 +98,20 @@ impl<'a> Artifacts<'a> {
                 files::write_atomically(&sources.join(name), render(launch)?.as_bytes())?;
             }
         }
-        let bundle = self.write_bundle(&packed, target)?;
+        let bundle = self.write_bundle(&packed, target, reach)?;
         Ok(format!(
-            "Wrote {} as source to {}/, and a bundle of {} to {}.",
+            "Wrote {} as source to {}/, and a bundle of {} to {}. {}",
             output::count(kernels.len(), "kernel"),
             sources.display(),
             contents(&bundle),
-            packed.display()
+            packed.display(),
+            coverage(&bundle, &packed)
         ))
     }
 
-    fn write_bundle(&self, path: &Path, target: &Target) -> Result<Bundle> {
+    fn write_bundle(&self, path: &Path, target: &Target, reach: Reach) -> Result<Bundle> {
         let records: Database = self.built.iter().filter_map(|(pick, _)| pick.record.clone()).collect();
-        let mut packer = Packer::new(Bundle::default(), &records)?;
+        let mut packer = Packer::new(Bundle::default(), &records, reach)?;
         let destination = Destination { target: *target, gpu: None };
         for (Pick { workload, config, record, .. }, _) in &self.built {
             packer.add_config(

@@ -14,7 +14,9 @@ use super::{
 use crate::{
     error::{Result, ensure, error},
     kernels,
-    tune::{INSPECTOR_SOURCE, distinct_launches},
+    kind::Kind,
+    plan::distinct_launches,
+    tune::INSPECTOR_SOURCE,
     verify::{Check, forward_program},
 };
 
@@ -38,6 +40,10 @@ struct Fill {
     /// Every config that tuning may try on the problems, besides the one that dispatch picks
     #[arg(long)]
     candidates: bool,
+
+    /// Only the kernels of the problems' own batches and lengths
+    #[arg(long)]
+    sizes_only: bool,
 
     /// The kernels of `verify`, or of its checks whose name contains FILTER; may be repeated
     #[arg(long, value_name = "FILTER", num_args = 0..=1, default_missing_value = "")]
@@ -89,8 +95,13 @@ impl Fill {
             let dispatcher = options::dispatcher_for(gpu.target, name, &user)?;
             let forwards = workloads.iter().map(|it| it.forward()).collect::<Result<Vec<_>>>()?;
             for workload in forwards.into_iter().chain(workloads.iter().cloned()) {
-                let choice = dispatcher.lookup(&workload.problem()?, None);
+                let problem = workload.problem()?;
+                let choice = dispatcher.lookup(&problem, None);
                 programs.push(choice.map_err(|cause| cause.about(workload))?.program.clone());
+                if !self.sizes_only {
+                    programs
+                        .extend(dispatcher.variants_of(&Kind::of(&problem)).into_iter().map(|it| it.program));
+                }
             }
         }
         for workload in workloads.iter().filter(|_| self.candidates) {

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{bundle::unserved_contents, cache, options::Options, output, suite};
 use crate::{
     bundle::Bundle,
-    cache::limit_mib,
+    cache::{background, limit_mib},
     cuda::{Compiler, Device, driver_version},
     db::Database,
     error::{Result, ensure, error},
@@ -38,7 +38,7 @@ pub fn run(options: &Options) -> Result<()> {
             if let Ok(device) = &device {
                 bundle.check_driver(device.target().arch, device.driver_version())?;
             }
-            if let Some(shape) = unserved_contents(&bundle).first() {
+            if let Some(shape) = unserved_contents(&bundle)?.first() {
                 return Err(error!(File, "{name}: {shape}; run `sdpa-tune bundle --upgrade {name}`"));
             }
             let kernels = output::count(bundle.listings().count(), "kernel");
@@ -85,7 +85,7 @@ fn variables(device: Option<&Device>) -> Vec<Result<String>> {
     let warm_up = files::path_variable("SDPA_TUNE_WARM_UP").map_or(Ok(0), |suite| {
         count_served(&suite.to_string_lossy(), device).map_err(|cause| cause.about("SDPA_TUNE_WARM_UP"))
     });
-    match (on_miss, warm_up, limit_mib(), log::level()) {
+    match (on_miss, warm_up, limit_mib().and(background::usual_threads()), log::level()) {
         (Ok(on_miss), Ok(shapes), Ok(_), Ok(_)) => {
             vec![Ok(format!(
                 "a program warms up {}, and {on_miss} on a miss",

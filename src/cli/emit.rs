@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::{artifacts::Pick, options::Options, output};
+use super::{artifacts::Pick, options::Options, output, suite::warn_of_corner};
 use crate::{
     error::{Result, error, suggestion},
     kernels::Config,
@@ -26,6 +26,7 @@ pub struct Arguments {
 
 pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     let (workload, gpu) = (arguments.grid.one_workload()?, options.find_gpu()?);
+    warn_of_corner([&workload]);
     let pick = match &arguments.config {
         Some(config) => Pick::of_config(workload.clone(), config.clone(), &gpu.target)?,
         None => Pick::of_dispatch(workload.clone(), &options.dispatcher(&gpu)?)?,

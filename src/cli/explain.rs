@@ -1,18 +1,63 @@
 //! `sdpa-tune explain`: what dispatch picks, and why.
 
+use clap::Args;
 use serde_json::json;
 
-use super::{options::Options, output};
+use super::{
+    model,
+    options::{self, Options},
+    output,
+    suite::warn_of_corner,
+};
 use crate::{
-    db::Choice,
+    bundle::Bundle,
+    db::{Choice, Dispatcher},
     error::Result,
     kernels::{Family, families_for},
-    plan::Step,
-    workload::Grid,
+    kind::Kind,
+    plan::{Step, distinct_launches},
+    problem::Problem,
+    workload::{Grid, Workload, model::Model},
 };
 
-pub fn run(options: &Options, grid: &Grid) -> Result<()> {
-    let (workload, gpu) = (grid.one_workload()?, options.find_gpu()?);
+#[derive(Args, Debug)]
+#[group(skip)]
+pub struct Arguments {
+    #[command(flatten)]
+    grid: Grid,
+
+    #[command(flatten)]
+    model: model::Arguments,
+}
+
+pub fn run(options: &Options, Arguments { grid, model }: &Arguments) -> Result<()> {
+    match model.read(grid)? {
+        Some((model, workloads)) => explain_model(options, &model, &workloads),
+        None => explain_problem(options, &grid.one_workload()?),
+    }
+}
+
+fn explain_model(options: &Options, model: &Model, workloads: &[Workload]) -> Result<()> {
+    let (dispatcher, bundle) = (options.dispatcher(&options.find_gpu()?)?, options::bundle()?);
+    let (mut rows, mut shapes) = (Vec::new(), Vec::new());
+    for workload in workloads {
+        let problem = workload.problem()?;
+        let choice = dispatcher.lookup(&problem, None).map_err(|cause| cause.about(workload))?;
+        let (shape, config) = (workload.to_string(), choice.config.to_string());
+        let in_bundle = bundle.as_ref().map(|it| state_in(it, &dispatcher, &problem, &choice));
+        shapes.push(json!({ "shape": shape, "problem": workload, "config": config, "bundle": in_bundle }));
+        let in_bundle = in_bundle.map(|state| format!("; the bundle {state}")).unwrap_or_default();
+        rows.push([shape, config, format!("{}{in_bundle}", choice.origin.source())]);
+    }
+    if options.json {
+        return output::print_json(&json!({ "layers": model.layers, "shapes": shapes }));
+    }
+    output::print_table(["shape", "config", "from"], rows)
+}
+
+fn explain_problem(options: &Options, workload: &Workload) -> Result<()> {
+    warn_of_corner([workload]);
+    let gpu = options.find_gpu()?;
     let (problem, dispatcher) = (workload.problem()?, options.dispatcher(&gpu)?);
     let choice = dispatcher.lookup(&problem, None)?;
     let Choice { config, origin, program } = &*choice;
@@ -29,10 +74,17 @@ pub fn run(options: &Options, grid: &Grid) -> Result<()> {
     };
     let others: Vec<_> = others.map(if_forced).collect();
 
+    let (kind, in_bundle) =
+        (Kind::of(&problem), options::bundle()?.map(|it| state_in(&it, &dispatcher, &problem, &choice)));
+    let kernels = distinct_launches(dispatcher.variants_of(&kind).iter().map(|it| &*it.program)).len();
+
     if options.json {
         return output::print_json(&json!({
             "shape": workload.to_string(),
             "problem": workload,
+            "kind": kind.to_string(),
+            "kernels_of_kind": kernels,
+            "bundle": in_bundle,
             "gpu": device,
             "config": config.to_string(),
             "origin": origin.to_string(),
@@ -44,6 +96,10 @@ pub fn run(options: &Options, grid: &Grid) -> Result<()> {
     }
     let lines = [
         ("shape", workload.to_string()),
+        (
+            "kind",
+            format!("{kind}, which has {} for all batches and lengths", output::count(kernels, "kernel")),
+        ),
         ("GPU", device),
         ("config", config.to_string()),
         ("from", origin.to_string()),
@@ -53,9 +109,22 @@ pub fn run(options: &Options, grid: &Grid) -> Result<()> {
     let others = others.into_iter().map(|other| ("not chosen", other));
     lines
         .into_iter()
+        .chain(in_bundle.map(|state| ("bundle", state)))
         .chain(steps)
         .chain(others)
         .try_for_each(|(label, text)| output::print(format_args!("{label:12}{text}")))
+}
+
+/// What a program with the bundle and no NVRTC does with the call.
+fn state_in(bundle: &Bundle, dispatcher: &Dispatcher, problem: &Problem, choice: &Choice) -> String {
+    let Some(launch) = choice.program.launches().find(|launch| !bundle.has(launch)) else {
+        return "has this call's kernels".to_owned();
+    };
+    let outcome = match dispatcher.fall_back(problem, None, choice, |launch| bundle.has(launch)) {
+        Some(lesser) => format!("falls back to `{}`, which may be much slower", lesser.config),
+        None => "fails".to_owned(),
+    };
+    format!("{}. Unless it may compile, the call {outcome}", bundle.lack(launch, problem))
 }
 
 fn describe(step: &Step) -> String {

@@ -1,10 +1,14 @@
 //! The GPU that `--gpu` names, whether or not it is here.
 
-use std::{collections::BTreeSet, str::FromStr};
+use std::{
+    collections::BTreeSet,
+    str::FromStr,
+    sync::{Mutex, PoisonError},
+};
 
 use super::nvrtc;
 use crate::{
-    arch::{Arch, Target},
+    arch::{Arch, Product, Target},
     cuda::{Compiler, Device},
     db::Database,
     error::{Error, Result, error},
@@ -14,29 +18,37 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct GpuName {
     pub arch: Arch,
-    /// In capitals, where the name was a product's and not an architecture's.
-    product: Option<String>,
+    /// Where the name was a product's and not an architecture's.
+    product: Option<Product>,
+    text: String,
 }
 
 impl FromStr for GpuName {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let arch: Arch = text.parse()?;
-        let name = words(text).concat();
-        let is_product = !name.starts_with(|first: char| first.is_ascii_digit())
-            && !["SM", "COMPUTE"].iter().any(|prefix| name.starts_with(prefix));
-        Ok(Self { arch, product: is_product.then_some(name) })
+        let (arch, product): (Arch, _) = (text.parse()?, Product::named(text));
+        let text = if product.is_some() { text.trim().to_uppercase() } else { arch.to_string() };
+        Ok(Self { arch, product, text })
     }
 }
 
 impl GpuName {
     fn describes(&self, arch: Arch, device_name: &str) -> bool {
-        let words = words(device_name);
-        let is_named = |product: &String| {
-            words.contains(product) || words.windows(2).any(|pair| pair.concat() == *product)
-        };
-        arch == self.arch && self.product.as_ref().is_none_or(is_named)
+        arch == self.arch && self.product.as_ref().is_none_or(|product| product.describes(device_name))
+    }
+}
+
+/// Once for each architecture that no shipped record is of.
+pub fn warn_if_unmeasured(arch: Arch) {
+    static WARNED_OF: Mutex<BTreeSet<Arch>> = Mutex::new(BTreeSet::new());
+    let is_measured =
+        Database::shipped().is_ok_and(|all| all.records().any(|it| it.measured_on.arch == arch));
+    if !is_measured && WARNED_OF.lock().unwrap_or_else(PoisonError::into_inner).insert(arch) {
+        tracing::warn!(
+            "{arch} is unmeasured: its kernels have run only in simulation, and shapes that you have not tuned get a \
+             rule of thumb. Run `sdpa-tune verify` on such a GPU first"
+        );
     }
 }
 
@@ -69,7 +81,7 @@ pub fn first_wanted<T>(
         }
     }
     Err(failure.filter(|_| wanted.is_none() || others.len() == 1).unwrap_or_else(|| {
-        let wanted = wanted.map(|it| it.product.clone().unwrap_or_else(|| it.arch.to_string()));
+        let wanted = wanted.map(|it| it.text.clone());
         error!(
             Unavailable,
             "no visible GPU is {} ({})",
@@ -77,11 +89,6 @@ pub fn first_wanted<T>(
             others.join("; ")
         )
     }))
-}
-
-fn words(name: &str) -> Vec<String> {
-    let words = name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-    words.map(str::to_uppercase).collect()
 }
 
 /// The GPU that a command is about.
@@ -101,7 +108,8 @@ impl From<Device> for Gpu {
 
 impl Gpu {
     pub fn absent(name: &GpuName, absence: &Error) -> Self {
-        Self { target: Target::typical(name.arch), device: Err(absence.clone()), absent: Some(name.clone()) }
+        let target = name.product.as_ref().map_or(Target::typical(name.arch), |product| product.target);
+        Self { target, device: Err(absence.clone()), absent: Some(name.clone()) }
     }
 
     /// What its driver may call it. If it is not here, those are the recorded GPUs that `--gpu` fits.
@@ -138,6 +146,10 @@ mod tests {
             ("a100", "sm_80", "NVIDIA A100-SXM4-80GB", true),
             ("H100", "sm_90", "NVIDIA H200", false),
             ("H20", "sm_90", "NVIDIA H200", false),
+            ("H100 SXM", "sm_90", "NVIDIA H100 80GB HBM3", true),
+            ("NVIDIA H100 80GB HBM3", "sm_90", "NVIDIA H100 80GB HBM3", true),
+            ("NVIDIA H100 80GB HBM3", "sm_90", "NVIDIA H100 PCIe", false),
+            ("A10", "sm_86", "NVIDIA A10G", false),
             ("RTX 4090", "sm_89", "NVIDIA GeForce RTX 4090", true),
         ] {
             let found = name.parse::<GpuName>().unwrap().describes(arch.parse().unwrap(), device);

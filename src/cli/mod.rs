@@ -10,10 +10,12 @@ mod explain;
 mod gpu;
 mod mask_file;
 mod merge;
+mod model;
 mod nvrtc;
 mod options;
 mod output;
 mod probe;
+mod progress;
 mod report;
 mod shard;
 mod suite;
@@ -32,12 +34,11 @@ use crate::{
     error::{Result, ensure},
     log::start_logging,
     tune::{GpuRig, is_worker, serve},
-    workload::Grid,
 };
 
 /// Generates attention kernels for an NVIDIA GPU, measures them, and remembers the fastest.
 ///
-/// With no command it tunes a suite or a problem. Without the GPU it compiles the kernels that are
+/// With no command it tunes a model, a suite or a problem. Without the GPU it compiles the kernels that are
 /// known to be good, and measures nothing. A list for a problem's flag, as in `--len-q 1024,4096`,
 /// multiplies out.
 #[derive(Debug, Parser)]
@@ -53,10 +54,12 @@ struct CommandLine {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Measure a model, a suite or a problem, and store the winners; also what runs with no command
+    Tune(tune_arguments::Arguments),
     /// Print the CUDA source of a problem's kernel
     Emit(emit::Arguments),
-    /// Show what dispatch picks for a problem, and why
-    Explain(Grid),
+    /// Show what dispatch picks for a problem or a model, and why
+    Explain(explain::Arguments),
     /// Race every family on a problem, with its mask and without
     Probe(probe::Arguments),
     /// Check every kernel family against an f64 reference on this GPU
@@ -119,8 +122,9 @@ fn run(CommandLine { command, options, tune }: CommandLine) -> Result<()> {
     }
     match command {
         None => tune::run(&options, &tune),
+        Some(Command::Tune(arguments)) => tune::run(&options, &arguments),
         Some(Command::Emit(arguments)) => emit::run(&options, &arguments),
-        Some(Command::Explain(grid)) => explain::run(&options, &grid),
+        Some(Command::Explain(arguments)) => explain::run(&options, &arguments),
         Some(Command::Probe(arguments)) => probe::run(&options, &arguments),
         Some(Command::Verify(arguments)) => verify::run(&options, &arguments),
         Some(Command::Bundle(arguments)) => bundle::run(&options, &arguments),

@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::PathBuf};
 
 use clap::Args;
 
-use super::gpu::{Gpu, GpuName, first_wanted};
+use super::gpu::{Gpu, GpuName, first_wanted, warn_if_unmeasured};
 use crate::{
     arch::{Arch, Target},
     bundle::Bundle,
@@ -17,7 +17,7 @@ use crate::{
 #[derive(Args, Debug)]
 #[command(next_help_heading = "For every command")]
 pub struct Options {
-    /// An architecture such as sm_90, or a product such as H100 [default: the first GPU, and for tuning all like it]
+    /// An architecture such as sm_90, or a product such as H100, also as nvidia-smi names it [default: the first GPU, and for tuning all like it]
     #[arg(long, global = true)]
     pub gpu: Option<GpuName>,
 
@@ -52,7 +52,10 @@ impl Options {
     }
 
     pub fn find_gpu(&self) -> Result<Gpu> {
-        self.device().map_or_else(|absence| self.absent_gpu(&absence), |device| Ok(device.into()))
+        let gpu =
+            self.device().map_or_else(|absence| self.absent_gpu(&absence), |device| Ok(device.into()))?;
+        warn_if_unmeasured(gpu.target.arch);
+        Ok(gpu)
     }
 
     /// The GPU that `--gpu` names, where `absence` says why it is not here.
@@ -113,9 +116,12 @@ pub fn dispatcher(gpu: &Gpu, user: &Database) -> Result<Dispatcher> {
 
 /// `name` is the GPU's, where that is known.
 pub fn dispatcher_for(target: Target, name: Option<&str>, user: &Database) -> Result<Dispatcher> {
-    let bundle = files::path_variable("SDPA_TUNE_BUNDLE").map(|path| Bundle::read(&path));
-    let bundle = bundle.transpose()?.unwrap_or_default();
-    let sources = [Source::User, Source::Bundle, Source::Shipped];
+    let (bundle, sources) = (bundle()?.unwrap_or_default(), [Source::User, Source::Bundle, Source::Shipped]);
     let databases = sources.into_iter().zip([user, bundle.database(), Database::shipped()?]);
-    Ok(Dispatcher::new(target, name, databases).with_packed(bundle.packed(target.arch)))
+    Ok(bundle.steer(Dispatcher::new(target, name, databases)))
+}
+
+/// The one that a program with this environment would have.
+pub fn bundle() -> Result<Option<Bundle>> {
+    files::path_variable("SDPA_TUNE_BUNDLE").map(|path| Bundle::read(&path)).transpose()
 }

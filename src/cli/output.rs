@@ -1,12 +1,14 @@
 //! Results go to standard output; progress and notes go to standard error.
 
 use std::{
+    env,
     fmt::Display,
     io::{self, Write},
     time::Duration,
 };
 
-use comfy_table::{CellAlignment, Table};
+use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, Table};
+use console::Term;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::{
@@ -33,7 +35,7 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr().lock(), "{text}");
 }
 
-/// A heading that starts with `>` aligns its column to the right.
+/// A heading that starts with `>` aligns its column to the right. The other columns wrap to fit a terminal.
 pub fn print_table<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -45,7 +47,12 @@ pub fn print_table<const N: usize>(
         column.set_padding((0, 2));
         if heading.starts_with('>') {
             column.set_cell_alignment(CellAlignment::Right);
+            column.set_constraint(ColumnConstraint::ContentWidth);
         }
+    }
+    let terminal = Term::stdout().size_checked().map(|(_, columns)| columns);
+    if let Some(columns) = env::var("COLUMNS").ok().and_then(|it| it.trim().parse().ok()).or(terminal) {
+        table.set_content_arrangement(ContentArrangement::Dynamic).set_width(columns);
     }
     print(table.trim_fmt())
 }

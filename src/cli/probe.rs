@@ -8,6 +8,7 @@ use super::{
     mask_file,
     options::{self, Options},
     output,
+    suite::warn_of_corner,
 };
 use crate::{
     db::Dispatcher,
@@ -54,6 +55,7 @@ struct Measured {
 
 pub fn run(options: &Options, Arguments { grid }: &Arguments) -> Result<()> {
     let masked = masked_job(grid)?;
+    warn_of_corner([&masked.workload]);
     let Crew { workers, toolchain, machine } =
         Crew::gather(options, Size::One)?.map_err(options::gpu_needed)?;
     let dispatcher =
@@ -70,7 +72,7 @@ pub fn run(options: &Options, Arguments { grid }: &Arguments) -> Result<()> {
     let jobs: Vec<_> = variants.iter().map(|variant| variant.job.clone()).collect();
     let (mut lines, mut dispatched_digest) = (Vec::new(), None);
     let progress = output::progress(jobs.len()).with_message(workload.to_string());
-    let ended = tune::run(workers, toolchain, &jobs, Limits::default(), |outcomes| {
+    let ended = tune::run(workers, toolchain, &jobs, Limits::default(), drop, |outcomes| {
         for (index, Outcome { candidates, .. }) in outcomes {
             let variant = &variants[index];
             if index == 0 {

@@ -1,6 +1,6 @@
 //! `--shard`: one machine's part of a suite, from the flag or from the scheduler that started it.
 
-use std::{env, fmt, str::FromStr};
+use std::{env, fmt, ops::RangeInclusive, str::FromStr};
 
 use crate::error::{Error, Result, ensure, error};
 
@@ -9,13 +9,14 @@ const COUNT_VARIABLE: &str = "SDPA_TUNE_SHARDS";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shard {
-    /// From 1 to `count`.
-    number: u32,
+    /// From 1 to `count`. They differ only for a task that cannot tell its place, and takes all that it may have.
+    first: u32,
+    last: u32,
     count: u32,
 }
 
 impl Shard {
-    pub const WHOLE: Self = Self { number: 1, count: 1 };
+    pub const WHOLE: Self = Self { first: 1, last: 1, count: 1 };
 
     fn new(number: u32, count: u32) -> Result<Self> {
         ensure!(
@@ -23,7 +24,7 @@ impl Shard {
             Invalid,
             "there is no shard {number} of {count}; they count from 1"
         );
-        Ok(Self { number, count })
+        Ok(Self { first: number, last: number, count })
     }
 
     /// This task's, in a Slurm array or an indexed Kubernetes job.
@@ -41,14 +42,7 @@ impl Shard {
         if variable("SLURM_ARRAY_TASK_ID").is_some() {
             let slurm = |suffix| number(&format!("SLURM_ARRAY_TASK_{suffix}"));
             let (id, first, last, count) = (slurm("ID")?, slurm("MIN")?, slurm("MAX")?, slurm("COUNT")?);
-            let step = slurm("STEP").unwrap_or(1).max(1);
-            let place = |id: u32| {
-                id.checked_sub(first).filter(|it| it % step == 0).map(|it| (it / step).saturating_add(1))
-            };
-            let place = place(id).filter(|_| place(last) == Some(count)).ok_or_else(|| {
-                error!(Invalid, "this Slurm array's {count} tasks from {first} to {last} are not evenly spaced; submit a range")
-            })?;
-            Self::new(place, count)
+            Self::of_slurm_task(id, first..=last, count, slurm("STEP").unwrap_or(1).max(1))
         } else if variable("JOB_COMPLETION_INDEX").is_some() {
             let (index, count) = (number("JOB_COMPLETION_INDEX")?, number(COUNT_VARIABLE));
             let count = count.ok().filter(|&count| index < count).ok_or_else(|| {
@@ -63,11 +57,28 @@ impl Shard {
         }
     }
 
+    /// Slurm tells only the ends of an array and its size, which bound a task's place in it.
+    fn of_slurm_task(id: u32, ids: RangeInclusive<u32>, count: u32, step: u32) -> Result<Self> {
+        let (&lowest, &highest) = (ids.start(), ids.end());
+        let is_stepped =
+            u64::from(highest.saturating_sub(lowest)) == u64::from(step) * u64::from(count.saturating_sub(1));
+        let room = |ids: u32| if is_stepped { ids / step } else { ids };
+        let [below, above] = [id.saturating_sub(lowest), highest.saturating_sub(id)].map(room);
+        let first = count.saturating_sub(above).max(1 + below.min(1));
+        let last = below.saturating_add(1).min(count.saturating_sub(above.min(1)));
+        ensure!(
+            ids.contains(&id) && first <= last,
+            Invalid,
+            "a Slurm array of {count} tasks from {lowest} to {highest} has no task {id}"
+        );
+        Ok(Self { first, last, count })
+    }
+
     /// A stretch of the list, as neighbours in a suite share kernels and winners.
     pub fn select<T>(self, mut items: Vec<T>) -> Vec<T> {
         let length = items.len() as u64;
         let boundary = |number: u32| (length * u64::from(number)).div_ceil(self.count.into()) as usize;
-        items.drain(boundary(self.number - 1)..boundary(self.number)).collect()
+        items.drain(boundary(self.first - 1)..boundary(self.last)).collect()
     }
 }
 
@@ -85,7 +96,13 @@ impl FromStr for Shard {
 
 impl fmt::Display for Shard {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}/{}", self.number, self.count)
+        match *self {
+            Self { first, last, count } if first == last => write!(formatter, "{first}/{count}"),
+            Self { first, last, count } => write!(
+                formatter,
+                "{first} to {last} of {count}, as Slurm does not tell a task its place in a list; a range, or --shard, spares the overlap"
+            ),
+        }
     }
 }
 
@@ -118,8 +135,9 @@ mod tests {
             ("$ID=0 $MIN=0 $MAX=7 $COUNT=8 $STEP=1", "1/8"),
             ("$ID=8 $MIN=1 $MAX=8 $COUNT=8", "8/8"),
             ("$ID=14 $MIN=10 $MAX=18 $COUNT=3 $STEP=4", "2/3"),
-            ("$ID=5 $MIN=1 $MAX=7 $COUNT=3 $STEP=1", "not evenly spaced"),
-            ("$ID=0 $MIN=1 $MAX=3 $COUNT=3", "not evenly spaced"),
+            ("$ID=5 $MIN=1 $MAX=7 $COUNT=3 $STEP=1", "2/3"),
+            ("$ID=5 $MIN=1 $MAX=9 $COUNT=4", "2 to 3 of 4"),
+            ("$ID=0 $MIN=1 $MAX=3 $COUNT=3", "has no task 0"),
             ("$ID=5", "SLURM_ARRAY_TASK_MIN is not set"),
             ("JOB_COMPLETION_INDEX=2 SDPA_TUNE_SHARDS=8", "3/8"),
             ("JOB_COMPLETION_INDEX=8 SDPA_TUNE_SHARDS=8", "set SDPA_TUNE_SHARDS to its completions"),
@@ -127,6 +145,19 @@ mod tests {
             ("JOB_COMPLETION_INDEX=two", "is `two`"),
         ] {
             assert!(found(variables).contains(words), "{variables}: {}", found(variables));
+        }
+    }
+
+    #[test]
+    fn the_tasks_of_any_slurm_list_leave_out_nothing() {
+        for tasks in (1_u32..1 << 9).map(|bits| Vec::from_iter((0..9).filter(|id| bits >> id & 1 == 1))) {
+            let (first, last, count) = (tasks[0], tasks[tasks.len() - 1], tasks.len() as u32);
+            let shards = tasks.iter().map(|&id| Shard::of_slurm_task(id, first..=last, count, 1).unwrap());
+            let mut done: Vec<_> = shards.flat_map(|shard| shard.select(Vec::from_iter(0..40))).collect();
+            assert!(done.len() == 40 || count > 3 && last - first >= count, "{tasks:?}");
+            done.sort_unstable();
+            done.dedup();
+            assert_eq!(done.len(), 40, "{tasks:?}");
         }
     }
 

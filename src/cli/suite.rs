@@ -1,10 +1,12 @@
-//! The flags that name a suite or a problem.
+//! The flags that name a model, a suite or a problem.
 
 use clap::Args;
 
+use super::model;
 pub use crate::workload::suite::load;
 use crate::{
     error::Result,
+    problem::Causal,
     workload::{
         Grid, Workload,
         suite::{distinct, names},
@@ -20,16 +22,38 @@ pub struct Selection {
 
     #[command(flatten)]
     grid: Grid,
+
+    #[command(flatten)]
+    model: model::Arguments,
 }
 
 impl Selection {
     /// `None` where the command line names no problem.
     pub fn workloads(&self) -> Result<Option<Vec<Workload>>> {
-        if !self.grid.is_empty() {
-            return Ok(Some(distinct(self.grid.workloads_with_defaults()?)));
+        let mut workloads = match self.model.read(&self.grid)? {
+            Some((_, of_model)) => of_model,
+            None if self.grid.is_empty() => Vec::new(),
+            None => self.grid.workloads_with_defaults()?,
+        };
+        for suite in &self.suite {
+            workloads.extend(load(suite)?);
         }
-        let suites = self.suite.iter().map(|suite| load(suite)).collect::<Result<Vec<_>>>()?;
-        Ok((!suites.is_empty()).then(|| distinct(suites.concat())))
+        warn_of_corner(&workloads);
+        Ok((!workloads.is_empty()).then(|| distinct(workloads)))
+    }
+}
+
+/// Of the first workload that is causal from the top left, and so hides most of its keys from every query.
+pub fn warn_of_corner<'a>(workloads: impl IntoIterator<Item = &'a Workload>) {
+    let is_cut_short = |it: &&Workload| it.causal == Some(Causal::TopLeft) && it.len_q <= it.len_k / 2;
+    if let Some(workload) = workloads.into_iter().find(is_cut_short) {
+        let seen = match workload.len_q {
+            1 => "its one query see one key".to_owned(),
+            queries => format!("its queries see only the first {queries} keys"),
+        };
+        tracing::warn!(
+            "{workload}: causality from the top left lets {seen}; for queries that continue a cache, give --causal bottom-right"
+        );
     }
 }
 

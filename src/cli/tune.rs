@@ -1,4 +1,4 @@
-//! `sdpa-tune` with no command: tune, store and show the winners.
+//! `sdpa-tune tune`, which is also what runs with no command: tune, store and show the winners.
 
 use std::{collections::HashMap, path::Path, time::Instant};
 
@@ -6,10 +6,12 @@ use serde_json::json;
 
 use super::{
     artifacts::{Artifacts, Pick},
-    bundle::Packer,
+    bundle::{Packer, Reach},
     crew::{Crew, Size},
+    gpu::warn_if_unmeasured,
     options::{self, Options},
     output,
+    progress::Progress,
     shard::Shard,
     suite::{self},
     tune_arguments::Arguments,
@@ -75,7 +77,7 @@ fn measure(
     if limits.budget.is_some() {
         // The bundle needs them, and after the search no time is left.
         Artifacts::compile(toolchain, &Pick::of_records(lines.values().filter_map(Tuned::record)))?;
-        let mut packer = Packer::new(Bundle::default(), &database)?;
+        let mut packer = Packer::new(Bundle::default(), &database, Reach::SizesOnly)?;
         packer.keep(&earlier_bundle)?;
         packer.finish(toolchain)?;
     }
@@ -84,19 +86,23 @@ fn measure(
         0 | 1 => machine.gpu.clone(),
         count => format!("{count} × {}", machine.gpu),
     };
-    let progress = output::progress(jobs.len()).with_message(format!("shapes, on {gpus}"));
-    let ended = tune::run(workers, toolchain, &jobs, limits, |outcomes| {
-        let measured =
-            |(index, outcome): (usize, _)| Tuned::measured(jobs[index].workload.clone(), outcome, &machine);
+    warn_if_unmeasured(target.arch);
+    let deadline = limits.budget.map(|budget| budget.start + budget.length);
+    let progress = Progress::new(jobs.len(), deadline);
+    let begin = |index: usize| progress.begin(index, &jobs[index].workload);
+    let ended = tune::run(workers, toolchain, &jobs, limits, begin, |outcomes| {
+        let measured = |(index, outcome): (usize, _)| {
+            let line = Tuned::measured(jobs[index].workload.clone(), outcome, &machine);
+            progress.end(index, &line, || line.warn_of_rejections(&arguments.configs));
+            line
+        };
         let finished: Vec<_> = outcomes.into_iter().map(measured).collect();
-        progress.suspend(|| finished.iter().for_each(|line| line.warn_of_rejections(&arguments.configs)));
-        progress.inc(finished.len() as u64);
         let stored =
             Database::update(&path, |database| finished.iter().for_each(|line| line.store(database)));
         lines.extend(finished.into_iter().map(|line| (line.workload.clone(), line)));
         stored
     });
-    progress.finish_and_clear();
+    drop(progress);
 
     let unreached = if ended.is_ok() {
         Rejection::out_of_time()
@@ -123,7 +129,12 @@ fn measure(
     let records: Vec<_> = lines.iter().filter_map(Tuned::record).collect();
     if !records.is_empty() {
         let winners = Artifacts::compile(toolchain, &Pick::of_records(records))?;
-        output::note(winners.write(arguments.out(), &target)?);
+        let deadline = deadline.filter(|_| arguments.reach() == Reach::Kinds);
+        output::note(winners.write(
+            arguments.out(),
+            &target,
+            deadline.map_or(arguments.reach(), Reach::KindsBy),
+        )?);
     }
     let failed = lines.iter().filter(|line| line.record().is_none() && !line.is_untried()).count();
     ensure!(failed == 0, Unsupported, "found no winner for {}, as shown", output::count(failed, "shape"));

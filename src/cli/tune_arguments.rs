@@ -7,7 +7,7 @@ use std::{
 
 use clap::Args;
 
-use super::{shard::Shard, suite::Selection};
+use super::{bundle::Reach, shard::Shard, suite::Selection};
 use crate::{
     arch::Target,
     db::{Database, Dispatcher, Machine, Record, Search},
@@ -52,6 +52,10 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 
+    /// Bundle only the kernels of the problems' own batches and lengths
+    #[arg(long)]
+    sizes_only: bool,
+
     #[command(flatten)]
     pub selection: Selection,
 }
@@ -65,6 +69,10 @@ fn duration(text: &str) -> Result<Duration, String> {
 impl Arguments {
     pub fn out(&self) -> &Path {
         self.out.as_deref().unwrap_or("out".as_ref())
+    }
+
+    pub fn reach(&self) -> Reach {
+        if self.sizes_only { Reach::SizesOnly } else { Reach::Kinds }
     }
 
     pub fn search(&self) -> Search {

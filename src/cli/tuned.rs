@@ -81,6 +81,15 @@ impl Tuned {
         }
     }
 
+    pub fn headline(&self) -> String {
+        match &self.winner {
+            Ok((config, record)) => {
+                format!("{}: {} with {config}", self.workload, output::time(record.time_us))
+            }
+            Err(rejection) => format!("{}: {}", self.workload, rejection.headline()),
+        }
+    }
+
     pub fn cells(&self) -> [String; 6] {
         let shape = self.workload.to_string();
         match &self.winner {

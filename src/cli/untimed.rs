@@ -6,7 +6,8 @@ use serde_json::json;
 
 use super::{
     artifacts::{Artifacts, Pick},
-    gpu::Gpu,
+    bundle::Reach,
+    gpu::{Gpu, warn_if_unmeasured},
     options::{self, Options},
     output,
     shard::Shard,
@@ -34,11 +35,15 @@ pub fn run(
     shard: Shard,
 ) -> Result<()> {
     let arch = gpu.target.arch;
+    warn_if_unmeasured(arch);
     // Of one GPU: the named one if it has any, or else the first of its architecture.
     let (shipped, none) = (Database::shipped()?, Database::default());
     let of_arch = || shipped.records().filter(|record| record.measured_on.arch == arch);
     let name = gpu.name(&none)?.or_else(|| of_arch().map(|record| record.measured_on.gpu.as_str()).min());
     let shipped = of_arch().filter(|record| Some(record.measured_on.gpu.as_str()) == name);
+    // A sample shows that the kernels compile. All of its kinds would take many minutes.
+    let reach =
+        if chosen.is_some() && arguments.configs.is_empty() { arguments.reach() } else { Reach::SizesOnly };
     let (what, picks) = match (chosen, Pick::of_records(shipped)) {
         (None, winners) if arguments.configs.is_empty() && !winners.is_empty() => {
             let all = winners.len();
@@ -62,7 +67,7 @@ pub fn run(
     };
     Artifacts::earlier_bundle(arguments.out(), &gpu.target)?;
     let artifacts = Artifacts::compile(gpu.toolchain()?, &shard.select(picks))?;
-    let written = artifacts.write(arguments.out(), &gpu.target)?;
+    let written = artifacts.write(arguments.out(), &gpu.target, reach)?;
 
     if options.json {
         let shape = |(pick, built): &(Pick, Built)| {

@@ -1,100 +1,34 @@
 //! Chooses a problem's config: measured for it, measured for a like one, or by rule of thumb.
 
 use std::{
-    fmt,
     hash::BuildHasher,
     iter,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
-use foldhash::{HashMap, fast::FixedState};
+use foldhash::{HashMap, HashSet, fast::FixedState};
 
 use super::{
-    Database, Record,
+    Choice, Database, Origin, Source,
     borrow::{self, Entry},
+    origin::Substitute,
+    packed_kind::PackedKind,
     shape::{Regime, Shape},
+    variants::{Variant, Variants},
 };
 use crate::{
     arch::Target,
     error::Result,
     kernels::{self, Config, Family},
-    plan::{Launch, Program},
+    kind::{Kind, Part},
+    plan::Launch,
     problem::Problem,
 };
 
 /// The memo holds this many choices, each problem in the one slot that its hash names.
 const MEMO_SLOTS: usize = 4096;
-
-/// Where a config was found. Earlier sources win over later ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Source {
-    /// The user's tuning database.
-    User,
-    /// The records of a bundle.
-    Bundle,
-    /// The measurements that ship with this crate.
-    Shipped,
-    /// No measurement applied.
-    RuleOfThumb,
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::User => "the user's database",
-            Self::Bundle => "the bundle",
-            Self::Shipped => "the shipped database",
-            Self::RuleOfThumb => "the rule of thumb",
-        })
-    }
-}
-
-/// Why a plan has its config. `Display` says so in one line.
-#[derive(Clone, Debug)]
-pub struct Origin {
-    source: Source,
-    exact: bool,
-    pub(crate) record: Option<Arc<Record>>,
-}
-
-impl Origin {
-    /// Where the config was found.
-    pub fn source(&self) -> Source {
-        self.source
-    }
-
-    /// Whether it was measured on this very shape, and not borrowed from a near one.
-    pub fn is_exact(&self) -> bool {
-        self.exact
-    }
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let record = match (&self.record, self.source) {
-            (Some(record), _) => record,
-            (None, Source::Bundle) => return write!(formatter, "the bundle: packed with no measurement"),
-            (None, source) => return source.fmt(formatter),
-        };
-        let Record { workload, time_us, measured_on, .. } = &**record;
-        let shape = match (self.exact, workload.mask.tensor) {
-            (true, None) => "this shape".to_owned(),
-            // Dispatch does not see what a mask holds, so that may have been another pattern.
-            (true, Some(tensor)) => format!("this shape, under the mask {tensor}"),
-            (false, _) => format!("the nearest shape, {workload}"),
-        };
-        write!(formatter, "{}: {shape}, {time_us:.1} µs on {}", self.source, measured_on.gpu)
-    }
-}
-
-/// A config that is legal for its problem, and the steps that prove it.
-#[derive(Debug)]
-pub struct Choice {
-    pub config: Config,
-    pub origin: Origin,
-    pub program: Arc<Program>,
-}
+/// A program whose windows or head dims keep changing has no end of kinds.
+const MOST_PARTS: usize = 256;
 
 /// A problem that a bundle was packed for.
 struct Packed {
@@ -114,6 +48,9 @@ pub struct Dispatcher {
     target: Target,
     regimes: HashMap<Regime, Vec<Entry>>,
     packed: HashMap<Regime, Vec<Packed>>,
+    /// The sets that a bundle was packed with. Another GPU or other records might lead to other ones.
+    bundled: HashMap<Part, Arc<PackedKind>>,
+    variants: Mutex<HashMap<Part, Arc<OnceLock<Arc<Variants>>>>>,
     memo: Box<[Mutex<Option<Box<Remembered>>>]>,
 }
 
@@ -142,7 +79,14 @@ impl Dispatcher {
             }
         }
         let memo = (0..MEMO_SLOTS).map(|_| Mutex::default()).collect();
-        Self { target, regimes, packed: HashMap::default(), memo }
+        Self {
+            target,
+            regimes,
+            packed: HashMap::default(),
+            bundled: HashMap::default(),
+            variants: Mutex::default(),
+            memo,
+        }
     }
 
     /// Adds the problems that a bundle was packed for, with the config of each. Only the user's and the
@@ -156,6 +100,18 @@ impl Dispatcher {
         self
     }
 
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
+    /// Adds the kinds that a bundle covers.
+    #[must_use]
+    pub fn with_kinds<'a>(mut self, kinds: impl IntoIterator<Item = &'a PackedKind>) -> Self {
+        let of_arch = kinds.into_iter().filter(|it| it.arch == self.target.arch);
+        self.bundled.extend(of_arch.filter_map(|it| Some((it.part().ok()?, Arc::new(it.clone())))));
+        self
+    }
+
     /// The best choice, from `family` if one is named.
     pub fn lookup(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Arc<Choice>> {
         let name = family.map(Family::name);
@@ -163,29 +119,128 @@ impl Dispatcher {
         if let Some(known) = self.slot(problem, name).as_deref().filter(is_same) {
             return Ok(known.choice.clone());
         }
-        let measured = self.measured(problem, family).next();
-        let is_own = |choice: &Choice| choice.origin.exact && choice.origin.source <= Source::Bundle;
-        let best = match measured {
-            Some(choice) if is_own(&choice) => Some(choice),
-            _ => self.packed_for(problem, family).or(measured),
-        };
-        Ok(self.remember(problem, name, best.map_or_else(|| self.rule_of_thumb(problem, family), Ok)?))
+        let best = self.best(problem, family)?;
+        // The kind's set has these anyway, and takes some milliseconds to choose.
+        let is_packed = best.origin.source() == Source::Bundle && best.origin.record.is_none();
+        let joins = is_own(&best) || is_packed || best.origin.is_exact() && self.bundled.is_empty();
+        let is_free = family.is_some() || joins || best.program.steps.is_empty();
+        let choice = if is_free { best } else { self.within_kind(problem, best) };
+        Ok(self.remember(problem, name, choice))
     }
 
-    /// The best choice whose kernels can be had, which [`lookup`](Self::lookup) then gives too. After
-    /// the usual ones it tries the configs that were packed for problems of like regime, nearest first.
-    pub fn settle(
+    /// Whatever kernels that takes.
+    fn best(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Choice> {
+        let best = match self.measured(problem, family).next() {
+            Some(choice) if is_own(&choice) => Some(choice),
+            measured => self.packed_for(problem, family).or(measured),
+        };
+        best.map_or_else(|| self.rule_of_thumb(problem, family), Ok)
+    }
+
+    /// `best`, unless it needs a kernel outside the kind's set and another config can stand in.
+    fn within_kind(&self, problem: &Problem, best: Choice) -> Choice {
+        let variants = self.variants(&Part::of(problem));
+        let admitted = |choice: &Choice| {
+            if variants.has_kernels_of(&choice.program) {
+                return Some(choice.clone());
+            }
+            let Variant { config, program, .. } = variants.stand_in(problem, &choice.config, &self.target)?;
+            Some(Choice { config, program, origin: choice.origin.of_substitute(Substitute::WithinKind) })
+        };
+        admitted(&best).or_else(|| admitted(&self.rule_of_thumb(problem, None).ok()?)).unwrap_or(best)
+    }
+
+    /// All that [`lookup`](Self::lookup) may pick for a kind's calls, with the single steps first.
+    pub fn variants_of(&self, kind: &Kind) -> Vec<Variant> {
+        kind.parts().iter().flat_map(|part| self.variants_of_part(part)).collect()
+    }
+
+    pub fn variants_of_part(&self, part: &Part) -> Vec<Variant> {
+        self.variants(part).iter().cloned().collect()
+    }
+
+    fn variants(&self, part: &Part) -> Arc<Variants> {
+        let cell = {
+            let mut known = self.variants.lock().unwrap_or_else(PoisonError::into_inner);
+            if known.len() >= MOST_PARTS && !known.contains_key(part) {
+                known.clear();
+            }
+            known.entry(part.clone()).or_default().clone()
+        };
+        cell.get_or_init(|| Arc::new(self.choose_variants(part))).clone()
+    }
+
+    fn choose_variants(&self, part: &Part) -> Variants {
+        let bundled = self.bundled.get(part);
+        let may_join = |it: &&Entry| part.may_have(it.record.workload.heads, it.record.workload.head_dim);
+        let mut entries: Vec<_> = self.regimes.values().flatten().filter(may_join).collect();
+        entries.sort_by_key(|entry| (entry.source, &entry.record.workload, &entry.record.measured_on.gpu));
+        let measured = entries.into_iter().filter_map(|entry| {
+            let problem = entry.record.workload.problem().ok().filter(|it| Part::of(it) == *part)?;
+            let joins = match entry.source {
+                Source::User => true,
+                _ if bundled.is_some() => false,
+                // Of several GPUs' records, only those that serve this one.
+                Source::Shipped => self.best(&problem, None).is_ok_and(|it| it.config == entry.config),
+                _ => true,
+            };
+            joins.then_some((problem, &entry.config))
+        });
+        let mut packed: Vec<_> = self
+            .packed
+            .values()
+            .flatten()
+            .filter(|it| bundled.is_none() && Part::of(&it.problem) == *part)
+            .collect();
+        packed.sort_by_key(|it| it.problem.options);
+        let packed = packed.into_iter().map(|it| (it.problem, &it.config));
+
+        let mut variants = Variants::default();
+        for (problem, config) in measured.chain(packed) {
+            if let Ok(program) = kernels::program(&problem, config, &self.target) {
+                variants.add(Variant { problem, config: config.clone(), program: Arc::new(program) });
+            }
+        }
+        match bundled {
+            Some(kind) => kind.variants().for_each(|variant| variants.add(variant)),
+            None => {
+                let wishes = part.probes().filter_map(|probe| Some((probe, self.best(&probe, None).ok()?)));
+                variants.add_worthwhile(wishes.collect(), &self.target);
+            }
+        }
+        variants
+    }
+
+    /// In place of `wanted`, the best choice whose kernels can be had. [`lookup`](Self::lookup) then gives it too.
+    /// After the usual ones it tries the configs that were packed for other calls, nearest first.
+    pub fn fall_back(
         &self,
         problem: &Problem,
         family: Option<&'static dyn Family>,
+        wanted: &Choice,
         is_at_hand: impl Fn(&Launch) -> bool,
     ) -> Option<Arc<Choice>> {
-        let shape = Shape::of(problem, &self.target);
-        let mut alike: Vec<_> = self.packed.get(&shape.regime).into_iter().flatten().collect();
-        alike.sort_by_key(|packed| shape.distance(&packed.shape).to_bits());
-        let alike = alike.into_iter().filter_map(|packed| self.as_packed(problem, family, packed));
-        let mut choices = self.choices(problem, family).chain(alike);
-        let choice = choices.find(|choice| choice.program.launches().all(&is_at_hand))?;
+        let (shape, kind) = (Shape::of(problem, &self.target), Kind::of(problem));
+        let mut packed: Vec<_> = self.packed.values().flatten().collect();
+        packed.sort_by_key(|it| {
+            (it.shape.regime != shape.regime, shape.distance(&it.shape).to_bits(), it.problem.options)
+        });
+        let mut kinds: Vec<_> = self.bundled.iter().collect();
+        kinds.sort_by_cached_key(|&(part, _)| (kind.differences(&part.kind).len(), part));
+        let of_kinds = kinds.into_iter().flat_map(|(_, it)| it.configs());
+        let mut configs: Vec<_> = self.choices(problem, family).map(|choice| choice.config).collect();
+        configs.extend(packed.into_iter().map(|it| it.config.clone()).chain(of_kinds));
+        configs.retain(|config| family.is_none_or(|it| it.name() == config.family().name()));
+        // Another family may be many times slower.
+        configs.sort_by_key(|config| config.knobs_apart(&wanted.config).is_none());
+
+        let mut tried = HashSet::default();
+        let choice =
+            configs.into_iter().filter(|config| tried.insert(config.clone())).find_map(|config| {
+                let program = kernels::program(problem, &config, &self.target).ok();
+                let program = Arc::new(program.filter(|it| it.launches().all(&is_at_hand))?);
+                Some(Choice { config, origin: wanted.origin.of_substitute(Substitute::Fallback), program })
+            })?;
         Some(self.remember(problem, family.map(Family::name), choice))
     }
 
@@ -231,7 +286,7 @@ impl Dispatcher {
             return None;
         }
         let program = Arc::new(kernels::program(problem, config, &self.target).ok()?);
-        let origin = Origin { source: Source::Bundle, exact: false, record: None };
+        let origin = Origin::new(Source::Bundle, false, None);
         Some(Choice { config: config.clone(), origin, program })
     }
 
@@ -251,7 +306,7 @@ impl Dispatcher {
         let of_repacked = of_repacked.map(|(entry, _)| (entry, false, entry.config.with_repack(true)));
         own.chain(of_repacked).filter_map(|(entry, exact, config)| {
             let program = Arc::new(kernels::program(problem, &config, &self.target).ok()?);
-            let origin = Origin { source: entry.source, exact, record: Some(entry.record.clone()) };
+            let origin = Origin::new(entry.source, exact, Some(entry.record.clone()));
             Some(Choice { config, origin, program })
         })
     }
@@ -276,10 +331,11 @@ impl Dispatcher {
     fn rule_of_thumb(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Choice> {
         let config = kernels::default_config_of(problem, family, &self.target)?;
         let program = Arc::new(kernels::program(problem, &config, &self.target)?);
-        Ok(Choice {
-            config,
-            origin: Origin { source: Source::RuleOfThumb, exact: false, record: None },
-            program,
-        })
+        Ok(Choice { config, origin: Origin::new(Source::RuleOfThumb, false, None), program })
     }
+}
+
+/// Whether the user or the bundle measured this very call.
+fn is_own(choice: &Choice) -> bool {
+    choice.origin.is_exact() && choice.origin.source() <= Source::Bundle
 }

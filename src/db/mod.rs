@@ -5,10 +5,13 @@ mod comments;
 mod config;
 mod file;
 mod lookup;
+mod origin;
+mod packed_kind;
 mod record;
 mod shape;
 #[cfg(test)]
 mod tests;
+mod variants;
 
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
@@ -20,9 +23,12 @@ use std::{
 pub use config::StoredConfig;
 pub use file::DatabaseFile;
 use include_dir::{Dir, include_dir};
-pub use lookup::{Choice, Dispatcher, Origin, Source};
+pub use lookup::Dispatcher;
+pub use origin::{Choice, Origin, Source};
+pub use packed_kind::PackedKind;
 pub use record::{Candidates, Machine, Record, Search};
 pub use shape::Shape;
+pub use variants::{Variant, Variants};
 
 use crate::{
     arch::Arch,

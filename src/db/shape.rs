@@ -139,7 +139,10 @@ impl Shape {
             mask_dtype: mask.map(|mask| mask.dtype),
             mask_broadcast: mask.map_or([false; 4], |mask| mask.strides.map(|stride| stride == 0)),
             window: log2(width.unwrap_or(1).into()),
-            corner: [rules.causal.is_some(), rules.bottom_right],
+            corner: [
+                rules.causal.is_some(),
+                rules.bottom_right && !(options.can_shift_corner() && len_q == len_k),
+            ],
             cut_short: rules.causal.is_some()
                 && rules.visible(len_q.saturating_sub(1), len_q, len_k).end < len_k / 2,
             is_grouped: group > 1 && (options.backward || is_packed && !decode_like),

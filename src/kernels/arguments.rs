@@ -191,6 +191,12 @@ impl Arguments {
     /// For `sequence.cuh` and `rules.cuh`.
     pub fn rules(&mut self, problem: &Problem, tiling: Tiling) {
         let rules = problem.rules;
+        // The kernel for the top left serves the other corner too, if the host can move the window there.
+        let shift = if problem.options.can_shift_corner() {
+            rules.diagonal(0, problem.len_q(), problem.len_k())
+        } else {
+            0
+        };
         self.sequences(problem);
         self.constants.extend([
             ("BLOCK_Q", tiling.block_q.into()),
@@ -198,13 +204,13 @@ impl Arguments {
             ("BY_KEYS", tiling.is_by_keys().into()),
             ("BOUNDED_BEFORE", rules.keys_before().is_some().into()),
             ("BOUNDED_AFTER", rules.keys_after().is_some().into()),
-            ("BOTTOM_RIGHT", rules.bottom_right.into()),
+            ("BOTTOM_RIGHT", (rules.bottom_right && !problem.options.can_shift_corner()).into()),
             ("CHUNKED", rules.chunk.is_some().into()),
             ("KEY_LENGTHS", rules.key_lengths.into()),
         ]);
         self.params.extend([
-            ("keys_before", Value::count(rules.keys_before().unwrap_or(0))),
-            ("keys_after", Value::count(rules.keys_after().unwrap_or(0))),
+            ("keys_before", Value::Int(rules.keys_before().unwrap_or(0) as i32 - shift as i32)),
+            ("keys_after", Value::Int(rules.keys_after().unwrap_or(0) as i32 + shift as i32)),
         ]);
         self.params.extend(rules.chunk.map(|keys| ("chunk", Value::Divisor(keys))));
     }
@@ -243,9 +249,8 @@ impl Arguments {
     }
 
     fn scores(&mut self, problem: &Problem) {
-        // The softmax folds the scale into its exponentials only if that keeps the order of
-        // scores, and leaves minus infinity what it is. One on the device might not.
-        let folds = (1e-20..1e20).contains(&problem.scale) && !problem.options.k_scales;
+        // A scale on the device might be any.
+        let folds = problem.has_usual_scale() && !problem.options.k_scales;
         let prescale = problem.softcap().is_none() && !folds;
         // A cap past 1e18 changes no score that a softmax can tell apart, and would overflow.
         let (prescale_by, gain) = match problem.softcap().map(|cap| cap.min(1e18)) {

@@ -69,6 +69,11 @@ impl Config {
         Knob::all_of(self.family).zip(self.values.iter().copied())
     }
 
+    /// In the order of its [`knobs`](Self::knobs).
+    pub fn values(&self) -> &[u32] {
+        &self.values
+    }
+
     pub fn repacks(&self) -> bool {
         self.values.last() == Some(&1)
     }
@@ -76,6 +81,28 @@ impl Config {
     #[must_use]
     pub fn with_repack(&self, repacks: bool) -> Self {
         Self { family: self.family, values: [self.own_values(), &[repacks.into()]].concat() }
+    }
+
+    /// How many knobs differ. `None` for configs of different families.
+    pub fn knobs_apart(&self, other: &Self) -> Option<usize> {
+        let differing = self.values.iter().zip(&other.values).filter(|(one, other)| one != other);
+        (self.family.name() == other.family.name()).then(|| differing.count())
+    }
+
+    /// How far it is from another of its family in the knobs that may change the time by more than a few percent,
+    /// in halves of a doubling. With `is_estimated`, those that the family's estimate accounts for do not count.
+    pub fn unlikeness(&self, other: &Self, is_estimated: bool) -> u32 {
+        let [decisive, estimated] = self.family.decisive_knobs();
+        let counts = |name| {
+            name == REPACK.name || decisive.contains(&name) || !is_estimated && estimated.contains(&name)
+        };
+        let apart = |((knob, ours), (_, theirs)): ((&Knob, u32), (_, u32))| match ours.min(theirs) {
+            _ if ours == theirs || !counts(knob.name) => 0,
+            // Worse than any other size of tile.
+            0 => 16,
+            least => (2.0 * (ours.max(theirs) as f32 / least as f32).log2()).ceil() as u32,
+        };
+        self.knobs().zip(other.knobs()).map(apart).sum()
     }
 
     pub(super) fn own_values(&self) -> &[u32] {
@@ -186,6 +213,15 @@ mod tests {
         let config: Config = "hopper block_q=192 block_k=96 pingpong".parse().unwrap();
         assert_eq!(config.to_string().parse::<Config>().unwrap(), config);
         assert!(config.knobs().any(|(knob, value)| knob.name == "block_k" && value == 96));
+    }
+
+    #[test]
+    fn decisive_knobs_are_knobs() {
+        for family in crate::kernels::families() {
+            for name in family.decisive_knobs().concat() {
+                assert!(family.knobs().iter().any(|knob| knob.name == name), "{} {name}", family.name());
+            }
+        }
     }
 
     #[test]

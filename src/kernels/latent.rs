@@ -44,6 +44,10 @@ impl Family for Latent {
         Knobs::ALL
     }
 
+    fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
+        [&["block_k", "gather"], &[]]
+    }
+
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
         ensure!(problem.is_latent(), Unsupported, "latent takes only latent attention");
         let (dim, dim_v) = (problem.head_dim(), problem.head_dim_v());

@@ -202,14 +202,13 @@ impl<'a> MaskSource<'a> {
         arguments.constants.extend([("MASKED", problem.mask.is_some().into()), ("SCANNED", scanned.into())]);
         let Some(mask) = problem.mask else { return Ok(()) };
         program.reads_mask |= !(scanned && problem.options.mask_prepared && mask.dtype == DType::Bool);
-        // A block that is moved back from a key length may start at an odd key.
-        let pairs = mask.vector_bytes() >= 2 * mask.dtype.bytes() && !problem.rules.key_lengths;
         arguments.constants.push(("Mask", mask.dtype.into()));
         if !tiling.is_by_keys() {
             let contiguous = mask.strides[3] == 1;
+            arguments.constants.push(("MASK_CONTIGUOUS", contiguous.into()));
             arguments
-                .constants
-                .extend([("MASK_CONTIGUOUS", contiguous.into()), ("MASK_PAIRS", pairs.into())]);
+                .params
+                .push(("mask_pairs", Value::Int((mask.vector_bytes() >= 2 * mask.dtype.bytes()).into())));
         }
         arguments.params.push(("mask", Value::tensor(Operand::Mask, &mask)));
         let Some((summary, at)) = &self.summary else {
@@ -260,7 +259,7 @@ impl<'a> MaskSource<'a> {
             ("fewest_blocks", Value::Int((!problem.is_backward()).into())),
         ]);
         // A decoding step has few lists and long ones, and waits for each round of their loads.
-        let long = summary.distinct[2] * tiling.pack <= CELL && tiling.column_blocks(problem) > THREADS;
+        let long = problem.len_q() == 1 && tiling.pack <= CELL && tiling.column_blocks(problem) > THREADS;
         let geometry = tile_geometry(tiles, if long && !tiling.is_by_keys() { 1024 } else { THREADS });
         program.steps.push(arguments.launch("list_blocks", target, geometry));
         let shared = || Value::tensor_over(summary.mask.batch_axes().packed(strides[0]), lists_at, strides);

@@ -36,6 +36,10 @@ pub trait Family: Sync {
 
     fn knobs(&self) -> &'static [Knob];
 
+    /// The knobs that may change the time by more than a few percent: first those that its
+    /// [`estimate`](Self::estimate) knows nothing of, and then those that it accounts for.
+    fn decisive_knobs(&self) -> [&'static [&'static str]; 2];
+
     /// Whether it computes gradients. It is asked only about problems of its own direction.
     fn is_backward(&self) -> bool {
         false
@@ -76,6 +80,11 @@ pub trait Family: Sync {
     /// that were measured on other shapes, and may be illegal on this one.
     fn estimate(&self, _problem: &Problem, _config: &Config, _target: &Target) -> Option<f32> {
         None
+    }
+
+    /// The config with each usual number of splits, which takes no other kernel.
+    fn with_other_splits(&self, config: &Config) -> Vec<Config> {
+        vec![config.clone()]
     }
 
     /// The configs worth timing. Illegal ones are dropped afterwards.

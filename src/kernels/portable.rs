@@ -88,6 +88,10 @@ impl Family for Portable {
         Knobs::ALL
     }
 
+    fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
+        [&["block_q", "block_k", "sides", "scan"], &[]]
+    }
+
     fn supports(&self, problem: &Problem, _: &Target) -> Result<()> {
         ensure!(!problem.k.dtype.is_fp8(), Unsupported, "portable takes no fp8 K and V");
         ensure!(!problem.is_on_cache(), Unsupported, "portable takes no cache");

@@ -2,6 +2,8 @@
 
 mod params;
 
+use std::collections::HashSet;
+
 pub use params::{Binder, PackedParams, Params, TensorMap, Value, common_divisor};
 
 use crate::{
@@ -66,6 +68,12 @@ impl Program {
             Step::Fill { .. } => None,
         })
     }
+}
+
+/// The first launch of each kernel of these programs, in order.
+pub fn distinct_launches<'a>(programs: impl IntoIterator<Item = &'a Program>) -> Vec<&'a Launch> {
+    let mut kernels = HashSet::new();
+    programs.into_iter().flat_map(Program::launches).filter(|launch| kernels.insert(&launch.kernel)).collect()
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,6 +7,7 @@ use crate::error::{Result, ensure};
 const MAX_VALUE_DIM: usize = 512;
 /// With the widest V, a block of such keys fits every GPU's shared memory.
 const MAX_LATENT_KEY_DIM: usize = 256;
+const LARGEST_USUAL_PAGE: u32 = 256;
 
 impl ProblemBuilder {
     /// K and V are a cache, with room for [`len_k`](Self::len_k) keys for each sequence. The queries may be
@@ -223,6 +224,19 @@ impl Options {
 impl Problem {
     pub(crate) fn is_on_cache(&self) -> bool {
         self.options.cache
+    }
+
+    /// `None` unless the cache is paged. A table that only picks each sequence's row of a contiguous cache makes
+    /// no pages. It is told from the table of a short sequence by a page that no engine has.
+    pub(crate) fn page_keys(&self) -> Option<u32> {
+        let page = self.options.page.map(|keys| keys as u32);
+        page.filter(|&keys| keys < self.len_k() || LARGEST_USUAL_PAGE.is_multiple_of(keys))
+    }
+
+    /// A power of two that stands for all pages with the same kernels.
+    pub(crate) fn usual_page_keys(&self) -> Option<u32> {
+        let keys = 1 << (self.page_keys()? | LARGEST_USUAL_PAGE).trailing_zeros();
+        Some(if keys < 8 { 1 } else { keys })
     }
 
     pub(crate) fn is_latent(&self) -> bool {

@@ -58,7 +58,7 @@ impl DType {
             Self::F16 => &["fp16", "f16", "float16", "half"],
             Self::Bf16 => &["bf16", "bfloat16"],
             Self::F32 => &["fp32", "f32", "float32", "float"],
-            Self::F8E4M3 => &["e4m3", "fp8_e4m3", "float8_e4m3fn"],
+            Self::F8E4M3 => &["e4m3", "fp8", "fp8_e4m3", "float8_e4m3fn"],
             Self::F8E5M2 => &["e5m2", "fp8_e5m2", "float8_e5m2"],
             Self::Bool => &["bool", "boolean"],
             Self::I32 => &["i32"],

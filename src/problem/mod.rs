@@ -160,6 +160,12 @@ impl Problem {
         self.options.softcap.map(f32::from)
     }
 
+    /// Whether the softmax can fold the scale into its exponentials. It must keep the order of scores, and leave
+    /// minus infinity what it is.
+    pub(crate) fn has_usual_scale(&self) -> bool {
+        (1e-20..1e20).contains(&self.scale)
+    }
+
     /// The share of weights that are dropped, or 0.
     pub(crate) fn dropout(&self) -> f32 {
         *self.options.dropout

@@ -37,7 +37,19 @@ pub struct Rules {
 }
 
 impl Rules {
+    /// As [stated](Self::stated), but one way for all that leave a single query the same keys.
     pub fn of(options: &Options) -> Self {
+        let rules = Self::stated(options);
+        if !options.has_single_steps() {
+            return rules;
+        }
+        match rules.keys_before() {
+            Some(_) => Self { causal: Some(Causal::BottomRight), bottom_right: true, ..rules },
+            None => Self { causal: None, window: None, bottom_right: options.alibi_slopes, ..rules },
+        }
+    }
+
+    pub fn stated(options: &Options) -> Self {
         let bounded = |keys: usize| keys.min(MAX_COUNT) as u32;
         Self {
             causal: options.causal,
@@ -84,6 +96,24 @@ impl Rules {
     }
 }
 
+impl Options {
+    /// Whether each sequence has one query, with no key after its diagonal.
+    pub fn has_single_steps(&self) -> bool {
+        let (rules, len_q) = (Rules::stated(self), self.shape[2]);
+        let is_last = rules.bottom_right || self.len_k.unwrap_or(len_q) == 1;
+        self.max_len_q.unwrap_or(len_q) == 1 && (is_last || !rules.differ_by_query() && !self.alibi_slopes)
+    }
+
+    /// Whether the two corners differ only by a move of the window that is the same for every sequence.
+    pub fn can_shift_corner(&self) -> bool {
+        self.sequences.is_none()
+            && !self.cache
+            && !self.key_lengths
+            && self.chunk.is_none()
+            && !self.alibi_slopes
+    }
+}
+
 /// In a file, an open side of a window is `"all"`.
 pub mod window_sides {
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -115,7 +145,7 @@ mod tests {
     use crate::problem::{DType, Problem, ProblemBuilder};
 
     fn rules(change: impl FnOnce(ProblemBuilder) -> ProblemBuilder) -> Rules {
-        change(Problem::builder(DType::Bf16, [1; 4])).build().unwrap().rules
+        change(Problem::builder(DType::Bf16, [2; 4])).build().unwrap().rules
     }
 
     #[test]
@@ -124,6 +154,17 @@ mod tests {
         assert_eq!(from(Causal::TopLeft).visible(0, 2, 5), 0..1);
         assert_eq!(from(Causal::BottomRight).visible(0, 2, 5), 0..4);
         assert!(from(Causal::BottomRight).visible(2, 5, 2).is_empty());
+    }
+
+    #[test]
+    fn a_single_step_has_the_same_rules_with_causality_and_without() {
+        let step = || Problem::builder(DType::Bf16, [2, 2, 1, 8]).len_k(9);
+        let of = |builder: ProblemBuilder| builder.build().unwrap().rules;
+        assert_eq!(of(step().causal(Causal::BottomRight)), of(step()));
+        assert_eq!(of(step().len_k(1).causal(Causal::TopLeft)), of(step()));
+        assert_eq!(of(step().causal(Causal::TopLeft)).visible(0, 1, 9), 0..1);
+        assert_eq!(of(step().window(2, 5).diagonal(Causal::BottomRight)).visible(0, 1, 9), 6..9);
+        assert_eq!(of(step().causal(Causal::BottomRight).alibi()).diagonal(0, 1, 9), 8);
     }
 
     #[test]

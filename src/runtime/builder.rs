@@ -9,10 +9,10 @@ use std::{
 
 use cudarc::driver::CudaContext;
 
-use super::{Runtime, loader::Loader};
+use super::{Runtime, fallbacks::Fallbacks, loader::Loader};
 use crate::{
     bundle::Bundle,
-    cache::Cache,
+    cache::{Cache, background},
     cuda::Device,
     db::{Database, Dispatcher, Source},
     error::{Result, error},
@@ -29,6 +29,7 @@ use crate::{
 /// | [`cache`](Self::cache) | `SDPA_TUNE_CACHE` | `~/.cache/sdpa-tune` |
 /// | [`warm_up`](Self::warm_up) | `SDPA_TUNE_WARM_UP` | none |
 /// | [`on_miss`](Self::on_miss) | `SDPA_TUNE_ON_MISS`: `compile` or `fail` | compile |
+/// | [`compile_threads`](Self::compile_threads) | `SDPA_TUNE_COMPILE_THREADS` | this rank's share of the spare cores, up to 16 |
 /// | | `SDPA_TUNE_CACHE_MIB` | the cache holds up to 1024 MiB |
 /// | | `SDPA_TUNE_NVRTC` | NVRTC from a toolkit, a Python environment or the cache |
 ///
@@ -48,6 +49,7 @@ pub struct RuntimeBuilder {
     cache: Option<PathBuf>,
     warm_up: Option<PathBuf>,
     on_miss: Option<OnMiss>,
+    compile_threads: Option<usize>,
 }
 
 /// What planning does about a kernel that is neither loaded nor in the bundle.
@@ -56,7 +58,7 @@ pub struct RuntimeBuilder {
 pub enum OnMiss {
     /// Takes it from the disk cache, or else compiles it. Without NVRTC this is like [`Fail`](Self::Fail).
     Compile,
-    /// Never waits for NVRTC. It takes the next best config whose kernels are at hand, or else fails as
+    /// Never waits for NVRTC. It [falls back](crate::Origin::is_fallback) to kernels that are at hand, or else fails as
     /// [`Unavailable`](crate::ErrorKind::Unavailable), with the command that adds the kernel to a bundle.
     Fail,
 }
@@ -119,7 +121,7 @@ impl RuntimeBuilder {
     }
 
     /// A suite, as a file or by a built-in name, whose kernels [`build`](Self::build) loads, compiling on
-    /// all cores those that it must. No later call of those shapes then waits for a kernel.
+    /// all cores those that it must. No later call of those shapes, at any batch and lengths, then waits for one.
     pub fn warm_up(self, suite: impl Into<PathBuf>) -> Self {
         Self { warm_up: Some(suite.into()), ..self }
     }
@@ -136,9 +138,16 @@ impl RuntimeBuilder {
         Self { on_miss: Some(policy), ..self }
     }
 
+    /// How many threads may compile kernels before a call needs them, at a low priority. With 0, each is compiled
+    /// when it is first needed. Dropping the runtime waits for those under way, and so does the program's exit.
+    pub fn compile_threads(self, threads: usize) -> Self {
+        Self { compile_threads: Some(threads), ..self }
+    }
+
     /// Reads the files and opens the GPU. NVRTC is not looked for until a kernel needs compiling.
     pub fn build(self) -> Result<Runtime> {
         let on_miss = self.on_miss.map_or_else(OnMiss::of_environment, Ok)?;
+        let compile_threads = self.compile_threads.map_or_else(background::usual_threads, Ok)?;
         let suite = self.warm_up.or_else(|| files::path_variable("SDPA_TUNE_WARM_UP"));
         let suite = suite.map(|suite| suite::load(&suite.to_string_lossy())).transpose()?;
         let user = user_database(self.database.as_deref())?;
@@ -154,13 +163,17 @@ impl RuntimeBuilder {
             (Source::Bundle, bundle.database()),
             (Source::Shipped, Database::shipped()?),
         ];
-        let dispatcher = Dispatcher::new(device.target(), Some(device.name()), databases)
-            .with_packed(bundle.packed(device.target().arch));
+        let dispatcher = bundle.steer(Dispatcher::new(device.target(), Some(device.name()), databases));
         let cache = Cache::new(self.cache.or_else(files::cache_dir));
-        let mut runtime = Runtime { dispatcher, loader: Loader::new(device, bundle, cache) };
+        let mut runtime = Runtime {
+            dispatcher,
+            loader: Loader::new(device, bundle, cache),
+            fallbacks: Fallbacks::default(),
+        };
         suite.map_or(Ok(()), |workloads| runtime.warm_up(&workloads))?;
-        if on_miss == OnMiss::Fail {
-            runtime.loader.stop_compiling();
+        match on_miss {
+            OnMiss::Compile => runtime.loader.compile_ahead_on(compile_threads),
+            OnMiss::Fail => runtime.loader.stop_compiling(),
         }
         Ok(runtime)
     }

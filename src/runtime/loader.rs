@@ -1,22 +1,27 @@
 //! Gets a kernel onto the device, from memory, the bundle, the disk cache or NVRTC.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
+use std::{
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock},
+    thread,
+};
 
 use foldhash::HashMap;
 
 use crate::{
     bundle::{Bundle, spell_constants},
-    cache::Cache,
+    cache::{Cache, background},
     cuda::{Compiler, Device, Function},
     error::{Result, error},
-    plan::{Kernel, Launch},
+    plan::{Kernel, Launch, Program, distinct_launches},
     problem::Problem,
 };
 
 pub(super) struct Loader {
     device: Device,
     bundle: Bundle,
-    cache: Cache,
+    cache: Arc<Cache>,
+    /// For the kernels that no call needs yet.
+    spare_threads: usize,
     /// A failure is kept too: the search starts processes, and a decode loop would repeat it.
     compiler: OnceLock<Result<&'static Compiler>>,
     /// A slot is locked while its kernel is made, so that other kernels need not wait.
@@ -27,7 +32,12 @@ type Slot = Mutex<Option<Arc<Function>>>;
 
 impl Loader {
     pub fn new(device: Device, bundle: Bundle, cache: Cache) -> Self {
-        Self { device, bundle, cache, compiler: OnceLock::new(), slots: RwLock::default() }
+        let (compiler, slots) = Default::default();
+        Self { device, bundle, cache: Arc::new(cache), spare_threads: 0, compiler, slots }
+    }
+
+    pub fn compile_ahead_on(&mut self, spare_threads: usize) {
+        self.spare_threads = spare_threads;
     }
 
     pub fn device(&self) -> &Device {
@@ -48,6 +58,28 @@ impl Loader {
     pub fn is_out_of_reach(&self, launch: &Launch) -> bool {
         // In this order, as a bundled kernel must not start the search for NVRTC.
         !self.is_at_hand(launch) && !self.bundle.has_outdated(launch) && self.compiler().is_err()
+    }
+
+    /// Compiles side by side those of the program's kernels that are not at hand. If there are any, it first sets
+    /// those of the programs that may come `later` compiling. What fails here fails again in [`function`](Self::function).
+    pub fn prepare(&self, program: &Program, later: impl FnOnce() -> Vec<Arc<Program>>) {
+        if program.launches().all(|launch| self.is_at_hand(launch)) {
+            return;
+        }
+        let Ok(compiler) = *self.compiler() else { return };
+        let mut lacking = distinct_launches([program]);
+        lacking.retain(|launch| !self.is_at_hand(launch));
+        let later = if self.spare_threads > 0 { later() } else { Vec::new() };
+        let mut ahead = distinct_launches(later.iter().map(Arc::as_ref));
+        ahead.retain(|it| lacking.iter().all(|launch| launch.kernel != it.kernel) && !self.bundle.has(it));
+        background::start(&self.cache, compiler, ahead.into_iter().cloned().collect(), self.spare_threads);
+        if lacking.len() > 1 {
+            thread::scope(|scope| {
+                for launch in lacking {
+                    let _ = thread::Builder::new().spawn_scoped(scope, || self.cache.add(compiler, launch));
+                }
+            });
+        }
     }
 
     fn compiler(&self) -> &Result<&'static Compiler> {
@@ -89,6 +121,12 @@ impl Loader {
         let compiler = self.compiler().as_ref().map_err(|cause| self.bundle.miss(launch, problem, cause))?;
         tracing::info!("getting {} from the cache or NVRTC: {}", kernel.name, spell_constants(kernel));
         self.device.load(kernel, &self.cache.cubin(compiler, launch)?.bytes)
+    }
+}
+
+impl Drop for Loader {
+    fn drop(&mut self) {
+        background::stop(&self.cache);
     }
 }
 

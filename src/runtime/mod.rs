@@ -1,6 +1,7 @@
 //! Plans a problem, then runs it on the caller's stream.
 
 mod builder;
+mod fallbacks;
 mod loader;
 mod mask;
 mod merge;
@@ -14,6 +15,7 @@ use std::{fmt, sync::Arc};
 
 pub use builder::{OnMiss, RuntimeBuilder};
 use cudarc::driver::CudaContext;
+use fallbacks::Fallbacks;
 use loader::Loader;
 pub use mask::{MaskScan, PreparedMask};
 pub use merge::Merge;
@@ -27,9 +29,10 @@ pub use tensors::{Element, Tensors};
 use crate::{
     cuda::Executable,
     db::{Choice, Dispatcher},
-    error::{ErrorKind, Result},
+    error::{ErrorKind, Result, error},
     kernels::{self, Family},
-    plan::Program,
+    kind::Kind,
+    plan::{Program, distinct_launches},
     problem::{DType, MergeBuilder, Problem},
     workload::Workload,
 };
@@ -48,6 +51,7 @@ use crate::{
 pub struct Runtime {
     dispatcher: Dispatcher,
     loader: Loader,
+    fallbacks: Fallbacks,
 }
 
 impl Runtime {
@@ -69,8 +73,9 @@ impl Runtime {
     /// Looks up the problem's config and loads its kernels. It never tunes.
     ///
     /// A kernel that is in neither the bundle nor the cache is compiled, which takes seconds,
-    /// unless [`OnMiss`] says otherwise. From then on planning is cheap enough to repeat on every step
-    /// of a decode loop.
+    /// unless [`OnMiss`] says otherwise. That sets the kernels for the problem's other batches and lengths compiling
+    /// on [spare cores](RuntimeBuilder::compile_threads). From then on planning is cheap enough to repeat on every
+    /// step of a decode loop.
     ///
     /// The error is [`Unsupported`](ErrorKind::Unsupported) if no kernel serves the problem on this GPU, and
     /// [`Unavailable`](ErrorKind::Unavailable) if one does that cannot or may not be compiled.
@@ -119,8 +124,10 @@ impl Runtime {
         Ok(Merge { merging, executable })
     }
 
-    pub(crate) fn dispatcher(&self) -> &Dispatcher {
-        &self.dispatcher
+    /// How many of its plans so far are [fallbacks](crate::Origin::is_fallback). The first of each kind of call is
+    /// logged as a warning.
+    pub fn fallback_count(&self) -> u64 {
+        self.fallbacks.count()
     }
 
     fn plan_among(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Plan> {
@@ -128,30 +135,52 @@ impl Runtime {
             let function = |launch: &_| self.loader.function(launch, problem);
             let executable = Executable::new(self.loader.device(), choice.program.clone(), function)?;
             tracing::trace!("{} from {}", choice.config, choice.origin);
+            self.fallbacks.add(&choice.origin);
             Ok(Plan { problem: *problem, choice, executable })
         };
-        load(self.dispatcher.lookup(problem, family)?).or_else(|cause| {
+        let wanted = self.dispatcher.lookup(problem, family)?;
+        self.loader.prepare(&wanted.program, || {
+            if family.is_some() { Vec::new() } else { self.programs_of_kind(problem) }
+        });
+        load(wanted.clone()).or_else(|cause| {
             if cause.kind() != ErrorKind::Unavailable {
                 return Err(cause);
             }
-            // A lesser config that needs no compiling is better than none.
-            let lesser = self.dispatcher.settle(problem, family, |launch| self.loader.is_at_hand(launch));
-            load(lesser.ok_or(cause)?)
+            let is_at_hand = |launch: &_| self.loader.is_at_hand(launch);
+            let lesser =
+                self.dispatcher.fall_back(problem, family, &wanted, is_at_hand).ok_or(cause.clone())?;
+            self.fallbacks.log(problem, &lesser.config, &cause);
+            load(lesser)
         })
     }
 
-    /// Loads the kernels of each workload, and of the forward call before a backward one.
+    fn programs_of_kind(&self, problem: &Problem) -> Vec<Arc<Program>> {
+        self.dispatcher.variants_of(&Kind::of(problem)).into_iter().map(|variant| variant.program).collect()
+    }
+
+    /// Loads the kernels of each workload's kind, and of the forward call's before a backward one.
     fn warm_up(&self, workloads: &[Workload]) -> Result<()> {
+        let warm = |problem: &Problem| {
+            self.plan(problem)?;
+            let programs = self.programs_of_kind(problem);
+            let launches = distinct_launches(programs.iter().map(Arc::as_ref));
+            launches.par_iter().with_max_len(1).try_for_each(|launch| {
+                match self.loader.function(launch, problem) {
+                    // With no NVRTC, a bundle may have just the workload's own sizes.
+                    Err(cause) if cause.kind() != ErrorKind::Unavailable => Err(cause),
+                    _ => Ok(()),
+                }
+            })
+        };
         let warm = |workload: &Workload| {
-            let planned =
-                workload.problem().and_then(|it| self.plan(&it.forward()?).and_then(|_| self.plan(&it)));
-            planned.map(drop).map_err(|cause| cause.about(format_args!("warming up {workload}")))
+            let warmed = workload.problem().and_then(|it| [it.forward()?, it].par_iter().try_for_each(warm));
+            warmed.map_err(|cause| cause.about(format_args!("warming up {workload}")))
         };
         // A pool of our own, so that no threads stay behind in the caller's process.
-        match rayon::ThreadPoolBuilder::new().build() {
-            Ok(pool) => pool.install(|| workloads.par_iter().with_max_len(1).try_for_each(warm)),
-            Err(_) => workloads.iter().try_for_each(warm),
-        }
+        let pool = rayon::ThreadPoolBuilder::new().build();
+        let pool =
+            pool.map_err(|cause| error!(Unavailable, "cannot start the threads that warm up: {cause}"))?;
+        pool.install(|| workloads.par_iter().with_max_len(1).try_for_each(warm))
     }
 }
 

@@ -67,8 +67,8 @@ impl Rig for GpuRig {
         let device = Device::open(ordinal)?;
         let (Target { arch, sm_count }, (free_bytes, total_bytes)) = (device.target(), device.memory()?);
         // Without it, other processes only go unnoticed.
-        let uuid =
-            device.context().uuid().map(|uuid| spell_uuid(bytemuck::cast(uuid.bytes))).unwrap_or_default();
+        let uuid = device.context().uuid().map(|uuid| spell_uuid(device.name(), bytemuck::cast(uuid.bytes)));
+        let uuid = uuid.unwrap_or_default();
         let facts =
             GpuFacts { name: device.name().to_owned(), arch, sm_count, uuid, total_bytes, free_bytes };
         Ok((Self { device, bench: None }, facts))
@@ -225,9 +225,10 @@ fn microseconds_between(start: &Event, end: &Event) -> Result<f64> {
     end.microseconds_since(start)
 }
 
-fn spell_uuid(bytes: [u8; 16]) -> String {
+fn spell_uuid(gpu: &str, bytes: [u8; 16]) -> String {
     let digits = format!("{:032x}", u128::from_be_bytes(bytes));
-    format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]).join("-"))
+    let prefix = if gpu.contains(" MIG ") { "MIG" } else { "GPU" };
+    format!("{prefix}-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]).join("-"))
 }
 
 #[cfg(test)]
@@ -235,6 +236,10 @@ mod tests {
     #[test]
     fn a_uuid_is_spelled_as_by_nvidia_smi() {
         let bytes = std::array::from_fn(|at| 0x11 * at as u8);
-        assert_eq!(super::spell_uuid(bytes), "GPU-00112233-4455-6677-8899-aabbccddeeff");
+        let spelled = ["NVIDIA H200", "NVIDIA H200 MIG 1g.18gb"].map(|gpu| super::spell_uuid(gpu, bytes));
+        assert_eq!(
+            spelled,
+            ["GPU", "MIG"].map(|prefix| format!("{prefix}-00112233-4455-6677-8899-aabbccddeeff"))
+        );
     }
 }

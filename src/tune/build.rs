@@ -1,7 +1,7 @@
 //! Compiles many programs, and each distinct kernel of theirs once.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::{Duration, Instant},
 };
@@ -71,12 +71,6 @@ impl Built {
     }
 }
 
-/// The first launch of each kernel of these programs, in order.
-pub fn distinct_launches<'a>(programs: impl IntoIterator<Item = &'a Program>) -> Vec<&'a Launch> {
-    let mut kernels = HashSet::new();
-    programs.into_iter().flat_map(Program::launches).filter(|launch| kernels.insert(&launch.kernel)).collect()
-}
-
 type Cell = Arc<OnceLock<Result<Arc<Cubin>>>>;
 
 /// Threads may share one, and none then compiles a kernel that another has started on.
@@ -131,7 +125,7 @@ impl<'a> Builder<'a> {
         Built::new(program, |launch| self.cubin(launch))
     }
 
-    fn cubin(&self, launch: &Launch) -> Result<Arc<Cubin>> {
+    pub fn cubin(&self, launch: &Launch) -> Result<Arc<Cubin>> {
         let cell = lock(&self.cells).entry(launch.kernel.clone()).or_default().clone();
         let compile = || {
             let (Toolchain { compiler, cache }, start) = (self.toolchain, Instant::now());

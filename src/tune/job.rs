@@ -103,7 +103,7 @@ impl Job {
         others.sort_by_cached_key(|config| {
             // So that a family with no starter has its turn too.
             let own_default = kernels::default_config_of(&problem, Some(config.family()), target);
-            self.starters.iter().chain(&own_default).filter_map(|known| knobs_apart(config, known)).min()
+            self.starters.iter().chain(&own_default).filter_map(|known| config.knobs_apart(known)).min()
         });
         Ok([self.starters.clone(), others].concat())
     }
@@ -114,12 +114,6 @@ impl Job {
         const SLOWEST_FLOPS: f64 = 5e11;
         Duration::from_secs_f64(5.0 + self.workload.flops() / SLOWEST_FLOPS)
     }
-}
-
-/// `None` for configs of different families.
-fn knobs_apart(one: &Config, other: &Config) -> Option<usize> {
-    let differing = one.knobs().zip(other.knobs()).filter(|((_, one), (_, other))| one != other);
-    (one.family().name() == other.family().name()).then(|| differing.count())
 }
 
 #[cfg(test)]
@@ -157,7 +151,7 @@ mod tests {
         let job = Job { starters: starters.clone(), search: Search::Usual, ..Job::new(workload.into()) };
         let configs = job.configs(&target).unwrap();
         assert!(configs.len() == all.len() && all.iter().all(|it| configs.contains(it)));
-        let nearest = |config| starters.iter().filter_map(|starter| knobs_apart(config, starter)).min();
+        let nearest = |config| starters.iter().filter_map(|starter| starter.knobs_apart(config)).min();
         let distances: Vec<_> = configs.iter().filter_map(nearest).collect();
         assert!(distances.is_sorted() && distances[..3] == [0, 0, 1], "{distances:?}");
     }

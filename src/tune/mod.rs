@@ -22,7 +22,7 @@ mod watch;
 mod worker;
 
 pub use bench::GpuRig;
-pub use build::{Builder, Built, Toolchain, distinct_launches};
+pub use build::{Builder, Built, Toolchain};
 pub use channel::GpuFacts;
 pub use inspect::SOURCE as INSPECTOR_SOURCE;
 pub use job::Job;

@@ -36,13 +36,14 @@ const COMPILING_NICENESS: i32 = 5;
 /// Starters are compiled so many jobs early, or a short budget would all go to the first job's candidates.
 const STARTERS_LEAD: usize = 3;
 
-/// Hands outcomes to `finished` as they come, each with its job's index. The workers' GPUs are of one
+/// Tells `begun` each job's index as a GPU turns to it, and hands outcomes to `finished` as they come. The workers' GPUs are of one
 /// model. A job has no outcome if the budget ends before it does, or no GPU is left, which is an error.
 pub fn run(
     workers: Vec<Worker>,
     toolchain: Toolchain<'_>,
     jobs: &[Job],
     limits: Limits,
+    begun: impl Fn(usize) + Sync,
     mut finished: impl FnMut(Vec<(usize, Outcome)>) -> Result<()>,
 ) -> Result<()> {
     let Some(target) = workers.first().map(|it| it.facts().target()).filter(|_| !jobs.is_empty()) else {
@@ -59,6 +60,7 @@ pub fn run(
         builder: Builder::new(toolchain),
         inspector: &inspector.bytes,
         neighbours: Mutex::default(),
+        begun: &begun,
         is_over: AtomicBool::new(false),
     };
     let queue = Queue::new(gpus..jobs.len());
@@ -101,6 +103,7 @@ struct Run<'a> {
     builder: Builder<'a>,
     inspector: &'a [u8],
     neighbours: Mutex<Neighbours>,
+    begun: &'a (dyn Fn(usize) + Sync),
     is_over: AtomicBool,
 }
 
@@ -152,6 +155,7 @@ impl Run<'_> {
         let mut present = Some(first);
         while let Some(index) = present.filter(|_| !self.is_over.load(Ordering::Relaxed)) {
             let next = queue.take();
+            (self.begun)(index);
             let outcome = match self.contest(&mut worker, index, next) {
                 Ok(outcome) => outcome,
                 Err(Setback::Rejected(rejection)) => Outcome::forfeit(&self.jobs[index].starters, &rejection),

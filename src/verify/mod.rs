@@ -2,7 +2,7 @@
 
 mod cache;
 mod case;
-mod cases;
+pub(crate) mod cases;
 mod check;
 mod device;
 mod dominated;

@@ -205,7 +205,8 @@ fn assert_launchable(program: &Program, target: &Target) {
         assert!(kernel.shared_bytes <= target.arch.shared_bytes(), "{kernel:?}");
         for (name, value) in &launch.params.0 {
             let is_out_of_range = matches!(value, Value::Int(..0) | Value::Divisor(0 | 0x8000_0000..));
-            assert!(!is_out_of_range, "{name} is {value:?}");
+            // A window that is moved to the other corner may start after the diagonal, or end before it.
+            assert!(!is_out_of_range || ["keys_before", "keys_after"].contains(name), "{name} is {value:?}");
         }
         // This panics on parameters that outgrow their capacity.
         launch.params.pack(&Unbound).unwrap();

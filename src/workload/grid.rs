@@ -5,7 +5,10 @@ use std::{fmt::Display, str::FromStr};
 use serde::{Deserialize, Deserializer, de::Error as _};
 
 use super::{
-    Causality, LengthPattern, Lengths, Mask, Outline, Packing, Workload, lengths::Choices, switches::switches,
+    Causality, LengthPattern, Lengths, Mask, Outline, Packing, Workload,
+    lengths::Choices,
+    spelling::{self, Cap, Flag, Rate},
+    switches::switches,
 };
 use crate::{
     error::{Result, ensure, error},
@@ -15,7 +18,7 @@ use crate::{
 pub const MAX_WORKLOADS: usize = 100_000;
 
 macro_rules! declare_grid {
-    ($($(#[$help:meta])* $switch:ident: $set:expr, $is_on:expr;)*) => {
+    ($($(#[$help:meta])* $switch:ident as $spelling:ident: $set:expr, $is_on:expr;)*) => {
         /// An empty list is a field that was not given.
         #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
         #[cfg_attr(feature = "cli", derive(clap::Args))]
@@ -23,18 +26,18 @@ macro_rules! declare_grid {
         #[serde(default, deny_unknown_fields)]
         pub struct Grid {
             /// Batch entries, or with --lengths sequences [default: 4]
-            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-            #[serde(deserialize_with = "values")]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ',', value_parser = spelling::count))]
+            #[serde(deserialize_with = "counts")]
             batch: Vec<u32>,
 
             /// In place of --batch: batch × len_q. With --lengths, the queries of all sequences
-            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-            #[serde(deserialize_with = "values")]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ',', value_parser = spelling::count))]
+            #[serde(deserialize_with = "counts")]
             tokens: Vec<u32>,
 
             /// With --lengths, the keys of all sequences [default: tokens × len_k / len_q]
-            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-            #[serde(deserialize_with = "values")]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ',', value_parser = spelling::count))]
+            #[serde(deserialize_with = "counts")]
             tokens_k: Vec<u32>,
 
             /// A packed batch: equal, spread, one-long, or your own lengths
@@ -50,43 +53,43 @@ macro_rules! declare_grid {
             ///
             /// --len-k is then the most keys that a sequence has room for, and --len-q is 1 unless it is given.
             /// --lengths shares out --tokens and --tokens-k; a list of your own gives each sequence's keys.
-            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-            #[serde(deserialize_with = "values")]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ',', value_parser = spelling::count))]
+            #[serde(deserialize_with = "counts")]
             page: Vec<u32>,
 
             /// Query heads [default: 16]
-            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-            #[serde(deserialize_with = "values")]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ',', value_parser = spelling::count))]
+            #[serde(deserialize_with = "counts")]
             heads: Vec<u32>,
 
             /// In place of --heads: heads × head_dim
-            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-            #[serde(deserialize_with = "values")]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ',', value_parser = spelling::count))]
+            #[serde(deserialize_with = "counts")]
             hidden: Vec<u32>,
 
             /// Heads of K and V [default: as Q]
-            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-            #[serde(deserialize_with = "values")]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ',', value_parser = spelling::count))]
+            #[serde(deserialize_with = "counts")]
             heads_kv: Vec<u32>,
 
             /// Queries [default: 4096]
-            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-            #[serde(deserialize_with = "values")]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ',', value_parser = spelling::count))]
+            #[serde(deserialize_with = "counts")]
             len_q: Vec<u32>,
 
             /// Keys [default: as queries]
-            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-            #[serde(deserialize_with = "values")]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ',', value_parser = spelling::count))]
+            #[serde(deserialize_with = "counts")]
             len_k: Vec<u32>,
 
             /// Head dim of Q and K [default: 128]
-            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-            #[serde(deserialize_with = "values")]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ',', value_parser = spelling::count))]
+            #[serde(deserialize_with = "counts")]
             head_dim: Vec<u32>,
 
             /// Head dim of V [default: as Q]
-            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ','))]
-            #[serde(deserialize_with = "values")]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "N", value_delimiter = ',', value_parser = spelling::count))]
+            #[serde(deserialize_with = "counts")]
             head_dim_v: Vec<u32>,
 
             /// fp16, bf16 or fp32 [default: bf16]
@@ -94,7 +97,7 @@ macro_rules! declare_grid {
             #[serde(deserialize_with = "values")]
             dtype: Vec<DType>,
 
-            /// e4m3 or e5m2, for K and V in 8 bits [default: as Q]
+            /// e4m3 (fp8) or e5m2, for K and V in 8 bits [default: as Q]
             #[cfg_attr(feature = "cli", arg(long, value_name = "DTYPE", value_delimiter = ','))]
             #[serde(deserialize_with = "values")]
             kv_dtype: Vec<DType>,
@@ -109,37 +112,37 @@ macro_rules! declare_grid {
             #[serde(deserialize_with = "values")]
             pub mask: Vec<String>,
 
-            /// Query i sees keys 0 to i; with --causal=bottom-right, the last query sees them all
+            /// Query i sees keys 0 to i; with --causal bottom-right, the last query sees them all
             #[cfg_attr(feature = "cli", arg(long, value_name = "CORNER", value_delimiter = ','))]
-            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
+            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, default_missing_value = "true"))]
             #[serde(deserialize_with = "values")]
             causal: Vec<Causality>,
 
             $(
                 $(#[$help])*
                 #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
-                #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
+                #[cfg_attr(feature = "cli", arg(num_args = 0..=1, default_missing_value = "true"))]
                 #[serde(deserialize_with = "values")]
-                $switch: Vec<bool>,
+                $switch: Vec<$spelling>,
             )*
 
             /// Some weights are dropped
-            #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
-            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
+            #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL|RATE", value_delimiter = ','))]
+            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, default_missing_value = "true"))]
             #[serde(deserialize_with = "values")]
-            dropout: Vec<bool>,
+            dropout: Vec<Rate>,
 
             /// The gradients of Q, K and V, in place of the output
             #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
-            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
+            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, default_missing_value = "true"))]
             #[serde(deserialize_with = "values")]
-            backward: Vec<bool>,
+            backward: Vec<Flag>,
 
             /// Backward gives the same bits every time, as forward always does
             #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL", value_delimiter = ','))]
-            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, require_equals = true, default_missing_value = "true"))]
+            #[cfg_attr(feature = "cli", arg(num_args = 0..=1, default_missing_value = "true"))]
             #[serde(deserialize_with = "values")]
-            deterministic: Vec<bool>,
+            deterministic: Vec<Flag>,
 
             /// In a suite, in place of all keys but `mask` and `lengths`
             #[cfg_attr(feature = "cli", arg(skip))]
@@ -148,7 +151,7 @@ macro_rules! declare_grid {
 
         impl Grid {
             fn times_switches(&self, product: Product) -> Result<Product> {
-                Ok(product)$(.and_then(|it| it.times(&self.$switch, |it, $switch| Outline { $switch, ..it })))*
+                Ok(product)$(.and_then(|it| it.times(&self.$switch, |it, $spelling($switch)| Outline { $switch, ..it })))*
             }
         }
     };
@@ -157,6 +160,17 @@ switches!(declare_grid);
 
 /// One value or a list of them, each spelled as on the command line.
 fn values<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    parsed(deserializer, str::parse)
+}
+
+fn counts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u32>, D::Error> {
+    parsed(deserializer, spelling::count)
+}
+
+fn parsed<'de, T, E: Display, D: Deserializer<'de>>(
+    deserializer: D,
+    read: fn(&str) -> Result<T, E>,
+) -> Result<Vec<T>, D::Error> {
     let items = match toml::Value::deserialize(deserializer)? {
         toml::Value::Array(items) if items.is_empty() => {
             return Err(D::Error::custom("the list is empty; give a value, or leave the key out"));
@@ -166,7 +180,7 @@ fn values<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(deserializer: D) 
     };
     let parse = |item: &toml::Value| {
         let text = item.as_str().map_or_else(|| item.to_string(), |text| text.trim().to_lowercase());
-        text.parse().map_err(|cause| D::Error::custom(format!("cannot use {item}: {cause}")))
+        read(&text).map_err(|cause| D::Error::custom(format!("cannot use {item}: {cause}")))
     };
     items.iter().map(parse).collect()
 }
@@ -191,6 +205,17 @@ impl Grid {
             head_dim: or(&grid.head_dim, &[], 128),
             ..grid
         })
+    }
+
+    /// The dtype of Q, that of K and V, and the pages: all that a model's config leaves open.
+    pub fn for_model(&self) -> Result<(Option<DType>, Option<DType>, Vec<u32>)> {
+        let others = Self { dtype: Vec::new(), kv_dtype: Vec::new(), page: Vec::new(), ..self.clone() };
+        ensure!(
+            others.is_empty() && self.dtype.len().max(self.kv_dtype.len()) <= 1,
+            Invalid,
+            "--model gives the problems; of their flags it takes only --page, one --dtype and one --kv-dtype"
+        );
+        Ok((self.dtype.first().copied(), self.kv_dtype.first().copied(), self.page.clone()))
     }
 
     /// For the commands that take a single problem.
@@ -247,9 +272,12 @@ impl Grid {
         let share = |whole: u32, part: u32| (whole / part).max(1);
         // A field that has a default sets it too, for a later step to replace.
         let product = Product(vec![Outline::new(DType::Bf16, [0; 4])])
-            .times(&self.backward, |it, backward| Outline { backward, ..it })?
-            .times(&self.deterministic, |it, asked| Outline { deterministic: asked && it.backward, ..it })?
-            .times(&self.dropout, |it, dropout| Outline { dropout, ..it })?
+            .times(&self.backward, |it, Flag(backward)| Outline { backward, ..it })?
+            .times(&self.deterministic, |it, Flag(asked)| Outline {
+                deterministic: asked && it.backward,
+                ..it
+            })?
+            .times(&self.dropout, |it, Rate(dropout)| Outline { dropout, ..it })?
             .times(&self.dtype, |it, dtype| Outline { dtype, kv_dtype: dtype, ..it })?
             .times(&self.kv_dtype, |it, kv_dtype| Outline { kv_dtype, ..it })?
             .times(&self.head_dim, |it, head_dim| Outline { head_dim, head_dim_v: head_dim, ..it })?

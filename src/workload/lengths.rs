@@ -35,7 +35,7 @@ impl Lengths {
             let word: String = AsRef::<str>::as_ref(&word).chars().take(24).collect();
             let refusal =
                 |_| error!(Invalid, "length {} is `{word}`; give a whole number from 0 up", place + 1);
-            word.parse().map_err(refusal)
+            super::spelling::count(&word).map_err(refusal)
         };
         let list: Arc<[u32]> = words.take(MAX_LISTED + 1).enumerate().map(length).collect::<Result<_>>()?;
         ensure!(list.len() <= MAX_LISTED, Invalid, "there are over {MAX_LISTED} lengths; give a pattern");
@@ -100,7 +100,8 @@ mod flag {
         type Err = Error;
 
         fn from_str(text: &str) -> Result<Self> {
-            if text.chars().all(|it| it.is_ascii_digit() || "[], -".contains(it)) {
+            let is_of_list = |it: char| it.is_ascii_digit() || "[], -kK".contains(it);
+            if text.chars().all(is_of_list) && !text.starts_with(['k', 'K']) {
                 return Ok(Self(vec![numbers(text)?]));
             }
             let choice = |word: &str| match word.parse() {

@@ -117,7 +117,7 @@ impl Mask {
     fn add(&mut self, part: &str) -> Result<()> {
         let words: Vec<_> = part.split(':').map(str::trim).collect();
         let number = |word: &str, least: u32| {
-            let parsed = word.parse().ok().filter(|&number| number >= least);
+            let parsed = super::spelling::count(word).ok().filter(|&number| number >= least);
             parsed.ok_or_else(|| {
                 error!(Invalid, "mask `{part}` has `{word}`; give a whole number from {least} up")
             })

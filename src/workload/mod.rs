@@ -4,9 +4,12 @@ mod causality;
 mod grid;
 mod lengths;
 mod mask;
+#[cfg(feature = "cli")]
+pub mod model;
 mod outline;
 mod packing;
 mod spelled;
+pub mod spelling;
 pub mod suite;
 mod switches;
 

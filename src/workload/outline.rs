@@ -19,7 +19,7 @@ struct Switch {
 }
 
 macro_rules! declare_outline {
-    ($($(#[$help:meta])* $switch:ident: $set:expr, $is_on:expr;)*) => {
+    ($($(#[$help:meta])* $switch:ident as $spelling:ident: $set:expr, $is_on:expr;)*) => {
         /// Fields are in the order that records sort by.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub struct Outline {
@@ -87,8 +87,8 @@ switches!(declare_outline);
 impl Outline {
     /// `tensor` is the pattern of its mask.
     pub(super) fn of(problem: &Problem, tensor: Option<MaskTensor>) -> Self {
-        let Problem { options, rules, q, k, v, .. } = problem;
-        let [len_q, len_k] = problem.max_lengths();
+        let Problem { options, q, k, v, .. } = problem;
+        let (rules, [len_q, len_k]) = (&Rules::stated(options), problem.max_lengths());
         Self {
             backward: options.backward,
             deterministic: options.deterministic,
@@ -222,9 +222,6 @@ impl Outline {
     /// `bf16 b2 h32/8 s1x4096 d192/128 causal padding`: a second number shows only where it differs. A packed batch
     /// adds its tokens and its pattern, or else `lengths`: `bf16 b24 h8 s2500 d64 t16384 spread causal`.
     pub(super) fn name(&self, lengths: Option<&str>) -> String {
-        fn pair<T: fmt::Display + PartialEq>(first: T, separator: char, second: T) -> String {
-            if first == second { first.to_string() } else { format!("{first}{separator}{second}") }
-        }
         let mut words = vec![
             pair(self.dtype, '/', self.kv_dtype),
             format!("b{}", self.batch),
@@ -237,11 +234,30 @@ impl Outline {
             words.push(lengths.map_or_else(|| pattern.to_string(), str::to_owned));
         }
         words.extend(self.page.map(|keys| format!("page{keys}")));
+        self.with_traits(words)
+    }
+
+    /// Its [`name`](Self::name), less its sizes and its mask's pattern. `storage` tells a packed batch or a cache.
+    pub fn kind_name(&self, storage: Option<String>) -> String {
+        let mut words = vec![
+            pair(self.dtype, '/', self.kv_dtype),
+            format!("h{}", pair(self.heads, '/', self.heads_kv)),
+            format!("d{}", pair(self.head_dim, '/', self.head_dim_v)),
+        ];
+        words.extend(storage);
+        Self { mask: Mask { tensor: None, ..self.mask }, ..*self }.with_traits(words)
+    }
+
+    fn with_traits(&self, mut words: Vec<String>) -> String {
         words.extend(self.traits());
         words.extend(self.backward.then(|| "backward".to_owned()));
         words.extend(self.deterministic.then(|| "deterministic".to_owned()));
         words.join(" ")
     }
+}
+
+fn pair<T: fmt::Display + PartialEq>(first: T, separator: char, second: T) -> String {
+    if first == second { first.to_string() } else { format!("{first}{separator}{second}") }
 }
 
 impl fmt::Display for Outline {

@@ -187,7 +187,7 @@ impl FromStr for LengthPattern {
         let tidy = text.to_lowercase().replace('_', "-");
         let (name, number) = tidy.split_once(':').map_or((&tidy[..], None), |(name, it)| (name, Some(it)));
         let longest = |word: &str| {
-            let parsed = word.trim().parse().ok().filter(|&longest| longest > 0);
+            let parsed = super::spelling::count(word).ok().filter(|&longest| longest > 0);
             parsed.ok_or_else(|| {
                 error!(Invalid, "lengths `{text}` has `{word}`; give a whole number from 1 up")
             })

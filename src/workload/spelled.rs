@@ -10,7 +10,7 @@ use crate::{
 };
 
 macro_rules! declare_spelled {
-    ($($(#[$help:meta])* $switch:ident: $set:expr, $is_on:expr;)*) => {
+    ($($(#[$help:meta])* $switch:ident as $spelling:ident: $set:expr, $is_on:expr;)*) => {
         #[derive(Default, PartialEq, Serialize, Deserialize)]
         #[serde(default, deny_unknown_fields)]
         pub struct Spelled {

@@ -62,7 +62,11 @@ class TensorMask {
   DEV void fetch(const Params& p, Need need, const Rows& rows, int key) {
     if (SCANNED && need == BITS) fetch_bits(p, rows, key);
     if (SCANNED && need == HIDING) clear_bits();
-    if (FETCH_VALUES && need == VALUES) fetch_pairs(p, rows, key, 0);
+    if (!FETCH_VALUES || need != VALUES) return;
+    if (has_aligned_pairs(p))
+      fetch_pairs<true>(p, rows, key, 0, pairs);
+    else
+      fetch_pairs<false>(p, rows, key, 0, pairs);
   }
 
   // A bias leaves the scores in natural units.
@@ -73,12 +77,12 @@ class TensorMask {
         if (!(bits[half_of(i)][ordinal_of(i) / 16] & 1u << ordinal_of(i) % 16)) s[i] = minus_infinity();
       }
     } else if (MEETS_VALUES && need == VALUES) {
-#pragma unroll
-      for (int i = 0; i < N; i += 2) {
-        if (!FETCH_VALUES && i % BATCH == 0) fetch_pairs(p, rows, not_hoisted(key), i);
-        apply_element(s[i], gain, unpack<0>(pairs[i % BATCH / 2]));
-        apply_element(s[i + 1], gain, unpack<1>(pairs[i % BATCH / 2]));
-      }
+      if constexpr (FETCH_VALUES)
+        apply_pairs(pairs, 0, s, gain);
+      else if (has_aligned_pairs(p))
+        fetch_and_apply<true>(p, rows, key, s, gain);
+      else
+        fetch_and_apply<false>(p, rows, key, s, gain);
       if (!SAME<Mask, Bool>) gain = 1.f;
     }
   }
@@ -86,10 +90,35 @@ class TensorMask {
  private:
   static constexpr int CELLS = ceil_div(2 * N, 64);
   static constexpr bool MEETS_VALUES = !SCANNED || !SAME<Mask, Bool> || KEY_LENGTHS;
-  // How many scores' values are in registers at once.
-  static constexpr int BATCH = FETCH_VALUES ? N : 64 / (MASK_PAIRS ? sizeof(MaskPair) / 2 : 4);
   u32 bits[2][CELLS];
-  MaskPair pairs[BATCH / 2];
+  MaskPair pairs[FETCH_VALUES ? N / 2 : 1];
+
+  // It changes with each step of a growing cache, so it is not compiled in. A block that is moved back from
+  // a key length may start at an odd key.
+  static DEV bool has_aligned_pairs(const Params& p) {
+    return MASK_CONTIGUOUS && !KEY_LENGTHS && p.mask_pairs;
+  }
+
+  template <int COUNT>
+  static DEV void apply_pairs(const MaskPair (&values)[COUNT], int first, float (&s)[N], float gain) {
+#pragma unroll
+    for (int i = first; i < first + 2 * COUNT && i < N; i += 2) {
+      apply_element(s[i], gain, unpack<0>(values[(i - first) / 2]));
+      apply_element(s[i + 1], gain, unpack<1>(values[(i - first) / 2]));
+    }
+  }
+
+  template <bool ALIGNED>
+  static DEV void fetch_and_apply(const Params& p, const Rows& rows, int key, float (&s)[N], float gain) {
+    // How many scores' values are in registers at once.
+    constexpr int BATCH = 64 / (ALIGNED ? sizeof(MaskPair) / 2 : 4);
+#pragma unroll
+    for (int first = 0; first < N; first += BATCH) {
+      MaskPair values[BATCH / 2];
+      fetch_pairs<ALIGNED>(p, rows, not_hoisted(key), first, values);
+      apply_pairs(values, first, s, gain);
+    }
+  }
 
   // Rows and keys out of range read some other row's, or nothing: the rules hide them or drop them.
   static DEV const char* row_start(const Params& p, const Tensor& tensor, const Rows& rows, int half) {
@@ -116,24 +145,28 @@ class TensorMask {
     for (int i = 0; i < CELLS; ++i) bits[0][i] = bits[1][i] = 0;
   }
 
-  DEV void fetch_pairs(const Params& p, const Rows& rows, int key, int first) {
+  template <bool ALIGNED, int COUNT>
+  static DEV void fetch_pairs(const Params& p, const Rows& rows, int key, int first,
+                              MaskPair (&values)[COUNT]) {
     const i64 stride = MASK_CONTIGUOUS ? sizeof(Mask) : p.mask.column_stride;
     const int lane_key = key + column_of(0);
     const char* starts[2] = {row_start(p, p.mask, rows, 0) + lane_key * stride,
                              row_start(p, p.mask, rows, 1) + lane_key * stride};
 #pragma unroll
-    for (int i = first; i < first + BATCH && i < N; i += 2) {
+    for (int i = first; i < first + 2 * COUNT && i < N; i += 2) {
       const int step = i / 4 * 8;
       const auto exists = [&](int next) {
         return u32(lane_key + step + next) < u32(rows.sequence.capacity(p, KEYS));
       };
-      pairs[(i - first) / 2] = load_pair(starts[half_of(i)] + step * stride, stride, exists(0), exists(1));
+      values[(i - first) / 2] =
+          load_pair<ALIGNED>(starts[half_of(i)] + step * stride, stride, exists(0), exists(1));
     }
   }
 
+  template <bool ALIGNED>
   static DEV MaskPair load_pair(const char* at, i64 stride, bool first_exists, bool second_exists) {
     MaskPair pair = {};
-    if constexpr (!MASK_PAIRS) {
+    if constexpr (!ALIGNED) {
       if (first_exists) pair.word[0] = load_global<Mask>(at).bits;
       if (second_exists)
         pair.word[sizeof(Mask) / 4] |= u32(load_global<Mask>(at + stride).bits) << sizeof(Mask) % 4 * 8;

@@ -85,7 +85,11 @@ fn a_suite_is_covered_whole_on_several_architectures() {
         without_nvrtc(&format!("bundle {flag} all --arch sm_80,sm_89")).refused("nothing for sm_89");
     }
     let elsewhere = without_nvrtc("bundle --verify all --gpu sm_89 --suite shapes.toml");
-    assert!(elsewhere.out.contains("padding on sm_89: scan_mask is missing"), "{}", elsewhere.out);
+    assert!(
+        elsewhere.out.contains("padding on sm_89: the bundle has nothing for sm_89"),
+        "{}",
+        elsewhere.out
+    );
     elsewhere.refused("does not serve 2 shapes");
 }
 
@@ -120,7 +124,7 @@ fn the_command_in_the_error_of_a_miss_adds_the_kernel() {
         Some(bundle.miss(launch, &problem, &cause).to_string())
     };
     let message = miss().unwrap();
-    assert!(message.contains("warp_forward for sm_90") && message.contains("BOTTOM_RIGHT=true"), "{message}");
+    assert!(message.contains("warp_forward for sm_90") && message.contains("differs in causal"), "{message}");
     finish(&mut sandbox.shell(message.lines().last().unwrap())).succeeded();
     assert_eq!(miss(), None);
     assert_eq!(Bundle::read(&path).unwrap().shapes().len(), 2);

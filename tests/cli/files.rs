@@ -4,7 +4,7 @@ use std::{os::unix::process::ExitStatusExt, thread};
 
 use super::*;
 
-const FILL: &str = "cache fill --gpu sm_90 --batch 1 --heads 1 --len-q 16 --head-dim";
+const FILL: &str = "cache fill --sizes-only --gpu sm_90 --batch 1 --heads 1 --len-q 16 --head-dim";
 /// The kernel ends a process in the write that takes any file past 512 bytes.
 const KILLED_WHILE_WRITING: &str = "ulimit -c 0; ulimit -f 1; exec sdpa-tune";
 /// That write fails instead, as on a full disk.
@@ -29,7 +29,8 @@ impl Sandbox {
     /// With the cache in the sandbox.
     fn script(&self, script: &str) -> Command {
         let mut command = self.shell(script);
-        command.env("SDPA_TUNE_CACHE", "cache");
+        // Its kernels are large enough to meet the limits on files.
+        command.env("SDPA_TUNE_CACHE", "cache").env("SDPA_TUNE_NVRTC", Compiler::load().unwrap().path());
         command
     }
 }
@@ -100,7 +101,7 @@ fn sixteen_processes_lose_no_record_though_one_is_killed_while_writing() {
     assert_eq!(sandbox.names_in("shared"), [".db.toml.lock", "db.toml"]);
 
     let kernels = sandbox.names_in("cache/kernels");
-    assert!(kernels.len() == 2 && kernels[0].starts_with(".tmp"), "{kernels:?}");
+    assert!(kernels.len() == 3 && kernels[1].starts_with(".tmp"), "{kernels:?}");
     // It would be killed if it found the entry damaged, and wrote another.
     finish(&mut sandbox.script(&format!("{KILLED_WHILE_WRITING} {FILL} 16"))).succeeded();
     assert!(finish(&mut sandbox.script("sdpa-tune cache clear")).succeeded().out.contains("0 kernels"));
@@ -117,7 +118,7 @@ fn a_full_disk_costs_no_file_and_stops_no_compiling() {
     assert_eq!((fs::read(sandbox.path("mine.toml")).unwrap(), sandbox.names_in("")), (before, names));
 
     // It gets as far as writing the bundle, with its kernel in memory.
-    let bundle = format!("{DISK_FULL} bundle --gpu sm_90 --len-q 16 --head-dim 16 --out packed");
+    let bundle = format!("{DISK_FULL} bundle --sizes-only --gpu sm_90 --len-q 16 --head-dim 16 --out packed");
     finish(&mut sandbox.script(&bundle)).refused("cannot write packed");
     assert!(sandbox.names_in("cache/kernels").is_empty() && !sandbox.path("packed").exists());
     finish(&mut sandbox.script(&format!("{DISK_FULL} {FILL} 16"))).refused("1 kernel could not be stored");

@@ -6,6 +6,7 @@ mod files;
 mod keeping;
 mod libraries;
 mod memory;
+mod newcomer;
 mod packed;
 mod paged;
 mod report;
@@ -96,7 +97,7 @@ impl Sandbox {
         command.env("CUDA_VISIBLE_DEVICES", "").env_remove("SDPA_TUNE_BUNDLE").env_remove("SDPA_TUNE_LOG");
         command.env_remove("SDPA_TUNE_DB").env("XDG_DATA_HOME", self.path("data"));
         command.env("SDPA_TUNE_CACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/cli-cache"));
-        command.env("SDPA_TUNE_NVRTC", Compiler::load().unwrap().path());
+        command.env("SDPA_TUNE_NVRTC", fakes::quick_nvrtc());
         command
     }
 
@@ -132,7 +133,10 @@ impl Finished {
 #[test]
 fn without_a_gpu_tuning_compiles_and_says_that_it_measured_nothing() {
     let sandbox = Sandbox::new();
-    let Finished { out, notes, .. } = sandbox.run("--gpu sm_90 --fetch-nvrtc").succeeded();
+    let Finished { out, notes, .. } = finish(
+        sandbox.command("--gpu sm_90 --fetch-nvrtc").env("SDPA_TUNE_NVRTC", Compiler::load().unwrap().path()),
+    )
+    .succeeded();
     assert!(notes.contains("Measured nothing"), "{notes}");
     assert!(out.contains("registers") && out.contains("KiB") && !out.contains("TFLOP"), "{out}");
     assert!(!sandbox.path("data").exists());
@@ -193,7 +197,7 @@ fn filling_for_an_architecture_serves_each_of_its_gpus() {
     let (sandbox, shapes) =
         (Sandbox::new(), "--tokens 16384 --hidden 2048 --head-dim 64 --len-q 224,288,448,1024");
     let kernels = |gpu: &str| {
-        let mut command = sandbox.command(&format!("cache fill --json --gpu {gpu} {shapes}"));
+        let mut command = sandbox.command(&format!("cache fill --json --sizes-only --gpu {gpu} {shapes}"));
         let filled = finish(command.env("SDPA_TUNE_CACHE", sandbox.path("cache"))).succeeded();
         serde_json::from_str::<Value>(&filled.out).unwrap()["kernel_count"].as_u64().unwrap()
     };
@@ -255,7 +259,7 @@ fn bad_input_is_refused_with_its_cause() {
         ("--gpu sm_90 --dtype bf61", "did you mean `bf16`"),
         ("--gpu sm_90 --mask paddng", "did you mean `padding`"),
         ("--gpu sm_90 --config hoper", "did you mean `hopper`"),
-        ("--causal emit --gpu sm_90", "put them after the command"),
+        ("--again emit --gpu sm_90", "put them after the command"),
         ("emit --gpu sm_90 --len-q 64,128", "2 problems"),
         ("emit --gpu sm_90 --kernel other", "no kernel `other`"),
         ("emit --gpu sm_80 --config hopper", "sm_80"),

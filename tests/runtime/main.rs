@@ -1,6 +1,7 @@
 //! The public API on a GPU. Without one, it runs on the simulated driver.
 
 mod cache;
+mod kinds;
 
 use std::{
     env, mem,
@@ -393,7 +394,7 @@ fn with_only_a_bundle() -> Outcome {
     let runtime = Runtime::new(0)?;
     let error = runtime.plan(&Problem::builder(DType::F16, SHAPE).build()?).unwrap_err();
     assert!(
-        error.kind() == ErrorKind::Unavailable && error.to_string().contains("The bundle lacks it"),
+        error.kind() == ErrorKind::Unavailable && error.to_string().contains("The bundle has nothing"),
         "{error}"
     );
     let plan = runtime.plan(&causal().build()?)?;
@@ -432,6 +433,9 @@ fn main() -> Outcome {
         a_prepared_mask_serves_every_problem_that_has_it,
         a_replay_prepares_the_new_mask,
         a_bundle_needs_no_nvrtc,
+        kinds::a_bundle_serves_every_size_of_its_kind_as_nvrtc_would,
+        kinds::a_fallback_is_told_and_counted,
+        kinds::a_first_call_sets_the_rest_of_its_kind_compiling,
         cache::one_graph_schedules_and_serves_any_lengths,
         cache::a_step_appends_and_sees_its_own_key,
         cache::bad_schedules_and_tables_are_refused,

@@ -13,6 +13,8 @@ from sdpa_tune.torch import _internals
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 current_stream = _internals.current_stream
+_open: Callable[[int], _native.Runtime] = _native.Runtime
+_runtimes: dict[int, _native.Runtime] = {}
 
 
 class Access(NamedTuple):
@@ -75,16 +77,9 @@ def plan_merge(
     return _runtime(device).plan_merge([str(it) for it in dtypes], shape, strides, address)
 
 
-def record(
-    device: int,
-    recorder: _native.Recorder,
-    runs: _native.Runs,
-    pattern: str | None,
-    key_offsets: Sequence[int],
-) -> None:
-    recorder.add(_runtime(device), runs, pattern, key_offsets)
+def fallback_count() -> int:
+    return sum(runtime.fallback_count() for runtime in list(_runtimes.values()))
 
 
-@cache
 def _runtime(device: int) -> _native.Runtime:
-    return _native.Runtime(device)
+    return _runtimes.get(device) or _runtimes.setdefault(device, _open(device))

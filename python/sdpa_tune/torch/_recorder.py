@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sdpa_tune._errors import Error
 from sdpa_tune._native import Recorder, Runs
-from sdpa_tune.torch import _devices, _planning
+from sdpa_tune.torch import _planning
 from sdpa_tune.torch._operands import Inputs
 
 SAMPLED_ROWS = 64
@@ -28,7 +28,7 @@ def record_to(path: Path) -> None:
             kind = (mask.dtype, *(stride == 0 for stride in strides[1:]), *map(_power_of_two, sizes[2:]))
             pattern = patterns.get(kind) or patterns.setdefault(kind, _pattern(mask, sizes, strides))
         try:
-            _devices.record(inputs.q.get_device(), recorder, runs, pattern, _read(inputs.key_offsets))
+            recorder.add(runs, pattern, _read(inputs.key_offsets))
         except Error as cause:
             warnings.warn(str(cause), RuntimeWarning, stacklevel=1)
 

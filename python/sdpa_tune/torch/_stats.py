@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from sdpa_tune._errors import UnsupportedError
+from sdpa_tune.torch import _devices
 from sdpa_tune.torch._internals import constant_while_compiling, is_being_compiled
 
 Result = TypeVar("Result")
@@ -23,6 +24,7 @@ _SERVED_IN_PARTS = (CONTEXT_PARALLEL, DTENSOR, JAGGED)
 is_patched = False
 served = 0
 _handed_over: Counter[str] = Counter()
+_earlier_fallbacks = 0
 _thread = threading.local()
 
 
@@ -34,11 +36,16 @@ class Stats:
     """Forward calls that ran on our kernels."""
     handed_over: dict[str, int]
     """Calls that went to PyTorch, by reason. The wording of a reason may change between releases."""
+    fallbacks: int = 0
+    """Shapes that were planned on a lesser kernel, as theirs was not bundled and could not be compiled."""
 
     def __str__(self) -> str:
         total = sum(self.handed_over.values())
         lines = [f"sdpa-tune: attention calls served: {self.served}; handed over to PyTorch: {total}"]
-        return "\n".join(lines + [f"  {count}: {reason}" for reason, count in self.handed_over.items()])
+        lines += [f"  {count}: {reason}" for reason, count in self.handed_over.items()]
+        if self.fallbacks:
+            lines.append(f"shapes that fell back to a lesser kernel, for want of their own: {self.fallbacks}")
+        return "\n".join(lines)
 
 
 def stats(*, reset: bool = False) -> Stats:
@@ -47,10 +54,11 @@ def stats(*, reset: bool = False) -> Stats:
     Replays of a CUDA graph are not counted. Compiled code counts a hand-over only while it is compiled,
     unless a fused operator makes it. Each step of a ring counts as a call.
     """
-    global served
-    counts = Stats(served, dict(_handed_over.most_common()))
+    global served, _earlier_fallbacks
+    fallbacks = _devices.fallback_count()
+    counts = Stats(served, dict(_handed_over.most_common()), max(fallbacks - _earlier_fallbacks, 0))
     if reset:
-        served = 0
+        served, _earlier_fallbacks = 0, fallbacks
         _handed_over.clear()
     return counts
 

@@ -1,33 +1,23 @@
 use std::{fs, thread};
 
 use super::*;
-use crate::{
-    arch::{Arch, Target},
-    problem::{Operand, ProblemBuilder, Weights},
-};
+use crate::problem::{Operand, ProblemBuilder, Weights};
 
-fn dispatcher() -> Dispatcher {
-    Dispatcher::new(Target::typical(Arch::SM_90), None, [])
-}
-
-/// The suite of these calls, after checking that it has every kernel of each.
+/// The suite of these calls, after checking that it has the kind of each.
 fn recorded(calls: impl IntoIterator<Item = ProblemBuilder>) -> Vec<Workload> {
-    let (file, dispatcher) = (tempfile::NamedTempFile::new().unwrap(), dispatcher());
+    let file = tempfile::NamedTempFile::new().unwrap();
     let problems: Vec<_> = calls.into_iter().map(|call| call.build().unwrap()).collect();
     // The second run of a program adds nothing.
     let texts = [(); 2].map(|()| {
         let recorder = Recorder::new(file.path()).unwrap();
-        problems.iter().for_each(|problem| recorder.add_for(&dispatcher, problem, None, &[]).unwrap());
+        problems.iter().for_each(|problem| recorder.add(problem, None, &[]).unwrap());
         fs::read_to_string(file.path()).unwrap()
     });
     assert_eq!(texts[0], texts[1]);
     let workloads = suite::parse(texts[0].as_bytes(), "recorded").unwrap();
-    let kernels = |problem: &Problem| -> Vec<_> {
-        dispatcher.lookup(problem, None).unwrap().program.launches().map(|it| it.kernel.clone()).collect()
-    };
-    let packed: Vec<_> = workloads.iter().flat_map(|it| kernels(&it.problem().unwrap())).collect();
+    let kinds: Vec<_> = workloads.iter().map(|it| Kind::of(&it.problem().unwrap())).collect();
     for problem in problems.iter().filter(|it| it.rows() > 0) {
-        assert!(kernels(problem).iter().all(|it| packed.contains(it)), "{problem} in {}", texts[0]);
+        assert!(kinds.contains(&Kind::of(problem)), "{problem} in {}", texts[0]);
     }
     workloads
 }
@@ -41,7 +31,7 @@ fn square(heads: usize, length: usize) -> ProblemBuilder {
 }
 
 #[test]
-fn a_call_is_exact_only_where_short_keys_need_other_kernels() {
+fn a_call_is_exact_only_where_short_keys_spell_another_kind() {
     let biased = square(3, 96).mask(DType::F32).strides(Operand::Mask, [0, 96 * 96, 96, 1]);
     let calls = [
         square(3, 96).scale(0.3),
@@ -60,14 +50,13 @@ fn a_call_is_exact_only_where_short_keys_need_other_kernels() {
 }
 
 #[test]
-fn a_growing_cache_takes_a_few_entries_for_each_doubling() {
+fn a_growing_cache_takes_an_entry_for_each_doubling() {
     let step = |keys| Problem::builder(DType::Bf16, [4, 32, 1, 128]).heads_kv(8).len_k(keys);
     let keys: Vec<_> = recorded((30..=64).map(step)).iter().map(|it| it.len_k).collect();
     assert_eq!(keys, [32, 64]);
-    // Rows of odd length need a kernel of their own.
     let masked = |keys| step(keys).mask(DType::F32).strides(Operand::Mask, [keys, 0, 0, 1]);
     let entries = recorded((65..=4096).step_by(7).map(masked));
-    assert!(entries.len() <= 6 * 4, "{:#?}", names(&entries));
+    assert!(entries.len() == 6, "{:#?}", names(&entries));
 }
 
 fn packed(sequences: usize, tokens: usize, longest: usize) -> ProblemBuilder {
@@ -92,10 +81,7 @@ fn packed_batches_that_change_at_every_step_take_a_few_entries() {
 fn a_packed_batch_has_the_pattern_nearest_to_its_offsets() {
     let name = |call: ProblemBuilder, offsets: &[i64]| {
         let file = tempfile::NamedTempFile::new().unwrap();
-        Recorder::new(file.path())
-            .unwrap()
-            .add_for(&dispatcher(), &call.build().unwrap(), None, offsets)
-            .unwrap();
+        Recorder::new(file.path()).unwrap().add(&call.build().unwrap(), None, offsets).unwrap();
         let name = suite::load(file.path().to_str().unwrap()).unwrap()[0].to_string();
         name.split_once("t1500 ").unwrap().1.to_owned()
     };
@@ -116,11 +102,11 @@ fn a_packed_batch_has_the_pattern_nearest_to_its_offsets() {
 
 #[test]
 fn many_writers_lose_nothing_and_keep_the_suite_short() {
-    let (file, dispatcher) = (tempfile::NamedTempFile::new().unwrap(), dispatcher());
+    let file = tempfile::NamedTempFile::new().unwrap();
     let write = |heads| {
         let recorder = Recorder::new(file.path()).unwrap();
         for length in 100..300 {
-            recorder.add_for(&dispatcher, &square(heads, length).build().unwrap(), None, &[]).unwrap();
+            recorder.add(&square(heads, length).build().unwrap(), None, &[]).unwrap();
         }
     };
     thread::scope(|scope| {
@@ -142,10 +128,7 @@ fn an_edited_suite_is_only_added_to() {
                 len_q = [1, 2] # No line end.";
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(file.path(), text).unwrap();
-    Recorder::new(file.path())
-        .unwrap()
-        .add_for(&dispatcher(), &square(3, 9).build().unwrap(), None, &[])
-        .unwrap();
+    Recorder::new(file.path()).unwrap().add(&square(3, 9).build().unwrap(), None, &[]).unwrap();
     let added = "\n[[problem]]\nbatch = 2\nheads = 3\nlen_q = 9\nhead_dim = 64\ndtype = \"bf16\"\n";
     assert_eq!(fs::read_to_string(file.path()).unwrap(), format!("{text}{added}"));
 }

@@ -1,16 +1,20 @@
 //! `bundle --list` and `bundle --verify`. Neither needs NVRTC or a GPU.
 
-use std::path::Path;
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    path::Path,
+};
 
 use serde_json::json;
 
-use super::Destination;
+use super::{Destination, Reach, coverage};
 use crate::{
-    arch::Arch,
+    arch::{Arch, Target},
     bundle::{Bundle, Listing, PackedShape},
     cli::{options::Options, output},
     db::{Database, Dispatcher, Source},
     error::{Result, ensure},
+    kind::{Kind, Part},
     plan::Program,
     problem::Problem,
 };
@@ -20,14 +24,20 @@ pub fn list(options: &Options, path: &Path) -> Result<()> {
     if options.json {
         let workloads: Vec<_> = bundle.database().records().map(|record| &record.workload).collect();
         let kernels: Vec<_> = bundle.listings().collect();
+        let kinds = bundle.covered_kinds().into_iter();
+        let kinds: Vec<_> =
+            kinds.map(|(arch, kind)| json!({ "arch": arch.to_string(), "name": kind.to_string() })).collect();
         return output::print_json(
-            &json!({ "shapes": bundle.shapes(), "records": workloads, "kernels": kernels }),
+            &json!({ "shapes": bundle.shapes(), "kinds": kinds, "records": workloads, "kernels": kernels }),
         );
     }
     let mut shapes: Vec<_> = bundle.shapes().iter().collect();
     shapes.sort_by_key(|shape| (shape.arch, &shape.name));
     let shape = |it: &PackedShape| [it.arch.to_string(), printable(&it.name), printable(&it.config)];
     output::print_table(["GPU", "shape", "config"], shapes.into_iter().map(shape))?;
+    output::print("")?;
+    let kinds = bundle.covered_kinds().into_iter().map(|(arch, kind)| [arch.to_string(), kind.to_string()]);
+    output::print_table(["GPU", "kind"], kinds)?;
     output::print("")?;
     let kernel = |it: &Listing| {
         [
@@ -41,51 +51,56 @@ pub fn list(options: &Options, path: &Path) -> Result<()> {
     };
     let headings = ["GPU", "kernel", ">threads", ">shared memory", "NVRTC", "id"];
     output::print_table(headings, bundle.listings().map(kernel))?;
-    output::print(format_args!("\n{} holds {}.", path.display(), super::contents(&bundle)))
+    output::print(format_args!(
+        "\n{} holds {}. {}",
+        path.display(),
+        super::contents(&bundle),
+        coverage(&bundle, path)
+    ))
 }
 
 fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-/// Checks the file, and that this release finds the kernels of its shapes and of the `asked` problems.
+/// Checks the file, and that this release finds the kernels of its shapes, its kinds and the `asked` problems.
 pub fn verify(
     options: &Options,
     path: &Path,
     archs: &[Arch],
     asked: &[(String, Problem)],
     destinations: &[Destination],
+    reach: Reach,
 ) -> Result<()> {
     let bundle = Bundle::read(path)?;
     bundle.check_cubins()?;
     if asked.is_empty() {
         check_archs(&bundle, archs)?;
     }
-    let mut unserved = unserved_contents(&bundle);
+    let mut unserved = unserved_contents(&bundle)?;
     let stale = unserved.len();
-    for Destination { target, gpu } in destinations {
-        let databases = [(Source::Bundle, bundle.database()), (Source::Shipped, Database::shipped()?)];
-        let dispatcher = Dispatcher::new(*target, gpu.as_deref(), databases);
-        let dispatcher = dispatcher.with_packed(bundle.packed(target.arch));
+    for destination in destinations {
+        let dispatcher = dispatcher(&bundle, destination)?;
         for (name, problem) in asked {
-            for problem in [problem.forward()?, *problem] {
-                if dispatcher.settle(&problem, None, |launch| bundle.has(launch)).is_none() {
-                    let why = match dispatcher.lookup(&problem, None) {
-                        Ok(choice) => lack(&bundle, &choice.program).unwrap_or_default(),
-                        Err(cause) => cause.to_string(),
-                    };
-                    unserved.push(format!("{name} on {}: {why}", target.arch));
-                    break;
-                }
-            }
+            let why = [problem.forward()?, *problem]
+                .iter()
+                .find_map(|it| lack_in_problem(&bundle, &dispatcher, it, reach));
+            unserved.extend(why.map(|why| format!("{name} on {}: {why}", destination.target.arch)));
         }
     }
 
     let file = path.display().to_string();
     if options.json {
-        output::print_json(&json!({ "file": file, "ok": unserved.is_empty(), "unserved": unserved }))?;
+        let sizes_only: Vec<_> = bundle.uncovered_shapes().into_iter().map(|shape| &shape.name).collect();
+        output::print_json(
+            &json!({ "file": file, "ok": unserved.is_empty(), "unserved": unserved, "sizes_only": sizes_only }),
+        )?;
     } else if unserved.is_empty() {
-        output::print(format_args!("{file} is sound, and holds {}.", super::contents(&bundle)))?;
+        output::print(format_args!(
+            "{file} is sound, and holds {}. {}",
+            super::contents(&bundle),
+            coverage(&bundle, path)
+        ))?;
     } else {
         unserved.iter().try_for_each(|line| output::print(printable(line)))?;
     }
@@ -93,7 +108,11 @@ pub fn verify(
         unserved.is_empty(),
         Unavailable,
         "{file} does not serve {}; run `sdpa-tune bundle --upgrade {file}`{}",
-        output::count(unserved.len(), "shape"),
+        if unserved.len() == 1 {
+            "1 shape or kind".to_owned()
+        } else {
+            format!("{} shapes or kinds", unserved.len())
+        },
         if unserved.len() > stale { " with the same GPUs and problems" } else { "" }
     );
     Ok(())
@@ -112,8 +131,8 @@ pub fn check_archs(bundle: &Bundle, archs: &[Arch]) -> Result<()> {
     Ok(())
 }
 
-/// A line for each shape that was packed and that this release would have to compile for.
-pub fn unserved_contents(bundle: &Bundle) -> Vec<String> {
+/// A line for each shape or kind that was packed and that this release would have to compile for.
+pub fn unserved_contents(bundle: &Bundle) -> Result<Vec<String>> {
     let of_records =
         bundle.database().records().filter(|_| bundle.shapes().is_empty()).filter_map(|record| {
             let (problem, config) = record.checked().ok()?;
@@ -126,7 +145,55 @@ pub fn unserved_contents(bundle: &Bundle) -> Vec<String> {
         };
         Some(format!("{} on {}: {why}", shape.name, shape.arch))
     };
-    bundle.shapes().iter().cloned().chain(of_records).filter_map(unserved).collect()
+    let mut lines: Vec<_> = bundle.shapes().iter().cloned().chain(of_records).filter_map(unserved).collect();
+    let mut dispatchers = HashMap::new();
+    for (arch, kind) in bundle.covered_kinds() {
+        let dispatcher = match dispatchers.entry(arch) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                place.insert(dispatcher(bundle, &Destination { target: Target::typical(arch), gpu: None })?)
+            }
+        };
+        let why = lack_in_parts(bundle, dispatcher, &kind.parts());
+        lines.extend(why.map(|why| format!("the kind {kind} on {arch}: {why}")));
+    }
+    Ok(lines)
+}
+
+/// As on a machine with no database of its own.
+fn dispatcher(bundle: &Bundle, Destination { target, gpu }: &Destination) -> Result<Dispatcher> {
+    let databases = [(Source::Bundle, bundle.database()), (Source::Shipped, Database::shipped()?)];
+    Ok(bundle.steer(Dispatcher::new(*target, gpu.as_deref(), databases)))
+}
+
+/// Asks dispatch about sizes all over these parts, and names the first that would need a compile.
+fn lack_in_parts(bundle: &Bundle, dispatcher: &Dispatcher, parts: &[Part]) -> Option<String> {
+    let variants = parts.iter().flat_map(|part| dispatcher.variants_of_part(part));
+    let mut problems = parts.iter().flat_map(Part::probes).chain(variants.map(|it| it.problem));
+    problems.find_map(|problem| {
+        let why = lack(bundle, &dispatcher.lookup(&problem, None).ok()?.program)?;
+        let ([len_q, len_k], batch) = (problem.max_lengths(), problem.sequences());
+        Some(format!("with a batch of {batch} and {len_q} queries on {len_k} keys, {why}"))
+    })
+}
+
+fn lack_in_problem(
+    bundle: &Bundle,
+    dispatcher: &Dispatcher,
+    problem: &Problem,
+    reach: Reach,
+) -> Option<String> {
+    let choice = match dispatcher.lookup(problem, None) {
+        Ok(choice) => choice,
+        Err(cause) => return Some(cause.to_string()),
+    };
+    match choice.program.launches().find(|launch| !bundle.has(launch)) {
+        Some(launch) => Some(format!("the bundle {}", bundle.lack(launch, problem))),
+        None if reach == Reach::SizesOnly => None,
+        // Single steps may be of a causal kind as well as of another.
+        None if problem.options.has_single_steps() => lack_in_parts(bundle, dispatcher, &[Part::of(problem)]),
+        None => lack_in_parts(bundle, dispatcher, &Kind::of(problem).parts()),
+    }
 }
 
 fn lack(bundle: &Bundle, program: &Program) -> Option<String> {

@@ -1,16 +1,17 @@
 //! `sdpa-tune bundle`: records and cubins in one file.
 
 mod inspect;
+mod kinds;
 mod packer;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 pub use inspect::unserved_contents;
-pub use packer::{Destination, Packer};
+pub use packer::{Destination, Packer, Reach};
 use serde_json::json;
 
-use super::{nvrtc, options::Options, output, suite::Selection};
+use super::{gpu::warn_if_unmeasured, nvrtc, options::Options, output, suite::Selection};
 use crate::{
     arch::{Arch, Target},
     bundle::Bundle,
@@ -20,8 +21,8 @@ use crate::{
     problem::Problem,
 };
 
-/// With a suite or a problem it packs what dispatch picks for those, and the forward call of each
-/// backward one. Otherwise it packs every record of the database and every shipped one, of the
+/// With a suite, a model or a problem it packs what dispatch picks for those at any batch and length, and the
+/// forward call of each backward one. Otherwise it packs every record of the database and every shipped one, of the
 /// architectures that --gpu or --arch name, or of all.
 #[derive(Args, Debug)]
 #[group(skip)]
@@ -39,12 +40,16 @@ pub struct Arguments {
     upgrade: Option<PathBuf>,
 
     /// Show the shapes and kernels of a bundle
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["out", "arch", "upgrade", "call", "suite", "Grid"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["out", "arch", "upgrade", "call", "suite", "model", "Grid"])]
     list: Option<PathBuf>,
 
     /// Check that a bundle is sound, and serves its shapes and any given ones under this release
     #[arg(long, value_name = "FILE", conflicts_with_all = ["out", "upgrade", "list"])]
     verify: Option<PathBuf>,
+
+    /// Pack or check only the kernels of the problems' own batches and lengths
+    #[arg(long, conflicts_with = "list")]
+    sizes_only: bool,
 
     /// A problem as the error about a missing kernel spells it; may be repeated
     #[arg(long, value_name = "TOML")]
@@ -68,6 +73,7 @@ impl Arguments {
             let name = gpu.name(user)?.map(str::to_owned);
             return Ok(vec![Destination { target: gpu.target, gpu: name }]);
         }
+        self.arch.iter().copied().for_each(warn_if_unmeasured);
         Ok(self.arch.iter().map(|&arch| Destination { target: Target::typical(arch), gpu: None }).collect())
     }
 
@@ -99,12 +105,13 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
         return inspect::list(options, path);
     }
     let problems = arguments.problems()?;
+    let reach = if arguments.sizes_only { Reach::SizesOnly } else { Reach::Kinds };
     let destinations = |user: &Database| {
         if problems.is_empty() { Ok(Vec::new()) } else { arguments.destinations(options, user) }
     };
     if let Some(path) = &arguments.verify {
         let destinations = destinations(&Database::default())?;
-        return inspect::verify(options, path, &arguments.archs(options), &problems, &destinations);
+        return inspect::verify(options, path, &arguments.archs(options), &problems, &destinations, reach);
     }
 
     let path =
@@ -116,7 +123,10 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     if let Some(start) = start.as_ref().filter(|_| problems.is_empty()) {
         inspect::check_archs(start, &arguments.archs(options))?;
     }
-    let mut packer = Packer::new(start.unwrap_or_default(), &user)?;
+    let mut packer = Packer::new(start.unwrap_or_default(), &user, reach)?;
+    if problems.is_empty() {
+        packer.name_all_kinds();
+    }
     for destination in &destinations {
         problems.iter().try_for_each(|(name, problem)| packer.add_problem(name, problem, destination))?;
     }
@@ -134,11 +144,25 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
         return output::print_json(&json!({
             "file": path.display().to_string(),
             "shape_count": bundle.shapes().len(),
+            "kind_count": bundle.covered_kinds().len(),
             "record_count": bundle.database().records().len(),
             "kernel_count": bundle.listings().count(),
         }));
     }
-    output::print(format_args!("{} holds {}.", path.display(), contents(&bundle)))
+    output::print(format_args!("{} holds {}. {}", path.display(), contents(&bundle), coverage(&bundle, path)))
+}
+
+/// A sentence on what it serves.
+pub fn coverage(bundle: &Bundle, path: &Path) -> String {
+    let kinds = output::count(bundle.covered_kinds().len(), "kind");
+    match bundle.uncovered_shapes().len() {
+        0 => format!("It covers {kinds} of call, at any batch and length."),
+        shapes => format!(
+            "It covers {kinds} of call, and has {} at no other batch or length; `sdpa-tune bundle --upgrade {}` covers those too.",
+            output::count(shapes, "shape"),
+            path.display()
+        ),
+    }
 }
 
 /// `2 shapes, 1 record and 3 kernels`

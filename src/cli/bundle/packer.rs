@@ -4,8 +4,12 @@ use std::{
     collections::{BTreeSet, HashMap, HashSet},
     path::Path,
     sync::Arc,
+    time::Instant,
 };
 
+use rayon::prelude::*;
+
+use super::kinds::Kinds;
 use crate::{
     arch::{Arch, Target},
     bundle::{Bundle, MAX_BYTES, PackedShape},
@@ -14,8 +18,10 @@ use crate::{
     error::{Result, error},
     files,
     kernels::Config,
+    kind::Kind,
+    plan::distinct_launches,
     problem::Problem,
-    tune::{Toolchain, distinct_launches},
+    tune::Toolchain,
 };
 
 /// The GPU to pick configs for, with its name if that is known.
@@ -25,8 +31,19 @@ pub struct Destination {
     pub gpu: Option<String>,
 }
 
+/// For which of the new shapes a bundle gets the kernels of their whole kind. No write loses a kind.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reach {
+    Kinds,
+    /// Those whose kernels are compiled by then.
+    KindsBy(Instant),
+    SizesOnly,
+}
+
 pub struct Packer<'a> {
     bundle: Bundle,
+    reach: Reach,
+    kinds: Kinds,
     user: &'a Database,
     dispatchers: HashMap<Destination, Dispatcher>,
     /// These replace the bundle's of the same [`key`].
@@ -38,9 +55,11 @@ pub struct Packer<'a> {
 
 impl<'a> Packer<'a> {
     /// Keeps all that `bundle` serves, whichever release wrote it. Dispatch asks `user` first.
-    pub fn new(bundle: Bundle, user: &'a Database) -> Result<Self> {
+    pub fn new(bundle: Bundle, user: &'a Database, reach: Reach) -> Result<Self> {
         let (shapes, records) = (bundle.shapes().clone(), bundle.database().clone());
         let mut packer = Self {
+            reach,
+            kinds: Kinds::starting_from(&bundle),
             bundle: bundle.in_current_format(),
             user,
             dispatchers: HashMap::new(),
@@ -56,6 +75,15 @@ impl<'a> Packer<'a> {
             packer.add_shape(shape)?;
         }
         Ok(packer)
+    }
+
+    /// Has the shapes that it started from count as new.
+    pub fn name_all_kinds(&mut self) {
+        self.bundle
+            .shapes()
+            .iter()
+            .flat_map(PackedShape::kind)
+            .for_each(|(arch, kind)| self.kinds.name(arch, kind));
     }
 
     /// With another config, if its own is no longer legal.
@@ -109,6 +137,8 @@ impl<'a> Packer<'a> {
         record: Option<&Record>,
         destination: &Destination,
     ) -> Result<()> {
+        self.kinds.name(destination.target.arch, Kind::of(problem));
+        self.kinds.choose_for(destination);
         if problem.is_backward() {
             self.forwards.push((format!("forward of {name}"), problem.forward()?, destination.clone()));
         }
@@ -139,6 +169,7 @@ impl<'a> Packer<'a> {
     /// Adds the shapes and records of `earlier` that nothing here replaces, and counts those shapes. Their
     /// kernels are compiled anew, so that none is of another release or NVRTC than the rest.
     pub fn keep(&mut self, earlier: &Bundle) -> Result<usize> {
+        self.kinds.keep(earlier);
         let replaced: HashSet<_> = self.all_shapes().map(key).collect();
         let kept: Vec<_> = earlier.shapes().iter().filter(|shape| !replaced.contains(&key(shape))).collect();
         kept.iter().try_for_each(|shape| self.add_shape(shape))?;
@@ -192,8 +223,22 @@ impl<'a> Packer<'a> {
         Ok(bundle)
     }
 
-    /// The bundle, with every kernel of every shape.
+    /// Dispatch prefers them, so a kind would not run as fast without them.
+    fn add_records_of_kinds(&mut self) {
+        let is_named = |record: &&Record| {
+            let kind = record.workload.problem().map(|problem| Kind::of(&problem));
+            kind.is_ok_and(|kind| self.kinds.is_named(record.measured_on.arch, kind))
+                && !self.records.contains(record)
+        };
+        let records: Vec<_> =
+            self.user.records().filter(is_named).filter(|_| self.reach != Reach::SizesOnly).collect();
+        records.into_iter().for_each(|record| self.add_record(record));
+    }
+
+    /// The bundle, with every kernel of every shape and kind.
     pub fn finish(mut self, toolchain: Toolchain<'_>) -> Result<Bundle> {
+        self.add_forwards()?;
+        self.add_records_of_kinds();
         self.add_forwards()?;
         let mut bundle = self.bundle;
         self.records.records().for_each(|record| bundle.database_mut().insert(record.clone()));
@@ -209,11 +254,38 @@ impl<'a> Packer<'a> {
                 own.into_iter().filter(|program| !program.launches().all(|launch| bundle.has(launch)));
             programs.extend(lacking.map(|program| (shape.name.clone(), Arc::new(program))));
         }
-        let builder = nvrtc::compile_all(toolchain, &distinct_launches(programs.iter().map(|(_, it)| &**it)));
+        let kinds = self.kinds.choose(&bundle, self.user, self.reach)?;
+        let needed = kinds.iter().filter(|kind| kind.deadline.is_none()).flat_map(|kind| &kind.programs);
+        let mut launches =
+            distinct_launches(programs.iter().map(|(_, it)| it).chain(needed).map(Arc::as_ref));
+        launches.retain(|launch| !bundle.has(launch));
+        let builder = nvrtc::compile_all(toolchain, &launches);
+
+        let mut packed = BTreeSet::new();
+        for kind in kinds {
+            let lacking: Vec<_> = kind
+                .programs
+                .into_iter()
+                .filter(|it| !it.launches().all(|launch| bundle.has(launch)))
+                .collect();
+            if kind.deadline.is_some() {
+                let launches = distinct_launches(lacking.iter().map(Arc::as_ref));
+                launches
+                    .par_iter()
+                    .with_max_len(1)
+                    .for_each(|launch| builder.compile_ahead(launch, kind.deadline));
+                if !lacking.iter().all(|program| builder.is_ready(program)) {
+                    continue;
+                }
+            }
+            programs.extend(lacking.into_iter().map(|program| (kind.name.clone(), program)));
+            packed.extend(kind.parts);
+        }
+        bundle.set_kinds(packed.into_iter().collect());
         for (name, program) in &programs {
-            let built = builder.build(program).map_err(|cause| cause.about(name))?;
-            for launch in program.launches() {
-                bundle.add(launch, &built.cubin(launch).bytes, toolchain.compiler.version())?;
+            for launch in program.launches().filter(|launch| !bundle.has(launch)).collect::<Vec<_>>() {
+                let cubin = builder.cubin(launch).map_err(|cause| cause.about(name))?;
+                bundle.add(launch, &cubin.bytes, toolchain.compiler.version())?;
             }
         }
         Ok(bundle)

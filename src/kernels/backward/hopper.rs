@@ -231,6 +231,10 @@ impl Family for HopperBackward {
         Knobs::ALL
     }
 
+    fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
+        [&["one_pass", "late_clear", "scan", "short_len"], &[]]
+    }
+
     fn is_backward(&self) -> bool {
         true
     }

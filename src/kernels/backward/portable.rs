@@ -157,6 +157,10 @@ impl Family for PortableBackward {
         Knobs::ALL
     }
 
+    fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
+        [&["tile_rows", "block_columns", "one_pass", "scan"], &[]]
+    }
+
     fn is_backward(&self) -> bool {
         true
     }

@@ -93,6 +93,10 @@ impl Family for Decode {
         Knobs::ALL
     }
 
+    fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
+        [&["scan"], &["teams"]]
+    }
+
     fn has_close_rule_of_thumb(&self) -> bool {
         true
     }
@@ -157,6 +161,11 @@ impl Family for Decode {
     fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
         let kernel = (!problem.is_on_cache()).then(|| Knobs::of(config).kernel(problem, target))?;
         Some(estimate::microseconds(&kernel, &problem.typical(), target))
+    }
+
+    fn with_other_splits(&self, config: &Config) -> Vec<Config> {
+        let with = |&tiles_per_sm| Knobs { tiles_per_sm, ..Knobs::of(config) }.into_config(&Self);
+        USUAL_TILES_PER_SM.iter().map(with).collect()
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {

@@ -254,6 +254,10 @@ impl Family for Hopper {
         Knobs::ALL
     }
 
+    fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
+        [&["scan", "bias_shared", "short_len", "gather"], &["block_q", "block_k"]]
+    }
+
     fn for_backward(&self) -> &'static dyn Family {
         &super::backward::HopperBackward
     }
@@ -280,6 +284,12 @@ impl Family for Hopper {
         let knobs = Knobs::of(config);
         let knobs = knobs.effective(knobs.splits(problem, target));
         (!problem.is_on_cache()).then(|| estimate::microseconds(&knobs, &problem.typical(), target))
+    }
+
+    fn with_other_splits(&self, config: &Config) -> Vec<Config> {
+        let knobs = Knobs::of(config);
+        let choices = if knobs.tiles_per_sm == 0 { 0..=0 } else { 1..=3 };
+        choices.map(|tiles_per_sm| Knobs { tiles_per_sm, ..knobs }.into_config(&Self)).collect()
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {

@@ -26,12 +26,13 @@ pub struct CacheProducer {
 impl CacheProducer {
     /// With `gather`, it uses no tensor copies even where it could.
     pub fn new(problem: &Problem, [block_q, block_k]: [u32; 2], gather: bool) -> Self {
-        let (page, is_whole) = (problem.k.sizes[2], problem.k.sizes[2] >= problem.len_k());
-        // A box stays within a page, and within the eight rows over which the swizzle repeats.
-        let rows = match is_whole {
-            true => block_k,
-            false if problem.options.key_starts => 1,
-            false => common_divisor(page.into(), block_k.into()) as u32,
+        // A box stays within a page, and within the eight rows over which the swizzle repeats. All pages that
+        // divide a block share the kernel of the commonest.
+        let rows = match problem.page_keys() {
+            None => block_k,
+            Some(_) if problem.options.key_starts => 1,
+            Some(page) if page.is_multiple_of(block_k) => block_k,
+            Some(page) => common_divisor(page.into(), 16) as u32,
         };
         let can_map = [problem.k, problem.v].iter().all(|it| TensorMap::ends(it) < 1 << 31);
         Self {

@@ -1,5 +1,7 @@
 //! A machine whose driver, NVRTC and package index are made by the test.
 
+use std::sync::LazyLock;
+
 use super::*;
 
 /// What `cuInit` returns.
@@ -9,6 +11,23 @@ pub const MISMATCHED: u32 = 803;
 
 /// Set for a test that runs itself again as a program, as the loader reads its path only at the start.
 pub const IS_PROGRAM: &str = "CLI_TEST_IS_PROGRAM";
+
+/// One that takes no time, as a bundle has dozens of kernels for each kind.
+pub fn quick_nvrtc() -> &'static Path {
+    static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
+        let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join("libquick-nvrtc.so");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/fakes/nvrtc.c");
+        // Renamed into place, as a test that runs itself again makes it anew.
+        let new = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap().into_temp_path();
+        finish(
+            Command::new("cc").args(["-shared", "-fPIC", "-DMAJOR=13", "-DMINOR=0", source, "-o"]).arg(&new),
+        )
+        .succeeded();
+        new.persist(&library).unwrap();
+        library
+    });
+    &LIBRARY
+}
 
 impl Sandbox {
     /// With no GPU, and an NVRTC that takes no time in `quick/`.

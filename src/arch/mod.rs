@@ -1,6 +1,10 @@
 //! The limits of each GPU architecture.
 
+mod products;
+
 use std::{cmp::Ordering, fmt, str::FromStr};
+
+pub use products::Product;
 
 use crate::error::{Error, Result, error};
 
@@ -12,9 +16,8 @@ struct Limits {
     arch: Arch,
     /// The most dynamic shared memory that one block may have, in KiB.
     shared_kib: u32,
-    /// The SM count of the first of `products`, assumed where there is no device to ask.
+    /// That of a usual GPU, assumed where there is no device to ask.
     sm_count: u32,
-    products: &'static [&'static str],
     /// The major and minor version of the first NVRTC that we can use for it.
     oldest_nvrtc: (u32, u32),
     /// Whether discrete GPUs of a later minor version run its cubins. Those of an integrated GPU, and
@@ -22,20 +25,23 @@ struct Limits {
     runs_on_later: bool,
 }
 
-const fn limits(number: u32, shared_kib: u32, sm_count: u32, products: &'static [&'static str]) -> Limits {
-    Limits { arch: Arch(number), shared_kib, sm_count, products, oldest_nvrtc: (12, 0), runs_on_later: true }
+const fn limits(number: u32, shared_kib: u32, sm_count: u32) -> Limits {
+    Limits { arch: Arch(number), shared_kib, sm_count, oldest_nvrtc: (12, 0), runs_on_later: true }
 }
 
 const KNOWN: [Limits; 8] = [
-    limits(80, 163, 108, &["a100", "a800", "a30"]),
-    limits(86, 99, 72, &["a10", "a40", "a6000", "rtx3090"]),
-    Limits { runs_on_later: false, ..limits(87, 163, 16, &["orin"]) },
-    limits(89, 99, 142, &["l40s", "l40", "l4", "rtx4090"]),
-    Limits { runs_on_later: false, ..limits(90, 227, 132, &["h100", "h200", "h800", "h20", "gh200"]) },
-    Limits { oldest_nvrtc: (12, 8), ..limits(100, 227, 148, &["b200", "b100", "gb200"]) },
-    Limits { oldest_nvrtc: (13, 0), runs_on_later: false, ..limits(110, 227, 20, &["thor"]) },
-    Limits { oldest_nvrtc: (12, 8), ..limits(120, 99, 170, &["rtx5090", "rtx5080"]) },
+    limits(80, 163, 108),
+    limits(86, 99, 72),
+    Limits { runs_on_later: false, ..limits(87, 163, 16) },
+    limits(89, 99, 142),
+    Limits { runs_on_later: false, ..limits(90, 227, 132) },
+    Limits { oldest_nvrtc: (12, 8), ..limits(100, 227, 148) },
+    Limits { oldest_nvrtc: (13, 0), runs_on_later: false, ..limits(110, 227, 20) },
+    Limits { oldest_nvrtc: (12, 8), ..limits(120, 99, 170) },
 ];
+
+/// Compute capabilities that run the kernels of an earlier one.
+const LATER_VERSIONS: [(u32, Arch); 2] = [(103, Arch(100)), (121, Arch(120))];
 
 /// What decides which cubins a GPU runs.
 #[derive(Clone, Copy, Debug)]
@@ -118,15 +124,17 @@ impl FromStr for Arch {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let name: String = text.to_lowercase().chars().filter(char::is_ascii_alphanumeric).collect();
-        let number = name.trim_start_matches("sm").trim_start_matches("compute").trim_end_matches('a');
-        KNOWN
-            .iter()
-            .find(|limits| limits.arch.0.to_string() == number || limits.products.contains(&name.as_str()))
-            .map(|limits| limits.arch)
-            .ok_or_else(|| {
-                error!(Invalid, "unknown GPU `{text}`; use one of {}, or a name such as H100", Self::list())
-            })
+        let of_number = || {
+            let name: String = text.to_lowercase().chars().filter(char::is_ascii_alphanumeric).collect();
+            let number =
+                name.trim_start_matches("sm").trim_start_matches("compute").trim_end_matches(['a', 'f']);
+            let number: u32 = number.parse().ok()?;
+            let later = LATER_VERSIONS.iter().find(|(version, _)| *version == number).map(|&(_, arch)| arch);
+            later.or(Self::all().find(|arch| arch.0 == number))
+        };
+        Product::named(text).map(|it| it.target.arch).or_else(of_number).ok_or_else(|| {
+            error!(Invalid, "unknown GPU `{text}`; use one of {}, or a name such as H100", Self::list())
+        })
     }
 }
 
@@ -153,6 +161,7 @@ mod tests {
         for spelling in ["sm_90", "sm90", "SM_90a", "9.0", "90", "H100", "h200", "compute_90"] {
             assert_eq!(spelling.parse::<Arch>().unwrap(), Arch::SM_90, "{spelling}");
         }
+        assert_eq!(["sm_103", "10.3", "sm_121a"].map(|it| it.parse::<Arch>().unwrap().0), [100, 100, 120]);
         assert!("sm_75".parse::<Arch>().unwrap_err().to_string().contains("sm_80, sm_86"));
     }
 

@@ -2,16 +2,22 @@
 //!
 //! An entry is a checksum, the length of the compiler's log, the log and the cubin.
 
+pub mod background;
+mod claim;
+mod exit;
+
 use std::{
     env, fs,
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     sync::{Mutex, MutexGuard, OnceLock, PoisonError},
-    time::SystemTime,
+    thread,
+    time::{Duration, Instant, SystemTime},
 };
 
 use blake3::Hash;
+use claim::{Claim, Claims};
 use foldhash::HashMap;
 
 use crate::{
@@ -28,6 +34,8 @@ const MAX_ENTRY_BYTES: u64 = 64 << 20;
 const DEFAULT_LIMIT_MIB: u64 = 1024;
 /// How the name of an entry starts until it is whole.
 const PARTIAL: &str = ".tmp";
+/// How long to wait for another's compile. It may have a low priority, or its process may be stopped.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 /// Never fails for the disk's sake: a damaged entry is rebuilt, and one that cannot be written
 /// stays in memory. Past its limit, the entries that were used longest ago go.
@@ -37,6 +45,7 @@ pub struct Cache {
     /// Made and checked on first use.
     folder: OnceLock<Option<PathBuf>>,
     unwritten: Mutex<HashMap<Hash, Cubin>>,
+    claims: Claims,
     limit_bytes: u64,
     /// How much more may be stored before the folder is measured again.
     allowance: Mutex<u64>,
@@ -52,8 +61,8 @@ pub struct Entry {
 impl Cache {
     /// A cache under `root`, or in memory alone.
     pub fn new(root: Option<PathBuf>) -> Self {
-        let (unwritten, allowance) = Default::default();
-        Self { root, folder: OnceLock::new(), unwritten, limit_bytes: limit_bytes(), allowance }
+        let (unwritten, claims, allowance) = Default::default();
+        Self { root, folder: OnceLock::new(), unwritten, claims, limit_bytes: limit_bytes(), allowance }
     }
 
     pub fn limit_bytes(&self) -> u64 {
@@ -64,6 +73,20 @@ impl Cache {
     pub fn cubin(&self, compiler: &Compiler, launch: &Launch) -> Result<Cubin> {
         let (id, arch) = (KernelId::of(launch)?, launch.kernel.arch);
         self.get_or_build(&compiler.fingerprint(arch), id, || compiler.compile(&render(launch)?, arch))
+    }
+
+    /// Compiles the launch's kernel, unless it is here or another thread or process has started on it.
+    pub fn add(&self, compiler: &Compiler, launch: &Launch) -> Result<()> {
+        let (id, arch) = (KernelId::of(launch)?, launch.kernel.arch);
+        let key = key_of(id, &compiler.fingerprint(arch));
+        let is_here = || self.unwritten().contains_key(&key) || self.path(&key).is_some_and(|it| it.exists());
+        if !is_here()
+            && let Some(_claim) = self.claim(&key)
+            && !is_here()
+        {
+            self.keep(key, &compiler.compile(&render(launch)?, arch)?);
+        }
+        Ok(())
     }
 
     pub fn compile(&self, compiler: &Compiler, source: &str, arch: Arch) -> Result<Cubin> {
@@ -144,25 +167,51 @@ impl Cache {
         id: KernelId,
         build: impl FnOnce() -> Result<Cubin>,
     ) -> Result<Cubin> {
-        let key = blake3::hash(format!("{id} {fingerprint}").as_bytes());
-        if let Some(cubin) = self.unwritten().get(&key) {
-            return Ok(cubin.clone());
-        }
-        let path = self.folder().map(|folder| folder.join(key.to_hex().as_str()));
-        if let Some(cubin) = path.as_ref().and_then(|path| fetch(path, &key)) {
-            return Ok(cubin);
-        }
-        let cubin = build()?;
+        let (key, start) = (key_of(id, fingerprint), Instant::now());
+        let _claim = loop {
+            if let Some(cubin) = self.get(&key) {
+                return Ok(cubin);
+            }
+            match self.claim(&key) {
+                None if start.elapsed() < PATIENCE => thread::sleep(Duration::from_millis(5)),
+                claim => break claim,
+            }
+        };
+        // Another may have finished just before the claim.
+        self.get(&key).map_or_else(|| build().inspect(|cubin| self.keep(key, cubin)), Ok)
+    }
+
+    fn path(&self, key: &Hash) -> Option<PathBuf> {
+        Some(self.folder()?.join(key.to_hex().as_str()))
+    }
+
+    fn claim(&self, key: &Hash) -> Option<Claim<'_>> {
+        self.claims.take(*key, self.folder().map(|folder| folder.join(format!("{PARTIAL}{key}"))))
+    }
+
+    fn get(&self, key: &Hash) -> Option<Cubin> {
+        let unwritten = self.unwritten().get(key).cloned();
+        unwritten.or_else(|| fetch(&self.path(key)?, key))
+    }
+
+    fn keep(&self, key: Hash, cubin: &Cubin) {
+        exit::guard_other_threads();
         let warn = |cause: &io::Error| tracing::info!("keeping a kernel in memory: {cause}");
-        if path.is_none_or(|path| self.store(&path, &encode(&key, &cubin)).inspect_err(warn).is_err()) {
+        if self
+            .path(&key)
+            .is_none_or(|path| self.store(&path, &encode(&key, cubin)).inspect_err(warn).is_err())
+        {
             self.unwritten().insert(key, cubin.clone());
         }
-        Ok(cubin)
     }
 
     fn unwritten(&self) -> MutexGuard<'_, HashMap<Hash, Cubin>> {
         self.unwritten.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn key_of(id: KernelId, fingerprint: &str) -> Hash {
+    blake3::hash(format!("{id} {fingerprint}").as_bytes())
 }
 
 /// Entries are code, so nobody else may be able to put one there.
