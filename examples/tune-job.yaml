@@ -24,7 +24,7 @@ spec:
             # A shape with no winner fails the pod, but only after the others are merged.
             - |
               shard=shards/$JOB_COMPLETION_INDEX
-              sdpa-tune --suite default --db $shard.toml --out $shard --sizes-only
+              sdpa-tune --suite default --db $shard.toml --out $shard
               status=$?
               sdpa-tune merge $shard.toml --db tuning.toml && exit $status
           env:

@@ -19,7 +19,7 @@ if [ -n "${SLURM_ARRAY_TASK_ID:-}" ]; then
   shard=shards/$SLURM_ARRAY_TASK_ID
   # So that merging warns of a task that measured nothing.
   mkdir -p shards && touch "$shard.toml"
-  sdpa-tune "${problems[@]}" --db "$shard.toml" --out "$shard" --sizes-only "$@"
+  sdpa-tune "${problems[@]}" --db "$shard.toml" --out "$shard" "$@"
 else
   sdpa-tune merge shards/*.toml --db tuning.toml
   sdpa-tune bundle "${problems[@]}" --db tuning.toml --out kernels.bundle

@@ -159,7 +159,7 @@ def test_a_recorded_program_finds_every_kernel_in_its_bundle(tmp_path: Path) -> 
 
 def test_a_recorded_server_finds_every_kernel_in_its_bundle(tmp_path: Path) -> None:
     record_and_deploy(SERVING, tmp_path)
-    assert {problem["call"]["page"] for problem in problems(tmp_path / "shapes.toml")} == {16}
+    assert {problem.get("call", problem)["page"] for problem in problems(tmp_path / "shapes.toml")} == {16}
 
 
 def test_backward_from_a_bundle_sees_a_mask_of_any_order(tmp_path: Path) -> None:

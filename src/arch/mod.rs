@@ -132,7 +132,7 @@ impl FromStr for Arch {
             let later = LATER_VERSIONS.iter().find(|(version, _)| *version == number).map(|&(_, arch)| arch);
             later.or(Self::all().find(|arch| arch.0 == number))
         };
-        Product::named(text).map(|it| it.target.arch).or_else(of_number).ok_or_else(|| {
+        of_number().or_else(|| Some(Product::named(text)?.target.arch)).ok_or_else(|| {
             error!(Invalid, "unknown GPU `{text}`; use one of {}, or a name such as H100", Self::list())
         })
     }
