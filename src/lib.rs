@@ -19,8 +19,8 @@
 //! [`Tensors::backward`] shows training, [`MaskScan`] a mask that many calls share,
 //! [`ProblemBuilder::paged`] a server's cache, and [`Plan::run_raw`] memory that cudarc does not own.
 //!
-//! It runs on Linux, and builds with no CUDA toolkit: the driver and NVRTC are loaded at run time, through
-//! cudarc's `dynamic-loading`, which a program cannot combine with cudarc's linking features. The default
+//! It runs on Linux, and builds with no CUDA toolkit: the driver and NVRTC are loaded at run time. A program that
+//! depends on cudarc too, as through candle, chooses its linking and its CUDA version freely. The default
 //! feature `cli` adds the tuner and the `sdpa-tune` command.
 //!
 //! Every later release keeps working with programs written against what is documented here.
@@ -70,11 +70,11 @@ pub use error::{Error, ErrorKind, Result};
 pub use log::start_logging;
 pub use problem::{Causal, DType, MergeBuilder, MergeTensor, Operand, Problem, ProblemBuilder, Weights};
 pub use runtime::{
-    Element, MaskScan, Merge, OnMiss, Plan, PreparedMask, RawTensors, Runtime, RuntimeBuilder, Scheduler,
-    Tensors,
+    Element, Index, MaskScan, Merge, OnMiss, Plan, PreparedMask, RawTensors, Runtime, RuntimeBuilder,
+    Scheduler, Tensors,
 };
-/// The versions of `cudarc` and `half` whose streams, slices and elements [`Plan::run`] takes.
-pub use {cudarc, half};
+/// The versions of `cudarc`, `float8` and `half` whose streams, slices and elements [`Plan::run`] takes.
+pub use {cudarc, float8, half};
 
 /// For this repository's tests and benchmarks. Anything here may change in any release.
 #[cfg(feature = "internals")]

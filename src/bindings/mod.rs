@@ -1,5 +1,5 @@
-//! What our Python package needs beyond the public API: calls on tensors of any rank, and a
-//! record of those calls. It may change in any release.
+//! What our Python package and C library need beyond the public API: calls on tensors of any rank or by name,
+//! and a record of calls. It may change in any release.
 
 mod cache;
 mod fold;
@@ -14,7 +14,14 @@ pub use runs::Runs;
 pub use scans::Scans;
 pub use toml::{Table, Value};
 
-pub use crate::{kernels::is_worth_scanning, runtime::device_obstacle};
+pub use crate::{
+    kernels::is_worth_scanning,
+    runtime::{Buffer, Planned, device_obstacle},
+};
+
+pub fn invalid(message: String) -> crate::Error {
+    crate::Error::new(crate::ErrorKind::Invalid, message)
+}
 
 /// If not, any address will do for the mask: the plan finds its elements in its summary.
 pub fn reads_mask(plan: &crate::Plan) -> bool {

@@ -50,11 +50,13 @@ static JOB_ENDED: Condvar = Condvar::new();
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
 /// What the environment asks for, or else this rank's share of the cores that no rank needs.
-pub fn usual_threads() -> Result<usize> {
+pub fn usual_threads(reads_environment: bool) -> Result<usize> {
+    let variable =
+        |name: &str| Some(reads_environment.then(|| env::var_os(name))??.to_string_lossy().trim().to_owned());
     let own = thread::available_parallelism().map_or(1, usize::from);
     // SAFETY: it only reads.
     let all = usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(own);
-    threads_for([own, all], |name| env::var_os(name).map(|it| it.to_string_lossy().trim().to_owned()))
+    threads_for([own, all], variable)
 }
 
 /// A rank that is bound to cores has fewer of its `own` than the machine has in `all`.

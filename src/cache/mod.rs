@@ -61,8 +61,20 @@ pub struct Entry {
 impl Cache {
     /// A cache under `root`, or in memory alone.
     pub fn new(root: Option<PathBuf>) -> Self {
+        Self { limit_bytes: limit_bytes(), ..Self::of_usual_size(root) }
+    }
+
+    /// Whatever the environment says.
+    pub fn of_usual_size(root: Option<PathBuf>) -> Self {
         let (unwritten, claims, allowance) = Default::default();
-        Self { root, folder: OnceLock::new(), unwritten, claims, limit_bytes: limit_bytes(), allowance }
+        Self {
+            root,
+            folder: OnceLock::new(),
+            unwritten,
+            claims,
+            limit_bytes: DEFAULT_LIMIT_MIB << 20,
+            allowance,
+        }
     }
 
     pub fn limit_bytes(&self) -> u64 {

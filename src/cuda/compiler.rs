@@ -7,7 +7,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use super::{Demand, Version, driver_version, nvrtc::Nvrtc};
+use super::{Demand, Places, Version, driver_version, nvrtc::Nvrtc};
 use crate::{
     arch::Arch,
     error::{Result, ensure, error},
@@ -62,16 +62,19 @@ impl Compiler {
 
     /// Finds and loads an NVRTC that knows all of `archs`. After a failure the next call looks again.
     pub fn for_archs(archs: impl IntoIterator<Item = Arch>) -> Result<&'static Self> {
-        static LOADED: Mutex<Vec<(Demand, &'static Compiler)>> = Mutex::new(Vec::new());
-        let demand = Demand::of(archs);
+        Self::meeting(Demand::of(archs), &Places::usual())
+    }
+
+    fn meeting(demand: Demand, places: &Places) -> Result<&'static Self> {
+        static LOADED: Mutex<Vec<(Demand, Places, &'static Compiler)>> = Mutex::new(Vec::new());
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        let compiler = match loaded.iter().find(|(met, _)| *met == demand) {
-            Some(&(_, compiler)) => compiler,
+        let compiler = match loaded.iter().find(|(met, within, _)| *met == demand && within == places) {
+            Some(&(.., compiler)) => compiler,
             None => {
-                let nvrtc = demand.find()?;
+                let nvrtc = demand.find(places)?;
                 let library_bytes = fs::metadata(&nvrtc.path).map_or(0, |file| file.len());
                 let compiler = &*Box::leak(Box::new(Self { nvrtc, library_bytes }));
-                loaded.push((demand, compiler));
+                loaded.push((demand, places.clone(), compiler));
                 compiler
             }
         };
@@ -81,7 +84,11 @@ impl Compiler {
 
     /// An NVRTC that knows `arch`, and whose cubins this machine's driver runs, if it has one.
     pub fn for_gpu(arch: Arch) -> Result<&'static Self> {
-        let compiler = Self::for_archs([arch])?;
+        Self::for_gpu_in(arch, &Places::usual())
+    }
+
+    pub fn for_gpu_in(arch: Arch, places: &Places) -> Result<&'static Self> {
+        let compiler = Self::meeting(Demand::of([arch]), places)?;
         if let Ok(driver) = driver_version() {
             ensure!(
                 compiler.version().major <= driver.major,

@@ -20,7 +20,6 @@ use crate::{
 const ASKING: &str = "asking for the GPU's properties";
 /// Null and `CU_STREAM_LEGACY`. A green context has no `CU_STREAM_PER_THREAD`.
 const DEFAULT_STREAMS: [usize; 2] = [0, 1];
-const FIRST_WITH_GREEN_CONTEXTS: Version = Version::new(12, 4);
 
 /// A context on a GPU, cheap to clone. No call here changes the thread's current context.
 #[derive(Clone, Debug)]
@@ -66,6 +65,33 @@ impl Device {
         let _restore = RestoreContext::save()?;
         let _relaxed = RelaxedCapture::enter()?;
         Self::of_context(CudaContext::new(ordinal).during(format_args!("opening GPU {ordinal}"))?)
+    }
+
+    /// A context that its owner keeps.
+    ///
+    /// # Safety
+    /// It is alive for as long as the result and its clones.
+    pub unsafe fn of_raw_context(context: sys::CUcontext) -> Result<Self> {
+        ensure!(!context.is_null(), Invalid, "the context is null; give a CUcontext, or a GPU's ordinal");
+        let (count, mut device, mut flags, mut is_active) = (Self::count()?, 0, 0, 0);
+        let _restore = RestoreContext::save()?;
+        // SAFETY: the caller's promise, and the pointers are to locals.
+        unsafe {
+            sys::cuCtxSetCurrent(context).during("switching to the given context")?;
+            sys::cuCtxGetDevice(&mut device).during(ASKING)?;
+            sys::cuDevicePrimaryCtxGetState(device, &mut flags, &mut is_active).during(ASKING)?;
+        }
+        let ordinal = (0..count).find(|&it| result::device::get(it as i32) == Ok(device)).unwrap_or(0);
+        // Only the primary one is known to have green contexts. Opening an idle one would take its memory.
+        let primary = (is_active != 0).then(|| Self::open(ordinal)).transpose()?;
+        if let Some(primary) = primary.filter(|it| it.context().cu_ctx() == context) {
+            return Ok(primary);
+        }
+        // SAFETY: the caller's promise.
+        let wrapped = unsafe { CudaContext::from_raw_context(ordinal, device, context) }.during(ASKING)?;
+        // Dropping the last one would destroy the context.
+        std::mem::forget(wrapped.clone());
+        Self::of_context(wrapped)
     }
 
     pub fn of_context(context: Arc<CudaContext>) -> Result<Self> {
@@ -120,13 +146,14 @@ impl Device {
 
     /// Whether the thread's context is a part of this one.
     fn is_green_context_current(&self) -> bool {
-        if !self.context().is_primary() || self.driver_version() < FIRST_WITH_GREEN_CONTEXTS {
+        let green_context_of = driver::entry_point(|it| it.green_context_of).ok();
+        let Some(green_context_of) = green_context_of.filter(|_| self.context().is_primary()) else {
             return false;
-        }
+        };
         let (mut green, mut device) = (ptr::null_mut(), 0);
-        // SAFETY: the driver has both calls, and the pointers are to locals.
+        // SAFETY: the pointers are to locals.
         unsafe {
-            sys::cuStreamGetGreenCtx(ptr::null_mut(), &mut green).result().is_ok()
+            green_context_of(ptr::null_mut(), &mut green).result().is_ok()
                 && !green.is_null()
                 && sys::cuCtxGetDevice(&mut device).result().is_ok()
                 && device == self.context().cu_device()

@@ -43,6 +43,21 @@ impl Wheel {
     const CUDA_12: Self = Self { requirement: "nvidia-cuda-nvrtc-cu12==12.9.86", folder: "nvrtc-12" };
 }
 
+/// Where NVRTC is looked for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Places {
+    /// The library, or a place of it, that ends the search.
+    pub named: Option<PathBuf>,
+    /// If not, only the process and the system's own folders count.
+    pub reads_environment: bool,
+}
+
+impl Places {
+    pub fn usual() -> Self {
+        Self { named: Demand::named_by_user(), reads_environment: true }
+    }
+}
+
 /// What an NVRTC has to do.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Demand {
@@ -98,7 +113,7 @@ impl Demand {
 
     /// How well this machine meets it, if it has an NVRTC. Nothing stays loaded.
     pub fn best_fit(self) -> Option<Fit> {
-        self.find().ok().map(|nvrtc| self.fit(nvrtc.version))
+        self.find(&Places::usual()).ok().map(|nvrtc| self.fit(nvrtc.version))
     }
 
     /// One that is a good fit.
@@ -120,8 +135,8 @@ impl Demand {
     }
 
     /// The first library that is a good fit, or else the first of the best.
-    pub(super) fn find(self) -> Result<Nvrtc> {
-        if let Some(asked) = Self::named_by_user() {
+    pub(super) fn find(self, Places { named, reads_environment }: &Places) -> Result<Nvrtc> {
+        if let Some(asked) = named.clone() {
             if asked.is_file() {
                 return Nvrtc::open(&asked);
             }
@@ -129,14 +144,16 @@ impl Demand {
                 let asked = asked.display();
                 error!(
                     Unavailable,
-                    "no NVRTC at {asked}; set SDPA_TUNE_NVRTC to libnvrtc.so.13 or its folder, or unset it"
+                    "no NVRTC at {asked}; name libnvrtc.so.13 or its folder, in SDPA_TUNE_NVRTC or the builder, or name none"
                 )
             })?;
         }
         // In this order, and no further than needed: asking Python starts a process.
-        let places: [fn() -> Vec<PathBuf>; 6] =
-            [this_process, toolkits, environments, pythons, caches, system];
-        self.search(places.into_iter().flat_map(|list| list())).map_err(|looked| {
+        let places: &[fn() -> Vec<PathBuf>] = match reads_environment {
+            true => &[this_process, named_toolkits, usual_toolkits, environments, pythons, caches, system],
+            false => &[this_process, usual_toolkits, system],
+        };
+        self.search(places.iter().flat_map(|list| list())).map_err(|looked| {
             let looked: Vec<_> = looked.iter().map(|place| place.display().to_string()).collect();
             let driver = self
                 .driver
@@ -181,12 +198,15 @@ fn this_process() -> Vec<PathBuf> {
     folders.into_iter().flatten().map(Path::to_owned).collect()
 }
 
-fn toolkits() -> Vec<PathBuf> {
+fn named_toolkits() -> Vec<PathBuf> {
     let named = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"].into_iter().filter_map(path_variable);
     let of_nvcc = folders_in("PATH").into_iter().filter(|bin| bin.join("nvcc").is_file());
     let of_nvcc = of_nvcc.filter_map(|bin| bin.parent().map(Path::to_owned));
-    let usual = ["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from);
-    named.chain(folders_in("LD_LIBRARY_PATH")).chain(of_nvcc).chain(usual).collect()
+    named.chain(folders_in("LD_LIBRARY_PATH")).chain(of_nvcc).collect()
+}
+
+fn usual_toolkits() -> Vec<PathBuf> {
+    vec!["/usr/local/cuda".into(), "/opt/cuda".into()]
 }
 
 fn environments() -> Vec<PathBuf> {

@@ -6,9 +6,9 @@ use cudarc::driver::{
     DriverError,
     sys::{self, CUresult},
 };
-use libloading::Library;
+use libloading::{Library, os::unix};
 
-use super::discovery;
+use super::{discovery, entry_points::EntryPoints};
 use crate::error::{Error, ErrorKind, Result, error};
 
 /// A CUDA release, of the driver or of NVRTC.
@@ -47,19 +47,32 @@ impl From<Failure> for Error {
     }
 }
 
-static VERSION: LazyLock<Result<Version, Failure>> = LazyLock::new(ask_version);
+struct Driver {
+    _library: Library,
+    version: Version,
+    entry_points: EntryPoints,
+}
+
+static DRIVER: LazyLock<Result<Driver, Failure>> = LazyLock::new(load);
 
 /// The newest CUDA that the installed driver runs. This starts no GPU.
 pub fn driver_version() -> Result<Version> {
-    Ok(VERSION.clone()?)
+    Ok(DRIVER.as_ref().map_err(Failure::clone)?.version)
 }
 
-/// Asks the library that cudarc will load. cudarc itself would panic without one, and never unload a stub,
+/// One of those that cudarc may lack.
+pub(super) fn entry_point<T>(pick: impl FnOnce(&EntryPoints) -> Option<T>) -> Result<T, DriverError> {
+    let found = DRIVER.as_ref().ok().and_then(|driver| pick(&driver.entry_points));
+    found.ok_or(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED))
+}
+
+/// The library that the program is linked with, or that cudarc will load. cudarc itself would panic without one, and never unload a stub,
 /// which the loader would then give to PyTorch as `libcuda.so.1`.
-fn ask_version() -> Result<Version, Failure> {
+fn load() -> Result<Driver, Failure> {
     // SAFETY: the driver's initialisers have no preconditions.
-    let library = unsafe { Library::new("libcuda.so").or_else(|_| Library::new("libcuda.so.1")) };
-    let library = library.map_err(|_| {
+    let open = |name, flags| unsafe { unix::Library::open(Some(name), unix::RTLD_LAZY | flags) }.ok();
+    let first = |flags| ["libcuda.so", "libcuda.so.1"].into_iter().find_map(|name| open(name, flags));
+    let library = first(libc::RTLD_NOLOAD).or_else(|| first(0)).map(Library::from).ok_or_else(|| {
         Failure::Absent(error!(
             Unavailable,
             "no NVIDIA driver: libcuda.so.1 is neither in LD_LIBRARY_PATH nor among the system's libraries; \
@@ -80,8 +93,8 @@ fn ask_version() -> Result<Version, Failure> {
     if unsafe { ask(&mut number) } != 0 {
         return Err(stub(ask as usize));
     }
-    std::mem::forget(library);
-    Ok(Version::new(number as u32 / 1000, number as u32 % 1000 / 10))
+    let version = Version::new(number as u32 / 1000, number as u32 % 1000 / 10);
+    Ok(Driver { version, entry_points: EntryPoints::of(&library), _library: library })
 }
 
 /// `address` is one in the library.
@@ -112,7 +125,7 @@ pub fn check_driver() -> Result<()> {
 }
 
 fn try_start() -> Result<Version, Failure> {
-    let (version, oldest) = (VERSION.clone()?, Version::OLDEST);
+    let (version, oldest) = (DRIVER.as_ref().map_err(Failure::clone)?.version, Version::OLDEST);
     cudarc::driver::result::init().map_err(|cause| {
         let reason = describe(cause);
         let refusal = error!(
@@ -121,9 +134,11 @@ fn try_start() -> Result<Version, Failure> {
         );
         match cause.0 {
             CUresult::CUDA_ERROR_NO_DEVICE => Failure::Absent(refusal),
-            // SAFETY: cudarc has loaded the library, and the symbol is taken as an address.
             CUresult::CUDA_ERROR_STUB_LIBRARY => {
-                stub(unsafe { sys::culib().get("cuInit") }.map_or(0, |it| *it))
+                // SAFETY: cudarc has loaded the library, and the symbol is taken as an address.
+                let address =
+                    unsafe { Library::new("libcuda.so").and_then(|it| it.get("cuInit").map(|it| *it)) };
+                stub(address.unwrap_or(0))
             }
             _ => Failure::Broken(refusal),
         }

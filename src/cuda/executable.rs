@@ -2,9 +2,13 @@
 
 use std::{ffi::c_void, ptr, sync::Arc};
 
-use cudarc::driver::sys::{self, CUtensorMapDataType};
+use cudarc::driver::sys;
 
-use super::{Device, Function, Version, driver::During};
+use super::{
+    Device, Function, Version,
+    driver::{During, entry_point},
+    entry_points::{self, LaunchAttribute, LaunchConfig, MapElement, TensorMapBytes},
+};
 use crate::{
     error::Result,
     plan::{Binder, Launch, PackedParams, Program, Step, TensorMap},
@@ -53,19 +57,20 @@ impl Binder for Addresses {
     fn encode(&self, map: &TensorMap) -> Result<[u8; 128]> {
         let TensorMap { at, layout, .. } = map;
         let element = match layout.dtype {
-            DType::F16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-            DType::Bf16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-            DType::F32 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
-            DType::F8E4M3 | DType::F8E5M2 | DType::Bool => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
-            DType::I32 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_INT32,
-            DType::U64 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
+            DType::F16 => MapElement::F16,
+            DType::Bf16 => MapElement::Bf16,
+            DType::F32 => MapElement::F32,
+            DType::F8E4M3 | DType::F8E5M2 | DType::Bool => MapElement::U8,
+            DType::I32 => MapElement::I32,
+            DType::U64 => MapElement::U64,
         };
         let (axes, steps) = (map.axes(), [1_u32; 5]);
         let address = self.address(at.operand) + at.offset;
-        let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
+        let (mut encoded, encode) =
+            (TensorMapBytes([0; 128]), entry_point(|it| it.encode_tiled).during("finding the tensor maps")?);
         // SAFETY: the arrays have the lengths that the rank needs, and the address is not read.
         unsafe {
-            sys::cuTensorMapEncodeTiled(
+            encode(
                 &mut encoded,
                 element,
                 axes.rank,
@@ -75,14 +80,14 @@ impl Binder for Addresses {
                 axes.byte_strides[1..].as_ptr(),
                 axes.box_sizes.as_ptr(),
                 steps.as_ptr(),
-                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+                entry_points::NO_INTERLEAVE,
+                entry_points::SWIZZLE_128_BYTES,
+                entry_points::PROMOTE_128_BYTES,
+                entry_points::FILL_WITH_ZEROS,
             )
         }
         .during(format_args!("encoding {map:?} at {address:#x}"))?;
-        Ok(bytemuck::cast(encoded.opaque))
+        Ok(encoded.0)
     }
 }
 
@@ -175,33 +180,25 @@ impl Executable {
         stream: RawStream,
     ) -> Result<()> {
         let (kernel, blocks) = (&launch.kernel, launch.blocks);
-        let mut overlap = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
-        };
-        overlap.value.programmaticStreamSerializationAllowed = 1;
         // Earlier drivers cannot capture a dependent launch in a graph.
         let dependent =
             kernel.arch.has_dependent_launch() && self.device.driver_version() >= Version::new(12, 3);
-        let config = sys::CUlaunchConfig {
-            gridDimX: blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: kernel.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: kernel.shared_bytes,
-            hStream: stream,
-            attrs: &mut overlap,
-            numAttrs: dependent.into(),
+        let config = LaunchConfig {
+            grid: [blocks, 1, 1],
+            block: [kernel.threads, 1, 1],
+            shared_bytes: kernel.shared_bytes,
+            stream,
+            attributes: &LaunchAttribute::DEPENDENT,
+            attribute_count: dependent.into(),
         };
+        let launch = entry_point(|it| it.launch).during("finding cuLaunchKernelEx")?;
         let mut arguments = [params.bytes.as_ptr().cast_mut().cast::<c_void>()];
         // SAFETY: the kernel's one argument is the struct, which the driver copies before it returns.
-        unsafe { sys::cuLaunchKernelEx(&config, function.handle(), arguments.as_mut_ptr(), ptr::null_mut()) }
-            .during(format_args!(
+        unsafe { launch(&config, function.handle(), arguments.as_mut_ptr(), ptr::null_mut()) }.during(
+            format_args!(
                 "launching {} as {blocks} blocks of {} threads with {} bytes of shared memory",
                 kernel.name, kernel.threads, kernel.shared_bytes
-            ))
+            ),
+        )
     }
 }

@@ -6,8 +6,11 @@ use std::ptr;
 
 use cudarc::driver::{result, sys};
 
-use super::{Device, RawStream, Version, driver::During};
-use crate::error::{Result, ensure, error};
+use super::{
+    Device, RawStream,
+    driver::{During, entry_point},
+};
+use crate::error::{Result, ensure};
 
 /// A stream that does not wait for the default one.
 #[derive(Debug)]
@@ -208,20 +211,13 @@ impl Event {
         let _current = self.device.enter()?;
         // SAFETY: the event is alive.
         unsafe { result::event::synchronize(self.handle) }.during("running on the GPU")?;
-        let milliseconds = if self.device.driver_version() >= Version::new(12, 8) {
-            // SAFETY: both events are alive.
-            unsafe { result::event::elapsed(start.handle, self.handle) }
-        } else {
-            // cudarc knows only the later entry point, and would panic.
-            type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> sys::CUresult;
-            // SAFETY: the driver is loaded, and that is the function's type.
-            let elapsed = unsafe { sys::culib().get::<Elapsed>("cuEventElapsedTime") }
-                .map_err(|cause| error!(Unavailable, "the driver cannot time events: {cause}; upgrade it"))?;
-            let mut milliseconds = 0.0;
-            // SAFETY: both events are alive, and the pointer is to a local.
-            unsafe { elapsed(&mut milliseconds, start.handle, self.handle) }.result().map(|()| milliseconds)
+        let mut milliseconds = 0.0;
+        // SAFETY: both events are alive, and the pointer is to a local.
+        let read = |elapsed: unsafe extern "C" fn(_, _, _) -> sys::CUresult| {
+            unsafe { elapsed(&raw mut milliseconds, start.handle, self.handle) }.result()
         };
-        Ok(1e3 * f64::from(milliseconds.during("reading the GPU's clock")?))
+        entry_point(|it| it.elapsed_milliseconds).and_then(read).during("reading the GPU's clock")?;
+        Ok(1e3 * f64::from(milliseconds))
     }
 }
 

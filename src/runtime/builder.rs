@@ -2,7 +2,9 @@
 
 use std::{
     borrow::Cow,
-    env, fmt,
+    env,
+    ffi::c_void,
+    fmt,
     path::{Path, PathBuf},
     sync::{Arc, Once},
 };
@@ -13,14 +15,15 @@ use super::{Runtime, fallbacks::Fallbacks, loader::Loader};
 use crate::{
     bundle::Bundle,
     cache::{Cache, background},
-    cuda::Device,
+    cuda::{Device, Places},
     db::{Database, Dispatcher, Source},
     error::{Result, error},
     files,
     workload::suite,
 };
 
-/// Describes a [`Runtime`]. What is not set here comes from the environment.
+/// Describes a [`Runtime`]. What is not set here comes from the environment, unless that is
+/// [ignored](Self::ignore_environment).
 ///
 /// | Setting | Variable | Without either |
 /// |---|---|---|
@@ -31,7 +34,7 @@ use crate::{
 /// | [`on_miss`](Self::on_miss) | `SDPA_TUNE_ON_MISS`: `compile` or `fail` | compile |
 /// | [`compile_threads`](Self::compile_threads) | `SDPA_TUNE_COMPILE_THREADS` | this rank's share of the spare cores, up to 16 |
 /// | | `SDPA_TUNE_CACHE_MIB` | the cache holds up to 1024 MiB |
-/// | | `SDPA_TUNE_NVRTC` | NVRTC from a toolkit, a Python environment or the cache |
+/// | [`nvrtc`](Self::nvrtc) | `SDPA_TUNE_NVRTC` | NVRTC from a toolkit, a Python environment or the cache |
 ///
 /// A file that is named and missing is an error, but for that of `SDPA_TUNE_DB`, which is one warning.
 ///
@@ -42,8 +45,9 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct RuntimeBuilder {
-    ordinal: usize,
-    context: Option<Arc<CudaContext>>,
+    gpu: GpuInput,
+    ignores_environment: bool,
+    nvrtc: Option<PathBuf>,
     database: Option<PathBuf>,
     bundle: Option<BundleInput>,
     cache: Option<PathBuf>,
@@ -74,6 +78,20 @@ impl OnMiss {
     }
 }
 
+#[derive(Clone, Debug)]
+enum GpuInput {
+    Ordinal(usize),
+    Context(Arc<CudaContext>),
+    /// Its address, which any thread may hold.
+    RawContext(usize),
+}
+
+impl Default for GpuInput {
+    fn default() -> Self {
+        Self::Ordinal(0)
+    }
+}
+
 #[derive(Clone)]
 enum BundleInput {
     File(PathBuf),
@@ -92,12 +110,34 @@ impl fmt::Debug for BundleInput {
 impl RuntimeBuilder {
     /// Runs in the primary context of this GPU, as the CUDA runtime does. The default is GPU 0.
     pub fn device(self, ordinal: usize) -> Self {
-        Self { ordinal, context: None, ..self }
+        Self { gpu: GpuInput::Ordinal(ordinal), ..self }
     }
 
     /// Runs in a context that the program already has.
     pub fn context(self, context: Arc<CudaContext>) -> Self {
-        Self { context: Some(context), ..self }
+        Self { gpu: GpuInput::Context(context), ..self }
+    }
+
+    /// Like [`context`](Self::context), for a `CUcontext` of another version of cudarc, or of other bindings. It stays
+    /// the program's, and is never destroyed. Run plans with [`Plan::run_raw`](super::Plan::run_raw).
+    ///
+    /// # Safety
+    /// The context is alive for as long as the runtime and all that it makes.
+    pub unsafe fn raw_context(self, context: *mut c_void) -> Self {
+        Self { gpu: GpuInput::RawContext(context.expose_provenance()), ..self }
+    }
+
+    /// No environment variable has a say, nothing in the home folder is read or written, and no process is started.
+    ///
+    /// There is then no database, bundle or disk cache but those that are set here. NVRTC is the
+    /// [named](Self::nvrtc) one, or else that of the process, of `/usr/local/cuda` or `/opt/cuda`, or of the system.
+    pub fn ignore_environment(self) -> Self {
+        Self { ignores_environment: true, ..self }
+    }
+
+    /// The NVRTC library, its folder or its Python environment.
+    pub fn nvrtc(self, path: impl Into<PathBuf>) -> Self {
+        Self { nvrtc: Some(path.into()), ..self }
     }
 
     /// A tuning database, whose records come before a bundle's and the shipped ones.
@@ -146,28 +186,47 @@ impl RuntimeBuilder {
 
     /// Reads the files and opens the GPU. NVRTC is not looked for until a kernel needs compiling.
     pub fn build(self) -> Result<Runtime> {
-        let on_miss = self.on_miss.map_or_else(OnMiss::of_environment, Ok)?;
-        let compile_threads = self.compile_threads.map_or_else(background::usual_threads, Ok)?;
-        let suite = self.warm_up.or_else(|| files::path_variable("SDPA_TUNE_WARM_UP"));
+        let reads_environment = !self.ignores_environment;
+        let variable = |name| reads_environment.then(|| files::path_variable(name))?;
+        let on_miss = match self.on_miss {
+            None if reads_environment => OnMiss::of_environment()?,
+            policy => policy.unwrap_or(OnMiss::Compile),
+        };
+        let compile_threads =
+            self.compile_threads.map_or_else(|| background::usual_threads(reads_environment), Ok)?;
+        let suite = self.warm_up.or_else(|| variable("SDPA_TUNE_WARM_UP"));
         let suite = suite.map(|suite| suite::load(&suite.to_string_lossy())).transpose()?;
-        let user = user_database(self.database.as_deref())?;
-        let bundle =
-            match self.bundle.or_else(|| files::path_variable("SDPA_TUNE_BUNDLE").map(BundleInput::File)) {
-                Some(BundleInput::File(path)) => Bundle::read(&path)?,
-                Some(BundleInput::Bytes(bytes)) => Bundle::from_bytes(bytes, "the embedded bundle")?,
-                None => Bundle::default(),
-            };
-        let device = self.context.map_or_else(|| Device::open(self.ordinal), Device::of_context)?;
+        let user = match self.database {
+            None if !reads_environment => Database::default(),
+            named => user_database(named.as_deref())?,
+        };
+        let bundle = match self.bundle.or_else(|| variable("SDPA_TUNE_BUNDLE").map(BundleInput::File)) {
+            Some(BundleInput::File(path)) => Bundle::read(&path)?,
+            Some(BundleInput::Bytes(bytes)) => Bundle::from_bytes(bytes, "the embedded bundle")?,
+            None => Bundle::default(),
+        };
+        let device = match self.gpu {
+            GpuInput::Ordinal(ordinal) => Device::open(ordinal),
+            GpuInput::Context(context) => Device::of_context(context),
+            // SAFETY: the promise of whoever called `raw_context`.
+            GpuInput::RawContext(address) => unsafe {
+                Device::of_raw_context(std::ptr::with_exposed_provenance_mut(address))
+            },
+        }?;
         let databases = [
             (Source::User, &user),
             (Source::Bundle, bundle.database()),
             (Source::Shipped, Database::shipped()?),
         ];
         let dispatcher = bundle.steer(Dispatcher::new(device.target(), Some(device.name()), databases));
-        let cache = Cache::new(self.cache.or_else(files::cache_dir));
+        let cache = match reads_environment {
+            true => Cache::new(self.cache.or_else(files::cache_dir)),
+            false => Cache::of_usual_size(self.cache),
+        };
+        let nvrtc = Places { named: self.nvrtc.or_else(|| variable("SDPA_TUNE_NVRTC")), reads_environment };
         let mut runtime = Runtime {
             dispatcher,
-            loader: Loader::new(device, bundle, cache),
+            loader: Loader::new(device, bundle, cache, nvrtc),
             fallbacks: Fallbacks::default(),
         };
         suite.map_or(Ok(()), |workloads| runtime.warm_up(&workloads))?;

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use crate::{
     bundle::{Bundle, spell_constants},
     cache::{Cache, background},
-    cuda::{Compiler, Device, Function},
+    cuda::{Compiler, Device, Function, Places},
     error::{Result, error},
     plan::{Kernel, Launch, Program, distinct_launches},
     problem::Problem,
@@ -22,6 +22,7 @@ pub(super) struct Loader {
     cache: Arc<Cache>,
     /// For the kernels that no call needs yet.
     spare_threads: usize,
+    nvrtc: Places,
     /// A failure is kept too: the search starts processes, and a decode loop would repeat it.
     compiler: OnceLock<Result<&'static Compiler>>,
     /// A slot is locked while its kernel is made, so that other kernels need not wait.
@@ -31,9 +32,9 @@ pub(super) struct Loader {
 type Slot = Mutex<Option<Arc<Function>>>;
 
 impl Loader {
-    pub fn new(device: Device, bundle: Bundle, cache: Cache) -> Self {
+    pub fn new(device: Device, bundle: Bundle, cache: Cache, nvrtc: Places) -> Self {
         let (compiler, slots) = Default::default();
-        Self { device, bundle, cache: Arc::new(cache), spare_threads: 0, compiler, slots }
+        Self { device, bundle, cache: Arc::new(cache), spare_threads: 0, nvrtc, compiler, slots }
     }
 
     pub fn compile_ahead_on(&mut self, spare_threads: usize) {
@@ -83,7 +84,7 @@ impl Loader {
     }
 
     fn compiler(&self) -> &Result<&'static Compiler> {
-        self.compiler.get_or_init(|| self.device.compiler())
+        self.compiler.get_or_init(|| Compiler::for_gpu_in(self.device.target().arch, &self.nvrtc))
     }
 
     fn slot(&self, kernel: &Kernel) -> Option<Arc<Slot>> {

@@ -103,7 +103,7 @@ impl MaskScan {
         unsafe { self.executable.run(stream.cast(), &addresses) }
     }
 
-    fn needs(&self) -> Needs<'_> {
+    pub(super) fn needs(&self) -> Needs<'_> {
         Needs { summary_bytes: self.summary_bytes() as u64, ..Needs::of(&self.problem) }
     }
 }

@@ -100,14 +100,18 @@ impl Merge {
         stream: &CudaStream,
     ) -> Result<()> {
         slice.check_context(tensor, stream)?;
-        let (dtype, bytes, needed) =
-            (self.merging.layout(tensor).dtype, slice.bytes(), self.merging.span_bytes(tensor));
+        let dtype = self.merging.layout(tensor).dtype;
         ensure!(
             T::HOLDS.contains(&dtype),
             Invalid,
             "{tensor:?} is a slice of {}, and not {dtype}; make them agree",
             T::NAME
         );
+        self.check_size(tensor, slice.bytes())
+    }
+
+    pub(super) fn check_size(&self, tensor: MergeTensor, bytes: usize) -> Result<()> {
+        let needed = self.merging.span_bytes(tensor);
         ensure!(
             bytes as u64 >= needed,
             Invalid,

@@ -5,6 +5,7 @@ mod fallbacks;
 mod loader;
 mod mask;
 mod merge;
+mod named;
 mod obstacle;
 mod plan;
 mod raw;
@@ -19,12 +20,13 @@ use fallbacks::Fallbacks;
 use loader::Loader;
 pub use mask::{MaskScan, PreparedMask};
 pub use merge::Merge;
+pub use named::{Buffer, Planned};
 pub use obstacle::device_obstacle;
 pub use plan::Plan;
 pub use raw::RawTensors;
 use rayon::prelude::*;
 pub use schedule::Scheduler;
-pub use tensors::{Element, Tensors};
+pub use tensors::{Element, Index, Tensors};
 
 use crate::{
     cuda::Executable,

@@ -97,7 +97,7 @@ impl Plan {
         &self.choice.program
     }
 
-    fn needs(&self) -> Needs<'_> {
+    pub(super) fn needs(&self) -> Needs<'_> {
         let Program { workspace_bytes, summary_bytes, schedule_bytes, .. } = *self.choice.program;
         Needs { problem: &self.problem, workspace_bytes, summary_bytes, schedule_bytes }
     }

@@ -96,7 +96,7 @@ impl<'a> Needs<'a> {
     }
 
     /// The size of a buffer, unless the problem has no place for one.
-    fn bytes(&self, operand: Operand) -> Option<u64> {
+    pub fn bytes(&self, operand: Operand) -> Option<u64> {
         match operand {
             Operand::Workspace => Some(self.workspace_bytes),
             Operand::MaskSummary => self.problem.options.mask_prepared.then_some(self.summary_bytes),

@@ -93,7 +93,7 @@ impl Scheduler {
         unsafe { self.executable.run(stream.cast(), &addresses) }
     }
 
-    fn needs(&self) -> Needs<'_> {
+    pub(super) fn needs(&self) -> Needs<'_> {
         Needs { schedule_bytes: self.schedule_bytes() as u64, ..Needs::of(&self.problem) }
     }
 }

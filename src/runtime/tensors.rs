@@ -3,6 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 use super::{PreparedMask, RawTensors, raw::Needs};
@@ -22,7 +23,7 @@ pub struct Tensors<'a> {
 }
 
 impl<'a> Tensors<'a> {
-    /// Q, K, V and the output. 8-bit K and V are slices of `u8`.
+    /// Q, K, V and the output. 8-bit K and V are slices of their own type, or of `u8`.
     pub fn new<T: Element, KV: Element>(
         q: &'a impl DevicePtr<T>,
         k: &'a impl DevicePtr<KV>,
@@ -176,6 +177,12 @@ macro_rules! setter {
             self.with(Operand::$variant, Access::Write($name))
         }
     };
+    ($(#[$doc:meta])* $variant:ident $name:ident reads i32) => {
+        $(#[$doc])*
+        pub fn $name<T: Index>(self, $name: &'a impl DevicePtr<T>) -> Self {
+            self.with(Operand::$variant, Access::Read($name))
+        }
+    };
     ($(#[$doc:meta])* $variant:ident $name:ident reads $type:ident) => {
         $(#[$doc])*
         pub fn $name(self, $name: &'a impl DevicePtr<$type>) -> Self {
@@ -210,8 +217,8 @@ impl fmt::Debug for Tensors<'_> {
     }
 }
 
-/// What a tensor's slice can hold: [`f16`](struct@f16), [`bf16`], `f32`, `bool`, or `u8` for any
-/// dtype of one byte.
+/// What a tensor's slice can hold: [`f16`](struct@f16), [`bf16`], `f32`, `bool`, [`F8E4M3`], [`F8E5M2`],
+/// or `u8` for any dtype of one byte.
 pub trait Element: Sealed {}
 
 impl Element for f16 {}
@@ -219,6 +226,14 @@ impl Element for bf16 {}
 impl Element for f32 {}
 impl Element for bool {}
 impl Element for u8 {}
+impl Element for F8E4M3 {}
+impl Element for F8E5M2 {}
+
+/// What a slice of offsets, lengths or pages can hold: `i32`, or `u32`, whose numbers from 2³¹ on count as negative.
+pub trait Index: Sealed {}
+
+impl Index for i32 {}
+impl Index for u32 {}
 
 pub trait Sealed: Sized + 'static {
     #[doc(hidden)]
@@ -326,6 +341,9 @@ slices! {
     F32(f32) holds F32;
     Bool(bool) holds Bool;
     U8(u8) holds Bool | F8E4M3 | F8E5M2;
+    E4M3(F8E4M3) holds F8E4M3;
+    E5M2(F8E5M2) holds F8E5M2;
     I32(i32) holds I32;
+    U32(u32) holds I32;
     U64(u64) holds U64;
 }

@@ -1,6 +1,7 @@
 //! The public API on a GPU. Without one, it runs on the simulated driver.
 
 mod cache;
+mod engines;
 mod kinds;
 
 use std::{
@@ -428,6 +429,7 @@ fn main() -> Outcome {
         dropout_is_the_same_in_the_weights_and_in_backward,
         gradients_flow_from_the_weights_and_lse_to_the_mask,
         bad_slices_are_refused_and_the_next_call_works,
+        engines::unsigned_lengths_and_fp8_slices_are_taken,
         a_fresh_thread_is_left_without_a_context,
         a_cold_call_can_be_captured,
         a_prepared_mask_serves_every_problem_that_has_it,
@@ -442,8 +444,9 @@ fn main() -> Outcome {
         cache::parts_merge_by_their_log_sum_exp,
     ];
     let is_simulated = Device::open(0)?.name() == simulated_gpu::NAME;
-    let timed = trials![a_call_keeps_to_the_sms_of_a_green_context,];
-    trials.extend(timed.into_iter().map(|trial| trial.with_ignored_flag(is_simulated)));
+    let of_real_gpus =
+        trials![a_call_keeps_to_the_sms_of_a_green_context, engines::a_raw_context_stays_its_owners,];
+    trials.extend(of_real_gpus.into_iter().map(|trial| trial.with_ignored_flag(is_simulated)));
     // A capture in global mode forbids other threads to allocate or wait.
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials).exit();
 }

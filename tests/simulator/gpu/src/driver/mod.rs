@@ -109,6 +109,8 @@ entry_points! {
 
     fn cuDevicePrimaryCtxRetain(context: *mut usize, _: c_int) { give(context, PRIMARY) }
     fn cuDevicePrimaryCtxRelease_v2(_: c_int) { Ok(()) }
+    fn cuDevicePrimaryCtxGetState(_: c_int, flags: *mut u32, is_active: *mut c_int) { give(flags, 0).and(give(is_active, 1)) }
+    fn cuCtxGetDevice(device: *mut c_int) { require_context().and(give(device, 0)) }
     fn cuCtxGetCurrent(context: *mut usize) { give(context, CONTEXT.get()) }
     fn cuCtxSetCurrent(context: usize) {
         require(context <= PRIMARY, "the primary context, or none")?;
