@@ -149,7 +149,7 @@ void sdpa_tune_plan_free(struct sdpa_tune_plan *plan);
 // The least size of a tensor, such as the "workspace". It is 0 if the call has no such tensor.
 enum sdpa_tune_status sdpa_tune_plan_bytes(const struct sdpa_tune_plan *plan, const char *name, size_t *out);
 
-// Enqueues the plan on a `CUstream` or `cudaStream_t`, where null is the default stream. What it writes must
+// Enqueues the plan on a `CUstream` or `cudaStream_t`, where null is the legacy default stream. What it writes must
 // overlap no other tensor.
 //
 // It checks the tensors' names, sizes and alignment, and enqueues nothing if one fails. It does not allocate,

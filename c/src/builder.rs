@@ -66,8 +66,9 @@ pub unsafe extern "C" fn sdpa_tune_builder_context(
     builder: Option<&mut Builder>,
     context: *mut c_void,
 ) -> Status {
+    let context = || required((!context.is_null()).then_some(context), "context");
     // SAFETY: the caller's promise.
-    set(builder, || Ok(context), |settings, context| unsafe { settings.raw_context(context) })
+    set(builder, context, |settings, context| unsafe { settings.raw_context(context) })
 }
 
 /// No environment variable has a say, nothing in the home folder is read or written, and no process is started.

@@ -1,15 +1,13 @@
 //! Hands the log to the host's callback, or else writes its warnings to standard error.
 
 use std::{
-    ffi::{c_char, c_void},
+    ffi::{CString, c_char, c_void},
     io::{self, Write},
     sync::{Once, PoisonError, RwLock},
 };
 
 use tracing::Metadata;
 use tracing_subscriber::fmt::MakeWriter;
-
-use crate::status::for_c;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,10 +63,11 @@ impl MakeWriter<'_> for Line {
 impl Write for Line {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let message = String::from_utf8_lossy(line);
+        let for_c = CString::new(message.trim().replace('\0', " ")).unwrap_or_default();
         match *CALLBACK.read().unwrap_or_else(PoisonError::into_inner) {
             // SAFETY: the promise of whoever set it.
             (Some(callback), user) => unsafe {
-                callback(self.0, for_c(message.trim()).as_ptr(), std::ptr::with_exposed_provenance_mut(user))
+                callback(self.0, for_c.as_ptr(), std::ptr::with_exposed_provenance_mut(user))
             },
             _ if self.0 <= Level::Warning => writeln!(io::stderr(), "sdpa-tune: {}", message.trim())?,
             _ => {}

@@ -110,7 +110,7 @@ pub unsafe extern "C" fn sdpa_tune_plan_bytes(
     guarded(|| unsafe { give(out, required(plan, "plan")?.0.bytes_of(text(name, "name")?)? as usize) })
 }
 
-/// Enqueues the plan on a `CUstream` or `cudaStream_t`, where null is the default stream. What it writes must
+/// Enqueues the plan on a `CUstream` or `cudaStream_t`, where null is the legacy default stream. What it writes must
 /// overlap no other tensor.
 ///
 /// It checks the tensors' names, sizes and alignment, and enqueues nothing if one fails. It does not allocate,

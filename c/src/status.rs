@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    ffi::{CStr, CString, OsStr, c_char},
+    ffi::{CStr, OsStr, c_char},
     os::unix::ffi::OsStrExt,
     panic::{self, AssertUnwindSafe},
     path::Path,
@@ -32,12 +32,16 @@ pub enum Status {
     Internal = 8,
 }
 
-thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
+/// With the zero. A longer message is cut.
+const MESSAGE_BYTES: usize = 4096;
+
+// It has no destructor, so it also serves the handlers of an exit.
+thread_local!(static LAST_ERROR: RefCell<[u8; MESSAGE_BYTES]> = const { RefCell::new([0; MESSAGE_BYTES]) });
 
 /// The message of this thread's last failure, or "". It is valid until that thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn sdpa_tune_last_error() -> *const c_char {
-    LAST_ERROR.try_with(|message| message.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    LAST_ERROR.with(|message| message.as_ptr().cast())
 }
 
 /// Runs the body of an exported function. No panic leaves it.
@@ -56,13 +60,13 @@ pub fn guarded(body: impl FnOnce() -> Result<()>) -> Status {
             )
         }
     };
-    // It is gone only while the thread ends.
-    let _ = LAST_ERROR.try_with(|last| last.replace(for_c(&message)));
+    let message = message.replace('\0', " ");
+    let length = (0..MESSAGE_BYTES).rfind(|&end| message.is_char_boundary(end)).unwrap_or(0);
+    LAST_ERROR.with_borrow_mut(|last| {
+        last[..length].copy_from_slice(&message.as_bytes()[..length]);
+        last[length] = 0;
+    });
     status
-}
-
-pub fn for_c(text: &str) -> CString {
-    CString::new(text.replace('\0', " ")).unwrap_or_default()
 }
 
 fn status_of(kind: ErrorKind) -> Status {

@@ -11,7 +11,7 @@
 static void expect(bool holds, int line) {
   if (holds) return;
   std::fprintf(stderr, "line %d, with the last error: %s\n", line, sdpa_tune_last_error());
-  std::exit(1);
+  std::_Exit(1);
 }
 
 static bool has(const std::string& text, const char* words) { return text.find(words) != text.npos; }
@@ -43,8 +43,7 @@ static sdpa_tune_runtime* refuse_bad_settings(const char* bundle) {
   OK(sdpa_tune_builder_bundle(builder, bundle));
   OK(sdpa_tune_builder_device(builder, 99));
   FAILS(sdpa_tune_runtime_new(builder, &runtime), UNAVAILABLE, "there is no GPU 99");
-  OK(sdpa_tune_builder_context(builder, nullptr));
-  FAILS(sdpa_tune_runtime_new(builder, &runtime), INVALID, "the context is null");
+  FAILS(sdpa_tune_builder_context(builder, nullptr), INVALID, "`context` is null");
 
   OK(sdpa_tune_builder_device(builder, 0));
   OK(sdpa_tune_builder_compile_on_miss(builder, false));
@@ -89,6 +88,7 @@ static void refuse_bad_tensors(const sdpa_tune_plan* plan) {
 }
 
 int main(int, char** arguments) {
+  std::atexit([] { FAILS(sdpa_tune_builder_device(nullptr, 0), INVALID, "`builder` is null"); });
   std::string warnings;
   const auto keep = [](sdpa_tune_level level, const char* message, void* kept) {
     if (level == SDPA_TUNE_LEVEL_WARNING) *static_cast<std::string*>(kept) += message;

@@ -23,6 +23,8 @@ const VARIABLE: &str = "SDPA_TUNE_COMPILE_THREADS";
 const MOST_THREADS: usize = 16;
 /// Not the lowest priority, as a call or the program's exit may have to wait for such a thread.
 const NICENESS: i32 = 10;
+/// That of a main thread, which NVRTC is used to.
+pub const STACK_BYTES: usize = 8 << 20;
 /// How torchrun, Open MPI and Slurm tell the number of ranks on a machine.
 const RANK_COUNTS: [&str; 3] = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"];
 
@@ -80,11 +82,15 @@ pub fn start(cache: &Arc<Cache>, compiler: &'static Compiler, launches: Vec<Laun
     queue.jobs.sort_by_key(|job| std::cmp::Reverse(job.place));
     while queue.threads < threads.min(queue.busy.len() + queue.jobs.len()) {
         // Without it, calls compile their own kernels.
-        if thread::Builder::new().name("sdpa-tune-nvrtc".to_owned()).spawn(work).is_err() {
+        if compiling_thread().spawn(work).is_err() {
             break;
         }
         queue.threads += 1;
     }
+}
+
+pub fn compiling_thread() -> thread::Builder {
+    thread::Builder::new().name("sdpa-tune-nvrtc".to_owned()).stack_size(STACK_BYTES)
 }
 
 /// Drops the cache's jobs, and waits for those under way.

@@ -146,8 +146,8 @@ impl Device {
 
     /// Whether the thread's context is a part of this one.
     fn is_green_context_current(&self) -> bool {
-        let green_context_of = driver::entry_point(|it| it.green_context_of).ok();
-        let Some(green_context_of) = green_context_of.filter(|_| self.context().is_primary()) else {
+        let calls = driver::entry_point(|it| it.green_context_of.zip(it.current_device)).ok();
+        let Some((green_context_of, current_device)) = calls.filter(|_| self.context().is_primary()) else {
             return false;
         };
         let (mut green, mut device) = (ptr::null_mut(), 0);
@@ -155,7 +155,7 @@ impl Device {
         unsafe {
             green_context_of(ptr::null_mut(), &mut green).result().is_ok()
                 && !green.is_null()
-                && sys::cuCtxGetDevice(&mut device).result().is_ok()
+                && current_device(&mut device).result().is_ok()
                 && device == self.context().cu_device()
         }
     }

@@ -130,7 +130,7 @@ impl Demand {
         let unset = if Self::named_by_user().is_some() { "unset SDPA_TUNE_NVRTC and " } else { "" };
         let wheel = self.wheel().requirement;
         format!(
-            "{unset}run sdpa-tune with --fetch-nvrtc, or `pip install {wheel}` and point SDPA_TUNE_NVRTC at it"
+            "{unset}run sdpa-tune with --fetch-nvrtc, or `pip install {wheel}` and point SDPA_TUNE_NVRTC or the builder's nvrtc at it"
         )
     }
 
@@ -191,8 +191,8 @@ fn this_process() -> Vec<PathBuf> {
     let is_nvrtc =
         |path: &PathBuf| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with("libnvrtc.so"));
     let loaded = mappings().into_iter().map(|(_, path)| path).find(is_nvrtc);
-    let extension =
-        file_mapped_at(this_process as *const () as usize).filter(|it| it.extension() == Some("so".as_ref()));
+    let extension = file_mapped_at(this_process as *const () as usize)
+        .filter(|it| it.file_name().is_some_and(|name| name.to_string_lossy().starts_with("_native.")));
     let folders =
         [loaded.as_deref().and_then(Path::parent), extension.as_deref().and_then(|it| it.ancestors().nth(2))];
     folders.into_iter().flatten().map(Path::to_owned).collect()

@@ -66,19 +66,25 @@ pub(super) fn entry_point<T>(pick: impl FnOnce(&EntryPoints) -> Option<T>) -> Re
     found.ok_or(DriverError(CUresult::CUDA_ERROR_NOT_SUPPORTED))
 }
 
-/// The library that the program is linked with, or that cudarc will load. cudarc itself would panic without one, and never unload a stub,
+/// The library that cudarc will load, in its order. cudarc itself would panic without one, and never unload a stub,
 /// which the loader would then give to PyTorch as `libcuda.so.1`.
 fn load() -> Result<Driver, Failure> {
     // SAFETY: the driver's initialisers have no preconditions.
-    let open = |name, flags| unsafe { unix::Library::open(Some(name), unix::RTLD_LAZY | flags) }.ok();
-    let first = |flags| ["libcuda.so", "libcuda.so.1"].into_iter().find_map(|name| open(name, flags));
-    let library = first(libc::RTLD_NOLOAD).or_else(|| first(0)).map(Library::from).ok_or_else(|| {
+    let open = |name, flags| {
+        unsafe { unix::Library::open(Some(name), unix::RTLD_LAZY | flags) }.ok().map(Library::from)
+    };
+    let library = open("libcuda.so", 0).or_else(|| open("libcuda.so.1", 0)).ok_or_else(|| {
         Failure::Absent(error!(
             Unavailable,
             "no NVIDIA driver: libcuda.so.1 is neither in LD_LIBRARY_PATH nor among the system's libraries; \
              install the driver, or give the container access to a GPU"
         ))
     })?;
+    // A program that is linked with the driver has it already, whatever stub is on the path.
+    examine(library).or_else(|failure| open("libcuda.so.1", libc::RTLD_NOLOAD).map_or(Err(failure), examine))
+}
+
+fn examine(library: Library) -> Result<Driver, Failure> {
     // SAFETY: that is the function's type.
     let ask = unsafe { library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuDriverGetVersion") };
     let ask = *ask.map_err(|cause| {

@@ -1,5 +1,7 @@
 //! The driver's calls that cudarc has only under some of its CUDA versions, which a program chooses. We find them
 //! in the driver itself, so that any choice builds, links and runs on any driver that we support.
+//!
+//! So we do with the others that only a run makes, as cudarc allocates when it first looks for one.
 
 use std::ffi::{c_int, c_uint, c_void};
 
@@ -77,6 +79,8 @@ type Launch =
 pub struct EntryPoints {
     pub encode_tiled: Option<EncodeTiled>,
     pub launch: Option<Launch>,
+    pub fill_words: Option<unsafe extern "C" fn(u64, c_uint, usize, CUstream) -> CUresult>,
+    pub current_device: Option<unsafe extern "C" fn(*mut c_int) -> CUresult>,
     pub green_context_of: Option<unsafe extern "C" fn(CUstream, *mut *mut c_void) -> CUresult>,
     pub elapsed_milliseconds: Option<unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult>,
 }
@@ -91,6 +95,8 @@ impl EntryPoints {
         Self {
             encode_tiled: find(driver, "cuTensorMapEncodeTiled"),
             launch: find(driver, "cuLaunchKernelEx"),
+            fill_words: find(driver, "cuMemsetD32Async"),
+            current_device: find(driver, "cuCtxGetDevice"),
             green_context_of: find(driver, "cuStreamGetGreenCtx"),
             elapsed_milliseconds: find(driver, "cuEventElapsedTime_v2")
                 .or_else(|| find(driver, "cuEventElapsedTime")),

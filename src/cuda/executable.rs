@@ -149,8 +149,9 @@ impl Executable {
                 Step::Fill { words: 0, .. } => {}
                 Step::Fill { at, words, value } => {
                     let address = addresses.address(at.operand) + at.offset;
+                    let fill = entry_point(|it| it.fill_words).during("finding cuMemsetD32Async")?;
                     // SAFETY: the caller's promise.
-                    unsafe { sys::cuMemsetD32Async(address, *value, *words as usize, stream) }
+                    unsafe { fill(address, *value, *words as usize, stream) }
                         .during(format_args!("filling {words} words of {:?}", at.operand))?;
                 }
                 Step::Launch(launch) => {
