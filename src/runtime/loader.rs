@@ -77,7 +77,8 @@ impl Loader {
         if lacking.len() > 1 {
             thread::scope(|scope| {
                 for launch in lacking {
-                    let _ = thread::Builder::new().spawn_scoped(scope, || self.cache.add(compiler, launch));
+                    let _ = background::compiling_thread()
+                        .spawn_scoped(scope, || self.cache.add(compiler, launch));
                 }
             });
         }

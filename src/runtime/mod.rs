@@ -12,7 +12,7 @@ mod raw;
 mod schedule;
 mod tensors;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, thread};
 
 pub use builder::{OnMiss, RuntimeBuilder};
 use cudarc::driver::CudaContext;
@@ -29,11 +29,12 @@ pub use schedule::Scheduler;
 pub use tensors::{Element, Index, Tensors};
 
 use crate::{
+    cache::background::STACK_BYTES,
     cuda::Executable,
     db::{Choice, Dispatcher},
     error::{ErrorKind, Result, error},
     kernels::{self, Family},
-    kind::Kind,
+    kind::{Kind, Part},
     plan::{Program, distinct_launches},
     problem::{DType, MergeBuilder, Problem},
     workload::Workload,
@@ -142,7 +143,7 @@ impl Runtime {
         };
         let wanted = self.dispatcher.lookup(problem, family)?;
         self.loader.prepare(&wanted.program, || {
-            if family.is_some() { Vec::new() } else { self.programs_of_kind(problem) }
+            if family.is_some() { Vec::new() } else { self.programs_likely_after(problem) }
         });
         load(wanted.clone()).or_else(|cause| {
             if cause.kind() != ErrorKind::Unavailable {
@@ -154,6 +155,19 @@ impl Runtime {
             self.fallbacks.log(problem, &lesser.config, &cause);
             load(lesser)
         })
+    }
+
+    /// A single step that states no causality and has no mask does not tell what its prompts are like.
+    fn programs_likely_after(&self, problem: &Problem) -> Vec<Arc<Program>> {
+        if problem.options.has_single_steps() && problem.options.causal.is_none() && problem.mask.is_none() {
+            return self
+                .dispatcher
+                .variants_of_part(&Part::of(problem))
+                .into_iter()
+                .map(|it| it.program)
+                .collect();
+        }
+        self.programs_of_kind(problem)
     }
 
     fn programs_of_kind(&self, problem: &Problem) -> Vec<Arc<Program>> {
@@ -178,8 +192,9 @@ impl Runtime {
             let warmed = workload.problem().and_then(|it| [it.forward()?, it].par_iter().try_for_each(warm));
             warmed.map_err(|cause| cause.about(format_args!("warming up {workload}")))
         };
+        let cores = thread::available_parallelism().map_or(1, usize::from);
         // A pool of our own, so that no threads stay behind in the caller's process.
-        let pool = rayon::ThreadPoolBuilder::new().build();
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(cores).stack_size(STACK_BYTES).build();
         let pool =
             pool.map_err(|cause| error!(Unavailable, "cannot start the threads that warm up: {cause}"))?;
         pool.install(|| workloads.par_iter().with_max_len(1).try_for_each(warm))
