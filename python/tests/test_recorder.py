@@ -127,7 +127,7 @@ print(merge_attention([out, 2 * out], [lse.T, lse.T])[0].float().abs().sum().ite
 """
 
 
-def record_and_deploy(program: str, tmp_path: Path) -> None:
+def record_and_deploy(program: str, tmp_path: Path, *options: str) -> None:
     """It must print the same number from a bundle of its recorded calls, and fail without one."""
 
     def python(*arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
@@ -138,7 +138,7 @@ def record_and_deploy(program: str, tmp_path: Path) -> None:
     recorded = python("-m", "sdpa_tune", "run", "--record", "shapes.toml", "train.py")
     assert recorded.returncode == 0, recorded.stderr
     main = f"{ON_THIS_GPU}\nfrom sdpa_tune.__main__ import main\nsys.exit(main())"
-    packed = python("-c", main, "bundle", "--suite", "shapes.toml", "--out", "mine.bundle")
+    packed = python("-c", main, "bundle", "--suite", "shapes.toml", "--out", "mine.bundle", *options)
     assert packed.returncode == 0, packed.stderr
 
     deployed = {"SDPA_TUNE_ON_MISS": "fail", "SDPA_TUNE_CACHE": str(tmp_path / "empty")}
@@ -163,7 +163,7 @@ def test_a_recorded_server_finds_every_kernel_in_its_bundle(tmp_path: Path) -> N
 
 
 def test_backward_from_a_bundle_sees_a_mask_of_any_order(tmp_path: Path) -> None:
-    record_and_deploy(PERMUTED_MASK, tmp_path)
+    record_and_deploy(PERMUTED_MASK, tmp_path, "--sizes-only")
 
 
 def ones() -> Tensor:
