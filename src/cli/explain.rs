@@ -3,12 +3,7 @@
 use clap::Args;
 use serde_json::json;
 
-use super::{
-    model,
-    options::{self, Options},
-    output,
-    suite::warn_of_corner,
-};
+use super::{model, options::Options, output, suite::warn_of_corner};
 use crate::{
     bundle::Bundle,
     db::{Choice, Dispatcher},
@@ -38,7 +33,7 @@ pub fn run(options: &Options, Arguments { grid, model }: &Arguments) -> Result<(
 }
 
 fn explain_model(options: &Options, model: &Model, workloads: &[Workload]) -> Result<()> {
-    let (dispatcher, bundle) = (options.dispatcher(&options.find_gpu()?)?, options::bundle()?);
+    let (dispatcher, bundle) = options.dispatcher_and_bundle(&options.find_gpu()?)?;
     let (mut rows, mut shapes) = (Vec::new(), Vec::new());
     for workload in workloads {
         let problem = workload.problem()?;
@@ -58,7 +53,8 @@ fn explain_model(options: &Options, model: &Model, workloads: &[Workload]) -> Re
 fn explain_problem(options: &Options, workload: &Workload) -> Result<()> {
     warn_of_corner([workload]);
     let gpu = options.find_gpu()?;
-    let (problem, dispatcher) = (workload.problem()?, options.dispatcher(&gpu)?);
+    let problem = workload.problem()?;
+    let (dispatcher, bundle) = options.dispatcher_and_bundle(&gpu)?;
     let choice = dispatcher.lookup(&problem, None)?;
     let Choice { config, origin, program } = &*choice;
 
@@ -75,7 +71,7 @@ fn explain_problem(options: &Options, workload: &Workload) -> Result<()> {
     let others: Vec<_> = others.map(if_forced).collect();
 
     let (kind, in_bundle) =
-        (Kind::of(&problem), options::bundle()?.map(|it| state_in(&it, &dispatcher, &problem, &choice)));
+        (Kind::of(&problem), bundle.map(|it| state_in(&it, &dispatcher, &problem, &choice)));
     let kernels = distinct_launches(dispatcher.variants_of(&kind).iter().map(|it| &*it.program)).len();
 
     if options.json {

@@ -104,6 +104,13 @@ impl Options {
     pub fn dispatcher(&self, gpu: &Gpu) -> Result<Dispatcher> {
         dispatcher(gpu, &self.database_so_far()?)
     }
+
+    /// With the bundle that it keeps to, if there is one.
+    pub fn dispatcher_and_bundle(&self, gpu: &Gpu) -> Result<(Dispatcher, Option<Bundle>)> {
+        let user = self.database_so_far()?;
+        let (name, bundle) = (gpu.name(&user)?, bundle()?);
+        Ok((dispatcher_with(bundle.as_ref().unwrap_or(&Bundle::default()), gpu.target, name, &user)?, bundle))
+    }
 }
 
 pub fn gpu_needed(absence: Error) -> Error {
@@ -116,12 +123,21 @@ pub fn dispatcher(gpu: &Gpu, user: &Database) -> Result<Dispatcher> {
 
 /// `name` is the GPU's, where that is known.
 pub fn dispatcher_for(target: Target, name: Option<&str>, user: &Database) -> Result<Dispatcher> {
-    let (bundle, sources) = (bundle()?.unwrap_or_default(), [Source::User, Source::Bundle, Source::Shipped]);
+    dispatcher_with(&bundle()?.unwrap_or_default(), target, name, user)
+}
+
+pub fn dispatcher_with(
+    bundle: &Bundle,
+    target: Target,
+    name: Option<&str>,
+    user: &Database,
+) -> Result<Dispatcher> {
+    let sources = [Source::User, Source::Bundle, Source::Shipped];
     let databases = sources.into_iter().zip([user, bundle.database(), Database::shipped()?]);
     Ok(bundle.steer(Dispatcher::new(target, name, databases)))
 }
 
 /// The one that a program with this environment would have.
-pub fn bundle() -> Result<Option<Bundle>> {
+fn bundle() -> Result<Option<Bundle>> {
     files::path_variable("SDPA_TUNE_BUNDLE").map(|path| Bundle::read(&path)).transpose()
 }

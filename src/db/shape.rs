@@ -83,7 +83,7 @@ impl Shape {
         let Problem { q, k, v, mask, rules, options, .. } = problem;
         let is_on_cache = problem.is_on_cache();
         let (is_packed, [len_q, len_k]) = (problem.is_packed() && !is_on_cache, problem.mean_lengths());
-        let group = u64::from(problem.heads() / k.sizes[1].max(v.sizes[1]).max(1)).max(1);
+        let group = u64::from(problem.heads() / problem.heads_kv().max(1)).max(1);
         // Short sentences are not, or each step of one run might fall on either side.
         let has_few_keys = is_packed && len_k / 4 < len_q;
         let decode_like = match is_on_cache {

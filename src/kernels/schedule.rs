@@ -39,7 +39,7 @@ struct Limits {
 
 impl Limits {
     fn of(problem: &Problem, target: &Target) -> Self {
-        let heads_kv = problem.k.sizes[1].max(problem.v.sizes[1]).max(1);
+        let heads_kv = problem.heads_kv().max(1);
         let group = group(problem, heads_kv).max(1);
         let (short_queries, [longest, _]) = ((USUAL_ROWS[0] / group).max(1), problem.max_lengths());
         let slots = JOBS_PER_SM.map(|jobs| jobs * target.sm_count);
@@ -248,9 +248,8 @@ impl<'a> Schedule<'a> {
 /// may depend on it.
 pub fn usual_rows(problem: &Problem) -> u32 {
     let spare = problem.len_q().saturating_sub(if problem.is_packed() { problem.sequences() } else { 1 });
-    let heads_kv = problem.k.sizes[1].max(problem.v.sizes[1]);
     let longest = if problem.options.max_len_q.is_some() { problem.max_lengths()[0] } else { spare + 1 };
-    longest.min(problem.len_q()).saturating_mul(group(problem, heads_kv))
+    longest.min(problem.len_q()).saturating_mul(group(problem, problem.heads_kv()))
 }
 
 /// Whether its sequences take single steps, or a few, so that reading the cache is the work.

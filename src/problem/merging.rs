@@ -1,6 +1,9 @@
 //! What to merge: results of attention over disjoint keys.
 
-use super::{DType, Layout, Operand, validate::MAX_COUNT};
+use super::{
+    DType, Layout, Operand,
+    validate::{MAX_COUNT, MAX_HEAD_DIM, MAX_SPAN_BYTES},
+};
 use crate::error::{Result, ensure};
 
 /// One of the tensors of a [`Merge`](crate::Merge).
@@ -81,9 +84,9 @@ impl MergeBuilder {
         let all_rows =
             [batch, heads, rows].into_iter().fold(1, |all: usize, it| all.saturating_mul(it.max(1)));
         ensure!(
-            parts <= MAX_COUNT && all_rows <= MAX_COUNT && dim <= 1024,
+            parts <= MAX_COUNT && all_rows <= MAX_COUNT && dim <= MAX_HEAD_DIM,
             Unsupported,
-            "the outputs are {:?}; keep the parts and all rows within 2^29, and the dim within 1024",
+            "the outputs are {:?}; keep the parts and all rows within 2^29, and the dim within {MAX_HEAD_DIM}",
             self.shape
         );
         let alignment = 1 << (self.alignment | 16).trailing_zeros();
@@ -106,7 +109,7 @@ impl MergeBuilder {
         for tensor in MergeTensor::ALL {
             let is_written = matches!(tensor, MergeTensor::Out | MergeTensor::Lse);
             ensure!(
-                merging.span_bytes(tensor) < 1 << 40
+                merging.span_bytes(tensor) < MAX_SPAN_BYTES
                     && !(is_written && merging.layout(tensor).may_overlap_itself()),
                 Invalid,
                 "{tensor:?} overlaps itself, or spans 1 TiB or more; check its strides"

@@ -197,6 +197,11 @@ impl Problem {
         self.q.sizes[2]
     }
 
+    /// Of K or of V, whichever has more.
+    pub(crate) fn heads_kv(&self) -> u32 {
+        self.k.sizes[1].max(self.v.sizes[1])
+    }
+
     /// On a cache, the most that a sequence has room for.
     pub(crate) fn len_k(&self) -> u32 {
         Axis::Keys.size(&self.options) as u32

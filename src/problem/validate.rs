@@ -5,9 +5,9 @@ use crate::error::{Result, ensure, error};
 
 /// Kernels index rows, keys and tiles with 32-bit integers, and add a few of them.
 pub(super) const MAX_COUNT: usize = 1 << 29;
-const MAX_HEAD_DIM: usize = 1024;
+pub(super) const MAX_HEAD_DIM: usize = 1024;
 /// The copy engine's limit for a stride, and more than any GPU's memory.
-const MAX_SPAN_BYTES: u64 = 1 << 40;
+pub(super) const MAX_SPAN_BYTES: u64 = 1 << 40;
 
 impl Call {
     pub fn build(&self) -> Result<Problem> {

@@ -49,7 +49,7 @@ impl Planned {
             .out_dtype(out_dtype.unwrap_or(dtype))
             .alignment(alignment.unwrap_or(16));
         for (name, strides) in strides {
-            merge = merge.strides(named(&name, MergeTensor::ALL, MergeTensor::name)?, strides);
+            merge = merge.strides(merge_tensor(&name)?, strides);
         }
         runtime.plan_merge(&merge).map(Self::Merge)
     }
@@ -60,7 +60,7 @@ impl Planned {
             Self::Call(plan) => plan.needs().bytes(operand(name)?).unwrap_or(0),
             Self::Schedule(scheduler) => scheduler.needs().bytes(operand(name)?).unwrap_or(0),
             Self::MaskScan(scan) => scan.needs().bytes(operand(name)?).unwrap_or(0),
-            Self::Merge(merge) => merge.merging.span_bytes(named(name, MergeTensor::ALL, MergeTensor::name)?),
+            Self::Merge(merge) => merge.merging.span_bytes(merge_tensor(name)?),
         })
     }
 
@@ -104,6 +104,10 @@ fn operand(name: &str) -> Result<Operand> {
     named(name, Operand::ALL, Operand::name)
 }
 
+fn merge_tensor(name: &str) -> Result<MergeTensor> {
+    named(name, MergeTensor::ALL, MergeTensor::name)
+}
+
 fn check_first(name: &str, earlier: u64) -> Result<()> {
     ensure!(earlier == 0, Invalid, "`{name}` is given twice; give each tensor once");
     Ok(())
@@ -131,7 +135,7 @@ fn merged<'a>(merge: &Merge, buffers: impl Iterator<Item = Result<Buffer<'a>>>) 
     let mut addresses = [0; 4];
     for buffer in buffers {
         let Buffer { name, address, bytes } = buffer?;
-        let tensor = named(name, MergeTensor::ALL, MergeTensor::name)?;
+        let tensor = merge_tensor(name)?;
         if address != 0 {
             check_first(name, addresses[tensor as usize])?;
             merge.check_size(tensor, bytes)?;

@@ -87,7 +87,7 @@ switches!(declare_outline);
 impl Outline {
     /// `tensor` is the pattern of its mask.
     pub(super) fn of(problem: &Problem, tensor: Option<MaskTensor>) -> Self {
-        let Problem { options, q, k, v, .. } = problem;
+        let Problem { options, q, k, .. } = problem;
         let (rules, [len_q, len_k]) = (&Rules::stated(options), problem.max_lengths());
         Self {
             backward: options.backward,
@@ -102,7 +102,7 @@ impl Outline {
             batch: problem.sequences(),
             len_q,
             len_k,
-            heads_kv: k.sizes[1].max(v.sizes[1]),
+            heads_kv: problem.heads_kv(),
             ..Self::new(q.dtype, q.sizes).with_switches_of(options)
         }
     }

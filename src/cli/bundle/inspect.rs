@@ -11,8 +11,11 @@ use super::{Destination, Reach, coverage};
 use crate::{
     arch::{Arch, Target},
     bundle::{Bundle, Listing, PackedShape},
-    cli::{options::Options, output},
-    db::{Database, Dispatcher, Source},
+    cli::{
+        options::{Options, dispatcher_with},
+        output,
+    },
+    db::{Database, Dispatcher},
     error::{Result, ensure},
     kind::{Kind, Part},
     plan::Program,
@@ -162,8 +165,7 @@ pub fn unserved_contents(bundle: &Bundle) -> Result<Vec<String>> {
 
 /// As on a machine with no database of its own.
 fn dispatcher(bundle: &Bundle, Destination { target, gpu }: &Destination) -> Result<Dispatcher> {
-    let databases = [(Source::Bundle, bundle.database()), (Source::Shipped, Database::shipped()?)];
-    Ok(bundle.steer(Dispatcher::new(*target, gpu.as_deref(), databases)))
+    dispatcher_with(bundle, *target, gpu.as_deref(), &Database::default())
 }
 
 /// Asks dispatch about sizes all over these parts, and names the first that would need a compile.

@@ -225,13 +225,15 @@ impl<'a> Packer<'a> {
 
     /// Dispatch prefers them, so a kind would not run as fast without them.
     fn add_records_of_kinds(&mut self) {
+        if self.reach == Reach::SizesOnly {
+            return;
+        }
         let is_named = |record: &&Record| {
             let kind = record.workload.problem().map(|problem| Kind::of(&problem));
             kind.is_ok_and(|kind| self.kinds.is_named(record.measured_on.arch, kind))
                 && !self.records.contains(record)
         };
-        let records: Vec<_> =
-            self.user.records().filter(is_named).filter(|_| self.reach != Reach::SizesOnly).collect();
+        let records: Vec<_> = self.user.records().filter(is_named).collect();
         records.into_iter().for_each(|record| self.add_record(record));
     }
 

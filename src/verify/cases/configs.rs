@@ -58,12 +58,12 @@ fn kinds(shape: Sizes) -> Vec<Case> {
     kinds.push(
         packed(causal(kind("packed_window", DType::Bf16, 64)), 16, &[5, 140]).change(|it| it.window(40, 0)),
     );
-    let steps = &[[shape.len_q.min(140) as i32, 150], [1, 530]];
-    let paged = |name| causal(kind(name, DType::Bf16, 64)).on_cache(16, steps);
-    kinds.extend([paged("paged"), paged("latent").change(|it| it.head_dim_v(128).latent())]);
     if shape.is_backward {
-        kinds.truncate(kinds.len() - 2);
         kinds.push(kind("deterministic", DType::Bf16, 128).change(|it| it.deterministic()));
+    } else {
+        let steps = &[[shape.len_q.min(140) as i32, 150], [1, 530]];
+        let paged = |name| causal(kind(name, DType::Bf16, 64)).on_cache(16, steps);
+        kinds.extend([paged("paged"), paged("latent").change(|it| it.head_dim_v(128).latent())]);
     }
     kinds
 }

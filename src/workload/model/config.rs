@@ -53,9 +53,14 @@ impl<'a> Config<'a> {
         self.values.contains_key(key)
     }
 
+    /// A key that is null has none.
+    fn default_of(&self, key: &str) -> Option<u32> {
+        self.defaults.iter().find(|it| it.0 == key && !self.has(key)).map(|it| it.1)
+    }
+
     pub fn count_if_any(&self, key: &str) -> Result<Option<u32>> {
         let Some(value) = self.get(key) else {
-            return Ok(self.defaults.iter().find(|it| it.0 == key && !self.has(key)).map(|it| it.1));
+            return Ok(self.default_of(key));
         };
         let count = value.as_u64().filter(|&it| it <= 1 << 29);
         count.map(|it| Some(it as u32)).ok_or_else(|| self.misfit(key, "a whole number up to 2^29"))
@@ -79,11 +84,7 @@ impl<'a> Config<'a> {
 
     pub fn number(&self, key: &str) -> Result<Option<f64>> {
         let number = self.get(key).map(|value| value.as_f64().ok_or_else(|| self.misfit(key, "a number")));
-        Ok(number.transpose()?.or(self
-            .defaults
-            .iter()
-            .find(|it| it.0 == key && !self.has(key))
-            .map(|it| it.1.into())))
+        Ok(number.transpose()?.or(self.default_of(key).map(f64::from)))
     }
 
     pub fn flag(&self, key: &str, default: bool) -> Result<bool> {
