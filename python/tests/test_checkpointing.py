@@ -133,6 +133,9 @@ def test_it_is_the_operator_of_the_unpatched_program(dtype: torch.dtype, masked:
 def test_compiled(policy: list[Any], passes: int) -> None:
     tensors = small()
     compiled = torch.compile(checkpointed(dropping, policy), backend="aot_eager", fullgraph=True)
-    got, served = step(compiled, *tensors)
-    assert_same(got, step(dropping, *tensors)[0])
+    (out, _, _, value_grad), served = step(compiled, *tensors)
+    # On a GPU the compiler draws from a generator of its own. The output is linear in V, so these agree
+    # only if backward drops the weights that forward did.
+    torch.testing.assert_close((value_grad * tensors[2]).sum(), 2 * out.square().sum(), rtol=1e-4, atol=0)
+    assert not torch.allclose(out, F.scaled_dot_product_attention(*tensors), atol=0.1)
     assert served == passes

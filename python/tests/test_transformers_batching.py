@@ -37,7 +37,9 @@ def test_requests_get_eagers_tokens_from_the_pages_where_they_lie(kind, name, ta
     """With full layers alone, and beside windows with a softcap and with sinks."""
     ours, eager = pair(kind, name)
     prompts = [torch.randint(8, 64, (length,)).tolist() for length in (3, 27, 9, 1)]
-    assert serve(ours, register(), prompts, NEW_TOKENS, **SETTINGS) == one_by_one(eager, prompts)
+    # Its eager experts wait for the GPU, which no graph can.
+    settings = SETTINGS | ({"use_cuda_graph": False} if kind == "gpt_oss" else {})
+    assert serve(ours, register(), prompts, NEW_TOKENS, **settings) == one_by_one(eager, prompts)
     assert {call["page"] for call, _ in planned if "page" in call} == tables
     # Only a window's ring is gathered. Other calls with no cache are of whole prompts.
     gathered = [call for call, _ in planned if "page" not in call and "len_k" in call]

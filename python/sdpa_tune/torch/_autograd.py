@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from sdpa_tune._errors import UnsupportedError
-from sdpa_tune.torch import _calls, _unfused
+from sdpa_tune.torch import _calls, _family, _unfused
 from sdpa_tune.torch._checkpointing import with_seed_of_results
 from sdpa_tune.torch._checks import TITLES
 from sdpa_tune.torch._claims import Claim
@@ -137,6 +137,7 @@ class SdpaTuneBasicAttention(SingleLevelFunction):
 
 def _gradients(tensors: Tensors, options: Options, plain_call: PlannedCall | None, wanted: Wanted) -> Tensors:
     """One for each that is wanted, from `BackwardInputs`."""
+    call = None
     if plain_call and not is_grad_enabled():
         # The forward call stands for its options and for what is wanted, and is quicker to hash.
         settings = (plain_call, is_deterministic())
@@ -144,9 +145,12 @@ def _gradients(tensors: Tensors, options: Options, plain_call: PlannedCall | Non
         if call is None and is_plain(*tensors[: len(UPSTREAM)]):
             call = _calls.planned(plan_backward, tensors, options, wanted, is_deterministic())
             _calls.note(tensors, settings, call)
-        if call is not None:
-            grads: Tensors = call.run(tensors)
-            return grads
+    elif not is_grad_enabled() and is_plain(*tensors):
+        # Forward ran under a dispatch mode that has ended, as a selective checkpoint's has.
+        call = _calls.planned(plan_backward, tensors, _family.applied(options), wanted, is_deterministic())
+    if call is not None:
+        grads: Tensors = call.run(tensors)
+        return grads
     found: Tensors = torch.ops.sdpa_tune.attention_backward(*BackwardInputs(*tensors), wanted, *options)
     return found[: len(wanted)]
 

@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from sdpa_tune.torch._options import Options
+
 forced: str | None = None
+
+
+def applied(options: Options) -> Options:
+    """A compiled graph that names no family takes the one that is forced while it runs."""
+    return options if options.family or not forced else options._replace(family=forced)
 
 
 @contextmanager

@@ -76,7 +76,7 @@ def multi_head_attention(
     """Inputs are (batch, length, width)."""
     nested = query.contiguous() if query.is_nested else None
     if nested is not None:
-        query = key = value = nested.values()[: nested.numel()].view(-1, nested.size(2))
+        query = key = value = _rows_of(nested)
     projected = project_packed(query, key, value, qkv_weight, qkv_bias)
     q, k, v = [
         torch.unflatten(it, -1, (num_head, embed_dim // num_head)).transpose(-3, -2) for it in projected
@@ -87,8 +87,17 @@ def multi_head_attention(
         results = attend(q, k, v, _read_mask(mask, mask_type, query.dtype), options)
     else:
         results = _attend_packed(q, k, v, _internals.nested_lengths(nested), options)
-    out = F.linear(results[0].transpose(-3, -2).flatten(-2), proj_weight, proj_bias)
-    return out if nested is None else _internals.nested_like(nested, out), results[1] if weights else None
+    heads = results[0].transpose(-3, -2).flatten(-2)
+    if nested is None:
+        return F.linear(heads, proj_weight, proj_bias), results[1] if weights else None
+    # Making a nested view of the product would check every sequence, in every layer.
+    out = torch.empty_like(nested)
+    torch.addmm(proj_bias, heads, proj_weight.T, out=_rows_of(out))
+    return out, None
+
+
+def _rows_of(nested: Tensor) -> Tensor:
+    return nested.values()[: nested.numel()].view(-1, nested.size(2))
 
 
 def _read_mask(mask: Tensor | None, mask_type: int | None, dtype: torch.dtype) -> Tensor | None:

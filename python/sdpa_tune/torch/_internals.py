@@ -157,12 +157,6 @@ def nested_lengths(nested: Tensor) -> Tensor:
     return nested._nested_tensor_size()[:, 0]
 
 
-def nested_like(nested: Tensor, rows: Tensor) -> Tensor:
-    """A view of `rows`, which has all sequences end to end."""
-    layout = (nested._nested_tensor_size(), nested._nested_tensor_strides())
-    return torch._nested_view_from_buffer(rows.view(-1), *layout, nested._nested_tensor_storage_offsets())
-
-
 # ---- CUDA. A build of PyTorch without it lacks these, so each is looked up when it is first needed.
 
 

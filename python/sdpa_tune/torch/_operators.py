@@ -57,25 +57,20 @@ def _read_backward(arguments: Sequence[Any]) -> tuple[BackwardInputs, Wanted, Op
     return BackwardInputs(*arguments[:count]), tuple(arguments[count]), options_from(arguments)
 
 
-def _with_family(options: Options) -> Options:
-    """A compiled graph that names no family takes the one that is forced while it runs."""
-    return options if options.family or not _family.forced else options._replace(family=_family.forced)
-
-
 def _filled_up(grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return (*grads, *[grads[0].new_empty(0) for _ in range(len(grads), _MOST_GRADIENTS)])
 
 
 def _forward(*arguments: Any) -> list[Tensor]:
     inputs, options = _read_forward(arguments)
-    results = _calls.planned(plan_forward, inputs, _with_family(options), True).run(inputs)
+    results = _calls.planned(plan_forward, inputs, _family.applied(options), True).run(inputs)
     _stats.served += 1
     return list(results)
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     tensors, wanted, options = _read_backward(arguments)
-    settings = (_with_family(options), wanted, torch.are_deterministic_algorithms_enabled())
+    settings = (_family.applied(options), wanted, torch.are_deterministic_algorithms_enabled())
     return _filled_up(_calls.planned(plan_backward, tensors, *settings).run(tensors))
 
 

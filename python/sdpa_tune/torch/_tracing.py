@@ -17,10 +17,11 @@ def is_plain(*tensors: Tensor | None) -> bool:
     """Whether a call may skip the dispatcher, which costs more than the rest of the call."""
     if torch.compiler.is_dynamo_compiling() or is_forward_mode() or has_unusual_dispatch():
         return False
-    for tensor in tensors:
-        if tensor is not None and (type(tensor) not in PLAIN_TYPES or not holds_its_values(tensor)):
-            return False
-    return not (has_traced_forward_mode and has_tangent(*tensors))
+    return _are_ordinary(tensors) and not (has_traced_forward_mode and has_tangent(*tensors))
+
+
+def _are_ordinary(tensors: tuple[Tensor | None, ...]) -> bool:
+    return all(it is None or (type(it) in PLAIN_TYPES and holds_its_values(it)) for it in tensors)
 
 
 def has_tangent(*tensors: Tensor | None) -> bool:
@@ -28,7 +29,7 @@ def has_tangent(*tensors: Tensor | None) -> bool:
     global has_traced_forward_mode
     if is_forward_mode():
         has_traced_forward_mode |= any(isinstance(it, TRACING_TYPES) for it in tensors)
-    elif not has_traced_forward_mode and not has_unusual_dispatch():
+    elif not has_traced_forward_mode and (not has_unusual_dispatch() or _are_ordinary(tensors)):
         return False
     floats = (it for it in tensors if it is not None and it.is_floating_point() and not it.is_inference())
     return any(forward_ad.unpack_dual(it, level=0).tangent is not None for it in floats)
