@@ -63,7 +63,11 @@ impl Repacked {
         call.options.shape[3] = padded(problem.head_dim()) as usize;
         call.options.head_dim_v = Some(padded(problem.head_dim_v()) as usize);
         for (operand, layout) in with_head_dim() {
-            let (width, distinct) = (padded(layout.sizes[3]), layout.distinct());
+            let (width, mut distinct) = (padded(layout.sizes[3]), layout.distinct());
+            // All SMs would queue at one line of L2 for a lone row, as a sum's gradient is.
+            if distinct.sizes[..3] == [1; 3] {
+                distinct.sizes[2] = layout.sizes[2];
+            }
             let [batch, heads, rows, _] = distinct.sizes;
             let mut strides = Layout::contiguous_strides([batch, heads, rows, width]);
             let entries = layout.batch_axes().packed(strides[0]);
@@ -256,13 +260,13 @@ mod tests {
     }
 
     #[test]
-    fn the_gradient_of_a_sum_takes_one_row() {
+    fn the_gradient_of_a_sum_takes_one_head() {
         let (plain, target) = (bf16([2, 16, 4096, 128]).backward(), Target::typical(Arch::SM_90));
         let [plain, summed] = [plain.clone(), plain.strides(Operand::OutGrad, [0; 4])].map(|builder| {
             let problem = builder.build().unwrap();
             kernels::program(&problem, &default_config(&problem, &target).unwrap(), &target).unwrap()
         });
-        assert!((256..512).contains(&(summed.workspace_bytes - plain.workspace_bytes)));
+        assert_eq!((summed.workspace_bytes - plain.workspace_bytes) / 1024, 4096 * 256 / 1024);
         assert!(summed.launches().skip(1).map(|it| &it.kernel).eq(plain.launches().map(|it| &it.kernel)));
     }
 }
