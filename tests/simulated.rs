@@ -57,7 +57,7 @@ const SPLITS_MERGED: Fault = Fault {
     ..PLAIN
 };
 
-const FAULTS: [Fault; 21] = [
+const FAULTS: [Fault; 22] = [
     Fault {
         name: "causal_bound_off_by_one",
         check: "hopper::rules::top_left::ragged",
@@ -152,6 +152,12 @@ const FAULTS: [Fault; 21] = [
         ..PLAIN
     },
     Fault {
+        name: "no_wait_after_working_beside_the_previous_kernel",
+        right: "await_previous_kernel();",
+        report: "no block has waited",
+        ..SPLITS_MERGED
+    },
+    Fault {
         name: "tile_past_shared_memory",
         right: "shared_base() + O_AT",
         wrong: "shared_base() + 2 * O_AT",
@@ -179,7 +185,7 @@ const FAULTS: [Fault; 21] = [
         check: "hopper::cache::whole_waves::ragged",
         kernel: "list_spans",
         right: "const Shares shares(p);",
-        wrong: "const Shares shares(p); if (!shares.rounds_up) return;",
+        wrong: "const Shares shares(p); if (shares.tenths_added == 0) return;",
         ..SPLITS_MERGED
     },
     Fault {
@@ -240,8 +246,22 @@ fn is_spared(name: &str, names: &HashSet<String>) -> bool {
                 .strip_suffix("decoding")
                 .is_some_and(|it| names.contains(&format!("{family}::{it}ragged")))
     });
+    // These groups are large, and mostly test headers that both families of a direction include.
+    let pair = if family.ends_with("backward") {
+        ["hopper-backward", "portable-backward"]
+    } else {
+        ["hopper", "portable"]
+    };
+    let sits_out = is_stand_by.is_none()
+        && ["masks::", "layout::", "sizes::", "rules::", "mask_grad::", "weights::"]
+            .iter()
+            .any(|it| case.starts_with(it))
+        && pair.iter().all(|it| names.contains(&format!("{it}::{case}")))
+        && pair.get(usize::from(turn(case, 3))) == Some(&family);
     has_twin && turn(plain, 2) == u8::from(name == plain)
         || is_stand_by.is_some_and(|place| usize::from(turn(case, 2)) == place)
+        || sits_out
+        || case.starts_with("space::") && turn(plain, 2) > 0
         || case.starts_with("random::") && turn(case, 3) > 0
         || case.starts_with("winners::") && turn(case, 2) > 0
 }

@@ -17,6 +17,7 @@ from support import DEVICE, needs_gpu
 BENCHES = Path(__file__).parents[2] / "benches"
 sys.path.append(str(BENCHES))
 
+import caches  # noqa: E402
 import contest  # noqa: E402
 import features  # noqa: E402
 import timing  # noqa: E402
@@ -134,6 +135,14 @@ def test_a_feature_is_timed_beside_its_like(case: str) -> None:
         errors = [(a - b).float().norm() / b.float().norm() for a, b in zip(results, measure, strict=True)]
         # Only the static cache's contenders see different keys.
         assert (max(errors) < 0.1) != case.startswith("static-cache")
+
+
+@pytest.mark.parametrize("case", caches.CASES)
+def test_a_loose_bound_is_timed_on_the_same_keys(case: str) -> None:
+    make, _ = caches.CASES[case]
+    (even,), (loose,), (uneven,) = (call() for call in make(DEVICE, 2).values())
+    torch.testing.assert_close(loose, even, atol=2e-3, rtol=0)
+    assert not torch.allclose(uneven, even, atol=2e-2)
 
 
 @needs_gpu

@@ -9,7 +9,7 @@ use super::arguments::{Arguments, Geometry, Tiling, group};
 use crate::{
     arch::Target,
     error::{Result, ensure},
-    plan::{Address, Program, Step, Value},
+    plan::{Address, Program, Value},
     problem::{OPEN, Operand, Problem},
 };
 
@@ -18,8 +18,12 @@ const SPAN_QUERIES: u32 = 128;
 /// The height of a usual tile in the short list and in the long one. A short sequence has at most one, unless a
 /// single query is taller.
 pub const USUAL_ROWS: [u32; 2] = [64, 128];
-/// Keys are split until each SM has about this many jobs of each list. These are set by judgement.
+/// Keys are split until each SM has about this many jobs of each list, unless one wave of jobs is even enough.
 const JOBS_PER_SM: [u32; 2] = [2, 1];
+/// Of the short list beside a long one, where those jobs even out the others.
+const MIXED_JOBS_PER_SM: u32 = 4;
+/// For one wave, eight shares are tried, from an even one up in steps of so much.
+const WAVE_GROWTH: f32 = 0.05;
 /// The sizes of `Span` and `Tally` in `templates/attention/spans.cuh`.
 const SPAN_BYTES: u64 = 16;
 const TALLY_BYTES: u64 = 32;
@@ -31,6 +35,8 @@ struct Limits {
     slots: [u32; 2],
     /// For spans, in each list.
     room: [u64; 2],
+    /// The most that the short list has, of its room. Its layout does not depend on the most queries.
+    short_spans: u64,
     /// Queries whose keys are split.
     merged: u32,
     /// Rows of partial results.
@@ -42,7 +48,7 @@ impl Limits {
         let heads_kv = problem.heads_kv().max(1);
         let group = group(problem, heads_kv).max(1);
         let (short_queries, [longest, _]) = ((USUAL_ROWS[0] / group).max(1), problem.max_lengths());
-        let slots = JOBS_PER_SM.map(|jobs| jobs * target.sm_count);
+        let slots = [MIXED_JOBS_PER_SM, JOBS_PER_SM[1]].map(|jobs| jobs * target.sm_count);
         // Each split but a sequence's first has an even share to itself.
         let [short_splits, long_splits] = slots.map(|slots| u64::from(slots / heads_kv + 1));
         let (sequences, rows) =
@@ -51,12 +57,14 @@ impl Limits {
         let long_sequences = sequences.min(queries / u64::from(short_queries + 1));
         let long_spans = queries / u64::from(SPAN_QUERIES) + long_sequences + long_splits;
         let has_long = longest > short_queries;
-        let rows = |list: usize| slots[list] * USUAL_ROWS[list].min(longest.saturating_mul(group));
+        let used = if has_long { slots } else { JOBS_PER_SM.map(|jobs| jobs * target.sm_count) };
+        let rows = |list: usize| used[list] * USUAL_ROWS[list].min(longest.saturating_mul(group));
         Self {
             group,
             short_queries,
             slots,
             room: [sequences + short_splits, if has_long { long_spans } else { 0 }],
+            short_spans: sequences + u64::from(used[0] / heads_kv + 1),
             merged: (slots[0] * USUAL_ROWS[0] + slots[1] * USUAL_ROWS[1]) / problem.heads().max(1),
             // Keys are first split at 1.3 shares, so no job is less than 0.65 of one.
             parts: (rows(0) + if has_long { rows(1) } else { 0 }) * 8 / 5 + 1,
@@ -144,13 +152,14 @@ impl<'a> Schedule<'a> {
         self.describe(&mut arguments);
         arguments.constants.extend([
             ("SPAN_QUERIES", SPAN_QUERIES.into()),
+            ("SHORT_JOBS", JOBS_PER_SM[0].into()),
+            ("LONG_JOBS", JOBS_PER_SM[1].into()),
+            ("MIXED_JOBS", MIXED_JOBS_PER_SM.into()),
             ("SHORT_ROWS", USUAL_ROWS[0].into()),
             ("LONG_ROWS", USUAL_ROWS[1].into()),
         ]);
-        arguments
-            .params
-            .extend(limits.slots.map(|slots| ("job_share", Value::Float(self.heads_kv() / slots as f32))));
         arguments.params.extend([
+            ("wave_growth", Value::Float(WAVE_GROWTH)),
             ("waves_a_tile", Value::Float(self.heads_kv() / self.target.sm_count as f32)),
             ("heads", Value::count(problem.heads())),
             ("group", Value::count(limits.group)),
@@ -197,7 +206,7 @@ impl<'a> Schedule<'a> {
         // One span of a sequence that is shorter than a whole one needs fewer tiles.
         let queries = [limits.short_queries, SPAN_QUERIES].map(|queries| queries.min(longest).max(1));
         let tiles = queries.map(|queries| (queries * tiling.pack).div_ceil(tiling.block_q));
-        let of_head: u64 = (0..2).map(|list| limits.room[list] * u64::from(tiles[list])).sum();
+        let of_head = limits.short_spans * u64::from(tiles[0]) + limits.room[1] * u64::from(tiles[1]);
         let jobs = of_head.saturating_mul(tiling.heads(problem).into());
         ensure!(
             jobs < 1 << 29,
@@ -215,8 +224,12 @@ impl<'a> Schedule<'a> {
     /// One that is zero when the kernel starts.
     pub fn counter(&self, is_read: bool, program: &mut Program) -> Address {
         // The step that lists the spans clears it too.
-        let needs_fill = is_read && self.problem.options.schedule;
-        program.steps.extend(needs_fill.then_some(Step::Fill { at: self.counter, words: 1, value: 0 }));
+        if is_read && self.problem.options.schedule {
+            let mut arguments = Arguments::new();
+            arguments.params.push(("counter", Value::Pointer(self.counter)));
+            let geometry = Geometry { blocks: 1, threads: 32, shared_bytes: 0, wants_l1: false };
+            program.steps.push(arguments.launch("clear_counter", self.target, geometry));
+        }
         self.counter
     }
 
@@ -238,8 +251,11 @@ impl<'a> Schedule<'a> {
             ("head_results", Value::Pointer(Operand::MaxScores.into())),
             ("head_result_count", Value::count(head_results as u32)),
         ]);
+        // One thread block fits an SM beside the jobs. Those that start later are only for many rows.
+        let (threads, sms) = (256, u64::from(self.target.sm_count));
+        let blocks = (problem.rows() * u64::from(part_columns(problem) / 4) / threads).clamp(sms, 3 * sms);
         let geometry =
-            Geometry { blocks: 2 * self.target.sm_count, threads: 512, shared_bytes: 64, wants_l1: false };
+            Geometry { blocks: blocks as u32, threads: threads as u32, shared_bytes: 64, wants_l1: false };
         program.steps.push(arguments.launch("finish_spans", self.target, geometry));
     }
 }

@@ -123,7 +123,7 @@ fn keeping_to_a_kind_costs_next_to_nothing_by_estimate() {
 fn a_kind_has_few_kernels() {
     let counts =
         [0, 2, 9].map(|index| kernels_of(&kind_of(KINDS[index]([2, 50, 70], false)), &DISPATCHERS[0]).len());
-    assert!(counts[0] <= 26 && counts[1] <= 38 && counts[2] <= 8, "{counts:?}");
+    assert!(counts[0] <= 26 && counts[1] <= 38 && counts[2] <= 11, "{counts:?}");
 }
 
 #[test]

@@ -89,7 +89,7 @@ pub enum Step {
 
 /// A launch on a one-dimensional grid, with `params` as the kernel's only argument.
 ///
-/// Every kernel waits for its predecessor before it touches global memory, so it is launched as a
+/// Every kernel waits for its predecessor before it touches what that may use, so it is launched as a
 /// programmatic dependent wherever [`Arch::has_dependent_launch`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Launch {

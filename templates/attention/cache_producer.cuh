@@ -2,12 +2,14 @@
 #include "attention/pages.cuh"
 #include "attention/span_jobs.cuh"
 #include "attention/tasks.cuh"
+#include "ptx/streaming.cuh"
 
 // ---- The producer of a warpgroup kernel on a cache.
 //
 // Its first warp picks the jobs, and gathers Q row by row, so that a tile may hold any number of heads. That
-// warp also starts a tensor copy for each BOX_ROWS keys. Pages too small for that are gathered like Q, by
-// four warps. Either way, keys that are not to be read arrive as zeros.
+// warp also announces a tensor copy for each BOX_ROWS keys, and LOADING_WARPS take turns to start them. Pages
+// too small for that are gathered like Q, a part of the block by each of the PRODUCER_WARPS. Either way, keys
+// that are not to be read arrive as zeros.
 
 constexpr bool GATHERS = PRODUCER_WARPS > 1;
 constexpr int WARP_KEYS = BLOCK_K / PRODUCER_WARPS, RUNS = WARP_KEYS / BOX_ROWS;
@@ -45,7 +47,8 @@ DEV void arrive_after_gathering(u32 barrier) {
 template <bool FROM_FIRST_KEY>
 class CacheProducer {
  public:
-  DEV CacheProducer(const Params& params, int own_warp) : p(params), jobs(params), warp(own_warp) {}
+  DEV CacheProducer(const Params& params, int own_warp)
+      : p(params), jobs(params, block_index()), warp(own_warp) {}
 
   // V runs one block behind K, which is the order in which the consumers want them.
   DEV void run() {
@@ -56,11 +59,11 @@ class CacheProducer {
       int key = FROM_FIRST_KEY ? job.first_key : job.end_key - BLOCK_K;
       // The table is asked a block ahead.
       Places upcoming;
-      upcoming.look_up(p, job.sequence, key + warp * WARP_KEYS);
+      upcoming.look_up(p, job.sequence, key + own_keys());
 #pragma unroll 1
       for (int left = (job.end_key - job.first_key) / BLOCK_K; left > 0; --left, key += step) {
         const Keys keys = {upcoming, job.sequence.keys - key, head};
-        if (left > 1) upcoming.look_up(p, job.sequence, key + step + warp * WARP_KEYS);
+        if (left > 1) upcoming.look_up(p, job.sequence, key + step + own_keys());
         load_block(keys, key | (left == 1 ? Block::LAST : 0));
         load_owed_values();
         owed = keys;
@@ -90,6 +93,8 @@ class CacheProducer {
   QRing q_ring;
   KRing k_ring;
 
+  DEV int own_keys() const { return GATHERS ? warp * WARP_KEYS : 0; }
+
   DEV Task next_task() {
     Task job = {};
     while (job.parts == 0) {
@@ -110,7 +115,7 @@ class CacheProducer {
       if (job.exists()) gather_queries(job);
       arrive_after_gathering(q_ring.full());
     }
-    GATHERS ? sync_named(PRODUCERS_BARRIER, 32 * PRODUCER_WARPS) : sync_warp();
+    LOADING_WARPS > 1 ? sync_named(PRODUCERS_BARRIER, 32 * LOADING_WARPS) : sync_warp();
     const Task job = load_shared<Task>(task_address(q_ring));
     q_ring.advance();
     return job;
@@ -164,10 +169,10 @@ class CacheProducer {
   // {% endif %}
 
   // The lane whose arrival publishes the block's word.
-  static DEV bool is_leader() { return GATHERS ? lane_index() == 0 : elect_one(); }
+  DEV bool is_leader() const { return GATHERS ? lane_index() == 0 : warp == 0 && elect_one(); }
 
   template <int BYTES, class AnyRing, class Load>
-  static DEV void fill(AnyRing& ring, Load load) {
+  DEV void fill(AnyRing& ring, Load load) const {
     if (!GATHERS && is_leader()) barrier_arrive_expecting(ring.full(), BYTES);
     load();
     if (GATHERS) arrive_after_gathering(ring.full());
@@ -177,7 +182,7 @@ class CacheProducer {
   template <int COLUMNS>
   DEV void load(Panels<BLOCK_K> to, const Tensor& tensor, const int (&)[2], const Keys& keys, int head,
                 u32) const {
-    gather_rows<COLUMNS>(to, warp * WARP_KEYS, keys.places.in(p, tensor, head));
+    gather_rows<COLUMNS>(to, own_keys(), keys.places.in(p, tensor, head));
   }
 
   // Like a packed batch's, the map's rows end where each copy says. `units` lead there from a page and a row.
@@ -188,9 +193,14 @@ class CacheProducer {
     const int count = own.exists(p) ? min(keys.left - BOX_ROWS * lane_index(), BOX_ROWS) : 0;
     const int end = count > 0 ? own.page * units[0] + (own.row + count) * units[1] : 0;
 #pragma unroll 2
-    for (int run = 0; run < RUNS; ++run) {
-      const Box box = {0, PACKED_MAP_ROWS - shuffle(count, run), head, shuffle(end, run)};
-      if (elect_one()) to.from_row(BOX_ROWS * run).template load<COLUMNS>(map, box, barrier);
+    for (int first = 0; first < RUNS; first += LOADING_WARPS) {
+      const int run = first + warp;
+      Box box = {0, PACKED_MAP_ROWS - shuffle(count, run), head, shuffle(end, run)};
+      if (run >= RUNS || !elect_one()) continue;
+      // Keys that are read once would push the partial results out of L2.
+#pragma unroll
+      for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_COLUMNS)
+        (READS_ONCE ? tma_load_once : tma_load)(to.from_row(BOX_ROWS * run).panel(i), map, box, barrier);
     }
   }
 };

@@ -37,7 +37,7 @@ DEV Partial load_partial(const Params& p, i64 index, int column) {
 
 // The whole warp must ask together. The row's results are those from `first_part` on.
 DEV Partial merge_partials(const Params& p, i64 first_part, int splits, int column, int share, int sharers) {
-  constexpr int IN_FLIGHT = 4;
+  constexpr int IN_FLIGHT = CACHED ? 8 : 4;
   const Partial nothing = {minus_infinity()};
   Partial total = nothing;
   for (int first = share; first < splits; first += IN_FLIGHT * sharers) {

@@ -1,3 +1,4 @@
+#include "ptx/overlap.cuh"
 #include "attention/schedule.cuh"
 #include "attention/spans.cuh"
 
@@ -6,7 +7,9 @@
 
 class Jobs {
  public:
-  DEV explicit Jobs(const Params& p) {
+  // `first` is the job that it will be asked for first.
+  DEV Jobs(const Params& p, int first) {
+    prefetch(p, first);
     const Tally tally = tally_of(p);
     of_short = tally.suits(p) ? tally.short_spans * int(p.span_tiles[SHORT]) * int(p.job_heads) : 0;
     count = tally.suits(p) ? tally.long_spans * int(p.span_tiles[LONG]) * int(p.job_heads) + of_short : 0;
@@ -38,6 +41,15 @@ class Jobs {
 
  private:
   int of_short, count;
+
+  // Each load on the way to a job's keys needs the one before. So a warp first asks for all that it can tell:
+  // the lengths, and the span that the job has if all sequences take single steps.
+  static DEV void prefetch(const Params& p, int index) {
+    const int batch = 32 * lane_index(), span = index / p.job_heads / p.span_tiles[SHORT];
+    if (span < p.most_spans[SHORT]) prefetch_to_l1(p.spans[SHORT] + sizeof(Span) * span);
+    if (p.key_lengths && batch < p.sequences) prefetch_to_l1(p.key_lengths + 4 * batch);
+    if (p.query_offsets && batch < p.sequences) prefetch_to_l1(p.query_offsets + 4 * batch);
+  }
 
   // A split that is left no block takes one past the last key, which the rules hide.
   static DEV void take_share(Job& job, BlockRange all, int split) {

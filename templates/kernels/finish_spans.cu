@@ -1,3 +1,4 @@
+#include "ptx/overlap.cuh"
 #include "attention/gaps.cuh"
 #include "attention/partials.cuh"
 #include "attention/spans.cuh"
@@ -5,7 +6,8 @@
 // ==== Ends a call on a cache: merges the queries whose keys were split, and fills the rows that no sequence
 // has. If lengths or offsets are malformed, or the schedule is of other queries, every result becomes NaN.
 //
-// Each thread block checks all sequences for itself, so none waits for another.
+// Each thread block checks all sequences for itself, so none waits for another. It does so, and finds its
+// first rows, while the jobs still run.
 
 constexpr u32 MALFORMED = 1, GAPS = 2;
 
@@ -46,18 +48,20 @@ DEV void merge_queries(const Params& p, const Tally& tally) {
                           query.has_room_for(p, query.index + 1);
     const Sequence sequence = is_sound ? Sequence::at(p, query.batch) : Sequence{};
     const i64 first_part = is_sound ? query.part + (query.index * int(p.heads) + head) * query.splits : 0;
+    await_previous_kernel();
     const Partial total = merge_partials(p, first_part, is_sound ? query.splits : 0, column, share, sharers);
     if (is_sound && share == 0 && query.index < sequence.queries(p))
       store_merged(p, {sequence, {head}, {query.index}}, column, total);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) finish_spans(const __grid_constant__ Params p) {
-  await_previous_kernel();
+extern "C" __global__ void __launch_bounds__(THREADS, 3) finish_spans(const __grid_constant__ Params p) {
+  see_older_results();
   const Tally tally = tally_of(p);
   const u32 found = findings_of_all(p);
   const bool is_malformed = found & MALFORMED || !tally.suits(p);
   if (!is_malformed) merge_queries(p, tally);
+  await_previous_kernel();
   if (!is_malformed && !found) return;
 
   const float value = is_malformed ? not_a_number() : 0.f;

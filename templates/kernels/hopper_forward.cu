@@ -396,7 +396,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(const __
   if (warp < 4) {
     if constexpr (GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
     // {% if CACHED %}
-    if (warp < PRODUCER_WARPS) CacheProducer<FROM_FIRST_KEY>(p, warp).run();
+    if (warp < LOADING_WARPS) CacheProducer<FROM_FIRST_KEY>(p, warp).run();
     // {% else %}
     if (warp == 0 && elect_one()) Producer<FROM_FIRST_KEY, Q_FREES_EARLY>(p).run();
     // {% endif %}

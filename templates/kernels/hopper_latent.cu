@@ -186,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_latent(const __g
     const int warp = uniform(thread_index() / 32);
     if (warp < 4) {
       shrink_registers<PRODUCER_REGISTERS>();
-      if (warp < PRODUCER_WARPS) CacheProducer<true>(p, warp).run();
+      if (warp < LOADING_WARPS) CacheProducer<true>(p, warp).run();
     } else {
       grow_registers<CONSUMER_REGISTERS>();
       warp < 8 ? Consumer<true>(p, warp - 4).run() : Consumer<false>(p, warp - 8).run();

@@ -34,7 +34,7 @@ struct Load {
 // arithmetic.
 struct Shares {
   int of_short, of_long;
-  bool rounds_up = true;
+  int tenths_added = 0;  // of a share, to a sequence's keys before they are divided by it
 
   DEV explicit Shares(const Params& p) {
     float own_short = 0.f, own_all = 0.f, short_work = 0.f, work = 0.f;
@@ -45,19 +45,41 @@ struct Shares {
     }
     sum_before(own_short, short_work);
     sum_before(own_all, work);
-    const auto keys = [](float share) { return int(fminf(share, 0x1p30f)) + 1; };
-    of_short = keys(short_work * p.job_share[SHORT]), of_long = keys(work * p.job_share[LONG]);
+    const bool is_mixed = work > short_work;
+    if (!is_mixed && fit_one_wave(p, work)) return;
+    of_short = whole(short_work * p.waves_a_tile / (is_mixed ? MIXED_JOBS : SHORT_JOBS));
+    of_long = whole(work * p.waves_a_tile / LONG_JOBS);
 
     // A few jobs more than the SMs take at once cost a whole wave.
-    const float when_rounded_up = duration(p, work);
-    rounds_up = false;
-    rounds_up = when_rounded_up <= duration(p, work);
+    const float when_rounded_down = duration(p, work);
+    tenths_added = 7;
+    if (duration(p, work) > when_rounded_down) tenths_added = 0;
+  }
+
+  static DEV int whole(float keys) { return int(fminf(keys, 0x1p30f)) + 1; }
+
+  // Finds the least share that leaves no more jobs than SMs, if one is near an even share. That takes the
+  // fewest partial results. Each warp tries one.
+  DEV bool fit_one_wave(const Params& p, float work) {
+    if (p.sequences * p.waves_a_tile > 1.f) return false;
+    const auto share = [&](int warp) { return whole(work * p.waves_a_tile * (1.f + p.wave_growth * warp)); };
+    const int warp = thread_index() / 32;
+    of_short = of_long = share(warp), tenths_added = 10;
+    u32 tiles = 0;
+    for (int batch = lane_index(); batch < p.sequences; batch += 32) {
+      const Load load(p, batch);
+      tiles += u32(load.tiles) * splits(load);
+    }
+    const bool fits = sum_over_lanes(tiles) * p.waves_a_tile < 1.001f;
+    const int first = THREADS / 32 - most_in_block(fits ? THREADS / 32 - warp : 0);
+    of_short = of_long = share(first), tenths_added = first < THREADS / 32 ? 10 : 0;
+    return first < THREADS / 32;
   }
 
   // A split must also pay for its fp32 results.
   DEV int splits(const Load& load) const {
     const int share = load.list == SHORT ? of_short : of_long;
-    const int even = (u32(load.keys) + (rounds_up ? share / 10 * 7 : 0)) / share;
+    const int even = (u32(load.keys) + u32(i64(share) * tenths_added / 10)) / share;
     return clamp(min(even, load.keys / max(128, 4 * load.tile_rows)), 1, 4096);
   }
 

@@ -42,7 +42,8 @@ pub fn kernel(knobs: &Knobs, problem: &Problem, target: &Target) -> WarpKernel {
     kernel
 }
 
-/// As many teams as leave an SM three thread blocks, so that one's start hides behind the others' loads.
+/// As many teams as leave an SM three thread blocks, so that one's start hides behind the others' loads. But where
+/// each SM gets only a job or a few, and their lengths differ, the longest needs half an SM to keep up.
 pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     let with = |(block_k, stages), teams| Knobs {
         block_k,
@@ -53,8 +54,10 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
         scan: false,
     };
     let fits = |knobs: &Knobs| kernel(knobs, problem, target).check(problem, target).is_ok();
+    let jobs = problem.sequences().saturating_mul(problem.heads_kv());
+    let blocks = if (target.sm_count / 2..4 * target.sm_count).contains(&jobs) { 2 } else { 3 };
     let is_small = |knobs: &Knobs| {
-        3 * kernel(knobs, problem, target).shared_bytes(problem) <= target.arch.shared_bytes()
+        blocks * kernel(knobs, problem, target).shared_bytes(problem) <= target.arch.shared_bytes()
     };
     let shared = TEAMS.iter().rev().map(|&teams| with(USUAL_PIPELINE, teams)).filter(is_small);
     let alone = [USUAL_PIPELINE, (32, 2)].map(|pipeline| with(pipeline, 1));

@@ -6,7 +6,7 @@ use crate::{
     kernels::{
         arguments::{Arguments, Geometry, Tiling, sharing_heads},
         mask::MaskSource,
-        schedule::Schedule,
+        schedule::{Schedule, is_decoding},
     },
     plan::{Program, TensorMap, Value, common_divisor},
     problem::{Operand, Problem},
@@ -45,6 +45,11 @@ impl CacheProducer {
         if self.box_rows.is_some() { 1 } else { 4 }
     }
 
+    /// One warp cannot start the copies of small pages as fast as the consumers use them.
+    fn loading_warps(&self) -> u32 {
+        self.box_rows.map_or(4, |rows| (self.tiling.block_k / rows).min(4))
+    }
+
     /// The whole call. `arguments` are the kernel's own. With `dynamic`, jobs are taken from a counter.
     pub fn program(
         &self,
@@ -73,6 +78,8 @@ impl CacheProducer {
             ("PACKS_HEADS", true.into()),
             ("SPLIT", false.into()),
             ("PRODUCER_WARPS", self.warps().into()),
+            ("READS_ONCE", (is_decoding(problem) || problem.is_latent()).into()),
+            ("LOADING_WARPS", self.loading_warps().into()),
             ("BOX_ROWS", self.box_rows.unwrap_or(1).into()),
         ]);
         arguments.params.extend([

@@ -3,7 +3,11 @@
 use super::{BLOCK_KS, Knobs, can_share_bias, estimate};
 use crate::{
     arch::Target,
-    kernels::{arguments::vary, mask, packed, schedule::is_decoding},
+    kernels::{
+        arguments::vary,
+        mask, packed,
+        schedule::{is_decoding, usual_rows},
+    },
     problem::{DType, Layout, Problem},
 };
 
@@ -41,25 +45,40 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
         .unwrap_or(whole)
 }
 
-/// Its lengths are unknown, so no estimate tells sizes apart.
+/// Its lengths are unknown, so no estimate tells sizes apart. The tallest tile needs long prompts, and has registers
+/// to spare only with no options on its scores.
 fn on_cache(problem: &Problem) -> Knobs {
-    let (block_q, block_k) = tile_sizes(problem)[usize::from(!is_decoding(problem))];
-    usual_knobs(problem, block_q, block_k)
+    let options = &problem.options;
+    let is_plain = problem.softcap().is_none() && problem.dropout() == 0.0 && !options.alibi_slopes;
+    let (block_q, block_k, stages) = match problem.head_dim().max(problem.head_dim_v()) {
+        65..=128 if is_decoding(problem) => (64, 64, 4),
+        65..=128 if is_plain && usual_rows(problem) >= 1024 => (192, 64, 3),
+        _ => {
+            let (block_q, block_k) = tile_sizes(problem)[usize::from(!is_decoding(problem))];
+            (block_q, block_k, 2)
+        }
+    };
+    Knobs { stages, ..usual_knobs(problem, block_q, block_k) }
 }
 
 fn space_on_cache(problem: &Problem) -> Vec<Knobs> {
     let mut space = vec![on_cache(problem)];
     let sizes = tile_sizes(problem).iter().filter(|(block_q, _)| (*block_q == 64) == is_decoding(problem));
-    let sizes: Vec<_> =
-        sizes.flat_map(|&(block_q, block_k)| [(block_q, block_k), (block_q, block_k / 2)]).collect();
-    vary(&mut space, &sizes, |knobs, size| (knobs.block_q, knobs.block_k) = size);
-    vary(&mut space, &[(false, 2), (true, 1)], |knobs, q| (knobs.q_regs, knobs.q_stages) = q);
-    vary(&mut space, &[2, 3], |knobs, value| knobs.stages = value);
-    vary(&mut space, &[true, false], |knobs, value| knobs.chain = value);
-    if space[0].cache_producer(problem).warps() == 1 {
-        vary(&mut space, &[false, true], |knobs, value| knobs.gather = value);
-    }
-    space.push(Knobs { dynamic: false, ..on_cache(problem) });
+    let narrower = |&(block_q, block_k): &(u32, u32)| [(block_q, block_k), (block_q, block_k.min(64))];
+    vary(&mut space, &Vec::from_iter(sizes.flat_map(narrower)), |knobs, size| {
+        (knobs.block_q, knobs.block_k) = size
+    });
+    vary(&mut space, if is_decoding(problem) { &[3, 4] } else { &[2, 3] }, |knobs, value| {
+        knobs.stages = value
+    });
+    // These hardly bear on the sizes, so they are tried on the rule of thumb's.
+    let usual = on_cache(problem);
+    space.extend([
+        Knobs { q_regs: true, q_stages: 1, ..usual },
+        Knobs { chain: !usual.chain, ..usual },
+        Knobs { dynamic: false, ..usual },
+    ]);
+    space.extend((usual.cache_producer(problem).warps() == 1).then_some(Knobs { gather: true, ..usual }));
     space
 }
 

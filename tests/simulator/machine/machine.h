@@ -36,7 +36,8 @@ void load_global(void* to, const void* from, u32 bytes, u32 alignment);
 void store_global(void* to, const void* from, u32 bytes, u32 alignment);
 void let_others_run();        // Around an atomic, whose order is the point of it.
 void wait_for_predecessor();  // griddepcontrol.wait
-void fence_async_proxy();     // fence.proxy.async
+void work_beside_predecessor();
+void fence_async_proxy();  // fence.proxy.async
 
 // Warps and blocks.
 

@@ -72,7 +72,7 @@ u8* global_at(const void* pointer, u64 bytes, u32 alignment, Access access) {
     refuse(formatted("outside its %llu bytes", buffer->bytes));
   if (address & (alignment - 1)) refuse(formatted("which is not aligned to %u bytes", alignment));
   if (access == WRITE && !buffer->writable) refuse("which is an input");
-  if (!own_block().predecessor_done) refuse("before the block has waited for the previous kernel");
+  if (!own_block().may_touch_global) refuse("before the block has waited for the previous kernel");
   return reinterpret_cast<u8*>(reinterpret_cast<u64>(buffer->memory) + offset);
 }
 
@@ -92,7 +92,9 @@ void store_global(void* to, const void* from, u32 bytes, u32 alignment) {
   std::memcpy(global_at(to, bytes, alignment, WRITE), from, bytes);
 }
 
-void wait_for_predecessor() { own_block().predecessor_done = true; }
+void wait_for_predecessor() { own_block().may_touch_global = machine->has_waited = true; }
+
+void work_beside_predecessor() { own_block().may_touch_global = machine->works_beside = true; }
 
 void fence_async_proxy() { self().last_proxy_fence = machine->memory_clock; }
 

@@ -97,7 +97,7 @@ static std::unique_ptr<Block> start_block(const Launch& launch, u32 index) {
   auto block = std::make_unique<Block>();
   block->index = index;
   block->alive_warps = launch.threads / WARP;
-  block->predecessor_done = !launch.starts_early;
+  block->may_touch_global = !launch.starts_early;
   block->threads = std::vector<Thread>(launch.threads);
   block->warps.resize(launch.threads / WARP);
   block->warpgroups.resize((launch.threads + WARPGROUP - 1) / WARPGROUP);
@@ -205,6 +205,8 @@ static void run(Machine& gpu) {
     auto ended = [](auto& block) { return block->alive_warps == 0; };
     gpu.blocks.erase(std::remove_if(gpu.blocks.begin(), gpu.blocks.end(), ended), gpu.blocks.end());
   }
+  if (gpu.fault.empty() && gpu.works_beside && !gpu.has_waited)
+    gpu.fault = "the launch ends, and no block has waited for the previous kernel";
 }
 
 // Writes the fault, if any, to `message`, and returns its length.

@@ -148,7 +148,7 @@ struct SharedUse {
 
 struct Block {
   u32 index, alive_warps;
-  bool predecessor_done;
+  bool may_touch_global;
   u32 transfers = 0;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
@@ -177,6 +177,7 @@ struct Machine {
   Thread* current = nullptr;
   u32 lanes_to_run = 0;
   bool descending = false, woke_a_warp = false;
+  bool has_waited = false, works_beside = false;  // as to the previous kernel
   std::array<u32, ENGINES> latencies;
   std::vector<std::unique_ptr<Block>> blocks;
   std::vector<Pending> pending;
