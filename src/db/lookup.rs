@@ -144,10 +144,13 @@ impl Dispatcher {
             if variants.has_kernels_of(&choice.program) {
                 return Some(choice.clone());
             }
-            let Variant { config, program, .. } = variants.stand_in(problem, &choice.config, &self.target)?;
-            Some(Choice { config, program, origin: choice.origin.of_substitute(Substitute::WithinKind) })
+            Some(in_place_of(choice, variants.stand_in(problem, &choice.config, &self.target)?))
         };
-        admitted(&best).or_else(|| admitted(&self.rule_of_thumb(problem, None).ok()?)).unwrap_or(best)
+        admitted(&best)
+            .or_else(|| admitted(&self.rule_of_thumb(problem, None).ok()?))
+            // Between two probes that want one family, an estimate may favour another.
+            .or_else(|| Some(in_place_of(&best, variants.fastest(problem, &self.target)?)))
+            .unwrap_or(best)
     }
 
     /// All that [`lookup`](Self::lookup) may pick for a kind's calls, with the single steps first.
@@ -333,6 +336,10 @@ impl Dispatcher {
         let program = Arc::new(kernels::program(problem, &config, &self.target)?);
         Ok(Choice { config, origin: Origin::new(Source::RuleOfThumb, false, None), program })
     }
+}
+
+fn in_place_of(wanted: &Choice, Variant { config, program, .. }: Variant) -> Choice {
+    Choice { config, program, origin: wanted.origin.of_substitute(Substitute::WithinKind) }
 }
 
 /// Whether the user or the bundle measured this very call.

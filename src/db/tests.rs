@@ -392,15 +392,15 @@ fn an_awkward_call_borrows_from_its_repacked_form_until_it_has_a_record_of_its_o
 }
 
 #[test]
-fn each_shipped_gpu_finds_its_own_record_of_the_whole_default_suite() {
+fn each_shipped_gpu_finds_a_record_of_the_whole_default_suite_and_prefers_its_own() {
     for gpu in SHIPPED_GPUS {
         let dispatcher =
             Dispatcher::new(target(), Some(gpu), [(Source::Shipped, Database::shipped().unwrap())]);
         for workload in suite::load("default").unwrap() {
             let origin = dispatcher.lookup(&workload.problem().unwrap(), None).unwrap().origin.clone();
-            // For some of these, an H200 takes the H100's.
-            let may_share = workload.problem().unwrap().is_packed()
-                || workload.heads > workload.heads_kv && workload.len_q >= 1024;
+            // Where an H200 has none, it takes the H100's.
+            let mut records = Database::shipped().unwrap().0.values();
+            let may_share = !records.any(|it| it.workload == workload && it.measured_on.gpu == gpu);
             let is_from = |gpu| origin.to_string().ends_with(gpu);
             assert!(
                 origin.is_exact() && (is_from(gpu) || may_share && is_from(SHIPPED_GPUS[0])),

@@ -96,7 +96,24 @@ impl Variants {
                 config.values(),
             )
         });
-        alike.into_iter().find_map(|(config, _)| {
+        self.first_at_hand(problem, alike.into_iter().map(|(config, _)| config), target)
+    }
+
+    /// Of any family, the config that is estimated fastest with the kernels here.
+    pub fn fastest(&self, problem: &Problem, target: &Target) -> Option<Variant> {
+        let mut timed: Vec<_> =
+            self.configs.iter().filter_map(|it| Some((it, estimate(problem, it, target)?))).collect();
+        timed.sort_by_key(|(_, us)| us.to_bits());
+        self.first_at_hand(problem, timed.into_iter().map(|(config, _)| config), target)
+    }
+
+    fn first_at_hand<'a>(
+        &self,
+        problem: &Problem,
+        mut configs: impl Iterator<Item = &'a Config>,
+        target: &Target,
+    ) -> Option<Variant> {
+        configs.find_map(|config| {
             let program =
                 kernels::program(problem, config, target).ok().filter(|it| self.has_kernels_of(it))?;
             Some(Variant { problem: *problem, config: config.clone(), program: Arc::new(program) })

@@ -15,6 +15,7 @@ mod portable;
 mod repack;
 mod schedule;
 mod splits;
+mod warp_estimate;
 mod warp_kernel;
 
 pub use config::{Config, Knob};

@@ -4,10 +4,11 @@ use std::iter::successors;
 
 use super::{
     Config, Family, Knob,
-    arguments::vary,
+    arguments::{keys_in_reach, vary},
     config::{SWITCH, knobs},
+    estimate::{COMBINE_US, Load, Walks},
     mask,
-    warp_kernel::WarpKernel,
+    warp_kernel::{Packing, WarpKernel},
 };
 use crate::{
     arch::{Arch, Target},
@@ -17,6 +18,9 @@ use crate::{
 };
 
 pub struct Portable;
+
+/// The rule of thumb's `block_q`, `block_k` and `warp_rows`.
+const TILES: [(u32, u32, u32); 5] = [(128, 32, 32), (128, 64, 32), (128, 64, 16), (64, 64, 16), (64, 32, 16)];
 
 knobs! {
     /// Query rows in a tile.
@@ -33,6 +37,8 @@ knobs! {
     teams: u32 = &[1, 2, 4],
     /// A mask tensor is scanned first, so that hidden blocks are skipped.
     scan: bool = SWITCH,
+    /// Keys are split until each SM has about this many tiles. With 0, or in a packed batch, they never are.
+    tiles_per_sm: u32 = &[0, 1, 2, 4],
 }
 
 impl Knobs {
@@ -47,6 +53,37 @@ impl Knobs {
             scan: self.scan,
             packing: None,
         }
+    }
+
+    /// Of each tile's keys.
+    fn splits(&self, problem: &Problem, target: &Target) -> u32 {
+        /// A split must pay for its fp32 results.
+        const FEWEST_KEYS: u32 = 128;
+        if problem.is_packed() || self.teams > 1 {
+            return 1;
+        }
+        let wanted = u64::from(self.tiles_per_sm * target.sm_count) / self.kernel().teams_per_split(problem);
+        (wanted as u32).min(keys_in_reach(problem) / FEWEST_KEYS).max(1)
+    }
+
+    /// The fit is of tiles with several warps and blocks, in fp16 and bf16.
+    fn microseconds(&self, problem: &Problem, target: &Target) -> Option<f32> {
+        const START_US: f32 = 4.0;
+        let is_narrow = problem.head_dim().max(problem.head_dim_v()) <= 256;
+        let is_long = problem.len_q() > 64 && problem.len_k() > 64;
+        if !(problem.dtype().is_half() && is_narrow && is_long && self.teams * self.sides == 1) {
+            return None;
+        }
+        let (kernel, splits) = (self.kernel(), self.splits(problem, target));
+        let load =
+            kernel.warp_work(problem).load(Walks::of(problem, kernel.tiling(), splits), problem, target);
+        let rows =
+            problem.rows() as f32 + (problem.batch() * problem.k.sizes[1]) as f32 * problem.len_k() as f32;
+        let bytes = 2.0 * rows * (problem.head_dim() + problem.head_dim_v()) as f32;
+        Some(
+            if splits > 1 { START_US + COMBINE_US } else { START_US }
+                + Load::microseconds(&[load], bytes, problem),
+        )
     }
 
     /// The next thing to give up for shared memory or registers.
@@ -66,7 +103,8 @@ impl Knobs {
 /// For the sequences of a packed batch that have at most `short_len` queries and keys.
 pub(super) fn for_short_sequences(short_len: u32) -> WarpKernel {
     let block_q = if short_len <= 32 { 32 } else { 64 };
-    Knobs { block_q, block_k: 32, warp_rows: 16, sides: 1, stages: 3, teams: 1, scan: false }.kernel()
+    Knobs { block_q, block_k: 32, warp_rows: 16, sides: 1, stages: 3, teams: 1, scan: false, tiles_per_sm: 0 }
+        .kernel()
 }
 
 /// Whether a row of the output is more than one warp holds with ease.
@@ -89,7 +127,7 @@ impl Family for Portable {
     }
 
     fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
-        [&["block_q", "block_k", "sides", "scan"], &[]]
+        [&["sides", "scan"], &["block_q", "block_k"]]
     }
 
     fn supports(&self, problem: &Problem, _: &Target) -> Result<()> {
@@ -115,12 +153,31 @@ impl Family for Portable {
             stages: if problem.dtype() == DType::F32 && !narrow && target.arch > Arch::SM_90 { 2 } else { 3 },
             teams: 1,
             scan: mask::scan_pays(problem),
+            tiles_per_sm: 0,
         };
         let fits = |knobs: &Knobs| knobs.kernel().check(problem, target).is_ok();
         let paired = is_wide(problem).then(|| Knobs { block_q: block_q.min(64), sides: 2, ..usual });
         let mut choices =
             paired.into_iter().chain([usual]).flat_map(|knobs| successors(Some(knobs), Knobs::smaller));
-        choices.find(fits).expect("the smallest fits every head dim on every GPU").into_config(&Self)
+        let usual = choices.find(fits).expect("the smallest fits every head dim on every GPU");
+        // Twice the rows leave a warp no registers for a mask.
+        let tiles = TILES.into_iter().filter(|&(.., warp_rows)| warp_rows == 16 || problem.mask.is_none());
+        let mut choices = vec![usual];
+        vary(&mut choices, &Vec::from_iter(tiles), |knobs, it| {
+            (knobs.block_q, knobs.block_k, knobs.warp_rows) = it
+        });
+        vary(&mut choices, &[3, 2], |knobs, value| knobs.stages = value);
+        let timed =
+            choices.into_iter().filter(fits).filter_map(|it| Some((it, it.microseconds(problem, target)?)));
+        let whole = timed.min_by_key(|(_, us)| us.to_bits()).map_or(usual, |(knobs, _)| knobs);
+        let split = Knobs { tiles_per_sm: 2, ..whole };
+        let pays = problem.len_k() >= 1024 && split.splits(problem, target) > 2;
+        if pays { split } else { whole }.into_config(&Self)
+    }
+
+    fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
+        let knobs = Some(Knobs::of(config)).filter(|it| it.block_q >= it.warp_rows)?;
+        knobs.microseconds(&problem.typical(), target)
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
@@ -146,12 +203,20 @@ impl Family for Portable {
             vary(&mut space, &[1, 2, 4], |knobs, value| knobs.teams = value);
         }
         vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
+        let split = [0, 1, 2, 4].map(|tiles_per_sm| Knobs { tiles_per_sm, ..space[0] });
+        space.extend(
+            split
+                .into_iter()
+                .filter(|it| it.tiles_per_sm == 0 || !is_packed && it.splits(problem, target) > 1),
+        );
         space.into_iter().map(|knobs| knobs.into_config(&Self)).collect()
     }
 
     fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
         let knobs = Knobs::of(config);
         ensure!(knobs.block_q >= knobs.warp_rows, Unsupported, "block_q is smaller than warp_rows");
-        knobs.kernel().program(problem, target)
+        let splits = knobs.splits(problem, target);
+        let packing = (splits > 1).then_some(Packing { heads: 1, splits, prefetch_keys: 0 });
+        WarpKernel { packing, ..knobs.kernel() }.program(problem, target)
     }
 }

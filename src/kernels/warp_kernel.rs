@@ -6,6 +6,7 @@ use super::{
     packed::{ANY_LENGTH, Lengths, Listed, Request},
     schedule::Schedule,
     splits::Partials,
+    warp_estimate::WarpWork,
 };
 use crate::{
     arch::Target,
@@ -33,7 +34,7 @@ pub struct WarpKernel {
     pub packing: Option<Packing>,
 }
 
-/// What `decode` adds.
+/// What `decode` adds, and `portable` where it splits keys.
 #[derive(Clone, Copy)]
 pub struct Packing {
     pub heads: u32,
@@ -146,15 +147,38 @@ impl WarpKernel {
         }
     }
 
+    /// Of a thread's fragments.
+    fn registers(&self, problem: &Problem) -> u32 {
+        let per_key_quarters = if problem.dtype() == DType::F32 { 4 } else { 3 };
+        let mask_quarters =
+            problem.mask.filter(|_| !self.scan).map_or(0, |mask| mask.dtype.bytes().div_ceil(2));
+        self.row_tiles
+            * (self.slices(problem).width / 2 + self.block_k * (per_key_quarters + mask_quarters) / 4)
+    }
+
+    /// Of a lone team with one side.
+    pub fn warp_work(&self, problem: &Problem) -> WarpWork {
+        let (qk, v) = (self.chunks(problem).columns(), self.slices(problem).columns());
+        WarpWork {
+            warps: self.warps,
+            warp_rows: 16 * self.row_tiles,
+            columns: self.block_k,
+            depth: qk + v,
+            loaded_depth: qk,
+            row_width: qk + v,
+            column_width: qk + v,
+            dq: (0, false),
+            is_backward: false,
+            registers: self.registers(problem),
+            shared_bytes: self.shared_bytes(problem),
+        }
+    }
+
     /// Whether it fits the GPU.
     pub fn check(&self, problem: &Problem, target: &Target) -> Result<()> {
         /// What is left of a thread's 255 after addresses and operands in flight.
         const REGISTERS: u32 = 192;
-        let per_key_quarters = if problem.dtype() == DType::F32 { 4 } else { 3 };
-        let mask_quarters =
-            problem.mask.filter(|_| !self.scan).map_or(0, |mask| mask.dtype.bytes().div_ceil(2));
-        let per_tile = self.slices(problem).width / 2 + self.block_k * (per_key_quarters + mask_quarters) / 4;
-        let needed = self.row_tiles * per_tile;
+        let needed = self.registers(problem);
         ensure!(
             needed <= REGISTERS,
             Unsupported,

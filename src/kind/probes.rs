@@ -20,7 +20,7 @@ impl Sizes {
 }
 
 /// One length for each size of tile that covers a short sequence, and one that takes many tiles.
-const TILE_LENGTHS: [u32; 4] = [12, 28, 60, 2000];
+const TILE_LENGTHS: [u32; 5] = [12, 28, 60, 120, 2000];
 
 pub fn of(part: &Part) -> Vec<Sizes> {
     let options = &part.kind.options;

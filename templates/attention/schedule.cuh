@@ -139,41 +139,13 @@ DEV bool leaves_part(const Params& p, const Job& job) { return splits_of(p, job)
 DEV int job_count(const Params& p) { return p.jobs; }
 DEV int split_of(const Job& job) { return job.split; }
 DEV int splits_of(const Params& p, const Job&) { return splits(p).value; }
+// {% if ANY_SPLITS is defined %}
+DEV bool leaves_part(const Params& p, const Job&) { return p.splits.value > 1; }
+// {% else %}
 DEV bool leaves_part(const Params&, const Job&) { return SPLIT; }
 // {% endif %}
+// {% endif %}
 
-// {% if INTERLEAVES %}
-// A group's heads take turns on each block, from the last block on. So tiles that start together read the
-// same queries at the same time, and find them in L2.
-class Steps {
- public:
-  int head;  // of the queries
-
-  DEV Steps(const Params& p, const Job& job) : turn(split_of(job)) {
-    const Interval columns = columns_of_any(p, job.sequence, job.row, TILE_ROWS);
-    walk = Walk(p, job, job.head, columns);
-    turns = columns.start < columns.end ? walk.count * int(p.heads_in_turn) : 0;
-    settle(p, job);
-  }
-
-  DEV bool done() const { return turn >= turns; }
-  DEV Block block() const { return walk[index]; }
-
-  DEV void advance(const Params& p, const Job& job) {
-    turn += splits_of(p, job);
-    settle(p, job);
-  }
-
- private:
-  Walk walk;
-  int turn, turns, index;
-
-  DEV void settle(const Params& p, const Job& job) {
-    head = job.head * int(p.heads_in_turn) + turn % p.heads_in_turn;
-    index = (turns - 1 - turn) / p.heads_in_turn;
-  }
-};
-// {% else %}
 // One head after another, as each may have a list of its own.
 class Steps {
  public:
@@ -209,7 +181,6 @@ class Steps {
     }
   }
 };
-// {% endif %}
 
 // Calls `store(output, rows)` with where a fragment of a gradient belongs: there, or among its `parts`.
 template <int WIDTH, class Store>

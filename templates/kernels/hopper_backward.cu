@@ -3,6 +3,9 @@
 #include "attention/panels.cuh"
 #include "attention/query_sums.cuh"
 #include "attention/schedule.cuh"
+// {% if FOLLOWS_PASS %}
+#include "ptx/overlap.cuh"
+// {% endif %}
 
 // clang-format off
 {% set columns = BLOCK_Q if BY_KEYS else BLOCK_K -%}
@@ -523,7 +526,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_backward(const _
     barrier_init_fence();
   }
   sync_block();
+  // {% if FOLLOWS_PASS %}
+  // Passes need nothing of each other, so only one thread block waits for the one before, at its end.
+  see_older_results();
+  let_next_kernel_start();
+  // {% else %}
   await_previous_kernel();
+  // {% endif %}
   const int warp = uniform(thread_index() / 32);
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
@@ -535,5 +544,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_backward(const _
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     Consumer(p, warp - 4).run();
+    // {% if FOLLOWS_PASS %}
+    if (block_index() == 0) await_previous_kernel();
+    // {% endif %}
   }
 }

@@ -1,6 +1,9 @@
 #include "attention/gradients.cuh"
 #include "attention/pieces.cuh"
 #include "attention/schedule.cuh"
+// {% if FOLLOWS_PASS %}
+#include "ptx/overlap.cuh"
+// {% endif %}
 
 // ==== Attention backward on warp products, from sm_80 on.
 //
@@ -12,7 +15,7 @@
 // memory. Unless that is DQ_IS_WHOLE, it is added to sums in no fixed order, for `round_queries`.
 //
 // Roles: a thread block takes one chunk of the gradients' columns for one tile. Each warp owns ROW_TILES
-// fragments of 16 rows.
+// fragments of 16 rows. Passes need nothing of each other, so one that FOLLOWS_PASS runs beside that.
 
 struct Route {
   Job job;
@@ -92,7 +95,12 @@ DEV void make_dq(const Params&, const Place&, int) {}
 extern "C" __global__ void __launch_bounds__(THREADS, SAME<Element, F32>)
     warp_backward(const __grid_constant__ Params p) {
   const int warp = uniform(thread_index() / 32), slice = block_index() % SLICES;
+  // {% if FOLLOWS_PASS %}
+  see_older_results();
+  let_next_kernel_start();
+  // {% else %}
   await_previous_kernel();
+  // {% endif %}
   const Job job = job_at(p, block_index() / SLICES);
   if (PACKED && block_index() / SLICES >= job_count(p)) return;
   Route route = {job, Steps(p, job)};
@@ -149,4 +157,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, SAME<Element, F32>)
     if (MAKES_DV)
       store_gradient<HEAD_DIM_V>(p, job, p.v_grad, p.v_parts, row, slice * CHUNK_V, dv[t], kept_gain(p));
   }
+  // {% if FOLLOWS_PASS %}
+  if (block_index() == block_count() - 1) await_previous_kernel();
+  // {% endif %}
 }

@@ -380,7 +380,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPLIT || SAME<Element, F32
   const int warp = uniform(thread_index() / 32), team = TEAMS == 1 ? 0 : warp / WARPS;
   // {% if CACHED %}
   await_previous_kernel();
-  const Jobs jobs(p);
+  const Jobs jobs(p, block_index() / SLICES);
   if (!jobs.has(block_index() / SLICES)) return;
   Job job = jobs.at(p, block_index() / SLICES);
   if (job.parts == 0) return;

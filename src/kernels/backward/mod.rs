@@ -3,6 +3,7 @@
 //! A call prepares each query row, then makes passes over the scores. A pass by queries gives dQ; one
 //! by keys gives dK, dV or both. Each sum of a pass has a fixed order.
 
+mod estimate;
 mod hopper;
 mod one_pass;
 mod parts;

@@ -72,11 +72,13 @@ pub struct Deal {
     pub tiling: Tiling,
     /// How many tiles keep the GPU busy. With fewer, their steps are split.
     pub slots: u32,
+    /// How many passes share those.
+    pub passes: u32,
+    /// Whether one kernel serves a rectangular batch whole and split. That takes a few registers.
+    pub takes_any_splits: bool,
     pub section_bytes: u64,
     /// Of a packed batch.
     pub lengths: Lengths,
-    /// Whether a group's heads take turns on each block of queries. No mask may be scanned.
-    pub interleaves: bool,
     /// Of a split of a tile of keys, in a rectangular batch.
     pub fewest_steps: u32,
 }
@@ -102,13 +104,15 @@ pub fn fewest_steps_choices(problem: &Problem, tile_rows: u32, target: &Target) 
 
 impl Deal {
     /// Of each tile of a rectangular batch: so many that no job takes longer than an even share of all.
-    fn splits(&self, problem: &Problem) -> u32 {
+    pub fn splits(&self, problem: &Problem) -> u32 {
         let tiles = self.tiling.tiles(problem);
+        // A mask's lists of blocks come between the passes, which then run one by one.
+        let slots = if problem.mask.is_some() { self.slots } else { self.slots.div_ceil(self.passes) };
         let is_triangle = problem.rules.keys_before().is_none() && problem.rules.keys_after().is_some();
         let wanted = match is_triangle && problem.len_q() == problem.len_k() {
             // The longest tile is twice the mean. A little more than its share costs less than splitting does.
-            true => (2.0 * self.slots as f32 / tiles as f32 - 0.2).ceil() as u32,
-            false => self.slots * (1 + u32::from(problem.is_uneven())) / tiles,
+            true => (2.0 * slots as f32 / tiles as f32 - 0.2).ceil() as u32,
+            false => slots * (1 + u32::from(problem.is_uneven())) / tiles,
         };
         let steps = u64::from(self.group(problem)) * u64::from(self.tiling.column_blocks(problem));
         let fewest = if self.tiling.is_by_keys() { self.fewest_steps } else { FEWEST_STEPS };
@@ -149,6 +153,8 @@ pub struct Assembly<'a> {
     /// Where that pass left its parts, and how many bytes there are. The next may use them again.
     parts: (Address, u64),
     mask: MaskSource<'a>,
+    /// What the passes over a rectangular batch wrote, and how many steps there were after the latest.
+    written: (Vec<Destination>, Option<usize>),
 }
 
 impl<'a> Assembly<'a> {
@@ -171,6 +177,7 @@ impl<'a> Assembly<'a> {
             listed: None,
             parts: (Operand::Workspace.into(), 0),
             mask,
+            written: (Vec::new(), None),
         })
     }
 
@@ -189,14 +196,12 @@ impl<'a> Assembly<'a> {
             ("HEAD_DIM_V", problem.head_dim_v().into()),
             ("MAKES_DQK", pass.makes_dqk().into()),
             ("MAKES_DV", pass.makes_dv().into()),
+            ("FOLLOWS_PASS", (self.written.1 == Some(self.program.steps.len())).into()),
         ]);
         arguments.params.extend(self.prepared.params());
         arguments
             .params
             .extend([("scale", Value::Float(problem.scale)), ("group", Value::count(deal.group(problem)))]);
-        let interleaves = deal.interleaves && deal.group(problem) > 1;
-        arguments.constants.push(("INTERLEAVES", interleaves.into()));
-        arguments.params.extend(interleaves.then(|| ("heads_in_turn", Value::Divisor(deal.group(problem)))));
         let outputs: Vec<_> = pass.outputs(problem).into_iter().flatten().collect();
         let whole = |(operand, layout): (Operand, Layout)| Value::tensor(operand, &layout);
         arguments
@@ -228,10 +233,12 @@ impl<'a> Assembly<'a> {
             .iter()
             .map(|&(operand, layout)| Destination::new(operand, layout, splits, &mut self.program));
         let destinations = destinations.collect::<Result<Vec<_>>>()?;
+        let is_aligned = outputs.iter().all(|(_, layout)| layout.has_aligned_fours());
         arguments.constants.extend([
-            ("SPLIT", (splits > 1).into()),
-            ("ALIGNED", destinations.iter().all(Destination::is_aligned).into()),
+            ("SPLIT", (splits > 1 || deal.takes_any_splits).into()),
+            ("ALIGNED", is_aligned.into()),
         ]);
+        arguments.constants.extend(deal.takes_any_splits.then_some(("ANY_SPLITS", true.into())));
         arguments.params.extend([
             ("qk_parts", destinations[0].tensor()),
             ("v_parts", destinations[destinations.len() - 1].tensor()),
@@ -240,8 +247,14 @@ impl<'a> Assembly<'a> {
             ("jobs", Value::count(tiles * splits)),
         ]);
         self.program.steps.push(launch(arguments, tiles * splits));
-        destinations.iter().for_each(|destination| destination.finish(self.target, &mut self.program));
+        self.written.0.extend(destinations);
+        self.written.1 = Some(self.program.steps.len());
         Ok(())
+    }
+
+    /// Those of split passes. They come after all passes, which then follow each other and run side by side.
+    pub fn add_sums_of_parts(&mut self) {
+        self.written.0.iter().for_each(|destination| destination.finish(self.target, &mut self.program));
     }
 
     fn add_listed(
@@ -291,7 +304,7 @@ mod tests {
     #[test]
     fn short_walks_over_a_group_are_split_only_while_sms_are_idle() {
         assert_eq!(jobs([1, 21, 35, 128], 3), 3 * 7);
-        assert_eq!(jobs([6, 4, 200, 128], 1), 12 * 8);
+        assert_eq!(jobs([6, 4, 200, 128], 1), 12 * 5);
         assert_eq!(jobs([200, 21, 35, 128], 3), 600);
         assert_eq!(jobs([1, 6, 35, 128], 3), 3);
     }

@@ -7,6 +7,7 @@ use crate::{
     arch::Target,
     kernels::{
         arguments::{Arguments, Geometry, SharedMemory},
+        warp_estimate::WarpWork,
         warp_kernel::copy_bytes,
     },
     plan::{Constant, Value},
@@ -136,10 +137,36 @@ impl Pieces {
     fn spills(&self, problem: &Problem) -> bool {
         /// What is left of a thread's 255 after addresses and operands in flight.
         const REGISTERS: u32 = 192;
+        self.registers(problem) > REGISTERS
+    }
+
+    /// Of a thread's fragments.
+    fn registers(&self, problem: &Problem) -> u32 {
         let [chunk, chunk_v] = self.widths(problem);
         let sums = (u32::from(self.work.makes_dqk) * chunk + u32::from(self.work.makes_dv) * chunk_v) / 2;
         let per_column_quarters = if problem.dtype() == DType::F32 { 8 } else { 5 };
-        self.warp_rows / 16 * (sums + self.columns * per_column_quarters / 4) > REGISTERS
+        self.warp_rows / 16 * (sums + self.columns * per_column_quarters / 4)
+    }
+
+    /// `sums_dq` is whether a block's dQ is added to sums.
+    pub fn warp_work(&self, problem: &Problem, sums_dq: bool) -> WarpWork {
+        let ([qk, v], Work { makes_dqk, makes_dv, needs_dp, adds_dq, .. }) =
+            (self.widths(problem), self.work);
+        let (scores, results) =
+            (qk + u32::from(needs_dp) * v, u32::from(makes_dqk) * qk + u32::from(makes_dv) * v);
+        WarpWork {
+            warps: self.threads() / 32,
+            warp_rows: self.warp_rows,
+            columns: self.columns,
+            depth: scores + results,
+            loaded_depth: scores,
+            row_width: scores + results,
+            column_width: qk + v,
+            dq: (u32::from(adds_dq) * qk, sums_dq),
+            is_backward: true,
+            registers: self.registers(problem),
+            shared_bytes: self.lay_out(problem, &mut Vec::new()),
+        }
     }
 
     /// Appends the offsets of the kernel's shared memory, and returns its size.

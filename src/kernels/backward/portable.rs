@@ -1,6 +1,7 @@
 //! The `portable-backward` family: the gradients of all that forward accepts, but fp8.
 
 use super::{
+    estimate::{self, Dq, PassCost},
     hopper,
     one_pass::OnePass,
     pass::{Assembly, Deal, FEWEST_STEPS, Pass, SPLIT_STEPS, fewest_steps_choices},
@@ -14,6 +15,7 @@ use crate::{
         Config, Family, Knob,
         arguments::{Geometry, vary},
         config::{SWITCH, knobs},
+        estimate::Walks,
         mask,
         packed::{ANY_LENGTH, Lengths},
         portable::covering,
@@ -100,6 +102,51 @@ impl Knobs {
         );
         Ok(Some(one_pass))
     }
+
+    /// `None` if they are illegal.
+    fn microseconds(&self, problem: &Problem, target: &Target) -> Option<f32> {
+        let passes = self.passes(problem, target);
+        let dq = match self.one_pass(problem, &passes).ok()? {
+            None => Dq::OwnPass,
+            Some(it) if it.repeats_its_bits() => Dq::Whole,
+            Some(_) => Dq::Summed { is_cleared_late: false },
+        };
+        let cost = |(pass, pieces, deal): (Pass, Pieces, Deal)| {
+            let (splits, work) =
+                (deal.splits(problem), pieces.warp_work(problem, matches!(dq, Dq::Summed { .. })));
+            PassCost {
+                pass,
+                splits,
+                load: work.load(Walks::of(problem, deal.tiling, splits), problem, target),
+            }
+        };
+        Some(estimate::microseconds(
+            problem,
+            &Vec::from_iter(dealt(&passes, (problem, target), &ANY_LENGTH, self.fewest_steps).map(cost)),
+            dq,
+        ))
+    }
+}
+
+/// Each pass with how it is dealt out.
+fn dealt<'a>(
+    passes: &'a [(Pass, Pieces)],
+    (problem, target): (&'a Problem, &'a Target),
+    lengths: &'a Lengths,
+    fewest_steps: u32,
+) -> impl Iterator<Item = (Pass, Pieces, Deal)> + 'a {
+    passes.iter().map(move |&(pass, pieces)| {
+        let deal = Deal {
+            tiling: pass.tiling(problem, pieces.rows, pieces.columns),
+            slots: (target.sm_count * 256 / pieces.threads()).div_ceil(pieces.slices(problem)),
+            passes: passes.len() as u32,
+            takes_any_splits: true,
+            section_bytes: SECTION_BYTES,
+            lengths: lengths.clone(),
+            fewest_steps,
+        };
+        (pass, pieces, deal)
+    })
 }
 
 fn add_passes(
@@ -110,17 +157,8 @@ fn add_passes(
     fewest_steps: u32,
 ) -> Result<()> {
     let (problem, target, prepared) = (assembly.problem, assembly.target, assembly.prepared);
-    passes.into_iter().try_for_each(|(pass, pieces)| {
-        let (tiling, slices) = (pass.tiling(problem, pieces.rows, pieces.columns), pieces.slices(problem));
-        let slots = (target.sm_count * 256 / pieces.threads()).div_ceil(slices);
-        let deal = Deal {
-            tiling,
-            slots,
-            section_bytes: SECTION_BYTES,
-            lengths: lengths.clone(),
-            interleaves: false,
-            fewest_steps,
-        };
+    dealt(&passes, (problem, target), lengths, fewest_steps).try_for_each(|(pass, pieces, deal)| {
+        let slices = pieces.slices(problem);
         assembly.add_pass(pass, deal, |mut arguments, jobs| {
             arguments.constants.extend([("SLICES", slices.into()), ("ADDS_DQ", one_pass.is_some().into())]);
             if let Some(one_pass) = one_pass {
@@ -158,7 +196,7 @@ impl Family for PortableBackward {
     }
 
     fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
-        [&["tile_rows", "block_columns", "one_pass", "scan"], &[]]
+        [&["scan"], &["tile_rows", "block_columns", "one_pass"]]
     }
 
     fn is_backward(&self) -> bool {
@@ -177,8 +215,32 @@ impl Family for PortableBackward {
             _ => 32,
         };
         let (scan, fewest_steps) = (mask::scan_pays(problem), fewest_steps_choices(problem, 64, target)[0]);
-        Knobs { tile_rows: 64, block_columns, warp_rows: 16, stages: 2, scan, one_pass: false, fewest_steps }
-            .into_config(&Self)
+        let usual = Knobs {
+            tile_rows: 64,
+            block_columns,
+            warp_rows: 16,
+            stages: 2,
+            scan,
+            one_pass: false,
+            fewest_steps,
+        };
+        if !estimate::covers(problem) {
+            return usual.into_config(&Self);
+        }
+        let mut choices = vec![usual];
+        vary(&mut choices, &[64, 128], |knobs, value| knobs.tile_rows = value);
+        let narrower = if (65..=128).contains(&widest) { block_columns } else { block_columns / 2 };
+        vary(&mut choices, &[block_columns, narrower], |knobs, value| knobs.block_columns = value);
+        vary(&mut choices, &[false, true], |knobs, value| knobs.one_pass = value);
+        // An SM holds two such tiles only if the assembler happens to save registers. They pay where they spare sums.
+        let spares_sums = problem.len_k() <= 128 || problem.len_q() <= 64;
+        choices.retain(|it| !it.one_pass || it.tile_rows == 64 || spares_sums && it.block_columns < 64);
+        let timed = choices.into_iter().filter_map(|it| Some((it, it.microseconds(problem, target)?)));
+        timed.min_by_key(|(_, us)| us.to_bits()).map_or(usual, |(knobs, _)| knobs).into_config(&Self)
+    }
+
+    fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
+        estimate::covers(problem).then(|| Knobs::of(config).microseconds(problem, target))?
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {

@@ -90,6 +90,7 @@ impl Assembly<'_> {
 
     /// Adds the gradients of the sinks and of the mask, as far as they are wanted, and ends the call.
     pub fn finish(mut self) -> Result<Program> {
+        self.add_sums_of_parts();
         self.add_sinks_gradient();
         if let Some(&layout) = self.problem.layout(Operand::MaskGrad) {
             let prepared = self.prepared;

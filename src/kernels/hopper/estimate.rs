@@ -5,7 +5,7 @@
 use super::Knobs;
 use crate::{
     arch::Target,
-    kernels::estimate::{Memory, PADDED_SHARE, is_padded, overlapped},
+    kernels::estimate::{COMBINE_US, Memory, PADDED_SHARE, is_padded, overlapped},
     problem::Problem,
 };
 
@@ -18,8 +18,6 @@ const BLOCK_KEYS: f32 = 12.0;
 const IDLE_SAVING: f32 = 0.6;
 /// Where tiles differ in length, the last SM ends this many mean tiles after the mean SM.
 const UNEVEN_TAIL: f32 = 0.7;
-/// The launch that merges splits of the keys.
-const COMBINE_US: f32 = 2.5;
 /// Tiles of a head that are looked at. The others lie between them.
 const SAMPLES: u32 = 8;
 

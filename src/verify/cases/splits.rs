@@ -1,4 +1,4 @@
-//! `hopper` with its keys split, which no other case is large enough for it to choose.
+//! `hopper` and `portable` with their keys split, which no other case is large enough for them to choose.
 
 use super::{Case, DECODING, Sizes, dominance, heads, masks, scores};
 use crate::{
@@ -30,6 +30,9 @@ const CHOSEN: &[&str] = &[
     "max_scores::under_spikes",
 ];
 
+/// Those that `portable` runs too. It merges its splits as `decode` does, but with two fragments in a warp.
+const OF_PORTABLE: &[&str] = &["rules::bottom_right", "dominance::dropout", "sinks::usual"];
+
 pub fn split_keys(arch: Arch) -> Result<Vec<(Case, Config)>> {
     let stripes = masks::marked(FEW_TILES.case("bool_stripes"), 0.0, |[batch, _, query, key]| {
         query % 5 != 0 && key.wrapping_sub(query) < 60 + 600 * batch
@@ -47,6 +50,10 @@ pub fn split_keys(arch: Arch) -> Result<Vec<(Case, Config)>> {
         groups.into_iter().flat_map(|(group, all)| all.into_iter().map(move |it| (group, it)))
     {
         let name = format!("{group}::{}", case.name.trim_end_matches("::decoding"));
+        if OF_PORTABLE.contains(&&name[..]) {
+            let config = "portable block_q=128 block_k=32 warp_rows=32 tiles_per_sm=2";
+            found.push((case.clone().named(format!("splits::{name}")), config.parse()?));
+        }
         if CHOSEN.contains(&&name[..]) && hopper.supports(&case.problem()?, &case.target(arch)).is_ok() {
             let pack = if name == "rules::bottom_right" { 2 } else { 1 };
             let config =
@@ -64,7 +71,7 @@ mod tests {
     #[test]
     fn every_chosen_case_exists_and_is_split() {
         let cases = split_keys(Arch::SM_90).unwrap();
-        assert_eq!(cases.len(), CHOSEN.len());
+        assert_eq!(cases.len(), CHOSEN.len() + OF_PORTABLE.len());
         for (case, config) in cases {
             let program =
                 kernels::program(&case.problem().unwrap(), &config, &case.target(Arch::SM_90)).unwrap();

@@ -1,7 +1,10 @@
 //! The `hopper-backward` family: gradients on warpgroup products, on sm_90.
 
+mod search;
+
 use super::{
-    pass::{Assembly, Deal, Pass, SPLIT_STEPS, fewest_steps_choices},
+    estimate,
+    pass::{Assembly, Deal, Pass, SPLIT_STEPS},
     portable,
     prepared::{GROUP_BYTES, Prepared, Sums},
 };
@@ -10,11 +13,10 @@ use crate::{
     error::{Result, ensure},
     kernels::{
         Config, Family, Knob,
-        arguments::{Arguments, Geometry, SharedMemory, vary},
+        arguments::{Arguments, Geometry, SharedMemory},
         config::{SWITCH, knobs},
         hopper::supports_operands,
-        mask,
-        packed::{self, SHORT_LENS},
+        packed::{self, Lengths, SHORT_LENS},
     },
     plan::{Constant, Program, Step, Value},
     problem::{Operand, Problem},
@@ -42,8 +44,6 @@ knobs! {
     early_stats: u32 = &[0, 4],
     /// In separate passes, the wait for dP is kept after the exponentials.
     hold: bool = SWITCH,
-    /// A group's heads take turns on each block of queries, and do not come one after another.
-    interleave: bool = SWITCH,
     /// How much memory the blocks of the tiles in flight may span, where long tiles go first.
     section_mib: u32 = &[8, 2, 16, 32],
     /// A mask tensor is scanned first, so that hidden blocks are skipped.
@@ -109,6 +109,18 @@ impl Knobs {
             Kernel { pass, adds_dq: false, columns: if roomy { self.block_columns } else { 64 } }
         };
         Pass::all(problem, together).map(kernel).collect()
+    }
+
+    fn deal(&self, kernel: &Kernel, lengths: &Lengths, problem: &Problem, target: &Target) -> Deal {
+        Deal {
+            tiling: kernel.pass.tiling(problem, TILE_ROWS, kernel.columns),
+            slots: target.sm_count,
+            passes: self.kernels(problem).len() as u32,
+            takes_any_splits: false,
+            section_bytes: u64::from(self.section_mib) << 20,
+            lengths: lengths.clone(),
+            fewest_steps: self.fewest_steps,
+        }
     }
 }
 
@@ -232,7 +244,7 @@ impl Family for HopperBackward {
     }
 
     fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
-        [&["one_pass", "late_clear", "scan", "short_len"], &[]]
+        [&["scan", "short_len"], &["one_pass", "late_clear"]]
     }
 
     fn is_backward(&self) -> bool {
@@ -261,65 +273,26 @@ impl Family for HopperBackward {
         Ok(())
     }
 
-    fn suits(&self, problem: &Problem, _: &Target) -> bool {
-        problem.max_lengths().iter().all(|&length| length > 64)
+    fn suits(&self, problem: &Problem, target: &Target) -> bool {
+        let time =
+            |family: &dyn Family| family.estimate(problem, &family.default_config(problem, target), target);
+        serves_large(problem, target)
+            || time(self).zip(time(&portable::PortableBackward)).map_or_else(
+                || problem.max_lengths().iter().all(|&length| length > 64),
+                |(own, other)| own < other,
+            )
     }
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
-        let (one_pass, narrow) = (allows_one_pass(problem), problem.head_dim() <= 64);
-        let plain = problem.mask.is_none() && problem.dropout() == 0.0;
-        // Fewer sums stay in L2 anyway.
-        let late_clear = one_pass && problem.rows() * u64::from(problem.head_dim()) >= 1 << 22;
-        let knobs = Knobs {
-            one_pass,
-            block_columns: if plain || one_pass { 128 } else { 64 },
-            late_dq: one_pass && narrow,
-            late_send: one_pass && (narrow || !late_clear && problem.dropout() == 0.0),
-            late_clear,
-            early_stats: if plain && !narrow { 4 } else { 0 },
-            hold: !one_pass,
-            interleave: false,
-            section_mib: 8,
-            scan: mask::scan_pays(problem),
-            short_len: packed::usual_short_len(problem),
-            fewest_steps: fewest_steps_choices(problem, TILE_ROWS, target)[0],
-        };
-        knobs.into_config(&Self)
+        search::rule_of_thumb(problem, target).into_config(&Self)
+    }
+
+    fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
+        estimate::covers(problem).then(|| search::microseconds(&Knobs::of(config), problem, target))
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
-        let usual = Knobs::of(&self.default_config(problem, target));
-        let mut space =
-            vec![Knobs { one_pass: false, late_dq: false, late_send: false, late_clear: false, ..usual }];
-        if problem.head_dim().max(problem.head_dim_v()) <= 128 {
-            vary(&mut space, &[128, 64], |knobs, value| knobs.block_columns = value);
-        }
-        // Separate passes do two fifths more products, so they win only where preparing dQ's sums rules.
-        if !usual.one_pass {
-            vary(&mut space, &[true, false], |knobs, value| knobs.hold = value);
-            vary(&mut space, &[0, 4], |knobs, value| knobs.early_stats = value);
-        } else {
-            let mut fused = vec![usual];
-            vary(&mut fused, &[false, true], |knobs, value| knobs.late_dq = value);
-            vary(&mut fused, &[false, true], |knobs, value| knobs.late_send = value);
-            vary(&mut fused, &[0, 4], |knobs, value| knobs.early_stats = value);
-            vary(&mut fused, &[false, usual.late_clear], |knobs, value| knobs.late_clear = value);
-            space.iter_mut().for_each(|knobs| knobs.hold = true);
-            space.extend(fused);
-        }
-        if problem.rules.keys_after().is_some() || problem.mask.is_some() {
-            vary(&mut space, &[2, 8, 32], |knobs, value| knobs.section_mib = value);
-        }
-        vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
-        if problem.heads() > problem.k.sizes[1] && problem.mask.is_none() {
-            vary(&mut space, &[false, true], |knobs, value| knobs.interleave = value);
-        }
-        let mut others = vec![usual];
-        vary(&mut others, packed::short_len_choices(problem), |knobs, value| knobs.short_len = value);
-        vary(&mut others, fewest_steps_choices(problem, TILE_ROWS, target), |knobs, value| {
-            knobs.fewest_steps = value
-        });
-        space.into_iter().chain(others).map(|knobs| knobs.into_config(&Self)).collect()
+        search::space(problem, target).into_iter().map(|knobs| knobs.into_config(&Self)).collect()
     }
 
     fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
@@ -328,11 +301,6 @@ impl Family for HopperBackward {
             !knobs.one_pass || allows_one_pass(problem),
             Unsupported,
             "one_pass needs head dims up to 128, V's no more than 64 where Q's is, and is not deterministic"
-        );
-        ensure!(
-            !(knobs.interleave && knobs.scan),
-            Unsupported,
-            "interleave needs no scan, whose lists differ by head"
         );
         let kernels = knobs.kernels(problem);
         // All passes by keys have the same blocks, as the statistics are padded to those.
@@ -343,15 +311,7 @@ impl Family for HopperBackward {
         let mut assembly = Assembly::new(problem, target, knobs.scan, block_q, sums)?;
         for (index, kernel) in kernels.iter().enumerate() {
             let (by_keys, prepared) = (kernel.pass != Pass::Queries, assembly.prepared);
-            let tiling = kernel.pass.tiling(problem, TILE_ROWS, kernel.columns);
-            let deal = Deal {
-                tiling,
-                slots: target.sm_count,
-                section_bytes: u64::from(knobs.section_mib) << 20,
-                lengths: lengths.clone(),
-                interleaves: knobs.interleave,
-                fewest_steps: knobs.fewest_steps,
-            };
+            let deal = knobs.deal(kernel, &lengths, problem, target);
             // Of a head, as `Sequence::first_block` counts them.
             let query_blocks = prepared.groups / if problem.is_packed() { 1 } else { block_q / 16 };
             assembly.add_pass(kernel.pass, deal, |mut arguments, jobs| {
