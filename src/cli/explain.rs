@@ -62,7 +62,7 @@ fn explain_problem(options: &Options, workload: &Workload) -> Result<()> {
         Ok(device) => format!("{}, {}", device.name(), gpu.target.arch),
         Err(_) => format!("{} with {} SMs assumed, as it is not here", gpu.target.arch, gpu.target.sm_count),
     };
-    let steps: Vec<_> = program.steps.iter().map(describe).collect();
+    let steps: Vec<_> = program.steps.iter().filter(is_run).map(describe).collect();
     let others = families_for(&problem).filter(|family| family.name() != config.family().name());
     let if_forced = |family: &'static dyn Family| match dispatcher.lookup(&problem, Some(family)) {
         Ok(choice) => format!("{}, from {}", choice.config, choice.origin),
@@ -121,6 +121,10 @@ fn state_in(bundle: &Bundle, dispatcher: &Dispatcher, problem: &Problem, choice:
         None => "fails".to_owned(),
     };
     format!("{}. Unless it may compile, the call {outcome}", bundle.lack(launch, problem))
+}
+
+fn is_run(step: &&Step) -> bool {
+    !matches!(step, Step::Launch(launch) if launch.blocks == 0)
 }
 
 fn describe(step: &Step) -> String {

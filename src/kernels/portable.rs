@@ -137,7 +137,7 @@ impl Family for Portable {
     }
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
-        let problem = &problem.typical();
+        let (is_packed, problem) = (problem.is_packed(), &problem.typical());
         let fills_gpu = problem.rows() >= 256 * u64::from(target.sm_count);
         let narrow = problem.head_dim().max(problem.head_dim_v()) * problem.dtype().bytes() <= 256;
         let block_q = covering(problem.len_q(), if fills_gpu || !narrow { 128 } else { 64 });
@@ -171,13 +171,14 @@ impl Family for Portable {
             choices.into_iter().filter(fits).filter_map(|it| Some((it, it.microseconds(problem, target)?)));
         let whole = timed.min_by_key(|(_, us)| us.to_bits()).map_or(usual, |(knobs, _)| knobs);
         let split = Knobs { tiles_per_sm: 2, ..whole };
-        let pays = problem.len_k() >= 1024 && split.splits(problem, target) > 2;
+        let pays = !is_packed && problem.len_k() >= 1024 && split.splits(problem, target) > 2;
         if pays { split } else { whole }.into_config(&Self)
     }
 
     fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
         let knobs = Some(Knobs::of(config)).filter(|it| it.block_q >= it.warp_rows)?;
-        knobs.microseconds(&problem.typical(), target)
+        let tiles_per_sm = if problem.is_packed() { 0 } else { knobs.tiles_per_sm };
+        Knobs { tiles_per_sm, ..knobs }.microseconds(&problem.typical(), target)
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {

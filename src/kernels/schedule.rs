@@ -189,7 +189,9 @@ impl<'a> Schedule<'a> {
             ("most_parts", Value::count(limits.parts)),
         ]);
         arguments.params.extend([3, 4].map(|part| ("spans", Value::Pointer(self.part(part)))));
-        arguments.params.extend(limits.room.map(|spans| ("most_spans", Value::count(spans as u32))));
+        arguments.params.extend(
+            [limits.short_spans, limits.room[1]].map(|spans| ("most_spans", Value::count(spans as u32))),
+        );
     }
 
     fn attach_partials(&self, arguments: &mut Arguments) {
@@ -223,11 +225,13 @@ impl<'a> Schedule<'a> {
 
     /// One that is zero when the kernel starts.
     pub fn counter(&self, is_read: bool, program: &mut Program) -> Address {
-        // The step that lists the spans clears it too.
-        if is_read && self.problem.options.schedule {
+        if is_read {
             let mut arguments = Arguments::new();
             arguments.params.push(("counter", Value::Pointer(self.counter)));
-            let geometry = Geometry { blocks: 1, threads: 32, shared_bytes: 0, wants_l1: false };
+            // The step that lists the spans clears it too. The kernel is named all the same, so that calls with
+            // a schedule and without are of one kind.
+            let blocks = self.problem.options.schedule.into();
+            let geometry = Geometry { blocks, threads: 32, shared_bytes: 0, wants_l1: false };
             program.steps.push(arguments.launch("clear_counter", self.target, geometry));
         }
         self.counter

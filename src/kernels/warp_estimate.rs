@@ -60,10 +60,12 @@ impl WarpWork {
         let ends_us = ROW_US * rows * self.row_width as f32 + EDGE_US * rows * columns;
 
         let busy = 1.0 - IDLE_SAVING * (1.0 - walks.filled);
+        // A warp with two fragments has products to issue while it waits for others.
+        let waiting = if self.warp_rows > 16 && !self.is_backward { 0.7 } else { 1.0 };
         let job_us = |sharing: f32, steps: f32| {
             // An SM has four schedulers.
             let crowd = sharing * warps / 4.0;
-            let time = |own: f32, mean: f32, latency: f32| (crowd * mean).hypot(own + latency);
+            let time = |own: f32, mean: f32, latency: f32| (crowd * mean).hypot(own * waiting + latency);
             time(ends_us, busy * ends_us, JOB_LATENCY_US)
                 + steps * time(computing + step_us, busy * computing + step_us, STEP_LATENCY_US)
         };

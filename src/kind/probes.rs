@@ -32,7 +32,7 @@ pub fn of(part: &Part) -> Vec<Sizes> {
             &[4000, 1500, 1000, 400, 100, 12, 32_000, 131_000],
         ));
     } else {
-        let prompts = [4096, 2000, 1000, 512, 300, 200, 100, 60, 28, 12, 4, 16_384];
+        let prompts = [4096, 2000, 1000, 512, 300, 200, 128, 100, 60, 28, 12, 4, 16_384];
         probes.extend(
             prompts.into_iter().flat_map(|length| product(&[1, 6, (1 << 16) / length], &[length], &[length])),
         );

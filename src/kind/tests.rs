@@ -41,7 +41,8 @@ const KINDS: &[fn([usize; 3], bool) -> ProblemBuilder] = &[
     |sizes, way| packed(sizes).causal(Causal::BottomRight).with(|it| it.key_lengths = way),
     |sizes, way| {
         let queries = if way { packed(sizes) } else { grouped(sizes).key_lengths().append(1) };
-        queries.paged(999, 16).len_k(sizes[2]).causal(Causal::BottomRight)
+        let call = queries.paged(999, 16).len_k(sizes[2]).causal(Causal::BottomRight);
+        call.with(|it| it.schedule = sizes[2].is_multiple_of(2))
     },
     |sizes, way| grouped(sizes).causal(CORNERS[usize::from(way)]).backward(),
     |sizes, way| masked(sizes, DType::Bool, way).dropout(0.1).backward(),
@@ -123,7 +124,7 @@ fn keeping_to_a_kind_costs_next_to_nothing_by_estimate() {
 fn a_kind_has_few_kernels() {
     let counts =
         [0, 2, 9].map(|index| kernels_of(&kind_of(KINDS[index]([2, 50, 70], false)), &DISPATCHERS[0]).len());
-    assert!(counts[0] <= 26 && counts[1] <= 38 && counts[2] <= 11, "{counts:?}");
+    assert!(counts[0] <= 26 && counts[1] <= 38 && counts[2] <= 16, "{counts:?}");
 }
 
 #[test]

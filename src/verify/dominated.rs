@@ -62,6 +62,22 @@ mod tests {
         verify::Expected,
     };
 
+    /// A value in fp8 is often 0. The output then holds only what the other keys add, with their weights rounded.
+    #[test]
+    fn a_dominated_row_may_err_where_its_key_adds_nothing() {
+        let problem = Problem::builder(DType::Bf16, [8, 4, 700, 256]).allow_lowp_kv(DType::F8E4M3, 1.0, 1.0);
+        let inputs = Inputs::random(&problem.build().unwrap(), 1).with_dominated_rows();
+        let output = Expected::sampled_rows(&inputs).outputs()[0].clone();
+        let numbers = output.dominated.keys().flat_map(|row| &output.reference[row]);
+        assert!(numbers.into_iter().any(|it| it.exact != 0.0 && it.exact.abs() < 1e-17));
+
+        let slipped = |it: &crate::reference::Number| {
+            half::bf16::from_f64(if it.exact.abs() < 1e-17 { 1.01 * it.exact } else { it.exact }).to_f32()
+        };
+        let rows = output.reference.values().map(|numbers| numbers.iter().map(slipped).collect());
+        assert!(output.check_rows(rows).is_ok());
+    }
+
     #[test]
     fn one_rounding_too_many_shows_in_the_sampled_rows() {
         let builder = Problem::builder(DType::Bf16, [2, 4, 700, 64]).heads_kv(2);

@@ -100,7 +100,7 @@ impl Output {
                 }
                 if error > allowed && error > worst.0 {
                     let place = format!("{:?}[{batch}, {head}, {row}, {column}]", self.operand);
-                    worst = (error, format!("{place} is {found}, not {exact:.6} ± {allowed:.2e}"));
+                    worst = (error, format!("{place} is {found:?}, not {exact:.6e} ± {allowed:.2e}"));
                 }
             }
         }

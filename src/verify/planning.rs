@@ -200,7 +200,8 @@ impl Binder for Unbound {
 fn assert_launchable(program: &Program, target: &Target) {
     for launch in program.launches() {
         let kernel = &launch.kernel;
-        assert!((1..1 << 31).contains(&launch.blocks), "{launch:?}");
+        let fewest = u32::from(kernel.name != "clear_counter");
+        assert!((fewest..1 << 31).contains(&launch.blocks), "{launch:?}");
         assert!((32..=1024).contains(&kernel.threads) && kernel.threads % 32 == 0, "{kernel:?}");
         assert!(kernel.shared_bytes <= target.arch.shared_bytes(), "{kernel:?}");
         for (name, value) in &launch.params.0 {

@@ -145,7 +145,7 @@ def _gradients(tensors: Tensors, options: Options, plain_call: PlannedCall | Non
         if call is None and is_plain(*tensors[: len(UPSTREAM)]):
             call = _calls.planned(plan_backward, tensors, options, wanted, is_deterministic())
             _calls.note(tensors, settings, call)
-    elif not is_grad_enabled() and is_plain(*tensors):
+    elif not is_grad_enabled() and is_plain(*tensors) and not BackwardInputs(*tensors).q.is_meta:
         # Forward ran under a dispatch mode that has ended, as a selective checkpoint's has.
         call = _calls.planned(plan_backward, tensors, _family.applied(options), wanted, is_deterministic())
     if call is not None:

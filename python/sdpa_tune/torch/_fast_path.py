@@ -91,8 +91,9 @@ def multi_head_attention(
     if nested is None:
         return F.linear(heads, proj_weight, proj_bias), results[1] if weights else None
     # Making a nested view of the product would check every sequence, in every layer.
-    out = torch.empty_like(nested)
-    torch.addmm(proj_bias, heads, proj_weight.T, out=_rows_of(out))
+    out = torch.empty_like(nested, dtype=heads.dtype)
+    # Autocast leaves a call with `out` alone.
+    torch.addmm(proj_bias.to(heads.dtype), heads, proj_weight.to(heads.dtype).T, out=_rows_of(out))
     return out, None
 
 

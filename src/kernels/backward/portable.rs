@@ -243,6 +243,11 @@ impl Family for PortableBackward {
         estimate::covers(problem).then(|| Knobs::of(config).microseconds(problem, target))?
     }
 
+    fn with_other_splits(&self, config: &Config) -> Vec<Config> {
+        let with = |&fewest_steps| Knobs { fewest_steps, ..Knobs::of(config) }.into_config(&Self);
+        SPLIT_STEPS.iter().map(with).collect()
+    }
+
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
         if hopper::serves_large(problem, target) {
             return Vec::new();

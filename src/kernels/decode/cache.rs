@@ -43,7 +43,7 @@ pub fn kernel(knobs: &Knobs, problem: &Problem, target: &Target) -> WarpKernel {
 }
 
 /// As many teams as leave an SM three thread blocks, so that one's start hides behind the others' loads. But where
-/// each SM gets only a job or a few, and their lengths differ, the longest needs half an SM to keep up.
+/// each SM gets only a job or a few, and their lengths differ, the longest needs an SM to itself to keep up.
 pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     let with = |(block_k, stages), teams| Knobs {
         block_k,
@@ -55,7 +55,7 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     };
     let fits = |knobs: &Knobs| kernel(knobs, problem, target).check(problem, target).is_ok();
     let jobs = problem.sequences().saturating_mul(problem.heads_kv());
-    let blocks = if (target.sm_count / 2..4 * target.sm_count).contains(&jobs) { 2 } else { 3 };
+    let blocks = if (target.sm_count / 2..4 * target.sm_count).contains(&jobs) { 1 } else { 3 };
     let is_small = |knobs: &Knobs| {
         blocks * kernel(knobs, problem, target).shared_bytes(problem) <= target.arch.shared_bytes()
     };

@@ -120,7 +120,8 @@ impl Expected {
         let mut expected = Self { statistics: attended.statistics, ..Self::empty(&inputs.problem) };
         expected.set(attended.results);
         let dominated = expected.statistics.iter().filter(|it| it.is_dominated());
-        expected.outputs[0].dominated = dominated.map(|it| (it.row, it.sum - 1.0)).collect();
+        // A sum in f64 loses what is less, and that is all of an output where the leading key's value is 0.
+        expected.outputs[0].dominated = dominated.map(|it| (it.row, it.sum - 1.0 + f64::EPSILON)).collect();
         expected
     }
 
