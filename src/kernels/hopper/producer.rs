@@ -6,7 +6,7 @@ use crate::{
     kernels::{
         arguments::{Arguments, Geometry, Tiling, sharing_heads},
         mask::MaskSource,
-        schedule::{Schedule, is_decoding},
+        schedule::Schedule,
     },
     plan::{Program, TensorMap, Value, common_divisor},
     problem::{Operand, Problem},
@@ -78,7 +78,8 @@ impl CacheProducer {
             ("PACKS_HEADS", true.into()),
             ("SPLIT", false.into()),
             ("PRODUCER_WARPS", self.warps().into()),
-            ("READS_ONCE", (is_decoding(problem) || problem.is_latent()).into()),
+            // So short a tile is for single steps.
+            ("READS_ONCE", (self.tiling.block_q == 64).into()),
             ("LOADING_WARPS", self.loading_warps().into()),
             ("BOX_ROWS", self.box_rows.unwrap_or(1).into()),
         ]);
