@@ -74,7 +74,7 @@ mod tests {
         config.knobs().any(|(knob, value)| knob.name == "one_pass" && value == 1)
     }
 
-    /// Each of these won by at least a tenth on an H100.
+    /// The first three won by at least a tenth on an H100. The last stands for long sequences.
     #[test]
     fn the_rule_of_thumb_takes_the_form_that_was_measured_fastest() {
         for (shape, family, one_pass) in [
