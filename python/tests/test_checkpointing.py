@@ -1,6 +1,7 @@
 """Selective checkpointing, with policies that name PyTorch's attention operators."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 from sdpa_tune.torch import _back_ends, attention, patch, stats
 from support import BF16, DEVICE, FP32, assert_same, needs_gpu, normal, small
@@ -66,6 +68,23 @@ def test_masks(mask: str) -> None:
     bias = normal(9, 14, dtype=FP32)
     given = bias > 0 if mask == "boolean" else bias.requires_grad_()
     check(F.scaled_dot_product_attention, FUSED, *small(), given, passes=1)
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_another_mode_may_watch_just_one_pass(watched: str) -> None:
+    def watching(name: str) -> Any:
+        return FlopCounterMode(display=False) if name == watched else nullcontext()
+
+    tensors = small()
+    want, _ = step(F.scaled_dot_product_attention, *tensors)
+    stats(reset=True)
+    with patch():
+        with watching("forward"):
+            out = checkpointed(F.scaled_dot_product_attention, FUSED)(*tensors)
+        with watching("backward"):
+            grads = torch.autograd.grad(out.square().sum(), tensors)
+    assert_same([out, *grads], want)
+    assert stats().served == 1
 
 
 def test_kept_results_keep_their_seed() -> None:

@@ -31,12 +31,13 @@ pub struct WarpWork {
     pub warps: u32,
     pub warp_rows: u32,
     pub columns: u32,
+    /// The warps that share those.
+    pub column_warps: u32,
     /// The sum of the depths or widths of a step's products.
     pub depth: u32,
     /// Of those, the part for which a warp's own rows are loaded too.
     pub loaded_depth: u32,
-    /// Of each row and column: what is copied into shared memory, or stored.
-    pub row_width: u32,
+    /// Of each column: what is copied into shared memory.
     pub column_width: u32,
     /// Of each column, for a block's dQ: the width of that product, and whether it is added to sums.
     pub dq: (u32, bool),
@@ -48,7 +49,9 @@ pub struct WarpWork {
 
 impl WarpWork {
     pub fn load(&self, walks: Walks, problem: &Problem, target: &Target) -> Load {
-        let [warps, rows, columns] = [self.warps, self.warp_rows, self.columns].map(|it| it as f32);
+        let [warps, rows, columns, sharers] =
+            [self.warps, self.warp_rows, self.columns / self.column_warps, self.column_warps]
+                .map(|it| it as f32);
         let (dq_width, adds_dq) = (self.dq.0 as f32, f32::from(self.dq.1));
         let score_us = if self.is_backward { GRADIENT_US } else { SCORE_US }
             + f32::from(problem.dropout() > 0.0 || problem.mask.is_some()) * DRAW_US;
@@ -56,8 +59,8 @@ impl WarpWork {
         let operands = columns * self.depth as f32 + rows * self.loaded_depth as f32;
         let computing = products + OPERAND_US * operands + score_us * rows * columns;
         let copies = COPY_US * self.column_width as f32 + dq_width * (DQ_US + adds_dq * ADDING_US);
-        let step_us = STEP_US + copies * columns / warps;
-        let ends_us = ROW_US * rows * self.row_width as f32 + EDGE_US * rows * columns;
+        let step_us = STEP_US + copies * columns * sharers / warps;
+        let ends_us = ROW_US * rows * self.depth as f32 / sharers + EDGE_US * rows * columns;
 
         let busy = 1.0 - IDLE_SAVING * (1.0 - walks.filled);
         // A warp with two fragments has products to issue while it waits for others.

@@ -165,7 +165,7 @@ impl WarpKernel {
             columns: self.block_k,
             depth: qk + v,
             loaded_depth: qk,
-            row_width: qk + v,
+            column_warps: 1,
             column_width: qk + v,
             dq: (0, false),
             is_backward: false,

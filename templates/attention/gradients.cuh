@@ -43,9 +43,11 @@ struct StatsOfColumns {
   Words<SHARE> maxima;  // this lane's share of all
   Floats<4> early[EARLY ? EARLY : 1];
 
-  DEV explicit StatsOfColumns(u32 address) : at(address) {
+  // The fragment starts at `first_column` of the block.
+  DEV explicit StatsOfColumns(u32 address, int first_column = 0)
+      : at(address + first_column / 16 * GROUP_BYTES) {
     const int column = lane_index() * SHARE % BLOCK_COLUMNS;
-    maxima = load_shared<Words<SHARE>>(at + column / 16 * GROUP_BYTES + 64 * ROW_MAX + column % 16 * 4);
+    maxima = load_shared<Words<SHARE>>(address + column / 16 * GROUP_BYTES + 64 * ROW_MAX + column % 16 * 4);
   }
 
   DEV void preload(Statistic kind) {
@@ -99,11 +101,11 @@ struct JobStats {
     if (ROW_AXIS == QUERIES) of_rows.load(p, sequence, head, first_row);
   }
 
-  DEV auto of_block(u32 groups_at) const {
+  DEV auto of_block(u32 groups_at, int first_column = 0) const {
     if constexpr (ROW_AXIS == QUERIES) {
       return of_rows;
     } else {
-      return StatsOfColumns<EARLY>(groups_at);
+      return StatsOfColumns<EARLY>(groups_at, first_column);
     }
   }
 };

@@ -9,8 +9,12 @@
 // slots, one group of copies each, and one barrier a piece says both that it has landed and that the
 // slot before it is free. With RESIDENT, the rows stay put. Otherwise they come with each piece.
 
-constexpr int WARP_ROWS = 16 * ROW_TILES, SCORES = BLOCK_COLUMNS / 2;
+constexpr int WARP_ROWS = 16 * ROW_TILES, SCORES = BLOCK_COLUMNS / COLUMN_WARPS / 2;
 constexpr int PITCH = CHUNK * sizeof(Element) + 16, PITCH_V = CHUNK_V * sizeof(Element) + 16;
+
+// Of a warp's scores, within the tile and the block.
+DEV int first_row_of(int warp) { return warp / COLUMN_WARPS * WARP_ROWS; }
+DEV int first_column_of(int warp) { return warp % COLUMN_WARPS * 2 * SCORES; }
 
 // `Route` goes through the steps: it has `done()`, `place(p)` with the tile's first row, and `advance(p)`.
 template <class Route>
@@ -34,11 +38,11 @@ class Pieces {
       slot = slot == STAGES - 1 ? 0 : slot + 1;
       if (!computes) continue;
       const u32 rows_at = RESIDENT ? shared_base() : current();
-      add_scores<CHUNK, PITCH, PITCH>(s, rows_at + ROW_QK_AT + warp * WARP_ROWS * PITCH,
-                                      current() + COLUMN_QK_AT);
+      add_scores<CHUNK, PITCH, PITCH>(s, rows_at + ROW_QK_AT + first_row_of(warp) * PITCH,
+                                      current() + COLUMN_QK_AT + first_column_of(warp) * PITCH);
       if (NEEDS_DP)
-        add_scores<CHUNK_V, PITCH_V, PITCH_V>(dp, rows_at + ROW_VDO_AT + warp * WARP_ROWS * PITCH_V,
-                                              current() + COLUMN_VDO_AT);
+        add_scores<CHUNK_V, PITCH_V, PITCH_V>(dp, rows_at + ROW_VDO_AT + first_row_of(warp) * PITCH_V,
+                                              current() + COLUMN_VDO_AT + first_column_of(warp) * PITCH_V);
     }
   }
 
@@ -113,6 +117,6 @@ DEV void add_weights_gradient(const Params& p, const Place& place, float (&dp)[S
 }
 
 DEV Block marked(const Params& p, Block block, const Place& place) {
-  const bool whole = contains(columns_of_all(p, place.sequence, place.row, 16), place.column, BLOCK_COLUMNS);
+  const bool whole = contains(columns_of_all(p, place.sequence, place.row, 16), place.column, 2 * SCORES);
   return {block.word | (whole ? 0 : Block::EDGE)};
 }

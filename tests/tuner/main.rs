@@ -2,6 +2,7 @@
 //!
 //! This executable is also the command under test and its workers, so the product needs no hook for tests.
 
+mod from_model;
 mod off_suite;
 mod on_gpu;
 mod on_script;
@@ -12,6 +13,11 @@ use std::{env, process::ExitCode};
 
 use libtest_mimic::Arguments;
 use sdpa_tune::internals::tune::{is_worker, serve};
+
+/// For the tests that draw shapes.
+fn seed() -> u64 {
+    env::var("SDPA_TUNE_TEST_SEED").map_or(0, |seed| seed.parse().unwrap())
+}
 
 fn main() -> ExitCode {
     if is_worker() {

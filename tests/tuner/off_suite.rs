@@ -1,18 +1,19 @@
 //! How well the default suite's records serve shapes that it does not have.
 
-use std::{env, fs, iter};
+use std::iter;
 
 use sdpa_tune::{
     Causal, DType,
     internals::{
         arch::{Arch, Target},
+        cuda::Device,
         db::{Database, Dispatcher, Machine, Record, Source},
         kernels,
         workload::{Outline, Workload, suite},
     },
 };
 
-use crate::sandbox::{Sandbox, finish};
+use crate::sandbox::Sandbox;
 
 /// The two that most models have, and then as many others. The suite lacks some of those.
 const HEAD_DIMS: [[u32; 12]; 2] = [
@@ -46,8 +47,7 @@ fn draw(random: &mut fastrand::Rng) -> Outline {
 }
 
 fn shapes(count: usize) -> Vec<Workload> {
-    let seed = env::var("SDPA_TUNE_TEST_SEED").map_or(0, |seed| seed.parse().unwrap());
-    let (mut random, suite) = (fastrand::Rng::with_seed(seed), suite::load("default").unwrap());
+    let (mut random, suite) = (fastrand::Rng::with_seed(crate::seed()), suite::load("default").unwrap());
     iter::repeat_with(|| Workload::from(draw(&mut random)))
         .filter(|it| !suite.contains(it))
         .take(count)
@@ -69,40 +69,14 @@ pub fn most_shapes_have_a_neighbour_in_the_default_suite() {
 }
 
 /// Dispatch has the shipped records, and those in `SDPA_TUNE_DB`.
-pub fn lookup_lands_near_tuning(_: Target) {
-    let sandbox = Sandbox::new();
-    let write_suite = |file: &str, shapes: &[Workload]| {
-        let tables = shapes.iter().map(|it| format!("[[problem]]\n{}", toml::to_string(it).unwrap()));
-        fs::write(sandbox.path(file), tables.collect::<String>()).unwrap();
-    };
-    let shapes = shapes(20);
-    write_suite("all.toml", &shapes);
-    let tuned = finish(&mut sandbox.command("--suite all.toml --db tuned.toml")).succeeded();
-    let machine = sandbox.records("tuned.toml").remove(0).measured_on;
-    let user = Database::of_user(None).unwrap();
+pub fn lookup_lands_near_tuning(target: Target) {
+    let (user, gpu) = (Database::of_user(None).unwrap(), Device::open(0).unwrap().name().to_owned());
     let databases = [(Source::User, &user), (Source::Shipped, Database::shipped().unwrap())];
-    let dispatcher = Dispatcher::new(machine.target(), Some(&machine.gpu), databases);
-
-    let behind = |(index, shape): (usize, &Workload)| {
+    let dispatcher = Dispatcher::new(target, Some(&gpu), databases);
+    let pick = |shape: Workload| {
         let choice = dispatcher.lookup(&shape.problem().unwrap(), None).unwrap();
-        let configs = [choice.config.to_string(), tuned.winner(index).to_owned()];
-        // Afresh and side by side, as a winner's own time has had luck on its side.
-        write_suite("one.toml", std::slice::from_ref(shape));
-        let mut command = sandbox.command("--suite one.toml");
-        let race = finish(command.args(configs.iter().flat_map(|config| ["--config", config]))).succeeded();
-        let [ours, best] = configs.each_ref().map(|it| race.candidate(0, it)["final_us"].as_f64().unwrap());
-        eprintln!(
-            "{shape}: {:.3}\n  {}, from {}\n  {} won",
-            ours / best,
-            configs[0],
-            choice.origin,
-            configs[1]
-        );
-        ours / best
+        (shape, choice.config.clone(), choice.origin.to_string())
     };
-    let ratios: Vec<_> = shapes.iter().enumerate().map(behind).collect();
-    let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
-    let worst = ratios.into_iter().fold(0.0, f64::max);
-    eprintln!("lookup takes {mean:.3} of the tuned time, and at worst {worst:.3}");
+    let [mean, worst] = Sandbox::new().behind_tuning(&Vec::from_iter(shapes(20).into_iter().map(pick)));
     assert!(mean <= 1.04 && worst <= 1.12);
 }

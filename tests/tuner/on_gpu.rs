@@ -16,7 +16,7 @@ use sdpa_tune::{
 };
 
 use crate::{
-    off_suite,
+    from_model, off_suite,
     sandbox::{Finished, Sandbox, finish},
 };
 
@@ -123,6 +123,11 @@ pub fn trials() -> Vec<Trial> {
         on_gpu("a_budget_lands_near_the_exhaustive_search", a_budget_lands_near_the_exhaustive_search)
             .with_ignored_flag(true),
         on_gpu("lookup_lands_near_tuning", off_suite::lookup_lands_near_tuning).with_ignored_flag(true),
+        on_gpu(
+            "a_model_is_tuned_soon_and_then_served_from_its_bundle",
+            from_model::a_model_is_tuned_soon_and_then_served_from_its_bundle,
+        )
+        .with_ignored_flag(true),
     ]
 }
 

@@ -1,7 +1,7 @@
 //! Runs the command in a folder of its own, and reads what it says.
 
 use std::{
-    env,
+    env, fs,
     path::PathBuf,
     process::Command,
     time::{Duration, Instant},
@@ -10,6 +10,8 @@ use std::{
 use sdpa_tune::internals::{
     cuda::Compiler,
     db::{Database, Record},
+    kernels::Config,
+    workload::Workload,
 };
 use serde_json::Value;
 use tempfile::TempDir;
@@ -30,7 +32,7 @@ pub struct Finished {
 impl Sandbox {
     pub fn new() -> Self {
         let sandbox = Self(TempDir::new().unwrap());
-        std::fs::write(sandbox.path("user.toml"), "").unwrap();
+        fs::write(sandbox.path("user.toml"), "").unwrap();
         sandbox
     }
 
@@ -52,6 +54,37 @@ impl Sandbox {
 
     pub fn records(&self, file: &str) -> Vec<Record> {
         Database::read_or_empty(&self.path(file)).unwrap().records().cloned().collect()
+    }
+
+    /// How many times as long each shape takes under its config, which has an origin, as when it is tuned: the
+    /// geometric mean and the worst.
+    pub fn behind_tuning(&self, picks: &[(Workload, Config, String)]) -> [f64; 2] {
+        let write_suite = |file: &str, picks: &[(Workload, Config, String)]| {
+            let tables = picks.iter().map(|it| format!("[[problem]]\n{}", toml::to_string(&it.0).unwrap()));
+            fs::write(self.path(file), tables.collect::<String>()).unwrap();
+        };
+        write_suite("all.toml", picks);
+        let tuned = finish(&mut self.command("--suite all.toml --sizes-only --out all")).succeeded();
+        let behind = |(index, (shape, config, origin)): (usize, &(Workload, Config, String))| {
+            let configs = [config.to_string(), tuned.winner(index).to_owned()];
+            let mut ratio = 1.0;
+            if configs[0] != configs[1] {
+                // Afresh and side by side, as a winner's own time has had luck on its side.
+                write_suite("one.toml", &picks[index..=index]);
+                let mut command = self.command("--suite one.toml --sizes-only --out one");
+                let race = finish(command.args(configs.iter().flat_map(|it| ["--config", it]))).succeeded();
+                let [ours, best] =
+                    configs.each_ref().map(|it| race.candidate(0, it)["final_us"].as_f64().unwrap());
+                ratio = ours / best;
+            }
+            eprintln!("{shape}: {ratio:.3}\n  {config}, from {origin}\n  {} won", configs[1]);
+            ratio
+        };
+        let ratios: Vec<_> = picks.iter().enumerate().map(behind).collect();
+        let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+        let worst = ratios.into_iter().fold(0.0, f64::max);
+        eprintln!("dispatch takes {mean:.3} of the tuned time, and at worst {worst:.3}");
+        [mean, worst]
     }
 }
 

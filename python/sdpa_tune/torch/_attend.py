@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor, is_grad_enabled
 from sdpa_tune._errors import InvalidInputError
 from sdpa_tune.torch import _back_ends, _calls, _checks, _operators, _stats
 from sdpa_tune.torch._autograd import SdpaTuneAttention, SdpaTuneBasicAttention, wanted_gradients
+from sdpa_tune.torch._checkpointing import through_only_mode
 from sdpa_tune.torch._claims import claim_of
-from sdpa_tune.torch._internals import is_any_autocast_enabled
+from sdpa_tune.torch._internals import is_any_autocast_enabled, is_only_mode_a_checkpoints, mode_set_aside
 from sdpa_tune.torch._launch import replaced
 from sdpa_tune.torch._operands import Inputs, Tensors
 from sdpa_tune.torch._options import AS_PYTORCH, Options, with_layout
@@ -52,17 +54,48 @@ def attend(
     call = _calls.recall(inputs, settings)
     if call is not None:
         return _run(call, inputs if call.claim is None else replaced(call.claim.steps, inputs))
-    if options.layout == AS_PYTORCH:
-        _checks.check_call(inputs, options)
-        options = with_layout(options, _back_ends.output_layout(query, key, value, mask, options))
+    # A call with no other tensors makes no claim, whose steps the checkpoint would have to see.
+    is_bare = mask is None and not any(it is not None for name, it in others.items() if name != "seed")
+    if (
+        is_bare
+        and is_only_mode_a_checkpoints()
+        and (results := _run_in_checkpoint(inputs, options, settings))
+    ):
+        return results
     if not is_plain(*inputs):
-        return tuple(_operators.attention(*inputs, *options))
+        return tuple(_operators.attention(*inputs, *_laid_out(inputs, options)))
+    return _run(*_plan(inputs, options, settings))
+
+
+def _laid_out(inputs: Inputs, options: Options) -> Options:
+    if options.layout != AS_PYTORCH:
+        return options
+    _checks.check_call(inputs, options)
+    return with_layout(options, _back_ends.output_layout(inputs.q, inputs.k, inputs.v, inputs.mask, options))
+
+
+def _plan(inputs: Inputs, options: Options, settings: Hashable) -> tuple[PlannedCall, Tensors]:
+    """For a plain call. It also returns the inputs that the call's claim has made."""
+    options = _laid_out(inputs, options)
     wanted = wanted_gradients(inputs, options)
     claim = claim_of(inputs, options, is_plain=True) if wanted else None
     taken = inputs if claim is None else replaced(claim.steps, inputs)
     call = _calls.planned(plan_forward, taken, options, bool(wanted), wanted, claim)
     _calls.note(inputs, settings, call)
-    return _run(call, taken)
+    return call, taken
+
+
+def _run_in_checkpoint(inputs: Inputs, options: Options, settings: Hashable) -> tuple[Tensor, ...] | None:
+    """None unless the call is plain but for the checkpoint, and autograd follows it."""
+    with mode_set_aside():
+        call = _calls.recall(inputs, settings)
+        if call is None and is_plain(*inputs) and wanted_gradients(inputs, options):
+            call, _ = _plan(inputs, options, settings)
+    if call is None or not call.wanted:
+        return None
+    compute = partial(through_only_mode, call.run, inputs, call.options)
+    results: tuple[Tensor, ...] = SdpaTuneAttention.apply((compute, call.options, call.wanted, None), *inputs)
+    return results
 
 
 def attend_again(inputs: Tensors, settings: Hashable) -> tuple[Tensor, ...] | None:

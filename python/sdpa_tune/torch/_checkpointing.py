@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from sdpa_tune.torch import _back_ends, _internals
+from sdpa_tune.torch import _back_ends, _internals, _stats
 from sdpa_tune.torch._operands import INPUTS, Inputs, Tensors
 from sdpa_tune.torch._options import Options, options_from
 
@@ -29,7 +29,7 @@ class _Policy:
     def __call__(self, context: Any, operator: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if operator is torch.ops.aten.clone.default and arguments[0] is self._seed:
             return self._answer
-        if operator is not torch.ops.sdpa_tune.attention.default:
+        if operator != torch.ops.sdpa_tune.attention.default:
             return self._theirs(context, operator, *arguments, **keywords)
         inputs, options = Inputs(*arguments[: len(INPUTS)]), options_from(arguments)
         # No fused operator returns weights, so no policy that names one has agreed to their memory.
@@ -37,6 +37,33 @@ class _Policy:
             operator, arguments, keywords = _as_pytorchs(inputs, options)
         self._seed, self._answer = inputs.seed, self._theirs(context, operator, *arguments, **keywords)
         return self._answer
+
+
+class _PlannedOperator:
+    """Equals our operator, so that a checkpoint's two passes may each take either."""
+
+    def __init__(self, run: Callable[[Tensors], Tensors]) -> None:
+        self._run, self._operator = run, torch.ops.sdpa_tune.attention.default
+
+    def __call__(self, *arguments: Any) -> list[Tensor | None]:
+        _stats.served += 1
+        return list(self._run(arguments[: len(INPUTS)]))
+
+    def __eq__(self, other: object) -> bool:
+        return bool(other == self._operator)
+
+    def __hash__(self) -> int:
+        return hash(self._operator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._operator, name)
+
+
+def through_only_mode(run: Callable[[Tensors], Tensors], inputs: Inputs, options: Options) -> Any:
+    """Shows a planned call to the checkpoint as the dispatcher would, which takes long enough to idle a GPU."""
+    translate_policies()
+    with _internals.mode_set_aside() as mode:
+        return mode.__torch_dispatch__(_PlannedOperator(run), (), (*inputs, *options), {})
 
 
 def translate_policies() -> None:

@@ -22,7 +22,7 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 from torch.nn.attention import SDPBackend
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode_temporarily
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Node = TypeVar("Node", bound="type[SingleLevelFunction]")
@@ -141,6 +141,14 @@ def below_autograd(operator: Any, keys: Any, arguments: Sequence[Any]) -> Callab
             return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
 
     return compute
+
+
+# It gives the innermost dispatch mode, which sees nothing in the meantime.
+mode_set_aside: Callable[[], AbstractContextManager[Any]] = _pop_mode_temporarily
+
+
+def is_only_mode_a_checkpoints() -> bool:
+    return not is_dynamo_compiling() and _count_dispatch_modes() == 1 and bool(selective_checkpoints())
 
 
 def selective_checkpoints() -> list[Any]:

@@ -50,8 +50,9 @@ pub fn microseconds(problem: &Problem, passes: &[PassCost], dq: Dq) -> f32 {
         for (_, elements) in results.into_iter().filter(|&(is_made, _)| is_made) {
             let parts = if splits > 1 { 4.0 * splits as f32 * elements } else { 0.0 };
             bytes += parts.max(2.0 * elements);
-            us += if splits > 1 { launch(parts + 2.0 * elements) } else { 0.0 };
+            us += if splits > 1 { Memory::streaming_us(parts + 2.0 * elements) } else { 0.0 };
         }
+        us += if splits > 1 { LAUNCH_US } else { 0.0 };
     }
     let loads: Vec<_> = passes.iter().map(|it| it.load).collect();
     us + PASS_US * passes.len() as f32 + Load::microseconds(&loads, bytes, problem)

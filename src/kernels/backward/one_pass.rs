@@ -40,7 +40,10 @@ impl OnePass {
         let (warps, groups) = (self.pieces.threads() / 32, self.pieces.columns / 16);
         // Warps take parts of 16 queries by so many columns in turns, and load dS anew for each.
         let cost = |columns: &u32| (groups * chunk / columns).div_ceil(warps) * (columns + 16);
-        let columns = [64, 48, 32, 16].into_iter().filter(|&it| chunk.is_multiple_of(it)).min_by_key(cost);
+        let columns = [96, 80, 64, 48, 32, 16]
+            .into_iter()
+            .filter(|&it| chunk.is_multiple_of(it) && (it <= 64 || self.pieces.work.is_wide))
+            .min_by_key(cost);
         arguments.constants.extend([
             ("DQ_COLUMNS", columns.expect("a chunk is a multiple of 16").into()),
             ("DQ_IS_WHOLE", self.is_whole.into()),

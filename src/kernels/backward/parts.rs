@@ -53,29 +53,34 @@ impl Destination {
         }
     }
 
-    /// Adds the step that sums the parts, if there are any.
-    pub fn finish(&self, target: &Target, program: &mut Program) {
+    /// Adds the steps that sum the parts of those that have any. Two that are stored alike share a launch.
+    pub fn finish(all: &[Self], target: &Target, program: &mut Program) {
         const THREADS: u32 = 128;
-        let (Some((parts, at)), count @ 1..) = (self.parts, self.fours() as u32) else { return };
-        let [_, heads, rows, width] = self.layout.sizes;
-        let mut arguments = Arguments::new();
-        arguments.constants.extend([
-            ("Element", self.layout.dtype.into()),
-            ("ALIGNED", self.layout.has_aligned_fours().into()),
-        ]);
-        arguments.params.extend([
-            ("result", Value::tensor(self.operand, &self.layout)),
-            ("parts", Value::Pointer(at)),
-            ("part_count", Value::count(parts)),
-            ("count", Value::count(count)),
-            ("width", Value::count(width)),
-            ("fours", Value::Divisor(width.div_ceil(4))),
-            ("rows", Value::Divisor(rows)),
-            ("heads", Value::Divisor(heads)),
-        ]);
-        let geometry =
-            Geometry { blocks: count.div_ceil(THREADS), threads: THREADS, shared_bytes: 0, wants_l1: true };
-        program.steps.push(arguments.launch("sum_parts", target, geometry));
+        let summed: Vec<_> =
+            all.iter().filter_map(|it| Some((it, it.parts.filter(|_| it.fours() > 0)?))).collect();
+        let storage = |it: &Self| (it.layout.dtype, it.layout.has_aligned_fours());
+        for pair in summed.chunk_by(|a, b| storage(a.0) == storage(b.0)).flat_map(|alike| alike.chunks(2)) {
+            let (mut arguments, (dtype, is_aligned)) = (Arguments::new(), storage(pair[0].0));
+            arguments.constants.extend([("Element", dtype.into()), ("ALIGNED", is_aligned.into())]);
+            let fields = [pair[0], pair[pair.len() - 1]].map(|(it, (parts, at))| {
+                let [_, heads, rows, width] = it.layout.sizes;
+                [
+                    ("result", Value::tensor(it.operand, &it.layout)),
+                    ("parts", Value::Pointer(at)),
+                    ("part_count", Value::count(parts)),
+                    ("count", Value::count(it.fours() as u32)),
+                    ("width", Value::count(width)),
+                    ("fours", Value::Divisor(width.div_ceil(4))),
+                    ("rows", Value::Divisor(rows)),
+                    ("heads", Value::Divisor(heads)),
+                ]
+            });
+            let [firsts, seconds] = fields;
+            arguments.params.extend(firsts.into_iter().zip(seconds).flat_map(<[_; 2]>::from));
+            let blocks = pair.iter().map(|(it, _)| (it.fours() as u32).div_ceil(THREADS)).sum();
+            let geometry = Geometry { blocks, threads: THREADS, shared_bytes: 0, wants_l1: true };
+            program.steps.push(arguments.launch("sum_parts", target, geometry));
+        }
     }
 
     fn padded(&self) -> [u32; 4] {

@@ -153,8 +153,10 @@ pub struct Assembly<'a> {
     /// Where that pass left its parts, and how many bytes there are. The next may use them again.
     parts: (Address, u64),
     mask: MaskSource<'a>,
-    /// What the passes over a rectangular batch wrote, and how many steps there were after the latest.
-    written: (Vec<Destination>, Option<usize>),
+    /// By the passes over a rectangular batch.
+    written: Vec<Destination>,
+    /// How many steps there were after the latest of those.
+    steps_at_last_pass: Option<usize>,
 }
 
 impl<'a> Assembly<'a> {
@@ -177,7 +179,8 @@ impl<'a> Assembly<'a> {
             listed: None,
             parts: (Operand::Workspace.into(), 0),
             mask,
-            written: (Vec::new(), None),
+            written: Vec::new(),
+            steps_at_last_pass: None,
         })
     }
 
@@ -196,7 +199,7 @@ impl<'a> Assembly<'a> {
             ("HEAD_DIM_V", problem.head_dim_v().into()),
             ("MAKES_DQK", pass.makes_dqk().into()),
             ("MAKES_DV", pass.makes_dv().into()),
-            ("FOLLOWS_PASS", (self.written.1 == Some(self.program.steps.len())).into()),
+            ("FOLLOWS_PASS", (self.steps_at_last_pass == Some(self.program.steps.len())).into()),
         ]);
         arguments.params.extend(self.prepared.params());
         arguments
@@ -247,14 +250,14 @@ impl<'a> Assembly<'a> {
             ("jobs", Value::count(tiles * splits)),
         ]);
         self.program.steps.push(launch(arguments, tiles * splits));
-        self.written.0.extend(destinations);
-        self.written.1 = Some(self.program.steps.len());
+        self.written.extend(destinations);
+        self.steps_at_last_pass = Some(self.program.steps.len());
         Ok(())
     }
 
     /// Those of split passes. They come after all passes, which then follow each other and run side by side.
     pub fn add_sums_of_parts(&mut self) {
-        self.written.0.iter().for_each(|destination| destination.finish(self.target, &mut self.program));
+        Destination::finish(&self.written, self.target, &mut self.program);
     }
 
     fn add_listed(

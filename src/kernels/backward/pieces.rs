@@ -25,9 +25,23 @@ pub struct Work {
     pub makes_dv: bool,
     /// By keys, it makes each block's dQ too, from a copy of dS in shared memory.
     pub adds_dq: bool,
+    /// Two warps share each fragment's rows, and all take P and dS from shared memory. Each then holds half as
+    /// many sums.
+    pub is_wide: bool,
     pub needs_dp: bool,
     /// Whether the operands that have a tile's rows are the same in all of its steps.
     pub rows_stay: bool,
+}
+
+impl Work {
+    fn column_warps(&self) -> u32 {
+        1 + u32::from(self.is_wide)
+    }
+
+    /// Of a tile and of a block.
+    pub fn least_side(&self) -> u32 {
+        16 * self.column_warps()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +61,7 @@ impl Pieces {
         let fewest = problem.head_dim().max(problem.head_dim_v()).div_ceil(WIDEST);
         let start =
             Self { chunks: self.chunks.max(fewest), warp_rows: self.warp_rows.min(self.rows), ..self };
+        let least = self.work.least_side();
         let narrow = successors(Some(start), |it| match *it {
             Self { warp_rows: 32, .. } if Self { columns: 16, ..*it }.spills(problem) => {
                 Some(Self { warp_rows: 16, ..*it })
@@ -60,8 +75,8 @@ impl Pieces {
                 Self { columns: 64.., .. } => Self { columns: 32, ..*it },
                 Self { warp_rows: 32, .. } => Self { warp_rows: 16, rows: it.rows / 2, ..*it },
                 Self { rows: 128.., .. } => Self { rows: 64, ..*it },
-                Self { columns: 32, .. } => Self { columns: 16, ..*it },
-                Self { rows: 32.., .. } => Self { rows: it.rows / 2, ..*it },
+                Self { columns, .. } if columns > least => Self { columns: columns / 2, ..*it },
+                Self { rows, .. } if rows > least => Self { rows: it.rows / 2, ..*it },
                 _ => Self { chunks: 2 * it.chunks, ..*it },
             })
         });
@@ -77,7 +92,7 @@ impl Pieces {
     }
 
     pub fn threads(&self) -> u32 {
-        32 * self.rows / self.warp_rows
+        32 * self.rows / self.warp_rows * self.work.column_warps()
     }
 
     /// Adds the arguments, and returns the geometry of a launch.
@@ -92,6 +107,7 @@ impl Pieces {
             ("KvElement", problem.k.dtype.into()),
             ("TEAM_THREADS", self.threads().into()),
             ("ROW_TILES", (self.warp_rows / 16).into()),
+            ("COLUMN_WARPS", self.work.column_warps().into()),
             ("STAGES", self.stages.into()),
             ("CHUNKS", self.chunks.into()),
             ("CHUNK", chunk.into()),
@@ -129,7 +145,7 @@ impl Pieces {
 
     /// Of a chunk of Q and K, and of V.
     pub fn widths(&self, problem: &Problem) -> [u32; 2] {
-        let step = if problem.k.dtype.is_fp8() { 32 } else { 16 };
+        let step = if problem.k.dtype.is_fp8() || self.work.is_wide { 32 } else { 16 };
         [problem.head_dim(), problem.head_dim_v()]
             .map(|dim| dim.div_ceil(self.chunks).max(1).next_multiple_of(step))
     }
@@ -143,6 +159,9 @@ impl Pieces {
     /// Of a thread's fragments.
     fn registers(&self, problem: &Problem) -> u32 {
         let [chunk, chunk_v] = self.widths(problem);
+        if self.work.is_wide {
+            return chunk.max(chunk_v) / 2 + self.columns * 5 / 8;
+        }
         let sums = (u32::from(self.work.makes_dqk) * chunk + u32::from(self.work.makes_dv) * chunk_v) / 2;
         let per_column_quarters = if problem.dtype() == DType::F32 { 8 } else { 5 };
         self.warp_rows / 16 * (sums + self.columns * per_column_quarters / 4)
@@ -158,9 +177,9 @@ impl Pieces {
             warps: self.threads() / 32,
             warp_rows: self.warp_rows,
             columns: self.columns,
+            column_warps: self.work.column_warps(),
             depth: scores + results,
             loaded_depth: scores,
-            row_width: scores + results,
             column_width: qk + v,
             dq: (u32::from(adds_dq) * qk, sums_dq),
             is_backward: true,
@@ -184,8 +203,8 @@ impl Pieces {
             ("SLOT_BYTES", slot.bytes.into()),
             ("RING_AT", resident.take(self.stages * slot.bytes)),
         ]);
-        if self.work.adds_dq {
-            constants.push(("DS_AT", resident.take(self.rows * (2 * self.columns + 16))));
+        for (name, is_copied) in [("DS_AT", self.work.adds_dq), ("WEIGHTS_AT", self.work.is_wide)] {
+            constants.extend(is_copied.then(|| (name, resident.take(self.rows * (2 * self.columns + 16)))));
         }
         resident.bytes
     }

@@ -49,6 +49,7 @@ impl Knobs {
         // The parts of fp32 operands leave fewer registers for gradients.
         let most_columns = if problem.dtype() == DType::F32 { 192 } else { 256 };
         let both_fit = problem.head_dim().next_multiple_of(16) + problem.head_dim_v() <= most_columns;
+        let is_wide = self.one_pass && !both_fit;
         let shaped = |pass: Pass| {
             let by_keys = pass != Pass::Queries;
             let [len_q, len_k] = problem.max_lengths();
@@ -56,24 +57,21 @@ impl Knobs {
             let (makes_dqk, makes_dv) = (pass.makes_dqk(), pass.makes_dv());
             // Where their counts differ, a head of K meets several of V, or the other way round.
             let rows_stay = !by_keys || problem.k.sizes[1] == problem.v.sizes[1];
+            let adds_dq = self.one_pass;
+            let work =
+                Work { by_keys, makes_dqk, makes_dv, adds_dq, is_wide, needs_dp: makes_dqk, rows_stay };
+            let (most_rows, warp_rows) = if is_wide { (64, 16) } else { (u32::MAX, self.warp_rows) };
             let pieces = Pieces {
-                work: Work {
-                    by_keys,
-                    makes_dqk,
-                    makes_dv,
-                    adds_dq: self.one_pass,
-                    needs_dp: makes_dqk,
-                    rows_stay,
-                },
-                rows: covering(rows, self.tile_rows),
-                columns: covering(columns, self.block_columns),
-                warp_rows: self.warp_rows,
+                work,
+                rows: covering(rows, self.tile_rows).clamp(work.least_side(), most_rows),
+                columns: covering(columns, self.block_columns).max(work.least_side()),
+                warp_rows,
                 stages: self.stages,
                 chunks: 1,
             };
             (pass, pieces.fitted(problem, target))
         };
-        Pass::all(problem, both_fit)
+        Pass::all(problem, both_fit || is_wide)
             .filter(|&pass| !self.one_pass || pass != Pass::Queries)
             .map(shaped)
             .collect()
@@ -87,7 +85,7 @@ impl Knobs {
         ensure!(
             fits && problem.dtype().is_half() && !problem.is_empty(),
             Unsupported,
-            "one_pass needs fp16 or bf16, as many heads in K as in V, and head dims that sum to at most 256"
+            "one_pass needs fp16 or bf16, as many heads in K as in V, and head dims up to 256 that fit shared memory"
         );
         ensure!(
             Prepared::pads_little(problem),
@@ -232,6 +230,7 @@ impl Family for PortableBackward {
         let narrower = if (65..=128).contains(&widest) { block_columns } else { block_columns / 2 };
         vary(&mut choices, &[block_columns, narrower], |knobs, value| knobs.block_columns = value);
         vary(&mut choices, &[false, true], |knobs, value| knobs.one_pass = value);
+        choices.extend((widest > 128).then_some(Knobs { block_columns: 64, one_pass: true, ..usual }));
         // An SM holds two such tiles only if the assembler happens to save registers. They pay where they spare sums.
         let spares_sums = problem.len_k() <= 128 || problem.len_q() <= 64;
         choices.retain(|it| !it.one_pass || it.tile_rows == 64 || spares_sums && it.block_columns < 64);

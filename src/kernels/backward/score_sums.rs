@@ -123,6 +123,7 @@ impl Sums {
             makes_dqk: false,
             makes_dv: false,
             adds_dq: false,
+            is_wide: false,
             needs_dp,
             rows_stay: false,
         };
@@ -188,7 +189,7 @@ impl Sums {
         ]);
         let geometry = pieces.attach(problem, blocks * splits, &mut arguments);
         program.steps.push(arguments.launch("score_sums", target, geometry));
-        destination.finish(target, program);
+        Destination::finish(&[destination], target, program);
         Ok(())
     }
 }

@@ -24,6 +24,7 @@ const AXES: &[&[Value]] = &[
     &[both("fp16", |it| it.set(|it| it.dtype = F16)), both("fp32", |it| it.set(|it| it.dtype = F32))],
     &[
         both("d128", |it| it.set(|it| it.shape[3] = 128)),
+        backward("d192_128", |it| it.set(|it| (it.shape[3], it.head_dim_v) = (192, Some(128)))),
         both("d40_72", |it| it.set(|it| (it.shape[3], it.head_dim_v) = (40, Some(72)))),
     ],
     &[both("3_on_901", |it| sized(it, DECODING)), both("141_on_70", |it| sized(it, FEW_KEYS))],
