@@ -50,7 +50,8 @@ def main(name: str, requests: int = 200, new_tokens: int = 128) -> None:
 
     model.bfloat16()
     for back_end in ("sdpa", register()):
-        serve(model, back_end, prompts, 4)
+        # The first run compiles what it needs.
+        serve(model, back_end, prompts, new_tokens)
         start = time.perf_counter()
         tokens = sum(map(len, serve(model, back_end, prompts, new_tokens)))
         print(f"{back_end}: {tokens / (time.perf_counter() - start):.0f} tokens a second")

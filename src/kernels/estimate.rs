@@ -24,14 +24,16 @@ pub fn is_padded(problem: &Problem) -> bool {
 pub struct Memory {
     pub bytes_per_us: f32,
     pub latency_us: f32,
+    /// In L2.
+    pub is_cached: bool,
 }
 
 impl Memory {
     pub fn holding(bytes: f32) -> Self {
         const L2_BYTES: f32 = 40e6;
         match bytes < L2_BYTES {
-            true => Self { bytes_per_us: 5.3e6, latency_us: 0.48 },
-            false => Self { bytes_per_us: 3.7e6, latency_us: 0.88 },
+            true => Self { bytes_per_us: 5.3e6, latency_us: 0.48, is_cached: true },
+            false => Self { bytes_per_us: 3.7e6, latency_us: 0.88, is_cached: false },
         }
     }
 

@@ -18,11 +18,11 @@ const SPAN_QUERIES: u32 = 128;
 /// The height of a usual tile in the short list and in the long one. A short sequence has at most one, unless a
 /// single query is taller.
 pub const USUAL_ROWS: [u32; 2] = [64, 128];
-/// Keys are split until each SM has about this many jobs of each list, unless one wave of jobs is even enough.
+/// Keys are split until each SM has about this many jobs of each list, unless fewer whole waves of jobs are even enough.
 const JOBS_PER_SM: [u32; 2] = [2, 1];
 /// Of the short list beside a long one, where those jobs even out the others.
 const MIXED_JOBS_PER_SM: u32 = 4;
-/// For one wave, eight shares are tried, from an even one up in steps of so much.
+/// For whole waves, eight shares are tried, from an even one up in steps of so much.
 const WAVE_GROWTH: f32 = 0.05;
 /// The sizes of `Span` and `Tally` in `templates/attention/spans.cuh`.
 const SPAN_BYTES: u64 = 16;

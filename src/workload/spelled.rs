@@ -155,7 +155,8 @@ impl From<Workload> for Spelled {
             heads: Some(heads),
             heads_kv: unless(outline.heads_kv, heads),
             len_q: Some(len_q),
-            len_k: unless(outline.len_k, len_q),
+            // A suite asks for it beside a page.
+            len_k: outline.page.and(Some(outline.len_k)).or(unless(outline.len_k, len_q)),
             head_dim: Some(head_dim),
             head_dim_v: unless(outline.head_dim_v, head_dim),
             dtype: Some(dtype),

@@ -94,6 +94,15 @@ mod tests {
     }
 
     #[test]
+    fn a_written_workload_reads_back_as_a_suite() {
+        let prompts = format!("{SMALL}len_k = 128\npage = 16\nlengths = 'spread'");
+        for workload in [load("default").unwrap(), parse(prompts.as_bytes(), "mine").unwrap()].concat() {
+            let written = format!("[[problem]]\n{}", toml::to_string(&workload).unwrap());
+            assert_eq!(parse(written.as_bytes(), "written").unwrap(), [workload]);
+        }
+    }
+
+    #[test]
     fn dense_keeps_tokens_and_hidden_size_fixed_and_is_part_of_the_default() {
         let (dense, default) = (load("dense").unwrap(), load("default").unwrap());
         assert_eq!(dense.len(), 18);

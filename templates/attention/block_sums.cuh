@@ -26,6 +26,22 @@ DEV T sum_before(T x, T& total) {
   return before + (in_warp - x);
 }
 
+// The sums of both numbers over up to 512 threads, in a fixed order.
+DEV Floats<2> sums_in_block(Floats<2> own) {
+#pragma unroll
+  for (int i = 0; i < 10; ++i) own.x[i % 2] += shuffle_xor(own.x[i % 2], 1 << i / 2);
+  sync_block();
+  if (lane_index() == 0) store_shared(word_at(thread_index() / 32 * 2), own);
+  sync_block();
+  Floats<2> sums = {};
+#pragma unroll
+  for (int warp = 0; warp < THREADS / 32; ++warp) {
+    const auto theirs = load_shared<Floats<2>>(word_at(2 * warp));
+    sums.x[0] += theirs.x[0], sums.x[1] += theirs.x[1];
+  }
+  return sums;
+}
+
 DEV int most_in_block(int x) {
   const auto most_in_warp = [](int most) {
 #pragma unroll

@@ -18,7 +18,10 @@ struct SourceRow {
 template <class T, int VECTOR, int ROWS, int COLUMNS, int PITCH, class RowAt>
 DEV void copy_tile(u32 to, RowAt row_at, int columns, i64 column_stride) {
   constexpr int ELEMENTS = VECTOR / sizeof(T), VECTORS = COLUMNS / ELEMENTS;
-  constexpr int ACROSS = VECTORS >= 32 ? 32 : power_of_two_from(VECTORS), DOWN = TEAM_THREADS / ACROSS;
+  // Where products rule, a thread takes several vectors of a row, which share its address.
+  constexpr int WIDEST = VECTOR == 16 && sizeof(T) == 2 && TEAM_THREADS >= 128 ? 8 : 32;
+  constexpr int ACROSS = VECTORS >= WIDEST ? WIDEST : power_of_two_from(VECTORS),
+                DOWN = TEAM_THREADS / ACROSS;
   // Narrow copies are many and slow in any case: they stay a loop.
   constexpr int UNROLL = VECTOR == 16 ? ceil_div(ROWS, DOWN) : 2;
   // Wide rows of fp32 leave no registers to keep the addresses in.

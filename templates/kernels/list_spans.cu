@@ -9,7 +9,8 @@
 
 constexpr int CLASSES = 64;
 // In words of shared memory. The first are for each list and class: its count of spans, and then its cursor.
-constexpr int CURSORS = SUM_WORDS, PARTS = CURSORS + 2 * CLASSES, MERGED = PARTS + 1, SPLITS = MERGED + 1;
+constexpr int CURSORS = SUM_WORDS, PARTS = CURSORS + 2 * CLASSES, MERGED = PARTS + 1,
+              SHORT_SPANS = MERGED + 1, SPLITS = SHORT_SPANS + 1;
 
 // A sequence's work, in tiles of a usual height for its list. What the call appends is left out, as a
 // schedule for several calls is made without it.
@@ -37,16 +38,19 @@ struct Shares {
   int tenths_added = 0;  // of a share, to a sequence's keys before they are divided by it
 
   DEV explicit Shares(const Params& p) {
-    float own_short = 0.f, own_all = 0.f, short_work = 0.f, work = 0.f;
+    float own_short = 0.f, own_all = 0.f;
     for (int batch = thread_index(); batch < p.sequences; batch += THREADS) {
       const Load load(p, batch);
       own_all += load.tiles * load.keys;
       if (load.list == SHORT) own_short += load.tiles * load.keys;
     }
-    sum_before(own_short, short_work);
-    sum_before(own_all, work);
+    const Floats<2> sums = sums_in_block({own_short, own_all});
+    const float short_work = sums.x[0], work = sums.x[1];
     const bool is_mixed = work > short_work;
-    if (!is_mixed && fit_one_wave(p, work)) return;
+#pragma unroll 1
+    for (int waves = 1; !is_mixed && waves <= SHORT_JOBS; ++waves) {
+      if (fit(p, work, p.waves_a_tile / waves)) return;
+    }
     of_short = whole(short_work * p.waves_a_tile / (is_mixed ? MIXED_JOBS : SHORT_JOBS));
     of_long = whole(work * p.waves_a_tile / LONG_JOBS);
 
@@ -58,11 +62,11 @@ struct Shares {
 
   static DEV int whole(float keys) { return int(fminf(keys, 0x1p30f)) + 1; }
 
-  // Finds the least share that leaves no more jobs than SMs, if one is near an even share. That takes the
-  // fewest partial results. Each warp tries one.
-  DEV bool fit_one_wave(const Params& p, float work) {
-    if (p.sequences * p.waves_a_tile > 1.f) return false;
-    const auto share = [&](int warp) { return whole(work * p.waves_a_tile * (1.f + p.wave_growth * warp)); };
+  // Finds the least share that leaves no more jobs than some whole waves, if one is near an even share. That
+  // takes the fewest partial results. Each warp tries one. `room_a_tile` is a tile's part of those waves.
+  DEV bool fit(const Params& p, float work, float room_a_tile) {
+    if (p.sequences * room_a_tile > 1.f) return false;
+    const auto share = [&](int warp) { return whole(work * room_a_tile * (1.f + p.wave_growth * warp)); };
     const int warp = thread_index() / 32;
     of_short = of_long = share(warp), tenths_added = 10;
     u32 tiles = 0;
@@ -70,7 +74,7 @@ struct Shares {
       const Load load(p, batch);
       tiles += u32(load.tiles) * splits(load);
     }
-    const bool fits = sum_over_lanes(tiles) * p.waves_a_tile < 1.001f;
+    const bool fits = sum_over_lanes(tiles) * room_a_tile < 1.001f;
     const int first = THREADS / 32 - most_in_block(fits ? THREADS / 32 - warp : 0);
     of_short = of_long = share(first), tenths_added = first < THREADS / 32 ? 10 : 0;
     return first < THREADS / 32;
@@ -85,7 +89,7 @@ struct Shares {
 
   // In keys: that of the longest job, or of whole waves of average ones.
   DEV float duration(const Params& p, float work) const {
-    float own_tiles = 0.f, tiles = 0.f;
+    float own_tiles = 0.f;
     int longest = 0;
     for (int batch = thread_index(); batch < p.sequences; batch += THREADS) {
       const Load load(p, batch);
@@ -93,7 +97,7 @@ struct Shares {
       own_tiles += load.tiles * parts;
       if (load.queries > 0) longest = max(longest, load.keys / parts);
     }
-    sum_before(own_tiles, tiles);
+    const float tiles = sums_in_block({own_tiles}).x[0];
     const float waves = int(fminf(tiles * p.waves_a_tile + 0.999f, 0x1p30f));
     return fmaxf(most_in_block(longest), waves * work / fmaxf(tiles, 1.f));
   }
@@ -105,8 +109,9 @@ DEV u32 cursor_of(const Load& load, int splits) {
   return word_at(CURSORS + load.list * CLASSES + CLASSES - 1 - clamp(size, 0, CLASSES - 1));
 }
 
-DEV void list_sequence(const Params& p, int batch, const Load& load, int splits) {
-  const int count = load.spans() * splits, first = atomic_add_shared(cursor_of(load, splits), count);
+DEV void list_sequence(const Params& p, int batch, const Load& load, int splits, int short_spans) {
+  const int count = load.spans() * splits;
+  const int first = atomic_add_shared(cursor_of(load, splits), count) - (load.list == LONG ? short_spans : 0);
   Span span = {batch, 0, 0, 0, u16(splits)};
   if (splits > 1) {
     span.part = atomic_add_shared(word_at(PARTS), load.queries * p.heads * splits);
@@ -130,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) list_spans(const __grid_co
   const Shares shares(p);
 
   // Offsets that overlap give more spans than a list has room for, and maybe than 32 bits can count.
-  float own_spans = 0.f, all_spans = 0.f;
+  float own_spans = 0.f;
   int most_splits = 1;
   for (int batch = thread_index(); batch < p.sequences; batch += THREADS) {
     const Load load(p, batch);
@@ -139,25 +144,25 @@ extern "C" __global__ void __launch_bounds__(THREADS) list_spans(const __grid_co
     own_spans += float(load.spans()) * splits, most_splits = max(most_splits, splits);
     if (load.queries > 0) atomic_add_shared(cursor_of(load, splits), u32(load.spans()) * splits);
   }
-  sum_before(own_spans, all_spans);
+  const float all_spans = sums_in_block({own_spans}).x[0];
 
-  Tally tally = {p.signature};
-  for (int list = SHORT; list <= LONG; ++list) {
-    const u32 cursor = word_at(CURSORS + list * CLASSES + thread_index());
-    u32 total = 0;
-    const u32 first = sum_before(thread_index() < CLASSES ? load_shared<u32>(cursor) : 0, total);
-    if (thread_index() < CLASSES) store_shared(cursor, first);
-    (list == SHORT ? tally.short_spans : tally.long_spans) = total;
-  }
+  // The long list's cursors count on from the short list's.
+  const bool has_class = thread_index() < 2 * CLASSES;
+  u32 total = 0;
+  const u32 first = sum_before(has_class ? load_shared<u32>(word_at(CURSORS + thread_index())) : 0, total);
+  if (has_class) store_shared(word_at(CURSORS + thread_index()), first);
+  if (thread_index() == CLASSES) store_shared(word_at(SHORT_SPANS), first);
   // Readers only need its power of two.
   const u32 split_bits = or_over_lanes(most_splits - 1);
   if (lane_index() == 0 && split_bits > 0) atomic_or_shared(word_at(SPLITS), split_bits);
   sync_block();
 
+  const u32 short_spans = load_shared<u32>(word_at(SHORT_SPANS));
+  Tally tally = {p.signature, int(short_spans), int(total - short_spans)};
   const bool fits = all_spans < 0x1p30f && tally.suits(p);
   for (int batch = thread_index(); fits && batch < p.sequences; batch += THREADS) {
     const Load load(p, batch);
-    if (load.queries > 0) list_sequence(p, batch, load, shares.splits(load));
+    if (load.queries > 0) list_sequence(p, batch, load, shares.splits(load), tally.short_spans);
   }
   sync_block();
   if (thread_index() > 0) return;

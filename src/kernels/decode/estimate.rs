@@ -26,6 +26,9 @@ const WARPS_PER_SM: u32 = 16;
 /// The share of a wave's time that is lost as the last of several drains.
 const DRAIN: f32 = 0.04;
 const CROWDING: f32 = 0.45;
+/// So many splits on an SM keep memory busy. Each further one scatters its reads, and costs a share of its rate.
+const AMPLE_SPLITS: f32 = 4.0;
+const SCATTERING: f32 = 0.015;
 
 pub fn microseconds(kernel: &WarpKernel, problem: &Problem, target: &Target) -> f32 {
     let (splits, keys) = (kernel.splits(), keys_in_reach(problem));
@@ -51,7 +54,11 @@ pub fn microseconds(kernel: &WarpKernel, problem: &Problem, target: &Target) -> 
     let wave_us = |count: f32| {
         let each = bytes / thread_blocks;
         let fullest_sm_us = (count / sm_count).ceil() * each / SM_BYTES_PER_US;
-        START_US + merge_us + overlapped([split_us, fullest_sm_us, count * each / memory.bytes_per_us])
+        let surplus = (count * kernel.teams as f32 / sm_count - AMPLE_SPLITS).clamp(0.0, AMPLE_SPLITS);
+        let scattered = if memory.is_cached || is_padded(problem) { 1.0 } else { 1.0 + SCATTERING * surplus };
+        START_US
+            + merge_us
+            + overlapped([split_us, fullest_sm_us, scattered * count * each / memory.bytes_per_us])
     };
     let full_waves = (thread_blocks / slots).ceil() - 1.0;
     let drain = if full_waves > 0.0 { DRAIN } else { 0.0 };
