@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatching
 from sdpa_tune.transformers import register
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# By default the cache fills the GPU, and the library warms its graphs up on one sequence of that length.
+CACHE = {"num_blocks": 1024, "max_batch_tokens": 2048}
 TOPICS = ("the sea", "a lighthouse keeper", "why the sky is blue", "baking bread", "prime numbers")
 
 
@@ -44,16 +46,16 @@ def main(name: str, requests: int = 200, new_tokens: int = 128) -> None:
     prompts = tokenizer(texts)["input_ids"]
 
     # In 16 bits, rounding would decide between tokens that are nearly as likely.
-    ours, eager = (serve(model, it, prompts[:16], 32) for it in (register(), "paged|eager"))
+    ours, eager = (serve(model, it, prompts[:16], 32, **CACHE) for it in (register(), "paged|eager"))
     print(f"{sum(a == b for a, b in zip(ours, eager, strict=True))} of 16 answers are eager's")
     print(repr(texts[0]), "->", repr(tokenizer.decode(ours[0])))
 
     model.bfloat16()
     for back_end in ("sdpa", register()):
         # The first run compiles what it needs.
-        serve(model, back_end, prompts, new_tokens)
+        serve(model, back_end, prompts, new_tokens, **CACHE)
         start = time.perf_counter()
-        tokens = sum(map(len, serve(model, back_end, prompts, new_tokens)))
+        tokens = sum(map(len, serve(model, back_end, prompts, new_tokens, **CACHE)))
         print(f"{back_end}: {tokens / (time.perf_counter() - start):.0f} tokens a second")
 
 

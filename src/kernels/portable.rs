@@ -171,7 +171,7 @@ impl Family for Portable {
             choices.into_iter().filter(fits).filter_map(|it| Some((it, it.microseconds(problem, target)?)));
         let whole = timed.min_by_key(|(_, us)| us.to_bits()).map_or(usual, |(knobs, _)| knobs);
         let split = Knobs { tiles_per_sm: 2, ..whole };
-        let pays = !is_packed && problem.len_k() >= 1024 && split.splits(problem, target) > 2;
+        let pays = !is_packed && problem.len_k() >= 512 && split.splits(problem, target) > 2;
         if pays { split } else { whole }.into_config(&Self)
     }
 

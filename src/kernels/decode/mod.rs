@@ -7,9 +7,9 @@ use super::{
     Config, Family, Knob,
     arguments::{keys_in_reach, sharing_heads, vary},
     config::{SWITCH, knobs},
-    hopper::Hopper,
+    hopper::{self, Hopper},
     mask,
-    schedule::is_decoding,
+    schedule::{is_decoding, usual_rows},
     warp_kernel::{Packing, WarpKernel, can_prefetch},
 };
 use crate::{
@@ -57,6 +57,16 @@ fn is_for_hopper(problem: &Problem, target: &Target) -> bool {
     let is_tall =
         if problem.is_on_cache() { !is_decoding(problem) } else { problem.typical().len_q() > MOST_QUERIES };
     is_tall && Hopper.supports(problem, target).is_ok()
+}
+
+/// Both are worth timing there. A team of several warps is bound by its products, and on a cache the copy engine
+/// keeps long walks fed.
+fn is_likely_behind_hopper(problem: &Problem, target: &Target) -> bool {
+    let is_likely = match problem.is_on_cache() {
+        true => usual_rows(problem) > 16 || problem.max_lengths()[1] > 2048,
+        false => !problem.is_packed() && !problem.rules.key_lengths && hopper::rows_to_tile(problem) > 64,
+    };
+    is_likely && Hopper.supports(problem, target).is_ok()
 }
 
 impl Knobs {
@@ -122,7 +132,7 @@ impl Family for Decode {
     }
 
     fn suits(&self, problem: &Problem, target: &Target) -> bool {
-        if is_for_hopper(problem, target) {
+        if is_for_hopper(problem, target) || is_likely_behind_hopper(problem, target) {
             return false;
         }
         let problem = &problem.typical();
@@ -170,7 +180,8 @@ impl Family for Decode {
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
         let mut space = vec![Knobs::of(&self.default_config(problem, target))];
-        let is_short = !self.suits(problem, target) && problem.max_lengths()[1] <= 128;
+        let is_short =
+            !problem.is_on_cache() && !self.suits(problem, target) && problem.max_lengths()[1] <= 128;
         if is_for_hopper(problem, target) || is_short || cache::balanced(problem, target).is_some() {
             return Vec::new();
         }
@@ -254,6 +265,21 @@ mod tests {
                     "{problem}: {config}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn a_group_that_fills_a_warpgroup_goes_to_hopper() {
+        let chunk = |len_q| Problem::builder(DType::Bf16, [49, 16, len_q, 128]).heads_kv(2).len_k(861);
+        for (builder, family) in [
+            (chunk(24), "hopper"),
+            (chunk(2), "decode"),
+            (chunk(6).paged(999, 16), "hopper"),
+            (chunk(1).paged(999, 16), "decode"),
+        ] {
+            let config =
+                crate::kernels::default_config(&builder.build().unwrap(), &Target::typical(Arch::SM_90));
+            assert_eq!(config.unwrap().family().name(), family, "{builder:?}");
         }
     }
 

@@ -65,6 +65,16 @@ knobs! {
     gather: bool = SWITCH,
 }
 
+/// The rows that one tile can have under the rule of thumb, which may pack heads.
+pub fn rows_to_tile(problem: &Problem) -> u32 {
+    let pack = if search::may_gain_by_packing(problem) {
+        1 << (8 | sharing_heads(problem)).trailing_zeros()
+    } else {
+        1
+    };
+    problem.typical().len_q().saturating_mul(pack)
+}
+
 impl Knobs {
     fn groups(&self) -> u32 {
         self.block_q / 64

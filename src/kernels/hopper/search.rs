@@ -4,7 +4,7 @@ use super::{BLOCK_KS, Knobs, can_share_bias, estimate};
 use crate::{
     arch::Target,
     kernels::{
-        arguments::vary,
+        arguments::{sharing_heads, vary},
         mask, packed,
         schedule::{is_decoding, usual_rows},
     },
@@ -121,8 +121,10 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
 }
 
 /// A tile of several heads has fewer queries, so it wastes less at a diagonal and at a sequence's end.
-fn may_gain_by_packing(problem: &Problem) -> bool {
-    let has_edges = problem.is_packed() || problem.rules.differ_by_query() && problem.len_q() > 128;
+pub fn may_gain_by_packing(problem: &Problem) -> bool {
+    let is_short = problem.len_q() <= 128;
+    let has_edges = problem.is_packed()
+        || if is_short { sharing_heads(problem) > 1 } else { problem.rules.differ_by_query() };
     // On a cache, a tile always holds the whole group.
     has_edges && problem.mask.is_none() && !problem.is_on_cache()
 }

@@ -72,9 +72,14 @@ impl Suite<'_> {
     fn add_generation(&mut self) {
         let prompts = [32, 128, 512, 2048, 8192, MAX].map(|length| [1, length, length]);
         self.add(&prompts, CAUSAL, "");
-        self.add(&[[8, 128, 128], [8, 1024, 1024], [64, 256, 256]], CAUSAL, "");
-        self.add(&[[1, 512, 8192], [1, 2048, MAX], [4, 64, 4096], [16, 256, 2048]], CAUSAL, "");
+        self.add(&[[8, 128, 128], [4, 320, 320], [8, 1024, 1024], [64, 256, 256]], CAUSAL, "");
+        self.add(
+            &[[1, 512, 8192], [1, 2048, MAX], [4, 64, 4096], [16, 256, 2048], [32, 24, 1024]],
+            CAUSAL,
+            "",
+        );
         self.add(&[[1, 4, 4096], [1, 16, MAX], [16, 4, 8192], [64, 8, 1024]], CAUSAL, "");
+        self.add(&[[32, 2, 512], [4, 6, 2048], [256, 1, 64]], CAUSAL, "");
         for batch in [1, 8, 64, 256] {
             self.add(&[[batch, 1, 512], [batch, 1, 4096], [batch, 1, MAX]], CAUSAL, "");
         }
@@ -121,10 +126,10 @@ impl Suite<'_> {
             keys += &format!("\nkv_dtype = '{kv_dtype}'\nkv_scales = [false, true]");
         }
         let steps = [[1, 1, 4096], [1, 1, MAX], [16, 1, 8192], [256, 1, 2048]];
-        let chunks = [[32, 4, 8192], [32, 16, 4096], [16, 512, 8192], [4, 4096, 8192]];
+        let chunks = [[32, 4, 8192], [32, 16, 4096], [4, 48, 128], [16, 512, 8192], [4, 4096, 8192]];
         self.add_as(cached, |suite| {
             for page in pages {
-                suite.add(&[steps, chunks].concat(), &format!("{keys}\npage = {page}"), "");
+                suite.add(&[&steps[..], &chunks].concat(), &format!("{keys}\npage = {page}"), "");
             }
             // One page for each sequence is a contiguous cache.
             suite.add(&[[16, 1, 4096]], &format!("{keys}\npage = 4096"), "");
