@@ -919,16 +919,22 @@ template <int N>
 DEV void add_alibi(const Params& p, float (&s)[N], float& gain, const Coordinates& at) {
 }
 
-// Applies the scale, the softcap, ALiBi, the mask tensor and the rules, and returns the gain. `gain` is
-// `p.gain`, from wherever the kernel keeps it. The kernel also supplies, to be called only where they are
-// needed:
+struct IgnoresInputs {
+  template <class... Input>
+  DEV void operator()(Input...) const {}
+};
+
+// Applies the scale, the softcap, the score function, ALiBi, the masks and the rules, and returns the gain.
+// `gain` is `p.gain`, from wherever the kernel keeps it. The kernel also supplies, to be called only where
+// they are needed:
 //   where()           the fragment's Coordinates, or in backward its Place, which converts to them
 //   apply_mask(gain)  its way to bring in the mask tensor. A bias leaves a gain of 1
 //   is_edge()         whether the rules may hide some of the fragment
 //   at_slope()        called while `apply_slope` can read the scores, before masks overwrite them
-template <int N, class Where, class ApplyMask, class IsEdge, class AtSlope>
+//   at_input(...)     as for `apply_score_function`
+template <int N, class Where, class ApplyMask, class IsEdge, class AtSlope, class AtInput = IgnoresInputs>
 DEV float transform_scores(const Params& p, float (&s)[N], float gain, Where where, ApplyMask apply_mask,
-                           IsEdge is_edge, AtSlope at_slope) {
+                           IsEdge is_edge, AtSlope at_slope, AtInput at_input = {}) {
   if constexpr (SOFTCAP || PRESCALE) {
     float prescale[2] = {p.prescale, p.prescale};
 #pragma unroll

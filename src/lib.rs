@@ -40,6 +40,7 @@ mod cuda;
 mod db;
 mod error;
 mod files;
+mod function;
 mod identity;
 mod kernels;
 mod kind;
@@ -64,13 +65,14 @@ mod workload;
 pub use cli::command_line;
 pub use db::{Origin, Source};
 pub use error::{Error, ErrorKind, Result};
+pub use function::{Expr, Scalar};
 /// For our own Python package. It may change in any release.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use log::start_logging;
 pub use problem::{Causal, DType, MergeBuilder, MergeTensor, Operand, Problem, ProblemBuilder, Weights};
 pub use runtime::{
-    Element, Index, MaskScan, Merge, OnMiss, Plan, PreparedMask, RawTensors, Runtime, RuntimeBuilder,
+    Element, Entry, Index, MaskScan, Merge, OnMiss, Plan, PreparedMask, RawTensors, Runtime, RuntimeBuilder,
     Scheduler, Tensors,
 };
 /// The versions of `cudarc`, `float8` and `half` whose streams, slices and elements [`Plan::run`] takes.
@@ -89,6 +91,7 @@ pub mod internals {
     expose!(cuda);
     expose!(db);
     expose!(files);
+    expose!(function);
     expose!(identity);
     expose!(kernels);
     expose!(kind);

@@ -79,7 +79,7 @@ impl Renderer {
     }
 }
 
-/// Templates see each constant by its name, and all of them as a list to declare.
+/// Templates see each constant by its name, and all but code as a list to declare.
 fn context(launch: &Launch) -> Context {
     let kernel = &launch.kernel;
     let geometry = [("ARCH", kernel.arch.number().into()), ("THREADS", kernel.threads.into())];
@@ -94,6 +94,10 @@ fn context(launch: &Launch) -> Context {
             Constant::Bool(on) => {
                 context.insert(name, &on);
                 ("bool", on.to_string())
+            }
+            Constant::Code(code) => {
+                context.insert(name, code.as_str());
+                continue;
             }
             Constant::Type(dtype) => {
                 context.insert(name, type_name(dtype));
@@ -111,7 +115,7 @@ fn context(launch: &Launch) -> Context {
     context
 }
 
-fn type_name(dtype: DType) -> &'static str {
+pub(crate) fn type_name(dtype: DType) -> &'static str {
     match dtype {
         DType::F16 => "F16",
         DType::Bf16 => "Bf16",
@@ -120,6 +124,7 @@ fn type_name(dtype: DType) -> &'static str {
         DType::F8E5M2 => "E5M2",
         DType::Bool => "Bool",
         DType::I32 => "int",
+        DType::I64 => "i64",
         DType::U64 => "u64",
     }
 }

@@ -128,6 +128,24 @@ fn defaults_for_awkward_layouts_compile_without_spills() {
 }
 
 #[test]
+fn defaults_with_functions_compile_without_spills() {
+    let call = Problem::builder(DType::Bf16, [4, 16, 4096, 128]).table(DType::F32, &[16]).number(1024);
+    let [score, keep] =
+        ["s + table0[h] * (j - i)", "j <= i and i - j < number0"].map(|it| it.parse().unwrap());
+    let (call, target, mut launches) =
+        (call.score(score).keep(keep), Target::typical(Arch::SM_90), HashMap::new());
+    for builder in [call.clone().block_mask(128, 128), call.backward()] {
+        let problem = builder.build().unwrap();
+        let program =
+            kernels::program(&problem, &kernels::default_config(&problem, &target).unwrap(), &target);
+        launches.extend(
+            program.unwrap().launches().map(|it| (it.kernel.clone(), (problem.to_string(), it.clone()))),
+        );
+    }
+    assert_compile_well(&launches);
+}
+
+#[test]
 fn appending_and_merging_compile_without_spills() {
     let step = Problem::builder(DType::Bf16, [8, 32, 1, 128]).heads_kv(8).paged(99, 16).len_k(160);
     let step = step.key_lengths().append(1);

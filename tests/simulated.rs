@@ -238,7 +238,8 @@ fn is_spared(name: &str, names: &HashSet<String>) -> bool {
     let plain = name.trim_end_matches("::scanned");
     let (family, case) = plain.split_once("::").unwrap_or_default();
     let turn = |text: &str, turns: u8| blake3::hash(text.as_bytes()).as_bytes()[0] % turns;
-    let has_twin = names.contains(&format!("{plain}::scanned")) && !case.starts_with("pairs::");
+    let must_meet_both = case.starts_with("pairs::") && !case.contains("functions");
+    let has_twin = names.contains(&format!("{plain}::scanned")) && !must_meet_both;
     // `decode` is what serves few queries. The others still run the case in its other shape.
     let is_stand_by = ["hopper", "portable"].iter().position(|it| *it == family).filter(|_| {
         names.contains(&format!("decode::{case}"))
@@ -253,7 +254,7 @@ fn is_spared(name: &str, names: &HashSet<String>) -> bool {
         ["hopper", "portable"]
     };
     let sits_out = is_stand_by.is_none()
-        && ["masks::", "layout::", "sizes::", "rules::", "mask_grad::", "weights::"]
+        && ["masks::", "layout::", "sizes::", "rules::", "mask_grad::", "weights::", "functions::"]
             .iter()
             .any(|it| case.starts_with(it))
         && pair.iter().all(|it| names.contains(&format!("{it}::{case}")))

@@ -116,6 +116,7 @@ fn main() -> Outcome {
         the_header_is_that_of_the_source,
         the_example_decodes_from_a_bundle,
         misuse_gets_a_status_and_a_message,
+        runs::functions_are_text_and_their_tables_go_by_name,
         runs::a_scheduled_step_and_its_merge_allocate_nothing,
         runs::a_prepared_mask_hides_its_keys,
         runs::a_panic_becomes_a_status,

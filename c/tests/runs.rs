@@ -167,3 +167,24 @@ pub fn a_panic_becomes_a_status() -> Outcome {
     assert!(last_error().contains("has a fault: planted"));
     Ok(())
 }
+
+pub fn functions_are_text_and_their_tables_go_by_name() -> Outcome {
+    let call = c"{ dtype = 'fp32', shape = [1, 1, 1, 16], len_k = 40, score = 'score + log(table0[key])', \
+        tables = ['fp32[40]'], keep = 'key < number0', numbers = [11] }";
+    let it = Engine::new();
+    let plan = it.plan(sdpa_tune_plan_call, call);
+    let (zeros, values, out) = (it.upload([0.0_f32; 640]), positions(&it, 40), it.upload([f32::NAN; 16]));
+    let (weights, workspace) = (it.upload((0..40).map(|key| key as f32)), it.room(plan, c"workspace"));
+    let tensors = [
+        it.tensor(c"q", &zeros),
+        it.tensor(c"k", &zeros),
+        it.tensor(c"v", &values),
+        it.tensor(c"out", &out),
+        it.tensor(c"table0", &weights),
+        it.tensor(c"workspace", &workspace),
+    ];
+    it.run(plan, &tensors);
+    // Σ j² / Σ j
+    it.assert_all(&out, 7.0);
+    Ok(())
+}

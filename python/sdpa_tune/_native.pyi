@@ -37,6 +37,10 @@ class Runs:
     def on_cache(
         settings: dict[str, Any], tensors: Sequence[tuple[str, Sequence[int], Sequence[int], int]]
     ) -> Runs: ...
+    @staticmethod
+    def with_functions(
+        settings: dict[str, Any], tensors: Sequence[tuple[str, Sequence[int], Sequence[int], int]]
+    ) -> Runs: ...
     @property
     def operands(self) -> list[str]: ...
     @property

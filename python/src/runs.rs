@@ -32,6 +32,11 @@ impl Runs {
         bindings::Runs::on_cache(table(settings)?, &views(tensors)?).map(Self).map_err(exception)
     }
 
+    #[staticmethod]
+    fn with_functions(settings: &Bound<'_, PyDict>, tensors: Vec<Tensor<'_>>) -> PyResult<Self> {
+        bindings::Runs::with_functions(table(settings)?, &views(tensors)?).map(Self).map_err(exception)
+    }
+
     #[getter]
     fn operands(&self) -> Vec<&'static str> {
         self.0.operands().iter().map(|operand| operand.name()).collect()

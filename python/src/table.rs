@@ -17,7 +17,7 @@ pub struct Row {
     gradient_of: Option<&'static str>,
 }
 
-/// Every tensor but the workspace, which the launcher allocates.
+/// Every tensor but the workspace, which the launcher allocates, and those of functions, which no operator takes.
 #[pyfunction]
 pub fn operands() -> Vec<Row> {
     let row = |operand: Operand| {
@@ -32,7 +32,11 @@ pub fn operands() -> Vec<Row> {
             gradient_of: spec.gradient_of.map(Operand::name),
         }
     };
-    Operand::ALL.into_iter().filter(|&operand| operand != Operand::Workspace).map(row).collect()
+    Operand::ALL
+        .into_iter()
+        .filter(|&it| it != Operand::Workspace && !it.spec().is_of_functions)
+        .map(row)
+        .collect()
 }
 
 pub fn operand(name: &str) -> PyResult<Operand> {

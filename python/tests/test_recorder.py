@@ -13,8 +13,9 @@ import tomllib
 import torch
 from torch import Tensor
 
+import flex
 from sdpa_tune import Error
-from sdpa_tune.torch import _calls, _planning, _recorder, attention
+from sdpa_tune.torch import _calls, _planning, _recorder, attention, flex_attention
 from support import BF16, DEVICE, FP32, needs_gpu, normal, small
 
 PLAIN = {"dtype": "fp32", "batch": 2, "heads": 3, "len_q": 9, "len_k": 14, "head_dim": 16}
@@ -238,3 +239,13 @@ def test_a_file_that_goes_bad_does_not_stop_the_program(suite: Path) -> None:
     suite.mkdir()
     with pytest.warns(RuntimeWarning, match="cannot record"):
         attention(*small())
+
+
+def test_functions_are_recorded_with_their_tables_and_block_mask(suite: Path) -> None:
+    slopes = normal(2, dtype=FP32).requires_grad_()
+    mask = flex.blocks(lambda b, h, i, j: j <= i)
+    flex_attention(*flex.tensors(), lambda s, b, h, i, j: s + slopes[h] * j, mask).sum().backward()
+    forward, backward = (it["call"] for it in problems(suite))
+    assert (forward["score"], forward["keep"]) == ("score + table0[head] * key", "key <= query")
+    assert (forward["tables"], forward["block_mask"], backward["table_grads"]) == (["fp32[2]"], [16, 16], [0])
+    assert len(tune(suite, "--gpu", "sm_87", "--shard", "1/2")["shapes"]) == 1

@@ -1,14 +1,14 @@
 //! What our Python package and C library need beyond the public API: calls on tensors of any rank or by name,
 //! and a record of calls. It may change in any release.
 
-mod cache;
 mod fold;
+mod four_axes;
 mod recorder;
 mod runs;
 mod scans;
 
-pub use cache::problem_of;
 pub use fold::View;
+pub use four_axes::problem_of;
 pub use recorder::Recorder;
 pub use runs::Runs;
 pub use scans::Scans;

@@ -6,8 +6,8 @@ use toml::Table;
 
 use super::{
     View,
-    cache::problem_on_cache,
     fold::{Folded, simplified},
+    four_axes::{problem_on_cache, problem_with_functions},
 };
 use crate::{
     Plan, RawTensors,
@@ -90,9 +90,17 @@ impl Runs {
 
     /// One run. Each view has the four axes of the table, but that a schedule is bytes.
     pub fn on_cache(settings: Table, tensors: &[(Operand, View)]) -> Result<Self> {
-        let (problem, operands) =
-            (problem_on_cache(settings, tensors)?, tensors.iter().map(|(it, _)| *it).collect());
-        Ok(Self { problem, operands, loops: Loops(Vec::new()), summary_bytes: 0, can_sum_mask_grad: true })
+        Ok(Self::single(problem_on_cache(settings, tensors)?, tensors))
+    }
+
+    /// Likewise, for a rectangular batch with functions.
+    pub fn with_functions(settings: Table, tensors: &[(Operand, View)]) -> Result<Self> {
+        Ok(Self::single(problem_with_functions(settings, tensors)?, tensors))
+    }
+
+    fn single(problem: Problem, tensors: &[(Operand, View)]) -> Self {
+        let operands = tensors.iter().map(|(it, _)| *it).collect();
+        Self { problem, operands, loops: Loops(Vec::new()), summary_bytes: 0, can_sum_mask_grad: true }
     }
 
     /// That of each run.

@@ -49,6 +49,7 @@ pub fn spell_constants(kernel: &Kernel) -> String {
         Constant::Int(number) => format!("{name}={number}"),
         Constant::Bool(on) => format!("{name}={on}"),
         Constant::Type(dtype) => format!("{name}={dtype}"),
+        Constant::Code(code) => format!("{name}={}", &blake3::hash(code.as_str().as_bytes()).to_hex()[..16]),
     };
     let mut constants: Vec<_> = kernel.constants.iter().map(spell).collect();
     constants.sort_unstable();

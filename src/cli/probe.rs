@@ -14,7 +14,6 @@ use crate::{
     db::Dispatcher,
     error::{Result, ensure},
     kernels::{Config, families_for},
-    problem::Operand,
     tune::{self, Candidate, Job, Limits, Outcome, Rejection, share_of_cells_skipped},
     workload::Grid,
 };
@@ -134,10 +133,8 @@ impl Variant {
         let (mut by_rules, mut with_scan) = (0.0, 0.0);
         // Where none ran, the mask may be too large to make.
         if candidates.iter().any(|candidate| candidate.verdict.is_ok()) {
-            let mut inputs = self.job.inputs()?;
-            with_scan = share_of_cells_skipped(&inputs);
-            inputs.tensors.remove(&Operand::Mask);
-            by_rules = share_of_cells_skipped(&inputs);
+            let inputs = self.job.inputs()?;
+            [by_rules, with_scan] = [false, true].map(|it| share_of_cells_skipped(&inputs, it));
         }
         let line =
             |kernel, is_dispatched, result| Line { mask: self.mask.clone(), kernel, is_dispatched, result };

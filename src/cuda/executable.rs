@@ -62,7 +62,7 @@ impl Binder for Addresses {
             DType::F32 => MapElement::F32,
             DType::F8E4M3 | DType::F8E5M2 | DType::Bool => MapElement::U8,
             DType::I32 => MapElement::I32,
-            DType::U64 => MapElement::U64,
+            DType::I64 | DType::U64 => MapElement::U64,
         };
         let (axes, steps) = (map.axes(), [1_u32; 5]);
         let address = self.address(at.operand) + at.offset;

@@ -4,6 +4,7 @@
 
 use crate::{
     arch::Target,
+    function::Function,
     kernels::{self, Config},
     problem::{DType, Operand, Problem},
 };
@@ -35,6 +36,8 @@ pub struct Regime {
     is_packed: bool,
     is_on_cache: bool,
     is_latent: bool,
+    /// Functions take registers and time of their own, and a mask function hides other blocks than the next.
+    functions: [Option<Function>; 2],
 }
 
 /// What lookup compares. A mask's contents are not known at dispatch, and strides only decide
@@ -120,6 +123,7 @@ impl Shape {
                 is_packed,
                 is_on_cache,
                 is_latent: problem.is_latent(),
+                functions: [options.score, options.keep],
             },
             sizes: [
                 problem.sequences(),

@@ -148,6 +148,7 @@ impl Arguments {
         let mut arguments = Self::new();
         arguments.rules(problem, tiling);
         arguments.scores(problem);
+        arguments.score_function(problem);
         arguments.dropout(problem);
         arguments.params.extend([
             ("heads", Value::count(problem.heads())),

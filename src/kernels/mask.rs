@@ -1,6 +1,9 @@
 //! Mask tensors: the scan that summarises one, and the lists of blocks that a tiling must visit.
 
-use super::arguments::{Arguments, Geometry, Tiling};
+use super::{
+    arguments::{Arguments, Geometry, Tiling},
+    functions::{Keep, MOST_BITS_BYTES},
+};
 use crate::{
     arch::Target,
     error::{Result, ensure},
@@ -8,7 +11,7 @@ use crate::{
     problem::{BatchAxes, DType, Layout, Operand, Problem},
 };
 
-const CELL: u32 = 64;
+pub const CELL: u32 = 64;
 const SEGMENT: u32 = 8 * CELL;
 const THREADS: u32 = 256;
 
@@ -45,7 +48,7 @@ pub fn scan_choices(problem: &Problem) -> &'static [bool] {
 }
 
 /// Strides in bytes for a dense array of `sizes`, 0 on axes of size 1, and its size in bytes.
-fn dense(sizes: [u32; 4], element_bytes: u64) -> ([u64; 4], u64) {
+pub fn dense(sizes: [u32; 4], element_bytes: u64) -> ([u64; 4], u64) {
     let strides = Layout::contiguous_strides(sizes);
     let bytes = u64::from(sizes[0]) * strides[0] * element_bytes;
     (std::array::from_fn(|axis| if sizes[axis] > 1 { strides[axis] * element_bytes } else { 0 }), bytes)
@@ -54,9 +57,10 @@ fn dense(sizes: [u32; 4], element_bytes: u64) -> ([u64; 4], u64) {
 /// The layout of `templates/attention/summary.cuh`. All parts of one (batch, head) matrix lie
 /// together, so that consecutive matrices of a summary are a summary too.
 pub struct Summary {
-    mask: Layout,
+    pub mask: Layout,
     /// The batch entries, heads and rows that are distinct in the mask.
-    distinct: [u32; 3],
+    pub distinct: [u32; 3],
+    pub has_bits: bool,
     /// Offsets and strides of the bits, the unmasked keys and the cells.
     parts: [(u64, [u64; 4]); 3],
     pub bytes: u64,
@@ -64,11 +68,20 @@ pub struct Summary {
 
 impl Summary {
     pub fn of(mask: Layout) -> Self {
+        Self::laid_out(mask, true)
+    }
+
+    fn of_functions(mask: Layout) -> Self {
+        Self::laid_out(mask, Self::of(mask).bytes <= MOST_BITS_BYTES)
+    }
+
+    fn laid_out(mask: Layout, has_bits: bool) -> Self {
         let [batch, heads, rows, keys] = mask.distinct().sizes;
         // Rows are adjacent in the bits, so that a warp reads one line for its 16. The scan writes four at
         // a time, which should be a whole sector.
         let padded_rows = if rows > CELL { rows.next_multiple_of(4) } else { rows };
-        let ([.., per_cell, per_row], bits_bytes) = dense([1, 1, keys.div_ceil(CELL), padded_rows], 8);
+        let ([.., per_cell, per_row], bits_bytes) =
+            dense([1, 1, keys.div_ceil(CELL), padded_rows], 8 * u64::from(has_bits));
         let key_bytes = if mask.dtype == DType::Bool { 0 } else { 2 };
         let (unmasked, unmasked_bytes) = dense([1, 1, rows, keys.div_ceil(SEGMENT)], key_bytes);
         let (cells, cells_bytes) = dense([1, 1, rows.div_ceil(CELL), keys.div_ceil(CELL)], 1);
@@ -77,11 +90,11 @@ impl Summary {
         let ([per_batch, per_head, ..], bytes) = dense([batch, heads, 1, 1], matrix_bytes);
         let parts = [(0, [0, 0, per_row, per_cell]), (bits_bytes, unmasked), (cells_at, cells)]
             .map(|(offset, [.., row, column])| (offset, [per_batch, per_head, row, column]));
-        Self { mask, distinct: [batch, heads, rows], parts, bytes }
+        Self { mask, distinct: [batch, heads, rows], has_bits, parts, bytes }
     }
 
     /// For a kernel that numbers the batch entries as `entries` has them.
-    fn params(&self, at: Address, entries: BatchAxes) -> [(&'static str, Value); 3] {
+    pub fn params(&self, at: Address, entries: BatchAxes) -> [(&'static str, Value); 3] {
         let part = |index: usize| {
             let (offset, strides) = self.parts[index];
             Value::tensor_over(
@@ -162,16 +175,17 @@ fn tile_geometry(blocks: u32, threads: u32) -> Geometry {
 /// a summary it has no steps.
 pub fn scan_program(problem: &Problem, target: &Target) -> Result<Program> {
     let mut program = Program::default();
-    if let Some(mask) = problem.mask.filter(|mask| can_scan(problem) && !mask.is_empty()) {
+    if let Some(&mask) = problem.layout(Operand::Mask).filter(|mask| can_scan(problem) && !mask.is_empty()) {
         Summary::of(mask).scan_into_workspace(target, &mut program)?;
     }
     Ok(program)
 }
 
-/// A call's mask tensor, if it has one, for all the kernels that read it.
+/// A call's mask tensor and mask function, for all the kernels that apply them.
 pub struct MaskSource<'a> {
     problem: &'a Problem,
     target: &'a Target,
+    keep: Option<Keep<'a>>,
     /// With its address. Without one, kernels read every value.
     summary: Option<(Summary, Address)>,
     /// The lists of the last tiling, which the next kernel may share.
@@ -181,10 +195,14 @@ pub struct MaskSource<'a> {
 impl<'a> MaskSource<'a> {
     /// With `scan`, it adds the step that lets kernels skip what is hidden.
     pub fn new(problem: &'a Problem, scan: bool, target: &'a Target, program: &mut Program) -> Result<Self> {
-        let mut source = Self { problem, target, summary: None, listed: None };
+        let keep = Keep::new(problem, target, program)?;
+        let mut source = Self { problem, target, keep, summary: None, listed: None };
         if let Some(mask) = problem.mask.filter(|mask| scan && can_scan(problem) && !mask.is_empty()) {
-            let summary = Summary::of(mask);
-            let at = if problem.options.mask_prepared {
+            let keep = source.keep.as_ref().filter(|_| problem.has_mask_of_functions());
+            let summary = if keep.is_some() { Summary::of_functions(mask) } else { Summary::of(mask) };
+            let at = if let Some(keep) = keep {
+                keep.scan(&summary, target, program)?
+            } else if problem.options.mask_prepared {
                 program.summary_bytes = summary.bytes;
                 Operand::MaskSummary.into()
             } else {
@@ -200,8 +218,10 @@ impl<'a> MaskSource<'a> {
         let problem = self.problem;
         let scanned = self.summary.is_some();
         arguments.constants.extend([("MASKED", problem.mask.is_some().into()), ("SCANNED", scanned.into())]);
+        self.keep.iter().for_each(|keep| keep.attach(scanned, arguments));
         let Some(mask) = problem.mask else { return Ok(()) };
-        program.reads_mask |= !(scanned && problem.options.mask_prepared && mask.dtype == DType::Bool);
+        let is_summarised = scanned && problem.options.mask_prepared && mask.dtype == DType::Bool;
+        program.reads_mask |= !is_summarised && !problem.has_mask_of_functions();
         arguments.constants.push(("Mask", mask.dtype.into()));
         if !tiling.is_by_keys() {
             let contiguous = mask.strides[3] == 1;

@@ -6,6 +6,7 @@ mod backward;
 mod config;
 mod decode;
 mod estimate;
+mod functions;
 mod hopper;
 mod latent;
 mod mask;
@@ -153,6 +154,7 @@ pub fn program(problem: &Problem, config: &Config, target: &Target) -> Result<Pr
         let (words, value) = (layout.span_bytes() / 4, f32::NEG_INFINITY.to_bits());
         program.steps.insert(0, Step::Fill { at: Operand::MaxScores.into(), words, value });
     }
+    program.steps.splice(0..0, functions::clear_table_grads(problem));
     backward::add_weights(problem, target, &mut program)?;
     Ok(program)
 }

@@ -161,7 +161,9 @@ impl Family for Portable {
             paired.into_iter().chain([usual]).flat_map(|knobs| successors(Some(knobs), Knobs::smaller));
         let usual = choices.find(fits).expect("the smallest fits every head dim on every GPU");
         // Twice the rows leave a warp no registers for a mask.
-        let tiles = TILES.into_iter().filter(|&(.., warp_rows)| warp_rows == 16 || problem.mask.is_none());
+        let tiles = TILES.into_iter().filter(|&(.., warp_rows)| {
+            warp_rows == 16 || problem.mask.is_none() && problem.functions.is_none()
+        });
         let mut choices = vec![usual];
         vary(&mut choices, &Vec::from_iter(tiles), |knobs, it| {
             (knobs.block_q, knobs.block_k, knobs.warp_rows) = it

@@ -10,6 +10,7 @@ pub use probes::Sizes;
 
 use crate::{
     error::Result,
+    function::Table,
     problem::{Call, Causal, DType, Layout, Operand, Options, Problem, Rules},
     workload::{LengthPattern, Workload},
 };
@@ -195,6 +196,9 @@ fn less_sizes(problem: &Problem) -> Options {
         scale: (!problem.has_usual_scale() && given.softcap.is_none()).then_some(0.0.into()),
         softcap: given.softcap.map(|_| 30.0.into()),
         dropout: if problem.dropout() > 0.0 { 0.1 } else { 0.0 }.into(),
+        tables: given.tables.iter().map(Table::less_sizes).collect(),
+        numbers: given.numbers.iter().map(|it| it.less_value()).collect(),
+        listed_blocks: None,
         mask_prepared: false,
         mask_grad: given.mask_grad.map(|shape| {
             let scores = Operand::Mask.shape(&given);
@@ -288,6 +292,7 @@ impl fmt::Display for Kind {
                 .mask
                 .map(|it| if it == DType::Bool { "bool-mask".to_owned() } else { format!("{it}-mask") }),
         );
+        words.extend(options.function_words().map(str::to_owned));
         words.extend(options.rotary.map(|_| "rotary".to_owned()));
         words.extend(options.weights.map(|_| "weights".to_owned()));
         words.extend(options.mask_grad.map(|_| "mask-grad".to_owned()));

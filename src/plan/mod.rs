@@ -8,6 +8,7 @@ pub use params::{Binder, PackedParams, Params, TensorMap, Value, common_divisor}
 
 use crate::{
     arch::Arch,
+    function::Code,
     problem::{DType, Operand},
 };
 
@@ -113,12 +114,13 @@ pub struct Kernel {
     pub constants: Vec<(&'static str, Constant)>,
 }
 
-/// A compile-time value. It holds no text, so nothing from a file can reach CUDA source.
+/// A compile-time value. It holds no text from a file, so none can reach CUDA source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Constant {
     Int(u32),
     Bool(bool),
     Type(DType),
+    Code(Code),
 }
 
 impl From<u32> for Constant {

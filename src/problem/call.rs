@@ -6,7 +6,10 @@ use ordered_float::OrderedFloat;
 use serde::{Deserialize, Serialize};
 
 use super::{BatchAxes, Causal, DType, Operand, Problem};
-use crate::error::Result;
+use crate::{
+    error::Result,
+    function::{Function, List, MOST_NUMBERS, MOST_TABLES, Scalar, Table},
+};
 
 /// A number that sorts and hashes, so that calls do.
 pub type Real = OrderedFloat<f32>;
@@ -76,6 +79,13 @@ options! {
     v_scales: bool,
     scale: Option<Real>,
     softcap: Option<Real>,
+    score: Option<Function>,
+    keep: Option<Function>,
+    tables: List<Table, MOST_TABLES>,
+    numbers: List<Scalar, MOST_NUMBERS>,
+    /// The queries and keys of a block.
+    block_mask: Option<[usize; 2]>,
+    listed_blocks: Option<usize>,
     alibi_slopes: bool,
     sinks: bool,
     dropout: Real,
@@ -92,6 +102,7 @@ options! {
     backward: bool,
     deterministic: bool,
     mask_grad: Option<[usize; 4]>,
+    table_grads: List<usize, MOST_TABLES>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

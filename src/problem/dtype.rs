@@ -23,10 +23,12 @@ pub enum DType {
     F8E4M3,
     /// 8-bit float with 5 exponent bits. For K and V only.
     F8E5M2,
-    /// One byte, zero or not. For masks only.
+    /// One byte, zero or not. For masks and tables only.
     Bool,
-    /// For lengths only.
+    /// For lengths and tables only.
     I32,
+    /// For tables only.
+    I64,
     /// For dropout's seed only.
     U64,
 }
@@ -35,9 +37,21 @@ impl DType {
     /// Those that a call may name.
     const ALL: [Self; 6] = [Self::F16, Self::Bf16, Self::F32, Self::F8E4M3, Self::F8E5M2, Self::Bool];
 
+    pub(crate) const OF_TABLES: [Self; 6] =
+        [Self::F16, Self::Bf16, Self::F32, Self::Bool, Self::I32, Self::I64];
+
+    pub(crate) fn among(text: &str, known: &[Self]) -> Result<Self, Error> {
+        let lower = text.trim().to_lowercase();
+        let name = lower.strip_prefix("torch.").unwrap_or(&lower);
+        known.iter().copied().find(|dtype| dtype.spellings().contains(&name)).ok_or_else(|| {
+            let names: Vec<_> = known.iter().map(|dtype| dtype.spellings()[0]).collect();
+            error!(Invalid, "unknown dtype `{text}`; {}", suggestion(name, &names))
+        })
+    }
+
     pub(crate) fn bytes(self) -> u32 {
         match self {
-            Self::U64 => 8,
+            Self::I64 | Self::U64 => 8,
             Self::F32 | Self::I32 => 4,
             Self::F16 | Self::Bf16 => 2,
             Self::F8E4M3 | Self::F8E5M2 | Self::Bool => 1,
@@ -61,7 +75,8 @@ impl DType {
             Self::F8E4M3 => &["e4m3", "fp8", "fp8_e4m3", "float8_e4m3fn"],
             Self::F8E5M2 => &["e5m2", "fp8_e5m2", "float8_e5m2"],
             Self::Bool => &["bool", "boolean"],
-            Self::I32 => &["i32"],
+            Self::I32 => &["i32", "int32"],
+            Self::I64 => &["i64", "int64"],
             Self::U64 => &["u64"],
         }
     }
@@ -77,12 +92,7 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let lower = text.trim().to_lowercase();
-        let name = lower.strip_prefix("torch.").unwrap_or(&lower);
-        Self::ALL.into_iter().find(|dtype| dtype.spellings().contains(&name)).ok_or_else(|| {
-            let known = Self::ALL.map(|dtype| dtype.spellings()[0]);
-            error!(Invalid, "unknown dtype `{text}`; {}", suggestion(name, &known))
-        })
+        Self::among(text, &Self::ALL)
     }
 }
 

@@ -5,6 +5,7 @@ mod cache;
 mod call;
 mod dropout;
 mod dtype;
+mod functions;
 mod layout;
 mod merging;
 mod operand;
@@ -27,7 +28,7 @@ pub(crate) use operand::tensors;
 pub use rule::{Causal, OPEN, Rules};
 pub use spec::{Axis, Use};
 
-use crate::error::Result;
+use crate::{error::Result, function::Functions};
 
 /// A validated description of `softmax(scale · Q Kᵀ + mask) V`, or of its gradients. It holds no data.
 ///
@@ -47,7 +48,9 @@ pub struct Problem {
     pub(crate) k: Layout,
     pub(crate) v: Layout,
     pub(crate) out: Layout,
+    /// The tensor, or what [stands for](Self::has_mask_of_functions) one.
     pub(crate) mask: Option<Layout>,
+    pub(crate) functions: Option<&'static Functions>,
     pub(crate) rules: Rules,
     /// Includes the scale of fp8 keys.
     pub(crate) scale: f32,
@@ -109,7 +112,8 @@ impl Problem {
 
     /// Where the caller supplies the mask's summary or the cache's schedule, so that no call makes them.
     pub(crate) fn prepared(mut self) -> Self {
-        (self.options.mask_prepared, self.options.schedule) = (self.mask.is_some(), self.is_on_cache());
+        (self.options.mask_prepared, self.options.schedule) =
+            (self.options.mask.is_some(), self.is_on_cache());
         self
     }
 

@@ -4,7 +4,10 @@ use super::{
     Layout, Options,
     spec::{Axis::*, Element::*, Spec, Use::*},
 };
-use crate::problem::DType::{F32, I32, U64};
+use crate::{
+    function::MOST_TABLES,
+    problem::DType::{F32, I32, U64},
+};
 
 /// Hands the table to `$declare`. A row is a variant of [`Operand`], the tensor's name, and its [`Spec`]. With
 /// `reads` or `writes` and an element type, `Tensors` and `RawTensors` get a setter of that name.
@@ -132,6 +135,48 @@ macro_rules! tensors {
             MaskSummary mask_summary = Spec::opaque(Read).when(|it| it.mask_prepared);
             /// Scratch memory of any contents.
             Workspace workspace = Spec::opaque(Write);
+
+            /// How many partial blocks each row of a [block mask](crate::ProblemBuilder::block_mask) lists: (batch,
+            /// heads, rows of blocks, 1).
+            PartialCounts partial_counts: reads i32 = Spec::block_list(One);
+            /// Which those are, in any order: (batch, heads, rows of blocks, listed blocks).
+            PartialBlocks partial_blocks: reads i32 = Spec::block_list(ListedBlocks);
+            /// How many full blocks each row lists.
+            FullCounts full_counts: reads i32 = Spec::block_list(One);
+            /// Which those are.
+            FullBlocks full_blocks: reads i32 = Spec::block_list(ListedBlocks);
+            /// The first of the [tables](crate::ProblemBuilder::table) of the functions.
+            Table0 table0 = Spec::table::<0>();
+            /// Table 1.
+            Table1 table1 = Spec::table::<1>();
+            /// Table 2.
+            Table2 table2 = Spec::table::<2>();
+            /// Table 3.
+            Table3 table3 = Spec::table::<3>();
+            /// Table 4.
+            Table4 table4 = Spec::table::<4>();
+            /// Table 5.
+            Table5 table5 = Spec::table::<5>();
+            /// Table 6.
+            Table6 table6 = Spec::table::<6>();
+            /// Table 7.
+            Table7 table7 = Spec::table::<7>();
+            /// The [gradient](crate::ProblemBuilder::table_grad) of the first table.
+            Table0Grad table0_grad = Spec::table_gradient::<0>();
+            /// That of table 1.
+            Table1Grad table1_grad = Spec::table_gradient::<1>();
+            /// That of table 2.
+            Table2Grad table2_grad = Spec::table_gradient::<2>();
+            /// That of table 3.
+            Table3Grad table3_grad = Spec::table_gradient::<3>();
+            /// That of table 4.
+            Table4Grad table4_grad = Spec::table_gradient::<4>();
+            /// That of table 5.
+            Table5Grad table5_grad = Spec::table_gradient::<5>();
+            /// That of table 6.
+            Table6Grad table6_grad = Spec::table_gradient::<6>();
+            /// That of table 7.
+            Table7Grad table7_grad = Spec::table_gradient::<7>();
         }
     };
 }
@@ -163,6 +208,31 @@ macro_rules! declare_operands {
 tensors!(declare_operands);
 
 impl Operand {
+    /// In the order that a problem declares them.
+    pub const TABLES: [Self; MOST_TABLES] = [
+        Self::Table0,
+        Self::Table1,
+        Self::Table2,
+        Self::Table3,
+        Self::Table4,
+        Self::Table5,
+        Self::Table6,
+        Self::Table7,
+    ];
+    /// Their gradients.
+    pub const TABLE_GRADS: [Self; MOST_TABLES] = [
+        Self::Table0Grad,
+        Self::Table1Grad,
+        Self::Table2Grad,
+        Self::Table3Grad,
+        Self::Table4Grad,
+        Self::Table5Grad,
+        Self::Table6Grad,
+        Self::Table7Grad,
+    ];
+    pub(crate) const BLOCK_LISTS: [Self; 4] =
+        [Self::PartialCounts, Self::PartialBlocks, Self::FullCounts, Self::FullBlocks];
+
     #[doc(hidden)]
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]

@@ -17,6 +17,8 @@ pub struct Spec {
     may_be_null: fn(&Options) -> bool,
     /// Whether only calls on a cache have it.
     pub needs_cache: bool,
+    /// Whether it is a table, the gradient of one, or a list of a block mask.
+    pub is_of_functions: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +27,7 @@ pub enum Element {
     OfKv,
     OfMask,
     OfRotary,
+    OfTable(usize),
     Fixed(DType),
     /// Bytes that only kernels understand. The program says how many.
     Opaque,
@@ -59,6 +62,12 @@ pub enum Axis {
     NewKeys,
     RotaryPositions,
     RotaryPairs,
+    /// Of a block mask.
+    QueryBlocks,
+    KeyBlocks,
+    ListedBlocks,
+    /// A table's place, and one of four axes.
+    OfTable(usize, usize),
 }
 
 /// What a call of one direction does with a tensor.
@@ -83,6 +92,7 @@ impl Spec {
             is_declared: |_| true,
             may_be_null: |_| false,
             needs_cache: false,
+            is_of_functions: false,
         }
     }
 
@@ -96,6 +106,28 @@ impl Spec {
         let theirs = of.declared();
         let backward = if matches!(theirs.forward, Use::Read) { Use::Write } else { Use::Read };
         Self { forward: Use::Unused, backward, gradient_of: Some(of), ..theirs }
+    }
+
+    pub(super) const fn table<const PLACE: usize>() -> Self {
+        let axes = [
+            Axis::OfTable(PLACE, 0),
+            Axis::OfTable(PLACE, 1),
+            Axis::OfTable(PLACE, 2),
+            Axis::OfTable(PLACE, 3),
+        ];
+        let table = Self::input(Element::OfTable(PLACE), axes).strided().when(|it| PLACE < it.tables.len());
+        Self { is_of_functions: true, ..table }
+    }
+
+    pub(super) const fn table_gradient<const PLACE: usize>() -> Self {
+        let gradient = Self::gradient(Operand::TABLES[PLACE]).when(|it| it.table_grads.contains(&PLACE));
+        Self { element: Element::Fixed(DType::F32), is_strided: false, ..gradient }
+    }
+
+    pub(super) const fn block_list(columns: Axis) -> Self {
+        let list =
+            Self::input(Element::Fixed(DType::I32), [Axis::Batch, Axis::Heads, Axis::QueryBlocks, columns]);
+        Self { is_of_functions: true, ..list.strided().when(|it| it.block_mask.is_some()) }
     }
 
     pub(super) const fn opaque(both: Use) -> Self {
@@ -164,6 +196,7 @@ impl Element {
             Self::OfKv => Some(options.kv_dtype.unwrap_or(options.dtype)),
             Self::OfMask => options.mask,
             Self::OfRotary => Some(options.rotary_dtype.unwrap_or(options.dtype)),
+            Self::OfTable(place) => options.tables.get(place).map(|it| it.dtype),
             Self::Fixed(dtype) => Some(dtype),
             Self::Opaque => None,
         }
@@ -196,6 +229,12 @@ impl Axis {
             Self::NewKeys => options.new_keys.unwrap_or(0),
             Self::RotaryPositions => options.rotary.map_or(0, |[positions, _]| positions),
             Self::RotaryPairs => options.rotary.map_or(0, |[_, dims]| dims / 2),
+            Self::QueryBlocks => options.block_mask.map_or(0, |[queries, _]| len_q.div_ceil(queries.max(1))),
+            Self::KeyBlocks => {
+                options.block_mask.map_or(0, |[_, keys]| Self::Keys.size(options).div_ceil(keys.max(1)))
+            }
+            Self::ListedBlocks => options.listed_blocks.unwrap_or(Self::KeyBlocks.size(options)),
+            Self::OfTable(place, axis) => options.tables.get(place).map_or(0, |it| it.sizes()[axis] as usize),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! From a [`Call`] to a [`Problem`]: the checks, and one spelling for calls that mean the same.
 
+use std::collections::BTreeSet;
+
 use super::{Axis, BatchAxes, Call, Causal, DType, Layout, Operand, Options, Problem, Rules, Use};
 use crate::error::{Result, ensure, error};
 
@@ -18,6 +20,7 @@ impl Call {
         self.options.check_numbers()?;
         self.options.check_rules()?;
         let options = self.options.normalised();
+        let functions = options.functions()?;
         let mask = self.layout(Operand::Mask, &options)?;
         options.check_gradients(mask.and_then(|it| it.nested))?;
         let placed = self.strides.keys().chain(self.alignment.keys()).chain(self.batch_axes.keys());
@@ -36,7 +39,8 @@ impl Call {
             k: always(Operand::K),
             v: always(Operand::V),
             out: always(Operand::Out),
-            mask,
+            mask: mask.or_else(|| options.mask_of_functions(functions?, &layouts)),
+            functions,
             rules: Rules::of(&options),
             scale: options.scale(),
             layouts,
@@ -67,9 +71,9 @@ impl Call {
         let mut layout = Layout::new(dtype, sizes, strides, alignment);
         if let Some(axes) = self.batch_axes.get(&operand) {
             ensure!(
-                !options.cache,
+                !options.cache && !spec.is_of_functions,
                 Unsupported,
-                "{operand:?} has batch axes; on a cache, give it one stride"
+                "{operand:?} has batch axes; on a cache and for functions, give it one stride"
             );
             layout = layout.with_batch(checked_batch_axes(operand, shape[0], axes)?);
         }
@@ -77,6 +81,11 @@ impl Call {
             layout.span_bytes() < MAX_SPAN_BYTES,
             Unsupported,
             "{operand:?} of shape {shape:?} and strides {strides:?} spans 1 TiB or more; check the strides"
+        );
+        ensure!(
+            !spec.is_of_functions || layout.byte_strides()[3] >> 32 == 0,
+            Unsupported,
+            "{operand:?} has a last stride of 4 GiB or more; make it contiguous"
         );
         ensure!(
             access == Use::Read && !spec.is_appended_to(options) || !layout.may_overlap_itself(),
@@ -154,6 +163,11 @@ impl Options {
             mask_prepared: self.mask_prepared && self.mask.is_some(),
             deterministic: self.deterministic && self.backward,
             mask_grad: self.mask_grad.filter(|_| self.backward),
+            table_grads: BTreeSet::from_iter(self.table_grads.iter().copied().filter(|_| self.backward))
+                .into_iter()
+                .collect(),
+            block_mask: self.block_mask.map(|sizes| sizes.map(|size| size.min(MAX_COUNT))),
+            listed_blocks: self.block_mask.and(unless(self.listed_blocks, Axis::KeyBlocks.size(self))),
             ..*self
         }
     }

@@ -73,6 +73,8 @@ struct Term {
     score_grad: Number,
     /// The gradient of the query's product with the key.
     product_grad: Number,
+    /// What it adds to elements of the tables' gradients.
+    table_grads: Vec<(usize, [u32; 4], Number)>,
 }
 
 impl Query {
@@ -154,13 +156,18 @@ impl Query {
                 weight: score.dropped(score.share, dtype),
                 score_grad,
                 product_grad: scaled_grad.scaled(head.problem.scale.into()).rounded(dtype),
+                table_grads: score
+                    .table_slopes
+                    .iter()
+                    .map(|&(table, index, slope)| (table, index, score_grad.times(slope)))
+                    .collect(),
             }
         };
         Self { terms: scores.iter().zip(share_grads).map(term).collect(), ..self }
     }
 }
 
-/// The gradients of Q, the sinks and the mask.
+/// The gradients of Q, the sinks, the tables and the mask.
 fn sum_over_keys(head: &Head<impl Elements>, queries: &[Query]) -> Results {
     let q_grad = |query: &Query| {
         let mut sums = vec![Number::ZERO; query.query.len()];
@@ -173,6 +180,13 @@ fn sum_over_keys(head: &Head<impl Elements>, queries: &[Query]) -> Results {
     let mut gradients = Results::from([(Operand::QGrad, queries.par_iter().map(q_grad).collect())]);
     for query in queries.iter().filter(|_| head.problem.options.sinks) {
         add_row(&mut gradients, Operand::SinksGrad, [0, query.row[1], 0], &[query.sink_grad]);
+    }
+    for &(table, [batch, index, row, column], grad) in
+        queries.iter().flat_map(|it| &it.terms).flat_map(|it| &it.table_grads)
+    {
+        let (operand, columns) = (Operand::TABLE_GRADS[table], head.problem.options.tables[table].sizes()[3]);
+        let sums = gradients.entry(operand).or_default().entry([batch, index, row]);
+        sums.or_insert_with(|| vec![Number::ZERO; columns as usize])[column as usize] += grad;
     }
     let Some(layout) = head.problem.layout(Operand::MaskGrad) else { return gradients };
     for query in queries {

@@ -3,6 +3,7 @@
 mod backward;
 mod cache;
 mod forward;
+mod functions;
 mod number;
 mod sequence;
 mod softmax;
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 pub use backward::{Saved, gradients, key_gradients, row_gradients};
 pub use cache::{appended_rows, key_row, query_row};
 pub use forward::attend;
+pub use functions::RowFunctions;
 pub use number::{Number, rounded, unit_roundoff};
 pub use sequence::{Sequence, Sequences};
 pub use softmax::{SWALLOWING_SIZE, Statistics};

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Elements, Number, Row, Sequences, key_row, number::rounded};
+use super::{Elements, Number, Row, Sequences, functions::RowFunctions, key_row, number::rounded};
 use crate::problem::{DType, Dropout, Operand, Problem};
 
 /// From this size on a number swallows what is added to it in `f32`, which defines the result.
@@ -53,8 +53,10 @@ pub struct Score {
     pub exact: f64,
     pub plain: f64,
     bias: f64,
-    /// The derivative of the softcap.
+    /// The derivative of the softcap and the score function.
     pub slope: Number,
+    /// For each load from a trained table: which that is, its index, and the derivative by it.
+    pub table_slopes: Vec<(usize, [u32; 4], Number)>,
     /// What dropout multiplies its share by.
     pub gain: f64,
     /// Its share of the softmax, once that is known.
@@ -104,7 +106,7 @@ impl<'a, E: Elements> Head<'a, E> {
         let score_size = highest.map_or(0.0, |score| {
             let terms = query.iter().zip(&self.keys[score.place].key);
             let terms = terms.map(|(&q, &k)| (f64::from(q) * f64::from(k)).abs());
-            terms.sum::<f64>() * self.scale(row).abs() + score.bias.abs()
+            terms.sum::<f64>() * self.scale(row).abs() * score.slope.exact.abs().max(1.0) + score.bias.abs()
         });
         (scores, Statistics { row, maximum, sum, score_size, sink: shares.next().unwrap_or(Number::ZERO) })
     }
@@ -137,12 +139,17 @@ impl<'a, E: Elements> Head<'a, E> {
         let diagonal = sequence.diagonal(problem, row[2]);
         let [first, end] =
             [visible.start, visible.end].map(|bound| self.keys.partition_point(|key| key.index < bound));
+        let mut functions = RowFunctions::new(problem, self.elements, sequence, row);
+        let mut biased: Vec<_> = (first..end).zip(self.biases(row, first..end)).collect();
+        biased.retain(|&(place, bias)| bias != f64::NEG_INFINITY && functions.keeps(self.keys[place].index));
         let score = |(place, bias): (usize, f64)| {
             let key = &self.keys[place];
             let product = Number::dot_product(query, &key.key);
             let exact = cap(product.exact * scale);
             let plain = round(cap(round(round(product.plain.into()) * scale)));
             let slope = Number::new(slope(exact), slope(plain));
+            let changed = functions.score(key.index, [exact, plain]);
+            let (added, [exact, plain]) = (changed.scores[0] - exact, changed.scores);
             let alibi = -alibi_slope * (i64::from(key.index) - diagonal).abs() as f64;
             let (exact, plain) = (exact + alibi, round(plain + round(alibi)));
             let is_swallowed = bias.abs() >= SWALLOWING_SIZE;
@@ -150,18 +157,21 @@ impl<'a, E: Elements> Head<'a, E> {
                 place,
                 exact: if is_swallowed { rounded(DType::F32, exact + bias) } else { exact + bias },
                 plain: round(plain + bias),
-                bias: bias + alibi,
-                slope,
+                bias: bias + alibi + added,
+                slope: slope.times(changed.slope),
+                table_slopes: changed.table_slopes,
                 gain: if problem.dropout() == 0.0 || is_kept(key.index) { gain } else { 0.0 },
                 share: Number::ZERO,
             }
         };
-        let biased = (first..end).zip(self.biases(row, first..end));
-        biased.filter(|&(_, bias)| bias != f64::NEG_INFINITY).map(score).collect()
+        let mut scores: Vec<_> = biased.into_iter().map(score).collect();
+        // A function may hide a key that way too.
+        scores.retain(|it| it.exact != f64::NEG_INFINITY || problem.options.score.is_none());
+        scores
     }
 
     fn biases(&self, row: Row, places: Range<usize>) -> Vec<f64> {
-        let Some(mask) = self.problem.mask else { return vec![0.0; places.len()] };
+        let Some(mask) = self.problem.layout(Operand::Mask) else { return vec![0.0; places.len()] };
         let runs = self.keys[places].chunk_by(|left, right| left.index + 1 == right.index);
         let read = |run: &[Key]| {
             self.elements.row(Operand::Mask, row, run[0].index..run[0].index + run.len() as u32)

@@ -51,7 +51,7 @@ pub struct MaskScan {
 impl MaskScan {
     pub(super) fn new(problem: &Problem, executable: Executable) -> Result<Self> {
         let no_mask = || error!(Invalid, "the problem has no mask tensor; declare it in the builder");
-        let layout = problem.mask.ok_or_else(no_mask)?;
+        let layout = problem.layout(Operand::Mask).copied().ok_or_else(no_mask)?;
         Ok(Self { problem: problem.prepared(), layout, executable })
     }
 

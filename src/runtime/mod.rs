@@ -26,7 +26,7 @@ pub use plan::Plan;
 pub use raw::RawTensors;
 use rayon::prelude::*;
 pub use schedule::Scheduler;
-pub use tensors::{Element, Index, Tensors};
+pub use tensors::{Element, Entry, Index, Tensors};
 
 use crate::{
     cache::background::STACK_BYTES,

@@ -47,6 +47,16 @@ impl RawTensors {
         Self { summary_bytes: bytes, ..self.with(Operand::MaskSummary, address) }
     }
 
+    /// The address of what [`Tensors::table`](super::Tensors::table) takes. It panics as that does.
+    pub fn table(self, place: usize, address: u64) -> Self {
+        self.with(Operand::TABLES[place], address)
+    }
+
+    /// The same for [`Tensors::table_grad`](super::Tensors::table_grad).
+    pub fn table_grad(self, place: usize, address: u64) -> Self {
+        self.with(Operand::TABLE_GRADS[place], address)
+    }
+
     /// Scratch memory, and its size.
     pub fn workspace(self, address: u64, bytes: usize) -> Self {
         Self { workspace_bytes: bytes, ..self.with(Operand::Workspace, address) }

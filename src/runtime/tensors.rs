@@ -124,6 +124,22 @@ impl<'a> Tensors<'a> {
             .with(Operand::MaskSummary, Access::Read(prepared.summary))
     }
 
+    /// One of the problem's [tables](crate::ProblemBuilder::table), counted from 0.
+    ///
+    /// # Panics
+    /// If `place` is 8 or more, which no problem has.
+    pub fn table<T: Entry>(self, place: usize, table: &'a impl DevicePtr<T>) -> Self {
+        self.with(Operand::TABLES[place], Access::Read(table))
+    }
+
+    /// Where a backward call writes that table's [gradient](crate::ProblemBuilder::table_grad).
+    ///
+    /// # Panics
+    /// As [`table`](Self::table) does.
+    pub fn table_grad(self, place: usize, grad: &'a mut impl DevicePtrMut<f32>) -> Self {
+        self.with(Operand::TABLE_GRADS[place], Access::Write(grad))
+    }
+
     /// Scratch memory of any contents: [`Plan::workspace_bytes`](super::Plan::workspace_bytes) or
     /// more, aligned to 16 bytes.
     pub fn workspace(self, workspace: &'a mut impl DevicePtrMut<u8>) -> Self {
@@ -235,6 +251,13 @@ pub trait Index: Sealed {}
 impl Index for i32 {}
 impl Index for u32 {}
 
+/// What a table's slice can hold: an [`Element`], `i32` or `i64`.
+pub trait Entry: Sealed {}
+
+impl<T: Element> Entry for T {}
+impl Entry for i32 {}
+impl Entry for i64 {}
+
 pub trait Sealed: Sized + 'static {
     #[doc(hidden)]
     const HOLDS: &[DType];
@@ -345,5 +368,6 @@ slices! {
     E5M2(F8E5M2) holds F8E5M2;
     I32(i32) holds I32;
     U32(u32) holds I32;
+    I64(i64) holds I64;
     U64(u64) holds U64;
 }

@@ -4,15 +4,15 @@ use rayon::prelude::*;
 
 use crate::{
     problem::{DType, Operand},
-    reference::{SWALLOWING_SIZE, Sequences},
+    reference::{RowFunctions, SWALLOWING_SIZE, Sequences},
     verify::{Inputs, lowest},
 };
 
 const CELL: u32 = 64;
 
-/// The share of 64×64 cells in which the rules and the mask tensor leave no key visible. Kernels
+/// The share of 64×64 cells in which the rules, and `with_scan` the mask too, leave no key visible. Kernels
 /// whose tiles are larger skip somewhat less.
-pub fn share_of_cells_skipped(inputs: &Inputs) -> f64 {
+pub fn share_of_cells_skipped(inputs: &Inputs, with_scan: bool) -> f64 {
     let problem = &inputs.problem;
     let varies = |axis: usize| problem.mask.is_some_and(|mask| mask.strides[axis] != 0);
     let batches = if varies(0) || problem.rules.key_lengths { problem.batch() } else { 1 };
@@ -21,22 +21,30 @@ pub fn share_of_cells_skipped(inputs: &Inputs) -> f64 {
     let live = (0..batches * heads * bands).into_par_iter().map(|at| {
         let [batch, head, band] =
             [at / bands / heads, at / bands % heads, at % bands].map(|index| index as u32);
-        live_cells(inputs, batch, head, band)
+        live_cells(inputs, with_scan, [batch, head, band])
     });
     let cells = (batches * heads * bands) as f64 * f64::from(problem.len_k().div_ceil(CELL));
     1.0 - live.sum::<u64>() as f64 / cells
 }
 
 /// Of the cells that a band of 64 queries runs through.
-fn live_cells(inputs: &Inputs, batch: u32, head: u32, band: u32) -> u64 {
+fn live_cells(inputs: &Inputs, with_scan: bool, [batch, head, band]: [u32; 3]) -> u64 {
     let problem = &inputs.problem;
     let (len_q, len_k) = (problem.len_q(), problem.len_k());
     let sequences = Sequences::of(problem, inputs, batch).unwrap_or_default();
     let mut live = vec![false; len_k.div_ceil(CELL) as usize];
     for query in band * CELL..len_q.min((band + 1) * CELL) {
-        let visible = sequences.of_query(query).map_or(0..0, |it| it.visible(problem, query));
+        let Some(sequence) = sequences.of_query(query) else { continue };
+        let visible = sequence.visible(problem, query);
         let mark = |key: u32| live[(key / CELL) as usize] = true;
-        match inputs.tensors.get(&Operand::Mask) {
+        match inputs.tensors.get(&Operand::Mask).filter(|_| with_scan) {
+            None if with_scan && problem.has_mask_of_functions() => {
+                let mut functions = RowFunctions::new(problem, inputs, sequence, [batch, head, query]);
+                for key in visible {
+                    let cell = &mut live[(key / CELL) as usize];
+                    *cell = *cell || functions.keeps(key);
+                }
+            }
             None => visible.clone().step_by(CELL as usize).chain(visible.clone().next_back()).for_each(mark),
             Some(mask) => {
                 let (values, dtype) = (mask.row([batch, head, query], visible.end), mask.layout().dtype);
@@ -70,7 +78,14 @@ mod tests {
         let causal = causal.then_some(crate::Causal::TopLeft);
         let workload =
             Outline { mask: mask.parse().unwrap(), causal, ..Outline::new(DType::F16, [2, 2, 256, 8]) };
-        share_of_cells_skipped(&Inputs::of_workload(&workload.into(), 0).unwrap())
+        share_of_cells_skipped(&Inputs::of_workload(&workload.into(), 0).unwrap(), true)
+    }
+
+    #[test]
+    fn a_mask_function_skips_cells_only_with_a_scan() {
+        let call = crate::Problem::builder(DType::F16, [2, 2, 256, 8]).keep("j <= i".parse().unwrap());
+        let inputs = Inputs::random_with(&call.build().unwrap(), 0, Default::default());
+        assert_eq!([false, true].map(|it| share_of_cells_skipped(&inputs, it)), [0.0, 6.0 / 16.0]);
     }
 
     #[test]

@@ -80,12 +80,31 @@ pub fn usual_element(operand: Operand, layout: &Layout, normal: f32) -> f32 {
         Operand::AlibiSlopes => (2.0 * normal - 4.5).clamp(-8.0, -1.0).exp2(),
         Operand::RotaryCos | Operand::RotarySin => normal.sin(),
         _ if layout.dtype == DType::Bool => f32::from(normal > 0.0),
+        // As indices, some count from the end.
+        _ if matches!(layout.dtype, DType::I32 | DType::I64) => (3.0 * normal).round(),
         _ => normal,
     }
 }
 
+fn is_length(operand: Operand, layout: &Layout) -> bool {
+    layout.dtype == DType::I32 && !operand.spec().is_of_functions
+}
+
+/// For the integers that functions read. A block mask leaves all to the mask function, and a table rises in a dozen
+/// steps, as the numbers of documents do.
+fn usual_integers(operand: Operand, layout: Layout) -> Option<HostTensor> {
+    let [.., columns] = layout.sizes;
+    let element = |[.., column]: [u32; 4]| match operand {
+        Operand::PartialCounts => OPEN as f32,
+        Operand::FullCounts => 0.0,
+        Operand::PartialBlocks | Operand::FullBlocks => column as f32,
+        _ => (12.0 * column as f32 / columns as f32).floor(),
+    };
+    matches!(layout.dtype, DType::I32 | DType::I64).then(|| HostTensor::from_fn(layout, element))
+}
+
 impl Inputs {
-    /// `floats` makes every tensor that does not hold integers. Those of `integers` are repeated as needed.
+    /// `floats` makes every tensor but the lengths, offsets and pages. Those of `integers` are repeated as needed.
     pub fn new(
         problem: &Problem,
         seed: u64,
@@ -98,7 +117,7 @@ impl Inputs {
                     let mut random = fastrand::Rng::with_seed(seed);
                     bytemuck::bytes_of(&[random.u64(..), random.u64(..)]).to_vec()
                 }
-                _ if layout.dtype == DType::I32 => {
+                _ if is_length(operand, &layout) => {
                     return (operand, HostTensor::of_integers(layout, &integers[&operand]));
                 }
                 _ => return (operand, floats(operand, layout)),
@@ -119,7 +138,7 @@ impl Inputs {
         if problem.is_on_cache() {
             cache::add_usual_integers(problem, seed, &mut integers);
         }
-        for (operand, layout) in needed(problem).filter(|(_, layout)| layout.dtype == DType::I32) {
+        for (operand, layout) in needed(problem).filter(|(operand, layout)| is_length(*operand, layout)) {
             let (count, [len_q, len_k]) = (layout.sizes[0], problem.mean_lengths());
             let usual = |index: u32| match operand {
                 Operand::QueryOffsets => (index * len_q).min(problem.len_q()),
@@ -131,7 +150,9 @@ impl Inputs {
         }
         Self::new(problem, seed, &integers, |operand, layout| {
             let noise = Noise::new(seed, operand);
-            HostTensor::repeating(layout, |at| usual_element(operand, &layout, noise.normal(at)))
+            usual_integers(operand, layout).unwrap_or_else(|| {
+                HostTensor::repeating(layout, |at| usual_element(operand, &layout, noise.normal(at)))
+            })
         })
     }
 

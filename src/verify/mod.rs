@@ -13,6 +13,7 @@ mod isolation;
 mod output;
 #[cfg(test)]
 mod planning;
+pub mod random_functions;
 mod run;
 mod sample;
 mod tensor;

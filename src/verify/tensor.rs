@@ -197,7 +197,8 @@ fn encode(dtype: DType, value: f32, bytes: &mut [u8]) {
         DType::F8E4M3 => bytes[0] = if value.is_nan() { POISON } else { F8E4M3::from_f32(value).to_bits() },
         DType::F8E5M2 => bytes[0] = if value.is_nan() { POISON } else { F8E5M2::from_f32(value).to_bits() },
         DType::Bool => bytes[0] = value as u8,
-        DType::I32 | DType::U64 => unreachable!("integers are given as bytes"),
+        DType::I32 => bytes[..4].copy_from_slice(&(value as i32).to_ne_bytes()),
+        DType::I64 | DType::U64 => bytes[..8].copy_from_slice(&(value as i64).to_ne_bytes()),
     }
 }
 
@@ -211,7 +212,8 @@ fn decode(dtype: DType, bytes: &[u8]) -> f32 {
         // E5M2 is the upper byte of an fp16.
         DType::F8E5M2 => f16::from_bits(u16::from(bytes[0]) << 8).to_f32(),
         DType::Bool => f32::from(bytes[0] != 0),
-        DType::I32 | DType::U64 => unreachable!("integers are read as bytes"),
+        DType::I32 => bytemuck::pod_read_unaligned::<i32>(&bytes[..4]) as f32,
+        DType::I64 | DType::U64 => bytemuck::pod_read_unaligned::<i64>(&bytes[..8]) as f32,
     }
 }
 

@@ -12,7 +12,8 @@ use super::{
 };
 use crate::{
     error::{Result, ensure, error},
-    problem::{Call, DType},
+    function::{Function, Scalar, Table},
+    problem::{Call, DType, Options},
 };
 
 pub const MAX_WORKLOADS: usize = 100_000;
@@ -125,6 +126,26 @@ macro_rules! declare_grid {
                 #[serde(deserialize_with = "values")]
                 $switch: Vec<$spelling>,
             )*
+
+            /// A function of each score, as in "score + table0[head] * (key - query)"
+            #[cfg_attr(feature = "cli", arg(long, value_name = "EXPR", allow_hyphen_values = true))]
+            score: Option<Function>,
+
+            /// Only keys for which this is true are seen, as in "key <= query and (query - key) % 4 == 0"
+            #[cfg_attr(feature = "cli", arg(long, value_name = "EXPR", allow_hyphen_values = true))]
+            keep: Option<Function>,
+
+            /// A tensor that those index, as in "fp32[16, 257]"; the first is table0
+            #[cfg_attr(feature = "cli", arg(long = "table", value_name = "DTYPE[SHAPE]"))]
+            tables: Vec<Table>,
+
+            /// A number that they read; the first is number0
+            #[cfg_attr(feature = "cli", arg(long = "number", value_name = "N", allow_negative_numbers = true))]
+            numbers: Vec<Scalar>,
+
+            /// With --backward, the gradient of this table too
+            #[cfg_attr(feature = "cli", arg(long = "table-grad", value_name = "N"))]
+            table_grads: Vec<usize>,
 
             /// Some weights are dropped
             #[cfg_attr(feature = "cli", arg(long, value_name = "BOOL|RATE", value_delimiter = ','))]
@@ -304,8 +325,20 @@ impl Grid {
                 Outline { heads, heads_kv: heads, ..it }
             })?
             .times(&self.heads_kv, |it, heads_kv| Outline { heads_kv, ..it })?;
-        product.0.iter().try_for_each(|workload| workload.problem().map(drop))?;
-        Ok(product.0.into_iter().map(Workload::from).collect())
+        product.0.into_iter().map(|outline| self.with_functions(outline.into())).collect()
+    }
+
+    /// It checks the workload too.
+    fn with_functions(&self, workload: Workload) -> Result<Workload> {
+        let (plain, add) = (workload.problem()?.options, |it: &mut Options| {
+            (it.score, it.keep) = (self.score, self.keep);
+            it.tables = self.tables.iter().copied().collect();
+            it.numbers = self.numbers.iter().copied().collect();
+            it.table_grads = self.table_grads.iter().copied().collect();
+        });
+        let mut options = plain;
+        add(&mut options);
+        if options == plain { Ok(workload) } else { workload.changed(add) }
     }
 
     /// Of a packed batch, where the pattern makes up for the sequences or the tokens.

@@ -26,7 +26,7 @@ use spelled::Spelled;
 
 use crate::{
     error::{Result, ensure},
-    problem::{Call, DType, Problem},
+    problem::{Call, DType, Operand, Options, Problem},
 };
 
 /// The key of the database. Most calls are told by their [`Outline`] alone, which keeps a record small.
@@ -51,8 +51,8 @@ impl Workload {
             Invalid,
             "a size of the call is 0, which leaves nothing to tune; give 1 or more"
         );
-        let pattern = match (pattern, problem.mask) {
-            (None, mask) => mask.as_ref().map(MaskTensor::guess),
+        let pattern = match (pattern, problem.layout(Operand::Mask)) {
+            (None, mask) => mask.map(MaskTensor::guess),
             (Some(pattern), mask) => {
                 let fits =
                     mask.is_some_and(|it| (it.dtype == DType::Bool) == (pattern.fill == Fill::Boolean));
@@ -64,6 +64,12 @@ impl Workload {
         outline.packing.map_or(Ok(()), |_| Packing::check_count(outline.batch))?;
         let is_told = outline.problem().is_ok_and(|theirs| theirs == problem);
         Ok(Self { outline, exact: (!is_told).then(|| Arc::new(problem.call())), listed: None })
+    }
+
+    /// With the same contents, and options that no outline tells.
+    fn changed(&self, change: impl FnOnce(&mut Options)) -> Result<Self> {
+        let Self { outline, exact, .. } = Self::exact(&self.problem()?.changed(change)?, self.mask.tensor)?;
+        Ok(Self { outline: Outline { packing: self.packing, ..outline }, exact, listed: self.listed.clone() })
     }
 
     /// A batch that is not packed stays as it is.
@@ -158,11 +164,12 @@ impl Workload {
 
     /// The call that comes before a backward one. A forward workload is its own.
     pub fn forward(&self) -> Result<Self> {
-        let Self { outline, exact, .. } = match self.exact {
-            Some(_) => Self::exact(&self.problem()?.forward()?, self.mask.tensor)?,
-            None => Outline { backward: false, deterministic: false, ..self.outline }.into(),
-        };
-        Ok(Self { outline: Outline { packing: self.packing, ..outline }, exact, listed: self.listed.clone() })
+        let outline = Outline { backward: false, deterministic: false, ..self.outline };
+        if self.exact.is_some() {
+            self.changed(|it| it.backward = false)
+        } else {
+            Ok(Self { outline, ..self.clone() })
+        }
     }
 }
 
@@ -183,14 +190,15 @@ impl Deref for Workload {
 impl fmt::Display for Workload {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.outline.name(self.listed.is_some().then_some("listed"));
-        formatter.pad(&format!("{name}{}", if self.exact.is_some() { " exact" } else { "" }))
+        let others = self.exact.iter().flat_map(|it| it.options.function_words().chain(["exact"]));
+        formatter.pad(&others.fold(name, |name, word| format!("{name} {word}")))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::problem::{Operand, Weights};
+    use crate::problem::Weights;
 
     #[test]
     fn an_exact_call_keeps_what_its_outline_cannot_tell() {

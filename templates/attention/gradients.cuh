@@ -112,13 +112,14 @@ struct JobStats {
 
 // Transforms scores as forward did, and returns their gain. `where()` is the fragment's Place, which most
 // blocks never ask for.
-template <int N, class Where, class AtSlope>
+template <int N, class Where, class AtSlope, class AtInput = IgnoresInputs>
 DEV float retransform_scores(const Params& p, float (&s)[N], Block block, Where where, BlockMask<N>& mask,
-                             AtSlope at_slope) {
+                             AtSlope at_slope, AtInput at_input = {}) {
   const auto apply_mask = [&](float& gain) {
     if (MASKED && block.need() != NOTHING) mask.apply(p, block.need(), where(), s, gain);
   };
-  return transform_scores(p, s, p.gain, where, apply_mask, [&] { return block.is_edge(); }, at_slope);
+  return transform_scores(
+      p, s, p.gain, where, apply_mask, [&] { return block.is_edge(); }, at_slope, at_input);
 }
 
 // A wide head dim is summed in pieces, whose order differs between kernels. In fp32 that would show in the
@@ -156,8 +157,57 @@ DEV void center(const Params& p, float (&dp)[N], const Kept<N>& kept, const Stat
       DELTA, [&](int i, float delta) { dp[i] = fmaf(kept[i] ? dp[i] : 0.f, kept_gain(p), -delta); });
 }
 
+// {% if SLOPE_CODE is defined or TABLE_GRAD_CODE is defined %}
+// Takes a fragment's gradients back through the score function.
+template <int N>
+struct ThroughFunction {
+  static constexpr bool HAS_WORK = true;
+  float scores[N], grads[N];
+
+  DEV void take_grads(const float (&dp)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) grads[i] = dp[i];
+  }
+
+  DEV void take_input(const Params& p, int i, const ScorePlace& at, float score, float& dp) {
+    scores[i] = score;
+    // {% if SLOPE_CODE is defined %}
+    dp *= score_slope(p, at, score);
+    // {% endif %}
+  }
+
+  // Where a key is hidden, the derivatives may be anything.
+  static DEV float times(float weight, float grad) { return weight == 0.f ? 0.f : weight * grad; }
+
+  DEV void add_to_tables(const Params& p, const float (&weights)[N], const Place& place) const {
+    // {% if TABLE_GRAD_CODE is defined %}
+    if (block_index() % SLICES != 0) return;
+    GradientRuns runs;
+#pragma unroll
+    for (int turn = 0; turn < N; ++turn) {
+      const int half = turn / (N / 2), i = turn % (N / 2) / 2 * 4 + 2 * half + turn % 2;
+      const ScorePlace at = score_place(p, place.rows(), half, place.column + column_of(i));
+      if (weights[i] != 0.f) add_table_terms(p, at, scores[i], weights[i] * grads[i], runs);
+    }
+    runs.finish();
+    // {% endif %}
+  }
+};
+// {% else %}
+template <int N>
+struct ThroughFunction {
+  static constexpr bool HAS_WORK = false;
+
+  DEV void take_grads(const float (&)[N]) {}
+  template <class At>
+  DEV void take_input(const Params&, int, const At&, float, float&) {}
+  static DEV float times(float weight, float grad) { return weight * grad; }
+  DEV void add_to_tables(const Params&, const float (&)[N], const Place&) const {}
+};
+// {% endif %}
+
 // Whether dP is wanted before the weights are, and so the deltas before the offsets.
-constexpr bool DP_FIRST = MAKES_DQK && HAS_SLOPE;
+constexpr bool DP_FIRST = MAKES_DQK && (SOFTCAP || ThroughFunction<1>::HAS_WORK);
 
 // Leaves the left operands of the gradients' products: with MAKES_DV the kept weights, and with MAKES_DQK
 // dS before the scale. `await_dp()` is called as late as can be.
@@ -170,18 +220,26 @@ DEV void differentiate(const Params& p, float (&s)[N], float (&dp)[N], u32* weig
     await_dp();
     center(p, dp, kept, stats);
   };
-  const float gain = retransform_scores(p, s, block, where, mask, [&] {
+  ThroughFunction<N> function;
+  const auto at_input = [&](int i, const auto& at, float score) {
+    function.take_input(p, i, at, score, dp[i]);
+  };
+  const auto at_slope = [&] {
     if constexpr (DP_FIRST) {
       center_dp();
+      function.take_grads(dp);
       apply_slope(s, dp);
       stats.preload(OFFSET);
     }
-  });
+  };
+  const float gain = retransform_scores(p, s, block, where, mask, at_slope, at_input);
   restore_weights(s, gain, stats, any_unfolded);
+  if constexpr (function.HAS_WORK) function.add_to_tables(p, s, where());
   if constexpr (MAKES_DQK && !DP_FIRST) center_dp();
 #pragma unroll
   for (int i = 0; i < N; i += 2) {
     if constexpr (MAKES_DV) set_pair<Element>(weights, i, kept[i] ? s[i] : 0.f, kept[i + 1] ? s[i + 1] : 0.f);
-    if constexpr (MAKES_DQK) set_pair<Element>(ds, i, s[i] * dp[i], s[i + 1] * dp[i + 1]);
+    if constexpr (MAKES_DQK)
+      set_pair<Element>(ds, i, function.times(s[i], dp[i]), function.times(s[i + 1], dp[i + 1]));
   }
 }

@@ -1,4 +1,8 @@
 #include "attention/rules.cuh"
+// {% if KEEPS is defined %}
+#include "attention/functions.cuh"
+// {% endif %}
+// {% set values_are_function = KEEPS is defined and KEEP_IS_MASK %}
 
 // {% if RECOMPUTES %}
 // ---- Tensors of the scores' shape.
@@ -62,11 +66,13 @@ class TensorMask {
   DEV void fetch(const Params& p, Need need, const Rows& rows, int key) {
     if (SCANNED && need == BITS) fetch_bits(p, rows, key);
     if (SCANNED && need == HIDING) clear_bits();
+    // {% if not values_are_function %}
     if (!FETCH_VALUES || need != VALUES) return;
     if (has_aligned_pairs(p))
       fetch_pairs<true>(p, rows, key, 0, pairs);
     else
       fetch_pairs<false>(p, rows, key, 0, pairs);
+    // {% endif %}
   }
 
   // A bias leaves the scores in natural units.
@@ -76,6 +82,10 @@ class TensorMask {
       for (int i = 0; i < N; ++i) {
         if (!(bits[half_of(i)][ordinal_of(i) / 16] & 1u << ordinal_of(i) % 16)) s[i] = minus_infinity();
       }
+      // {% if values_are_function %}
+    } else if (need == VALUES) {
+      apply_keep(p, s, rows, key);
+      // {% else %}
     } else if (MEETS_VALUES && need == VALUES) {
       if constexpr (FETCH_VALUES)
         apply_pairs(pairs, 0, s, gain);
@@ -84,6 +94,7 @@ class TensorMask {
       else
         fetch_and_apply<false>(p, rows, key, s, gain);
       if (!SAME<Mask, Bool>) gain = 1.f;
+      // {% endif %}
     }
   }
 
@@ -214,10 +225,16 @@ class BlockMask {
   DEV void apply(const Params& p, Need need, const Place& place, float (&s)[N], float& gain) {
     if (SCANNED && need == BITS) {
       apply_bits(s);
-    } else if (!SCANNED || !SAME<Mask, Bool>) {
+      // {% if values_are_function %}
+    } else {
+      apply_keep(p, s, place.rows(), place.column);
+      // {% else %}
+    }
+    else if (!SCANNED || !SAME<Mask, Bool>) {
       for_each_element<Mask, N>(p, p.mask, place,
                                 [&](int i, Mask element) { apply_element(s[i], gain, element); });
       if (!SAME<Mask, Bool>) gain = 1.f;
+      // {% endif %}
     }
   }
 

@@ -1,12 +1,19 @@
 #include "ptx/bits.cuh"
 #include "attention/mask.cuh"
 #include "attention/rules.cuh"
+// {% if SCORE_CODE is defined %}
+#include "attention/functions.cuh"
+// {% endif %}
 
 // ---- What happens to a score between Q K^T and the softmax, in every kernel. Scores stay unscaled where
 // they can: their natural value is the fragment's times a positive `gain`.
 
 // Whether something may be added to the scores.
+// {% if SCORE_CODE is defined %}
+constexpr bool BIASED = true;
+// {% else %}
 constexpr bool BIASED = ALIBI || !SAME<Mask, Bool>;
+// {% endif %}
 
 // Which scores a fragment holds. They may lie outside the sequence, on either side.
 struct Coordinates {
@@ -88,16 +95,39 @@ DEV void add_alibi(const Params& p, float (&s)[N], float& gain, const Coordinate
   // {% endif %}
 }
 
-// Applies the scale, the softcap, ALiBi, the mask tensor and the rules, and returns the gain. `gain` is
-// `p.gain`, from wherever the kernel keeps it. The kernel also supplies, to be called only where they are
-// needed:
+// {% if SCORE_CODE is defined %}
+// Leaves the scores in natural units. `at_input(i, place, score)` sees what the function is given.
+template <int N, class AtInput>
+DEV void apply_score_function(const Params& p, float (&s)[N], float& gain, const Coordinates& at,
+                              AtInput at_input) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const ScorePlace place = score_place(p, at.rows, half_of(i), at.column + column_of(i));
+    const float score = rounded_product(s[i], gain);
+    at_input(i, place, score);
+    s[i] = score_function(p, place, score);
+  }
+  // A bad page makes it NaN, which the function must not be able to hide.
+  gain = CACHED ? fmaf(gain, 0.f, 1.f) : 1.f;
+}
+// {% endif %}
+
+struct IgnoresInputs {
+  template <class... Input>
+  DEV void operator()(Input...) const {}
+};
+
+// Applies the scale, the softcap, the score function, ALiBi, the masks and the rules, and returns the gain.
+// `gain` is `p.gain`, from wherever the kernel keeps it. The kernel also supplies, to be called only where
+// they are needed:
 //   where()           the fragment's Coordinates, or in backward its Place, which converts to them
 //   apply_mask(gain)  its way to bring in the mask tensor. A bias leaves a gain of 1
 //   is_edge()         whether the rules may hide some of the fragment
 //   at_slope()        called while `apply_slope` can read the scores, before masks overwrite them
-template <int N, class Where, class ApplyMask, class IsEdge, class AtSlope>
+//   at_input(...)     as for `apply_score_function`
+template <int N, class Where, class ApplyMask, class IsEdge, class AtSlope, class AtInput = IgnoresInputs>
 DEV float transform_scores(const Params& p, float (&s)[N], float gain, Where where, ApplyMask apply_mask,
-                           IsEdge is_edge, AtSlope at_slope) {
+                           IsEdge is_edge, AtSlope at_slope, AtInput at_input = {}) {
   if constexpr (SOFTCAP || PRESCALE) {
     float prescale[2] = {p.prescale, p.prescale};
     // {% if K_SCALES %}
@@ -114,8 +144,15 @@ DEV float transform_scores(const Params& p, float (&s)[N], float gain, Where whe
     }
   }
   at_slope();
+  // {% if SCORE_CODE is defined %}
+  apply_score_function(p, s, gain, where(), at_input);
+  // {% endif %}
   if constexpr (ALIBI) add_alibi(p, s, gain, where());
   apply_mask(gain);
+  // {% if KEEPS is defined and not KEEP_IS_MASK %}
+  const Coordinates own = where();
+  apply_keep(p, s, own.rows, own.column);
+  // {% endif %}
   if (is_edge()) {
     const auto at = where();
     if constexpr (RECOMPUTES) {
@@ -128,10 +165,7 @@ DEV float transform_scores(const Params& p, float (&s)[N], float gain, Where whe
 }
 
 // {% if RECOMPUTES %}
-// Whether the transform's derivative is more than the scale, which the finished gradients take.
-constexpr bool HAS_SLOPE = SOFTCAP;
-
-// Multiplies the transformed scores' gradient by that derivative.
+// Multiplies the transformed scores' gradient by the derivative of the softcap.
 template <int N>
 DEV void apply_slope(const float (&s)[N], float (&ds)[N]) {
 #pragma unroll

@@ -1,4 +1,5 @@
-// ---- The summary of a mask tensor. It depends on the mask alone: not on rules, nor on any config.
+// ---- The summary of a mask tensor or function. It depends on the mask alone: not on rules, nor on any
+// config.
 //
 // A cell is 64 rows by 64 keys; a segment is 8 cells side by side. Each part is a Tensor with the
 // mask's own broadcasting:
@@ -10,13 +11,14 @@ constexpr int CELL = 64, SEGMENT_CELLS = 8, SEGMENT = CELL * SEGMENT_CELLS;
 constexpr u32 NO_KEY = 0xffff;
 
 enum Kinds : u32 {
-  HAS_OPEN = 1,    // true, or a number above the fills
-  HAS_CLOSED = 2,  // false, minus infinity or a fill
-  HAS_VALUE = 4,   // an open number that is not zero
-  HAS_FILL = 8,    // a finite number so low that it is meant to hide
+  HAS_OPEN = 1,     // true, or a number above the fills
+  HAS_CLOSED = 2,   // false, minus infinity or a fill
+  HAS_VALUE = 4,    // an open number that is not zero
+  HAS_FILL = 8,     // a finite number so low that it is meant to hide
+  LACKS_BITS = 16,  // of a mask function: the cell's bits were not stored
 };
 
-// {% if BLOCK_Q is defined %}
+// {% if BLOCK_Q is defined and KEEPS is not defined %}
 #include "attention/rules.cuh"
 
 // ---- Whether a mask's fills may be skipped in a tile of queries. A thread block decides that together.

@@ -44,7 +44,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) list_blocks(const __grid_c
     const u32 live = ballot(kinds & HAS_OPEN);
     const Prefix prefix = sum_over_warps(count_bits(live));
     if (kinds & HAS_OPEN) {
-      const Need need = kinds & HAS_VALUE ? VALUES : kinds & HAS_CLOSED ? BITS : NOTHING;
+      const Need if_closed = kinds & LACKS_BITS ? VALUES : BITS;
+      const Need need = kinds & HAS_VALUE ? VALUES : kinds & HAS_CLOSED ? if_closed : NOTHING;
       const int position = count + prefix.before + count_bits(live & low_bits(lane_index()));
       store_global(list + 4 + 4 * position, u32(start) | need);
     }

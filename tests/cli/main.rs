@@ -3,6 +3,7 @@
 mod bundle;
 mod fakes;
 mod files;
+mod functions;
 mod keeping;
 mod libraries;
 mod memory;

@@ -50,7 +50,8 @@ fn latent_attention_takes_its_own_family() {
 #[test]
 fn a_stated_maximum_tells_a_padded_prompt_from_single_steps() {
     let takes_tall_tiles = |longest| {
-        let flags = format!("{PAGED} 16 --batch 256 --tokens 256 --len-q {longest} --lengths one-long");
+        let flags =
+            format!("{PAGED} 16 --batch 256 --tokens 256 --len-q {longest} --len-k 512 --lengths one-long");
         Sandbox::new().run(&format!("explain {flags}")).succeeded().out.contains("hopper_forward")
     };
     assert_eq!([1, 256].map(takes_tall_tiles), [false, true]);

@@ -2,6 +2,7 @@
 
 mod cache;
 mod engines;
+mod functions;
 mod kinds;
 
 use std::{
@@ -435,6 +436,7 @@ fn main() -> Outcome {
         a_prepared_mask_serves_every_problem_that_has_it,
         a_replay_prepares_the_new_mask,
         a_bundle_needs_no_nvrtc,
+        functions::a_bundle_serves_any_numbers_tables_and_lengths,
         kinds::a_bundle_serves_every_size_of_its_kind_as_nvrtc_would,
         kinds::a_fallback_is_told_and_counted,
         kinds::a_first_call_sets_the_rest_of_its_kind_compiling,

@@ -60,7 +60,7 @@ class _PlannedOperator:
 
 
 def through_only_mode(run: Callable[[Tensors], Tensors], inputs: Inputs, options: Options) -> Any:
-    """Shows a planned call to the checkpoint as the dispatcher would, which takes long enough to idle a GPU."""
+    """Shows a planned call to the checkpoint as the dispatcher would, which is slow enough to idle a GPU."""
     translate_policies()
     with _internals.mode_set_aside() as mode:
         return mode.__torch_dispatch__(_PlannedOperator(run), (), (*inputs, *options), {})

@@ -52,6 +52,19 @@ def is_being_compiled() -> bool:
     return TracingContext.try_get() is not None
 
 
+@constant_while_compiling
+def must_be_one_graph() -> bool:
+    """Only for code that the compiler is tracing."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+
+
+# It imports the compiler only when it is first called.
+outside_graph: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._compile._disable_dynamo
+
+
 def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
@@ -87,6 +100,15 @@ def without_guards(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
 def example_size(size: int | torch.SymInt) -> int:
     """It ties no graph to that size. One that depends on a tensor's values counts as 0."""
     return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def has_call_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def members_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Where it keeps the attributes that are not in its `__dict__`."""
+    return module._parameters, module._buffers, module._modules
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -153,6 +153,8 @@ pub struct Assembly<'a> {
     /// Where that pass left its parts, and how many bytes there are. The next may use them again.
     parts: (Address, u64),
     mask: MaskSource<'a>,
+    /// Whether some pass so far adds to the gradients of the tables.
+    has_table_grads: bool,
     /// By the passes over a rectangular batch.
     written: Vec<Destination>,
     /// How many steps there were after the latest of those.
@@ -179,6 +181,7 @@ impl<'a> Assembly<'a> {
             listed: None,
             parts: (Operand::Workspace.into(), 0),
             mask,
+            has_table_grads: false,
             written: Vec::new(),
             steps_at_last_pass: None,
         })
@@ -201,6 +204,9 @@ impl<'a> Assembly<'a> {
             ("MAKES_DV", pass.makes_dv().into()),
             ("FOLLOWS_PASS", (self.steps_at_last_pass == Some(self.program.steps.len())).into()),
         ]);
+        if pass.makes_dqk() {
+            arguments.score_derivatives(problem, !std::mem::replace(&mut self.has_table_grads, true));
+        }
         arguments.params.extend(self.prepared.params());
         arguments
             .params

@@ -29,8 +29,8 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     // More than two consumers have no registers to spare for a mask's values.
     let only_bits = |mask: Layout| mask.dtype == DType::Bool && scan && !problem.rules.key_lengths;
     let tallest = problem.mask.map_or(256, |mask| if only_bits(mask) { 192 } else { 128 });
-    // Nor for dropout's numbers.
-    let tallest = if problem.dropout() > 0.0 { 128 } else { tallest };
+    // Nor for dropout's numbers or a function's. And a taller tile would straddle a block mask's usual blocks.
+    let tallest = if problem.dropout() > 0.0 || problem.functions.is_some() { 128 } else { tallest };
     let sizes = tile_sizes(problem).iter().filter(|(block_q, _)| *block_q <= tallest);
     let choices = sizes.map(|&(block_q, block_k)| usual_knobs(problem, block_q, block_k));
     let typical = problem.typical();
@@ -49,7 +49,10 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
 /// to spare only with no options on its scores.
 fn on_cache(problem: &Problem) -> Knobs {
     let options = &problem.options;
-    let is_plain = problem.softcap().is_none() && problem.dropout() == 0.0 && !options.alibi_slopes;
+    let is_plain = problem.softcap().is_none()
+        && problem.dropout() == 0.0
+        && !options.alibi_slopes
+        && problem.functions.is_none();
     let (block_q, block_k, stages) = match problem.head_dim().max(problem.head_dim_v()) {
         65..=128 if is_decoding(problem) => (64, 64, 4),
         65..=128 if is_plain && usual_rows(problem) >= 1024 => (192, 64, 3),

@@ -7,6 +7,7 @@ mod backward;
 mod cache;
 mod configs;
 mod dominance;
+mod functions;
 mod heads;
 mod huge;
 mod layout;
@@ -123,6 +124,7 @@ pub fn all() -> Vec<Case> {
         ("cache::latent", cache::latent()),
         ("cache::appending", cache::appending()),
         ("cache::malformed", cache::malformed()),
+        ("functions", functions::cases()),
         ("random", random::cases()),
         ("huge", huge::cases()),
     ];

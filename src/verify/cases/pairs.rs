@@ -5,7 +5,7 @@
 
 use foldhash::HashSet;
 
-use super::{BACKWARD, Case, DECODING, Sizes, layout::ALL, masks, nested::nested};
+use super::{BACKWARD, Case, DECODING, Sizes, functions, layout::ALL, masks, nested::nested};
 use crate::{
     arch::Arch,
     kernels::{self, Config},
@@ -54,6 +54,7 @@ const AXES: &[&[Value]] = &[
         both("padded", left_padded),
         backward("trained", |it| masks::trained(biased(it), &[0])),
     ],
+    &[both("functions", functions::with_both)],
     &[both("softcap", |it| it.change(|it| it.softcap(2.0)))],
     &[both("alibi", |it| it.change(|it| it.alibi()))],
     &[both("sinks", |it| it.change(|it| it.sinks()).filled(Sinks, |_, normal| 4.0 + normal))],

@@ -76,7 +76,7 @@ impl Expected {
             match operand {
                 Operand::Weights | Operand::MaskGrad => reference.retain(|row, _| sums.contains(row)),
                 Operand::MaxScores => *is_lower_bound = true,
-                _ if operand.spec().is_per_head() => reference.clear(),
+                _ if is_summed_over_rows(*operand) => reference.clear(),
                 _ => {}
             }
         }
@@ -133,7 +133,8 @@ impl Expected {
 
     fn empty(problem: &Problem) -> Self {
         let output = |(operand, layout)| {
-            let repeats = operand != Operand::QGrad || problem.options.deterministic;
+            let repeats = operand != Operand::QGrad && !Operand::TABLE_GRADS.contains(&operand)
+                || problem.options.deterministic;
             Output {
                 operand,
                 layout,
@@ -165,7 +166,7 @@ impl Expected {
         };
         let largest_of = |output: &Output| most(output, |it| it.exact.abs()).max(0.1);
         // A gradient may cancel to zero, so the largest of them all counts, but for sums over whole heads.
-        let by_rows = self.outputs.iter().filter(|it| !it.operand.spec().is_per_head());
+        let by_rows = self.outputs.iter().filter(|it| !is_summed_over_rows(it.operand));
         let largest_gradient =
             self.problem.is_backward().then(|| by_rows.map(largest_of).fold(0.0, f64::max));
         for output in &mut self.outputs {
@@ -203,7 +204,9 @@ impl Expected {
     /// How far a row's maximum may be off, and the logarithm of its sum.
     fn slack(&self, reference: &Statistics) -> (f64, f64) {
         // The hardware's tanh is good to 11 bits.
-        let of_scores = reference.score_size * if self.problem.softcap().is_some() { 1e-3 } else { 4e-6 };
+        let options = &self.problem.options;
+        let may_be_capped = options.softcap.is_some() || options.score.is_some();
+        let of_scores = reference.score_size * if may_be_capped { 1e-3 } else { 4e-6 };
         (of_scores, unit_roundoff(self.problem.dtype()) + 1e-4)
     }
 
@@ -239,6 +242,10 @@ impl Expected {
             || Mismatch(format!("the log-sum-exp of row {:?} is {lse:e}, not {exact:e}", reference.row));
         right.then_some(()).ok_or_else(wrong)
     }
+}
+
+fn is_summed_over_rows(operand: Operand) -> bool {
+    operand.spec().is_per_head() || operand.spec().is_of_functions
 }
 
 fn row_index(problem: &Problem, row: Row) -> u64 {

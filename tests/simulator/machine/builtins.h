@@ -14,6 +14,16 @@
 #define fmaf __builtin_fmaf
 #define log2f __builtin_log2f
 #define tanhf __builtin_tanhf
+#define floorf __builtin_floorf
+#define ceilf __builtin_ceilf
+#define expf __builtin_expf
+#define exp2f __builtin_exp2f
+#define logf __builtin_logf
+#define sqrtf __builtin_sqrtf
+#define sinf __builtin_sinf
+#define cosf __builtin_cosf
+#define erff __builtin_erff
+#define powf __builtin_powf
 
 // Both pass over a NaN. The C library's do too, but cost a call.
 inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }

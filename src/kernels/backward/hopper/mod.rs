@@ -270,6 +270,7 @@ impl Family for HopperBackward {
             Unsupported,
             "hopper takes no gradient of the weights"
         );
+        ensure!(problem.options.table_grads.is_empty(), Unsupported, "hopper makes no gradient of a table");
         Ok(())
     }
 

@@ -38,7 +38,7 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
 
 fn usual_knobs(problem: &Problem, target: &Target, one_pass: bool) -> Knobs {
     let narrow = problem.head_dim() <= 64;
-    let plain = problem.mask.is_none() && problem.dropout() == 0.0;
+    let plain = problem.mask.is_none() && problem.dropout() == 0.0 && problem.functions.is_none();
     // Fewer sums stay in L2 anyway.
     let late_clear = one_pass && problem.rows() * u64::from(problem.head_dim()) >= 1 << 22;
     Knobs {
