@@ -1,7 +1,10 @@
+import dataclasses
+import enum
 import inspect
 import math
 import random
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -70,7 +73,20 @@ def test_no_functions_and_a_shared_batch_of_keys():
 
 ROWS = torch.arange(24, device=DEVICE).view(2, 3, 4) * 7 % 11
 FLAGS = (ROWS[0, 0] > 4).to(torch.uint8)
+
+
+def in_place(s, b, h, i, j):
+    alias = doubled = s * 2
+    copy = doubled.clone()
+    doubled += j / 9
+    return (
+        F.relu(alias, inplace=True) + doubled + copy + torch.tensor([1.0, -2.0], device=s.device)[h] * j / 9
+    )
+
+
 OPERATORS = {
+    "in_place": in_place,
+    "tails": lambda s, b, h, i, j: torch.sigmoid(s - 20).log() + F.softplus(s - 20).log() + F.logsigmoid(s),
     "integers": lambda s, b, h, i, j: (
         (i - j) // 3 + (i - j) % -4 + 50 // (j + 1) + torch.fmod(i - j, 3) + ((i << 2 ^ ~j) >> 3 & 5 | b)
         + torch.div(i - j, 4, rounding_mode="trunc") + torch.div(j, -2, rounding_mode="floor")
@@ -79,6 +95,7 @@ OPERATORS = {
     ) / 4 + s,
     "roundings": lambda s, b, h, i, j: (
         s + ((i - j) / 2).round() % 3 + ((i - j) / 3).trunc() % 2 - (j / 7).ceil() + (0.3 * i).floor().long()
+        + ((j - i) / 4).to(int) + (j % 3).to(bool) + j // 0.1 % 2
         + ((j - i) / 5).to(torch.int32).type_as(s) / 8
     ),
     "truths": lambda s, b, h, i, j: (
@@ -104,6 +121,16 @@ def test_operators_compute_as_pytorchs(name):
     assert_same(got, want)
     if name == "curves":
         assert_same(*(torch.autograd.grad(it.square().sum(), (q, k)) for it in (got, want)))
+
+
+def test_gradients_at_ties_zero_bases_and_flat_branches():
+    powers, floors = (torch.full((HEADS,), it, device=DEVICE, requires_grad=True) for it in (1.3, 0.0))
+
+    def score_mod(s, b, h, i, j):
+        tie = torch.maximum(floors[h], torch.zeros_like(s))
+        return F.relu(s - 9).sqrt() + s * (1 + tie) - 0.1 * (i - j).abs().float() ** powers[h]
+
+    check(*tensors(), score_mod, trained=[powers, floors])
 
 
 # ---- Closures
@@ -178,6 +205,37 @@ def by_partial():
     return function, lambda it: function.keywords.update(weight=it)
 
 
+def by_dataclass():
+    held = dataclasses.make_dataclass("Config", ["weight"])(0.0)
+    return lambda s, b, h, i, j: s + held.weight * (j - i), partial(setattr, held, "weight")
+
+
+def by_special_method():
+    class Weight:
+        size = 0.0
+
+        def __mul__(self, other):
+            return self.size * other
+
+    held = Weight()
+    return lambda s, b, h, i, j: s + held * (j - i), partial(setattr, held, "size")
+
+
+def by_constructor():
+    settings = {}
+
+    class Weight:
+        def __init__(self):
+            self.size = settings["size"]
+
+    return lambda s, b, h, i, j: s + Weight().size * (j - i), lambda it: settings.update(size=it)
+
+
+def by_enum():
+    held = enum.Enum("Bias", ["LINEAR"]).LINEAR
+    return lambda s, b, h, i, j: s + held.weight * (j - i), partial(setattr, held, "weight")
+
+
 def by_item():
     weight = torch.zeros(())
     return lambda s, b, h, i, j: s + weight.item() * (j - i), weight.fill_
@@ -207,6 +265,7 @@ def by_generator():
 
 
 SEEN_INTO = [by_global, by_cell, by_containers, by_helper_of_a_module, by_partial]
+SEEN_INTO += [by_dataclass, by_special_method, by_constructor, by_enum]
 
 
 @pytest.mark.parametrize("make", [*SEEN_INTO, by_item, by_array, by_computed_name, by_generator])
@@ -217,6 +276,15 @@ def test_a_changed_number_counts_and_keeps_its_kernel(make, traces, planned):
         assert_current(score_mod, inputs)
     assert len(traces) == (2 if make in SEEN_INTO else 4)
     assert [call["score"] for call, _ in planned] == ["score + number0 * (key - query)"] * 2
+
+
+def test_pytorchs_own_state_counts():
+    def score_mod(s, b, h, i, j):
+        return s + (0.5 if torch.is_grad_enabled() else -0.5) * (j - i)
+
+    for is_enabled in (True, False):
+        with torch.set_grad_enabled(is_enabled):
+            assert_current(score_mod, detached())
 
 
 def test_a_tensor_that_the_function_computes_is_computed_anew_and_passes_its_gradient_on():
@@ -322,6 +390,8 @@ INEXPRESSIBLE = {
     "`no_grad`": without_gradient,
     "`if`": lambda s, b, h, i, j: s if i > j else -s,
     "a cast to torch.uint8": lambda s, b, h, i, j: s + (i - j).to(torch.uint8),
+    "8 or 16 bits": lambda s, b, h, i, j: s + (FLAGS[i % 4] - 1),
+    "table of float64": lambda s, b, h, i, j: s + ROWS.double()[b, h, 0],
     "power of integers": lambda s, b, h, i, j: s + 2**h,
 }
 
@@ -379,3 +449,11 @@ def test_a_graph_replays_with_the_tables_new_contents():
     slopes.neg_()
     graph.replay()
     assert_same(out, plain(FP32, *inputs, *arguments)[0])
+
+
+def test_the_manuals_example_trains_its_table():
+    page = (Path(__file__).parents[2] / "docs/functions.md").read_text()
+    names = dict(zip("qkv", tensors(), strict=True))
+    exec(page.split("```python")[1].split("```")[0], names)
+    assert names["bias"].grad.any()
+    assert stats().served == 1

@@ -116,6 +116,7 @@ fn operation(graph: &Typed, id: Id) -> String {
         (Op::ToLong, _) => "converted<i64>",
         (Op::ToFloat, _) => "float",
         (Op::Pow, _) => "powf",
+        (Op::Fmod, _) => "fmodf",
         _ => {
             return match op.infix() {
                 Some((symbol, _)) => format!("{} {symbol} {}", names[0], names[1]),

@@ -34,7 +34,18 @@ impl Typed {
             _ => {
                 let term = |(place, slope): (usize, &Option<Id>)| {
                     let (slope, partial) = ((*slope)?, self.partial(id, op, operands, place));
-                    Some(self.product(partial, slope))
+                    let product = self.product(partial, slope);
+                    // Where a branch is flat, as in `sqrt(max(0, x))`, an infinite partial must not count.
+                    let may_be_infinite =
+                        matches!(op, Op::Div | Op::Pow | Op::Sqrt | Op::Log | Op::Log2 | Op::Log1p);
+                    let has_branch = || {
+                        needed_by(self.nodes(), [slope]).iter().any(|&it| self.nodes()[it].op == Op::Where)
+                    };
+                    Some(if may_be_infinite && has_branch() {
+                        self.unless_zero(slope, product)
+                    } else {
+                        product
+                    })
                 };
                 let terms: Vec<_> = inner.iter().enumerate().filter_map(term).collect();
                 terms.into_iter().reduce(|sum, term| self.add(Op::Add, &[sum, term]))
@@ -47,11 +58,15 @@ impl Typed {
         let (x, y) = (operands[0], operands[operands.len() - 1]);
         let [zero, one, minus_one] = [0.0, 1.0, -1.0].map(|it| self.float(it));
         match (op, place) {
-            (Op::Add, _) | (Op::Sub, 0) => one,
+            (Op::Add, _) | (Op::Sub | Op::Fmod, 0) => one,
             (Op::Sub | Op::Neg, _) => minus_one,
             (Op::Mul, _) => operands[1 - place],
             (Op::Div, 0) => self.add(Op::Div, &[one, y]),
             (Op::Div, _) => self.then(Op::Div, &[own, y], Op::Neg),
+            (Op::Fmod, _) => {
+                let multiple = self.add(Op::Sub, &[own, x]);
+                self.add(Op::Div, &[multiple, y])
+            }
             (Op::Abs, _) => {
                 let [is_above, is_below] = [Op::Greater, Op::Less].map(|it| self.add(it, &[x, zero]));
                 let otherwise = self.add(Op::Where, &[is_below, minus_one, zero]);
@@ -63,6 +78,11 @@ impl Typed {
             }
             (Op::Exp, _) => own,
             (Op::Exp2, _) => self.with_number(Op::Mul, LN_2, own),
+            (Op::Expm1, _) => self.add(Op::Exp, &[x]),
+            (Op::Log1p, _) => {
+                let sum = self.with_number(Op::Add, 1.0, x);
+                self.with_number(Op::Div, 1.0, sum)
+            }
             (Op::Log, _) => self.with_number(Op::Div, 1.0, x),
             (Op::Log2, _) => self.with_number(Op::Div, LOG2_E, x),
             (Op::Sqrt, _) => self.with_number(Op::Div, 0.5, own),
@@ -76,11 +96,13 @@ impl Typed {
             (Op::Pow, 0) => {
                 let lower = self.add(Op::Sub, &[y, one]);
                 let power = self.add(Op::Pow, &[x, lower]);
-                self.product(y, power)
+                let slope = self.product(y, power);
+                self.unless_zero(y, slope)
             }
             (Op::Pow, _) => {
                 let logarithm = self.add(Op::Log, &[x]);
-                self.product(own, logarithm)
+                let slope = self.product(own, logarithm);
+                self.unless_zero(x, slope)
             }
             _ => unreachable!("{op:?} makes no float from one"),
         }
@@ -92,6 +114,12 @@ impl Typed {
             one if second == one => first,
             _ => self.add(Op::Mul, &[first, second]),
         }
+    }
+
+    /// 0 where `factor` is, and elsewhere `value`.
+    fn unless_zero(&mut self, factor: Id, value: Id) -> Id {
+        let is_not_zero = self.add(Op::ToBool, &[factor]);
+        self.either(is_not_zero, Some(value), None)
     }
 
     fn either(&mut self, condition: Id, then: Option<Id>, otherwise: Option<Id>) -> Id {

@@ -81,6 +81,10 @@ impl Expr {
         exp() Exp;
         /// 2 to this power.
         exp2() Exp2;
+        /// e to this power, less 1.
+        exp_m1() Expm1;
+        /// The natural logarithm of 1 more than this.
+        log_1p() Log1p;
         /// The natural logarithm.
         log() Log;
         /// The logarithm to base 2.

@@ -54,8 +54,10 @@ pub enum Op {
     Tanh,
     Exp,
     Exp2,
+    Expm1,
     Log,
     Log2,
+    Log1p,
     Sqrt,
     Sin,
     Cos,
@@ -70,6 +72,8 @@ pub enum Op {
     Div,
     FloorDiv,
     Rem,
+    /// The exact remainder of floats, with the sign of the dividend. No text has it.
+    Fmod,
     Pow,
     And,
     Or,
@@ -129,15 +133,17 @@ impl Op {
     ];
 
     /// With the number of their operands.
-    pub const CALLS: [(&str, Self, usize); 19] = [
+    pub const CALLS: [(&str, Self, usize); 21] = [
         ("abs", Self::Abs, 1),
         ("floor", Self::Floor, 1),
         ("ceil", Self::Ceil, 1),
         ("tanh", Self::Tanh, 1),
         ("exp", Self::Exp, 1),
         ("exp2", Self::Exp2, 1),
+        ("expm1", Self::Expm1, 1),
         ("log", Self::Log, 1),
         ("log2", Self::Log2, 1),
+        ("log1p", Self::Log1p, 1),
         ("sqrt", Self::Sqrt, 1),
         ("sin", Self::Sin, 1),
         ("cos", Self::Cos, 1),

@@ -43,6 +43,9 @@ fn operators_bind_and_round_as_in_python() {
         ("j % -5", -3.0),
         ("(i - j) / 2", -3.5),
         ("-7.5 % 2", 0.5),
+        ("7.5 // -2", -4.0),
+        ("1 // 0.1", 9.0),
+        ("3 % inf", 3.0),
         ("1 << 2 + 1 | 1", 9.0),
         ("i < j and not h == 3 or false", 1.0),
         ("~i", -6.0),
@@ -72,6 +75,16 @@ fn nothing_traps_and_no_index_leaves_its_table() {
     ];
     for (text, expected) in known {
         assert_eq!(value(text), expected, "{text}");
+    }
+}
+
+#[test]
+fn derivatives_are_finite_at_a_flat_branch_and_a_zero_base() {
+    for text in ["sqrt(max(0, s - 1))", "float(i - i) ** (2 + table0[h, j] + s)", "(s - 0.5) ** float(i - i)"]
+    {
+        let problem = call().score(text.parse().unwrap()).backward().table_grad(0).build().unwrap();
+        let found = evaluate(&problem, AT, 0.5, ([0; 4], 0.0));
+        assert!(found.slope == 0.0 && found.terms.iter().all(|it| it.2 == 0.0), "{text}: {found:?}");
     }
 }
 

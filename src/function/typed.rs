@@ -235,10 +235,8 @@ impl Typed {
             Op::Add | Op::Max if common == Type::Bool => self.add(Op::Or, operands),
             Op::Mul | Op::Min if common == Type::Bool => self.add(Op::And, operands),
             Op::FloorDiv | Op::Rem if common == Type::Float => {
-                let quotient = self.add_as(Op::Div, operands, common);
-                let whole = self.add(Op::Floor, &[quotient]);
-                let product = self.add_as(Op::Mul, &[whole, operands[1]], common);
-                if op == Op::Rem { self.add_as(Op::Sub, &[operands[0], product], common) } else { whole }
+                let [x, y] = [0, 1].map(|it| self.cast(operands[it], common));
+                self.lower_float_division(op, x, y)
             }
             Op::Pow => return self.lower_power(operands[0], operands[1], numeric),
             Op::Where => {
@@ -250,7 +248,9 @@ impl Typed {
             | Op::Tanh
             | Op::Exp
             | Op::Exp2
+            | Op::Expm1
             | Op::Log
+            | Op::Log1p
             | Op::Log2
             | Op::Sqrt
             | Op::Sin
@@ -258,6 +258,22 @@ impl Typed {
             | Op::Erf => self.add_as(op, operands, Type::Float),
             _ => self.add_as(op, operands, numeric),
         })
+    }
+
+    /// From the exact remainder, as a rounded quotient may land on the next whole number.
+    fn lower_float_division(&mut self, op: Op, x: Id, y: Id) -> Id {
+        let (rest, [zero, half]) = (self.add(Op::Fmod, &[x, y]), [0.0, 0.5].map(|it| self.float(it)));
+        let [is_below, is_above] = [Op::Less, Op::Greater].map(|it| self.add(it, &[rest, zero]));
+        let is_divisor_negative = self.add(Op::Less, &[y, zero]);
+        let is_cut = self.add(Op::Where, &[is_divisor_negative, is_above, is_below]);
+        if op == Op::Rem {
+            let wrapped = self.add(Op::Add, &[rest, y]);
+            return self.add(Op::Where, &[is_cut, wrapped, rest]);
+        }
+        let steps = [(Op::Sub, rest), (Op::Div, y), (Op::Add, half)];
+        let nearly = steps.into_iter().fold(x, |value, (op, operand)| self.add(op, &[value, operand]));
+        let whole = self.add(Op::Floor, &[nearly]);
+        self.add_as(Op::Sub, &[whole, is_cut], Type::Float)
     }
 
     fn lower_load(&mut self, place: usize, indices: &[Id]) -> Result<Id, String> {

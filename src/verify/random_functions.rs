@@ -38,7 +38,7 @@ fn real(random: &mut Rng, depth: u32) -> Expr {
         real(random, below)
     });
     let positive = |it: Expr| it.pow(2) + 1.5;
-    match random.u8(..18) {
+    match random.u8(..20) {
         0 => x + y,
         1 => x - y,
         2 => x * y.tanh(),
@@ -56,6 +56,8 @@ fn real(random: &mut Rng, depth: u32) -> Expr {
         14 => x.max(y),
         15 => (x.tanh() + 2).pow(y.sin()),
         16 => x.clamp(-0.625, 1.125),
+        17 => x.pow(2).log_1p(),
+        18 => x.tanh().exp_m1(),
         _ => truth(random, 1).select(x, y),
     }
 }
@@ -85,7 +87,7 @@ fn whole(random: &mut Rng, depth: u32) -> Expr {
         10 => x.min(y),
         11 => (-x).max(y - 99).abs(),
         12 => ((x.long() * y * 1_000_000_007_i64) % 1013).int(),
-        13 => ((x - y) / 3).floor().int(),
+        13 => (((x - y.clone()) / 3).floor() + (y * 0.5 % -2.5).floor_div(0.1)).int(),
         14 => Expr::table(1, [x - y]),
         _ => truth(random, depth - 1).select(x, y),
     }

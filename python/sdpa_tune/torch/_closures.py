@@ -51,8 +51,13 @@ _PURE_BUILTINS = frozenset(
     )
 )
 _REFLECTIVE = frozenset(("__dict__", "__getattr__", "__getattribute__", "__class__", "__globals__"))
-# Python or a module's call uses these with no code naming them.
-_IMPLIED = ("__call__", "__getitem__", "__len__", "__iter__", "__bool__", "forward")
+# Python calls special methods with no code naming them. These, it does not call on an object that exists.
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_UNCALLED = frozenset(
+    (*_CONSTRUCTORS, "__repr__", "__getstate__", "__setstate__", "__init_subclass__", "__replace__")
+)
+# PyTorch's functions of such names tell of its own state, as `is_grad_enabled` does.
+_QUERIES = ("is_", "get_", "are_")
 _PLAIN_SIZE = type("Plain", (), {}).__basicsize__
 _MISSING = object()
 
@@ -88,7 +93,7 @@ def _names(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
             return None
         of_globals += theirs[0]
         of_attributes += theirs[1]
-    if not _REFLECTIVE.isdisjoint(of_attributes):
+    if any(it in _REFLECTIVE or (it.startswith(_QUERIES) and it in vars(torch)) for it in of_attributes):
         return None
     return tuple(dict.fromkeys(of_globals)), tuple(dict.fromkeys(of_attributes))
 
@@ -105,7 +110,7 @@ class _Reader:
         self.tensors: list[Tensor] = []
         # Each stays alive here, so that its id stays its own.
         self.seen: dict[int, tuple[int, Any]] = {}
-        self.names = dict.fromkeys(_IMPLIED)
+        self.names: dict[str, None] = {"forward": None}
         # Of objects, classes and modules, each with how many of the names it has been searched for.
         self.namespaces: list[tuple[Mapping[str, Any], int]] = []
 
@@ -117,7 +122,7 @@ class _Reader:
         marks, kind = self.marks, type(value)
         if len(marks) > MOST_VALUES:
             raise _OpaqueError
-        if kind in _CONSTANTS or value is _MISSING or isinstance(value, enum.Enum):
+        if kind in _CONSTANTS or value is _MISSING:
             marks.append((kind, value))
         elif kind is float:
             marks.append(value.hex())
@@ -137,19 +142,26 @@ class _Reader:
             self.search(vars(value))
         elif kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_fields")):
             marks.append((kind, len(value)))
-            self.read_all(value if kind in (tuple, list) else (*value, kind))
+            self.read_all(value)
+            if kind not in (tuple, list):
+                self.search_class(kind)
         elif kind is dict:
             marks.append((kind, len(value)))
             self.read_all(it for pair in value.items() for it in pair)
-        elif kind in (MethodType, partial, property, staticmethod, classmethod):
+        elif kind in (MethodType, partial, property, staticmethod):
             marks.append(kind)
             parts = ("__self__", "__func__", "func", "args", "keywords", "fget")
             self.read_all(getattr(value, name, None) for name in parts)
         elif kind is BuiltinFunctionType:
             is_of_torch = value.__self__ is None and value.__qualname__.startswith("_VariableFunctionsClass")
-            if not (value in _PURE_BUILTINS or _is_trusted(value.__module__) or is_of_torch):
+            is_known = value in _PURE_BUILTINS or _is_trusted(value.__module__) or is_of_torch
+            if not is_known or value.__name__.startswith(_QUERIES):
                 raise _OpaqueError
             marks.append(value)
+        elif isinstance(value, enum.Enum):
+            marks.append(value)
+            self.search(vars(value))
+            self.search(vars(kind))
         elif kind is ModuleType:
             marks.append(value)
             if not _is_trusted(value.__name__):
@@ -181,14 +193,32 @@ class _Reader:
             self.read(contents)
 
     def read_class(self, kind: type) -> None:
-        self.marks.append(kind)
+        """One that a function names, and so may make an object of."""
         if kind.__module__ == "builtins" and kind not in _PURE_BUILTINS and not issubclass(kind, Exception):
             raise _OpaqueError
+        self.search_class(kind, _UNCALLED.difference(_CONSTRUCTORS))
+
+    def search_class(self, kind: type, uncalled: frozenset[str] = _UNCALLED) -> None:
+        self.marks.append(kind)
         for it in kind.__mro__:
             if it is not torch.nn.Module and it.__module__ != "builtins" and not _is_trusted(it.__module__):
                 if not _REFLECTIVE.isdisjoint(vars(it).keys() - {"__dict__"}):
                     raise _OpaqueError
                 self.search(vars(it))
+                for name, member in vars(it).items():
+                    if (
+                        name.startswith("__")
+                        and name not in uncalled
+                        and isinstance(member, (FunctionType, staticmethod))
+                    ):
+                        self.read_special(member)
+
+    def read_special(self, method: Any) -> None:
+        """Those that `dataclass` writes only read its fields."""
+        if isinstance(method, FunctionType) and method.__code__.co_filename == "<string>":
+            self.names.update(dict.fromkeys(method.__code__.co_names))
+        else:
+            self.read(method)
 
     def read_object(self, value: Any, kind: type) -> None:
         if kind is SimpleNamespace:
@@ -199,7 +229,7 @@ class _Reader:
             and hasattr(value, "__dict__")
             and not _is_trusted(kind.__module__)
         ):
-            self.read(kind)
+            self.search_class(kind)
         else:
             raise _OpaqueError
         self.search(vars(value))

@@ -116,7 +116,7 @@ def _attend(
         return "the call is traced, transformed or under a dispatch mode"
     if key.dtype in _checks.FP8 or 0 in (query.numel(), key.numel(), value.numel()):
         return "a tensor is float8 or empty"
-    traced = functions_of(score_mod, None if block_mask is None else block_mask.mask_mod)
+    traced = functions_of(score_mod, None if block_mask is None else block_mask.mask_mod, query.device)
     if isinstance(traced, str):
         return traced
     functions, tables = traced[0], [_table(it, query) for it in traced[1]]

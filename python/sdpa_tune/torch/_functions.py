@@ -3,12 +3,13 @@
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from sdpa_tune.torch._closures import fingerprint
 from sdpa_tune.torch._internals import next_node_number
-from sdpa_tune.torch._traced import BOOL, FLOAT, INT, InexpressibleError, Node, Traced
+from sdpa_tune.torch._traced import BOOL, FLOAT, INT, InexpressibleError, Node, Traced, traced_device
 
 Function = Callable[..., Any] | None
 
@@ -35,18 +36,21 @@ class Functions(NamedTuple):
 _known: dict[Hashable, tuple[Functions, list[int]] | str] = {}
 
 
-def functions_of(score_mod: Function, mask_mod: Function) -> tuple[Functions, list[Tensor]] | str:
+def functions_of(
+    score_mod: Function, mask_mod: Function, device: torch.device
+) -> tuple[Functions, list[Tensor]] | str:
     """With their tables. A text is the reason that they cannot be expressed."""
-    marked = fingerprint(score_mod, mask_mod)
+    marked = fingerprint(score_mod, mask_mod, device)
     if marked is not None and (known := _known.get(marked[0])) is not None:
         return known if isinstance(known, str) else (known[0], [marked[1][it] for it in known[1]])
     tracer = _Tracer()
+    traced_device.set(device)
     try:
         found: tuple[Functions, list[Tensor]] | str = tracer.trace(score_mod, mask_mod)
     except InexpressibleError as cause:
         found = str(cause)
     # A function may count its calls, say, but what it computed must not depend on that.
-    after = fingerprint(score_mod, mask_mod)
+    after = fingerprint(score_mod, mask_mod, device)
     if marked is None or after is None or tracer.has_computed:
         return found
     if len(_known) >= MOST_KEPT:
@@ -84,20 +88,20 @@ class _Tracer(TorchFunctionMode):
         return result
 
     def trace(self, score_mod: Function, mask_mod: Function) -> tuple[Functions, list[Tensor]]:
-        positions = [Traced.of(Node(INT, name)) for name in _POSITIONS]
-        score = self.text("score_mod", score_mod, Traced.of(Node(FLOAT, "score")), *positions)
+        positions = [Node(INT, name) for name in _POSITIONS]
+        score = self.text("score_mod", score_mod, Node(FLOAT, "score"), *positions)
         tables_of_score, keep = len(self.tables), self.text("mask_mod", mask_mod, *positions)
         return Functions(
             None if score == "score" else score, keep, tuple(self.numbers), tables_of_score
         ), self.tables
 
-    def text(self, title: str, function: Function, *arguments: Traced) -> str | None:
+    def text(self, title: str, function: Function, *arguments: Node) -> str | None:
         if function is None:
             return None
         first_node = next_node_number() - self.own_nodes
         try:
             with self:
-                result = Traced.of(function(*arguments))
+                result = Traced.of(function(*map(Traced.of, arguments)))
             # Ours would be the derivative of its `forward`.
             if next_node_number() - self.own_nodes != first_node:
                 raise InexpressibleError("a custom autograd Function")

@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
@@ -19,7 +20,11 @@ _DTYPES = (torch.bool, torch.int32, torch.int64, torch.float32)
 # A sum over more would not fit a function.
 LONGEST_REDUCTION = 128
 
+_PYTHON_DTYPES: dict[Any, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
 _serials = itertools.count()
+# That of the call being traced.
+traced_device: ContextVar[torch.device] = ContextVar("traced_device")
 
 
 class InexpressibleError(Exception):
@@ -54,6 +59,8 @@ class Traced:
         if isinstance(value, Traced):
             return value
         if isinstance(value, Tensor):
+            if value.dtype == torch.float64 and value.dim():
+                raise InexpressibleError("a table of float64")
             text, kind = "{table}[" + ", ".join(["{}"] * value.dim()) + "]", _kind(value.dtype)
             return Traced(value.shape, lambda index: Node(kind, text, index, value))
         node = value if isinstance(value, Node) else _number(value)
@@ -67,8 +74,19 @@ class Traced:
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.kind]
 
-    # Whatever is made on it is made in the kernel.
-    device = None
+    @property
+    def device(self) -> torch.device:
+        return traced_device.get()
+
+    def become(self, other: Traced) -> Traced:
+        """For an operation in place. Lazy elements would see it too early or too late."""
+        if self.ndim or other.ndim:
+            raise InexpressibleError("an operation in place on several values")
+        self.element = other.element
+        return self
+
+    def clone(self) -> Traced:
+        return Traced(self.shape, self.element)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -122,7 +140,7 @@ def _kind(dtype: torch.dtype) -> int:
 
 def _apply(text: str, kind: Callable[[list[int]], int], *values: Any) -> Traced:
     """Elementwise, with broadcasting."""
-    operands = [Traced.of(it) for it in values]
+    operands = [Traced.of(it).clone() for it in values]
     shapes = [it.shape for it in operands if it.ndim]
     shape = torch.broadcast_shapes(*shapes) if shapes else ()
 
@@ -132,9 +150,18 @@ def _apply(text: str, kind: Callable[[list[int]], int], *values: Any) -> Traced:
             return tuple(literal(0) if size == 1 else at for size, at in pairs)
 
         nodes = tuple(it.element(own(it)) for it in operands)
-        return Node(kind([it.kind for it in nodes]), text, nodes)
+        result = Node(kind([it.kind for it in nodes]), text, nodes)
+        if result.kind == INT and text != "int({})" and _are_narrow(nodes):
+            raise InexpressibleError("arithmetic in integers of 8 or 16 bits")
+        return result
 
     return Traced(shape, element)
+
+
+def _are_narrow(nodes: Sequence[Node]) -> bool:
+    """Whether PyTorch would compute in fewer than 32 bits. A plain number widens nothing."""
+    typed = [it for it in nodes if it.kind == INT and not (it.text.startswith("(") and not it.operands)]
+    return bool(typed) and all(isinstance(it.captured, Tensor) and it.captured.itemsize < 4 for it in typed)
 
 
 def _elementwise(text: str, kind: int | None = None) -> Callable[..., Traced]:
@@ -198,11 +225,16 @@ def _reduce(combine: Callable[..., Traced], value: Any, dim: int | None = None) 
 
 def _cast(value: Any, *given: Any, **named: Any) -> Traced:
     """Floats are float32 throughout, and devices do not matter."""
-    dtypes = [getattr(it, "dtype", it) for it in (*given, *named.values())]
+    dtypes = [
+        _PYTHON_DTYPES.get(it) if isinstance(it, type) else getattr(it, "dtype", it)
+        for it in (*given, *named.values())
+    ]
     dtype = next((it for it in dtypes if isinstance(it, torch.dtype)), None)
     if dtype is None:
+        if not all(isinstance(it, (torch.device, bool)) for it in dtypes):
+            raise InexpressibleError("a cast to neither a dtype nor a device")
         return Traced.of(value)
-    if dtype != torch.bool and not dtype.is_floating_point and dtype.itemsize < 4:
+    if dtype == torch.float64 or (dtype != torch.bool and not dtype.is_floating_point and dtype.itemsize < 4):
         raise InexpressibleError(f"a cast to {dtype}")
     return _elementwise(("bool({})", "int({})", "long({})", "float({})")[_kind(dtype)], _kind(dtype))(value)
 
@@ -246,6 +278,14 @@ def _formula(text: str, kind: int | None = FLOAT) -> Callable[..., Traced]:
     return partial(_apply, text, max if kind is None else lambda _: kind)
 
 
+def _activation(text: str, kind: int | None = FLOAT) -> Callable[..., Traced]:
+    def activation(value: Traced, *, inplace: bool = False) -> Traced:
+        result = _formula(text, kind)(value)
+        return value.become(result) if inplace else result
+
+    return activation
+
+
 def _gelu(value: Any, approximate: str = "none") -> Traced:
     tanh = f"tanh({math.sqrt(2 / math.pi)} * ({{0}} + 0.044715 * {{0}} ** 3))"
     step = tanh if approximate == "tanh" else f"erf({{0}} * {math.sqrt(0.5)})"
@@ -264,8 +304,10 @@ _floor_divide, _maximum, _minimum = (
     _elementwise("min({}, {})"),
 )
 _sign = _formula("where({0} > 0, 1, where({0} < 0, -1, {0} * 0))", None)
-# Unlike `1 / (1 + exp(-x))`, it has a finite derivative everywhere.
-_SIGMOID = "(0.5 + 0.5 * tanh(0.5 * {0}))"
+# Neither it nor its derivative can overflow. At 0 it has the slope of the positive side.
+_DECAY = "exp(min(-{0}, {0}))"
+_SIGMOID = f"(where({{0}} >= 0, 1, {_DECAY}) / (1 + {_DECAY}))"
+_SOFTPLUS = f"max({{0}}, 0) + log1p({_DECAY})"
 
 # Python's own, less their underscores. Each also works from the right.
 _BINARY: dict[str, Callable[..., Any]] = {
@@ -286,6 +328,7 @@ _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": 
 _SPECIAL: dict[str, Callable[..., Any]] = {
     **_BINARY,
     **{f"r{name}": lambda x, y, it=it: it(y, x) for name, it in _BINARY.items()},
+    **{f"i{name}": lambda x, y, it=it: _traced(x).become(it(x, y)) for name, it in _BINARY.items()},
     **{name: _elementwise(f"{{}} {symbol} {{}}", BOOL) for name, symbol in _COMPARISONS.items()},
     "neg": _elementwise("-{}"),
     "pos": Traced.of,
@@ -295,6 +338,12 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
 }
 for _name, _it in _SPECIAL.items():
     setattr(Traced, f"__{_name}__", lambda *values, it=_it: it(*values))
+
+
+def _traced(value: Any) -> Traced:
+    if not isinstance(value, Traced):
+        raise InexpressibleError("an operation in place on a tensor")
+    return value
 
 
 def _dot(x: Any, y: Any) -> Traced:
@@ -307,15 +356,18 @@ def _unsqueeze(value: Any, dim: int) -> Traced:
     return _index(value, (*[slice(None)] * (dim % (value.ndim + 1)), None))
 
 
-def _extreme(pick: Callable[..., Traced], x: Any, other: Any) -> Traced:
+def _extreme(name: str, x: Any, other: Any) -> Traced:
+    """At a tie, each operand gets half of the gradient."""
     if isinstance(other, int):
-        raise InexpressibleError("`max` or `min` along a dimension")
-    return pick(x, other)
+        raise InexpressibleError(f"`{name}` along a dimension")
+    is_float = FLOAT in (Traced.of(x).kind, Traced.of(other).kind)
+    shared = f"0.5 * {name}({{0}}, {{1}}) + 0.5 * {name}({{1}}, {{0}})"
+    return _formula(shared if is_float else f"{name}({{0}}, {{1}})", None)(x, other)
 
 
-_FLOATING = ("tanh", "exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "erf")
+_FLOATING = ("tanh", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "sin", "cos", "erf")
 _CASTS = {"bool": torch.bool, "int": torch.int32, "long": torch.int64} | dict.fromkeys(
-    ("float", "double", "half", "bfloat16"), torch.float32
+    ("float", "half", "bfloat16"), torch.float32
 )
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **_SPECIAL,
@@ -323,14 +375,12 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _elementwise(f"{name}({{}})") for name in ("floor", "ceil")},
     **{name: lambda value, dtype=dtype: _cast(value, dtype) for name, dtype in _CASTS.items()},
     **dict.fromkeys(("to", "type", "type_as"), _cast),
-    **dict.fromkeys(("clone", "contiguous"), Traced.of),
+    "clone": Traced.clone,
+    "contiguous": Traced.of,
     "getitem": _index,
     "div": _divide,
     "fmod": _formula("where({0} < 0, -1, 1) * (abs({0}) % abs({1}))", None),
-    "maximum": _maximum,
-    "minimum": _minimum,
-    "max": partial(_extreme, _maximum),
-    "min": partial(_extreme, _minimum),
+    **{name: partial(_extreme, name[:3]) for name in ("max", "min", "maximum", "minimum")},
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda value, max: _clamp(value, max=max),
@@ -345,13 +395,12 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "square": _formula("{0} * {0}", None),
     "reciprocal": _formula("1 / {0}"),
     "rsqrt": _formula("1 / sqrt({0})"),
-    "log1p": _formula("log(1 + {0})"),
     "log10": _formula(f"log({{0}}) / {math.log(10)}"),
-    "expm1": _formula("exp({0}) - 1"),
     "sigmoid": _formula(_SIGMOID),
-    "relu": lambda value, inplace=False: _formula("max(0, {0})", None)(value),
-    "silu": lambda value, inplace=False: _formula("{0} * " + _SIGMOID)(value),
-    "softplus": lambda value: _formula("max({0}, 0) + log(1 + exp(min(-{0}, {0})))")(value),
+    "relu": _activation("max(0, {0})", None),
+    "silu": _activation("{0} * " + _SIGMOID),
+    "softplus": _activation(_SOFTPLUS),
+    "log_sigmoid": lambda value: _formula(f"-({_SOFTPLUS})")(-value),
     "gelu": _gelu,
     "sum": lambda value, dim=None: _reduce(operator.add, _formula("{} + 0", None)(value), dim),
     "any": lambda value, dim=None: _reduce(operator.or_, _cast(value, torch.bool), dim),

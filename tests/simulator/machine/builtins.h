@@ -23,6 +23,9 @@
 #define sinf __builtin_sinf
 #define cosf __builtin_cosf
 #define erff __builtin_erff
+#define expm1f __builtin_expm1f
+#define log1pf __builtin_log1pf
+#define fmodf __builtin_fmodf
 #define powf __builtin_powf
 
 // Both pass over a NaN. The C library's do too, but cost a call.
