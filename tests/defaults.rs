@@ -145,6 +145,19 @@ fn defaults_with_functions_compile_without_spills() {
     assert_compile_well(&launches);
 }
 
+/// Copied for each score, these took minutes to compile.
+#[test]
+fn costly_functions_make_small_kernels() {
+    let [score, keep] = ["sin(s) + i / (j + 1)", "j * 0.5 % 2.5 < i // j"].map(|it| it.parse().unwrap());
+    let problem = Problem::builder(DType::Bf16, [4, 16, 4096, 128]).score(score).keep(keep).build().unwrap();
+    let (target, compiler) = (Target::typical(Arch::SM_90), Compiler::load().unwrap());
+    let cache = Cache::new(Some(concat!(env!("CARGO_TARGET_TMPDIR"), "/cache").into()));
+    let program = kernels::program(&problem, &kernels::default_config(&problem, &target).unwrap(), &target);
+    for launch in program.unwrap().launches() {
+        assert!(cache.cubin(compiler, launch).unwrap().bytes.len() < 200_000, "{}", launch.kernel.name);
+    }
+}
+
 #[test]
 fn appending_and_merging_compile_without_spills() {
     let step = Problem::builder(DType::Bf16, [8, 32, 1, 128]).heads_kv(8).paged(99, 16).len_k(160);

@@ -94,15 +94,11 @@ impl Functions {
         self.code.each_ref().map(|it| (!it.is_empty()).then_some(Code(it)))
     }
 
-    /// The operations of the score function and of the mask function.
+    /// How much code the score function and the mask function make, in plain operations.
     pub fn sizes(&self) -> [usize; 2] {
-        let count = |result| {
-            needed_by(self.graph.nodes(), result)
-                .into_iter()
-                .filter(|&it| !self.graph.nodes()[it].operands.is_empty())
-                .count()
-        };
-        [self.score, self.keep].map(count)
+        let size =
+            |result| needed_by(self.graph.nodes(), result).into_iter().map(|it| self.graph.size_of(it)).sum();
+        [self.score, self.keep].map(size)
     }
 
     /// How many loads add to the gradient of a table.
@@ -142,6 +138,23 @@ impl Typed {
         let Node { op: Op::FloorDiv | Op::Rem, operands } = &self.nodes()[id] else { return None };
         let Op::Number(number) = self.nodes()[operands[1]].op else { return None };
         Some(number)
+    }
+
+    /// Judged by compile times, on which branches and loops weigh most.
+    fn size_of(&self, id: Id) -> usize {
+        let Node { op, operands } = &self.nodes()[id];
+        let is_by_constant = || matches!(self.nodes()[operands[1]].op, Op::Int(_) | Op::Number(_));
+        let varies =
+            [Variable::Score, Variable::Query, Variable::Key].into_iter().any(|it| self.reads(id, it));
+        match op {
+            _ if !varies => usize::from(!operands.is_empty()),
+            Op::FloorDiv | Op::Rem if is_by_constant() => 3,
+            Op::FloorDiv | Op::Rem | Op::Fmod | Op::Pow | Op::Sin | Op::Cos => 80,
+            Op::Div if !self.reads(id, Variable::Score) => 34,
+            Op::Log | Op::Log2 | Op::Log1p | Op::Expm1 | Op::Erf => 24,
+            Op::Tanh | Op::Exp | Op::Exp2 | Op::Sqrt | Op::Table(_) => 6,
+            _ => usize::from(!operands.is_empty()),
+        }
     }
 
     /// The operands must have the types that it takes.

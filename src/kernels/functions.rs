@@ -12,10 +12,11 @@ use crate::{
     problem::{Axis, Layout, Operand, Problem},
 };
 
-/// In operations. A longer score function is called, and not copied for each score.
+/// In plain operations. A longer score function is called, and not copied for each score.
 const LONGEST_INLINED_SCORE: usize = 64;
-/// Likewise a longer mask function stays a loop.
-const LONGEST_UNROLLED_KEEP: usize = 16;
+/// Likewise a longer mask function stays a loop, over four scores at a time, and past the second over single ones.
+const LONGEST_UNROLLED_KEEP: usize = 24;
+const LONGEST_COPIED_KEEP: usize = 128;
 /// Up to so many bytes, a summary has all its bits. Writing those that a block mask tells costs time at larger sizes.
 const MOST_FILLED_BYTES: u64 = 16 << 20;
 /// Past so many it has none, so that memory stays far below the square of the length.
@@ -122,6 +123,7 @@ impl<'a> Keep<'a> {
                 "UNROLLS_KEEP",
                 (!is_rare && self.blocks.is_none() && functions.sizes()[1] <= LONGEST_UNROLLED_KEEP).into(),
             ),
+            ("KEEP_IS_LONG", (functions.sizes()[1] > LONGEST_COPIED_KEEP).into()),
             ("BLOCK_MASK", self.blocks.is_some().into()),
         ]);
         arguments.constants.extend(functions.code()[3].map(|code| ("KEEP_CODE", Constant::Code(code))));

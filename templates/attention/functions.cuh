@@ -70,11 +70,11 @@ template <int N>
 DEV void apply_keep(const Params& p, float (&s)[N], const Rows& rows, int column) {
 #pragma unroll
   for (int first = 0; first < N; first += 32) {
-    constexpr int UNROLL = UNROLLS_KEEP ? 8 : 1;
+    constexpr int UNROLL = UNROLLS_KEEP ? 8 : 1, COPIES = KEEP_IS_LONG ? 1 : 4;
     u32 kept = 0;
 #pragma unroll UNROLL
     for (int four = first; four < min(first + 32, N); four += 4) {
-#pragma unroll
+#pragma unroll COPIES
       for (int i = 0; i < 4; ++i)
         kept |= keeps(p, score_place(p, rows, half_of(i), column + 2 * four + column_of(i)))
                 << four - first + i;

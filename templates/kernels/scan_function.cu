@@ -36,8 +36,9 @@ DEV u32 evaluate(const Params& p, const Cell& cell) {
   for (int i = 0; i < 16; ++i) existing |= (corner.key + column_of(i / 2 * 4 + i % 2) < p.len_k) << i;
 #pragma unroll 1
   for (int query = corner.query + row_of(0); query < min(corner.query + CELL, p.rows); query += 8) {
+    constexpr int COPIES = KEEP_IS_LONG ? 1 : 16;
     u32 bits = 0;
-#pragma unroll
+#pragma unroll COPIES
     for (int i = 0; i < 16; ++i) {
       ScorePlace at = corner;
       at.query = query, at.key += column_of(i / 2 * 4 + i % 2);
