@@ -86,7 +86,7 @@ def in_place(s, b, h, i, j):
 
 OPERATORS = {
     "in_place": in_place,
-    "tails": lambda s, b, h, i, j: torch.sigmoid(s - 20).log() + F.softplus(s - 20).log() + F.logsigmoid(s),
+    "tails": lambda s, b, h, i, j: torch.sigmoid(s - 20).log() + F.softplus(s - 20).log(),
     "integers": lambda s, b, h, i, j: (
         (i - j) // 3 + (i - j) % -4 + 50 // (j + 1) + torch.fmod(i - j, 3) + ((i << 2 ^ ~j) >> 3 & 5 | b)
         + torch.div(i - j, 4, rounding_mode="trunc") + torch.div(j, -2, rounding_mode="floor")
@@ -121,6 +121,12 @@ def test_operators_compute_as_pytorchs(name):
     assert_same(got, want)
     if name == "curves":
         assert_same(*(torch.autograd.grad(it.square().sum(), (q, k)) for it in (got, want)))
+
+
+def test_logsigmoid_which_pytorch_cannot_vmap_on_a_gpu():
+    inputs = detached()
+    got = flex_attention(*inputs, lambda s, b, h, i, j: F.logsigmoid(s))
+    assert_same(got, plain(FP32, *inputs, lambda s, b, h, i, j: s.sigmoid().log())[0])
 
 
 def test_gradients_at_ties_zero_bases_and_flat_branches():

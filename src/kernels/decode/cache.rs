@@ -43,8 +43,7 @@ pub fn kernel(knobs: &Knobs, problem: &Problem, target: &Target) -> WarpKernel {
 }
 
 /// As many teams as leave an SM three thread blocks, so that one's start hides behind the others' loads. But where
-/// each SM gets only a job or a few, and their lengths differ, the longest needs more teams to keep up. With small
-/// blocks, two such jobs still run at once.
+/// each SM gets only a job or a few, and their lengths differ, the longest needs an SM to itself to keep up.
 pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     let with = |(block_k, stages), teams| Knobs {
         block_k,
@@ -56,12 +55,11 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     };
     let fits = |knobs: &Knobs| kernel(knobs, problem, target).check(problem, target).is_ok();
     let jobs = problem.sequences().saturating_mul(problem.heads_kv());
-    let are_few = (target.sm_count / 2..4 * target.sm_count).contains(&jobs);
-    let (blocks, pipeline) = if are_few { (2, (16, 4)) } else { (3, USUAL_PIPELINE) };
+    let blocks = if (target.sm_count / 2..4 * target.sm_count).contains(&jobs) { 1 } else { 3 };
     let is_small = |knobs: &Knobs| {
         blocks * kernel(knobs, problem, target).shared_bytes(problem) <= target.arch.shared_bytes()
     };
-    let shared = TEAMS.iter().rev().map(|&teams| with(pipeline, teams)).filter(is_small);
+    let shared = TEAMS.iter().rev().map(|&teams| with(USUAL_PIPELINE, teams)).filter(is_small);
     let alone = [USUAL_PIPELINE, (32, 2)].map(|pipeline| with(pipeline, 1));
     shared.chain(alone).find(fits).unwrap_or(with((16, 2), 1))
 }

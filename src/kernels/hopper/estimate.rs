@@ -56,7 +56,9 @@ pub fn microseconds(knobs: &Knobs, problem: &Problem, target: &Target) -> f32 {
     let tile_us = |blocks: f32| tile_us(if splits > 1.0 { (blocks / splits).ceil() } else { blocks });
     let work_us = if problem.is_uneven() {
         let longest = last_blocks.max(blocks(knobs, problem, last.saturating_sub(1)));
-        tile_us(longest).max(tile_us(mean_blocks) * (waves + UNEVEN_TAIL * waves.min(1.0)))
+        // In a single wave, no tile waits for another.
+        let turns = if waves <= 1.0 { 1.0 } else { waves + UNEVEN_TAIL };
+        tile_us(longest).max(tile_us(mean_blocks) * turns)
     } else {
         tile_us(mean_blocks) * waves.ceil()
     };
@@ -96,4 +98,28 @@ fn blocks(knobs: &Knobs, problem: &Problem, tile: u32) -> f32 {
     let own = |row: u32| if row < len_q { up_to(row + 64 / pack) } else { 1.0 };
     let idle: f32 = (0..knobs.groups()).map(|group| all - own(first_row + 64 / pack * group)).sum();
     all - IDLE_SAVING * idle / knobs.groups() as f32
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{
+        Causal, DType, Problem,
+        arch::{Arch, Target},
+        kernels::{self, Config},
+    };
+
+    /// On an H200, the shorter tiles took 1.36 and 1.44 times as long.
+    #[test]
+    fn causal_tiles_that_fit_one_wave_are_ahead_of_those_that_need_two() {
+        for [batch, len_q, len_k] in [[5, 301, 301], [49, 24, 861]] {
+            let call = Problem::builder(DType::Bf16, [batch, 16, len_q, 128]).heads_kv(2).len_k(len_k);
+            let problem = call.causal(Causal::BottomRight).build().unwrap();
+            let [short, tall] = ["block_q=128 block_k=128", "block_q=192 block_k=64"].map(|tiles| {
+                let config: Config =
+                    format!("hopper {tiles} q_stages=2 o_shared chain pack=8").parse().unwrap();
+                kernels::estimate(&problem, &config, &Target::typical(Arch::SM_90)).unwrap()
+            });
+            assert!(short > 1.05 * tall, "{problem}: {short}, {tall}");
+        }
+    }
 }
