@@ -114,17 +114,8 @@ fn defaults_for_awkward_layouts_compile_without_spills() {
     let windows = windows.batch_axes(Operand::Mask, &[[128, 0], [4, 49 * 49]]);
     let swap = |all: ProblemBuilder, it| all.batch_axes(it, &[[2, 1 << 22], [4, 2 << 22]]);
     let swapped = [Operand::Q, Operand::K, Operand::V].into_iter().fold(bf16([8, 8, 4096, 128]), swap);
-    let (target, mut launches) = (Target::typical(Arch::SM_90), HashMap::new());
-    for builder in [bf16([4, 16, 4096, 61]).strides(Operand::OutGrad, [0; 4]), windows, swapped] {
-        for problem in [builder.build().unwrap(), builder.backward().build().unwrap()] {
-            let program =
-                kernels::program(&problem, &kernels::default_config(&problem, &target).unwrap(), &target);
-            launches.extend(
-                program.unwrap().launches().map(|it| (it.kernel.clone(), (problem.to_string(), it.clone()))),
-            );
-        }
-    }
-    assert_compile_well(&launches);
+    let calls = [bf16([4, 16, 4096, 61]).strides(Operand::OutGrad, [0; 4]), windows, swapped];
+    assert_compile_well(&default_launches(calls.into_iter().flat_map(|it| [it.clone(), it.backward()])));
 }
 
 #[test]
@@ -132,28 +123,17 @@ fn defaults_with_functions_compile_without_spills() {
     let call = Problem::builder(DType::Bf16, [4, 16, 4096, 128]).table(DType::F32, &[16]).number(1024);
     let [score, keep] =
         ["s + table0[h] * (j - i)", "j <= i and i - j < number0"].map(|it| it.parse().unwrap());
-    let (call, target, mut launches) =
-        (call.score(score).keep(keep), Target::typical(Arch::SM_90), HashMap::new());
-    for builder in [call.clone().block_mask(128, 128), call.backward()] {
-        let problem = builder.build().unwrap();
-        let program =
-            kernels::program(&problem, &kernels::default_config(&problem, &target).unwrap(), &target);
-        launches.extend(
-            program.unwrap().launches().map(|it| (it.kernel.clone(), (problem.to_string(), it.clone()))),
-        );
-    }
-    assert_compile_well(&launches);
+    let call = call.score(score).keep(keep);
+    assert_compile_well(&default_launches([call.clone().block_mask(128, 128), call.backward()]));
 }
 
 /// Copied for each score, these took minutes to compile.
 #[test]
 fn costly_functions_make_small_kernels() {
     let [score, keep] = ["sin(s) + i / (j + 1)", "j * 0.5 % 2.5 < i // j"].map(|it| it.parse().unwrap());
-    let problem = Problem::builder(DType::Bf16, [4, 16, 4096, 128]).score(score).keep(keep).build().unwrap();
-    let (target, compiler) = (Target::typical(Arch::SM_90), Compiler::load().unwrap());
-    let cache = Cache::new(Some(concat!(env!("CARGO_TARGET_TMPDIR"), "/cache").into()));
-    let program = kernels::program(&problem, &kernels::default_config(&problem, &target).unwrap(), &target);
-    for launch in program.unwrap().launches() {
+    let call = Problem::builder(DType::Bf16, [4, 16, 4096, 128]).score(score).keep(keep);
+    let (compiler, cache) = (Compiler::load().unwrap(), kernel_cache());
+    for (_, launch) in default_launches([call]).values() {
         assert!(cache.cubin(compiler, launch).unwrap().bytes.len() < 200_000, "{}", launch.kernel.name);
     }
 }
@@ -174,9 +154,26 @@ fn appending_and_merging_compile_without_spills() {
     assert_compile_well(&launches);
 }
 
+/// On sm_90, by the rule of thumb.
+fn default_launches(calls: impl IntoIterator<Item = ProblemBuilder>) -> HashMap<Kernel, (String, Launch)> {
+    let (target, mut launches) = (Target::typical(Arch::SM_90), HashMap::new());
+    for problem in calls.into_iter().map(|it| it.build().unwrap()) {
+        let program =
+            kernels::program(&problem, &kernels::default_config(&problem, &target).unwrap(), &target);
+        launches.extend(
+            program.unwrap().launches().map(|it| (it.kernel.clone(), (problem.to_string(), it.clone()))),
+        );
+    }
+    launches
+}
+
+fn kernel_cache() -> Cache {
+    Cache::new(Some(concat!(env!("CARGO_TARGET_TMPDIR"), "/cache").into()))
+}
+
 /// Each with the name of a call that launches it.
 fn assert_compile_well(launches: &HashMap<Kernel, (String, Launch)>) {
-    let cache = Cache::new(Some(concat!(env!("CARGO_TARGET_TMPDIR"), "/cache").into()));
+    let cache = kernel_cache();
     let compiler = Compiler::load().unwrap();
     let faults = launches.par_iter().filter_map(|(kernel, (name, launch))| {
         let fault = match cache.cubin(compiler, launch) {
