@@ -192,6 +192,9 @@ const FAULTS: [Fault; 22] = [
         name: "balanced_keys_never_merged",
         check: "decode::cache::balanced::one_long::ragged",
         config: "decode block_k=32 stages=3",
+        kernel: "combine_portions",
+        right: "if (!any_lane(splits > 0)) return;",
+        wrong: "if (portion.count > 4) return;",
         ..SPLITS_MERGED
     },
 ];

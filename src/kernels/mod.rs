@@ -13,6 +13,7 @@ mod mask;
 mod merge;
 mod packed;
 mod portable;
+mod portions;
 mod repack;
 mod schedule;
 mod splits;

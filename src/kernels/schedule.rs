@@ -237,8 +237,8 @@ impl<'a> Schedule<'a> {
         self.counter
     }
 
-    /// Adds the last step of the call. With `clamps_lengths`, no length is malformed.
-    pub fn finish(&self, clamps_lengths: bool, program: &mut Program) {
+    /// Adds the last step of the call.
+    pub fn finish(&self, program: &mut Program) {
         let problem = self.problem;
         let mut arguments = Arguments::new();
         arguments.sequences(problem);
@@ -251,7 +251,6 @@ impl<'a> Schedule<'a> {
             ("heads", Value::Divisor(problem.heads())),
             ("max_len_q", Value::count(max_len_q)),
             ("max_len_k", Value::count(max_len_k)),
-            ("clamps_lengths", Value::Int(clamps_lengths.into())),
             ("head_results", Value::Pointer(Operand::MaxScores.into())),
             ("head_result_count", Value::count(head_results as u32)),
         ]);

@@ -4,6 +4,7 @@ use super::{
     arguments::{Arguments, Geometry, Sections, Tiling},
     mask::MaskSource,
     packed::{ANY_LENGTH, Lengths, Listed, Request},
+    portions::Portions,
     schedule::Schedule,
     splits::Partials,
     warp_estimate::WarpWork,
@@ -193,6 +194,12 @@ impl WarpKernel {
     }
 
     pub fn program(&self, problem: &Problem, target: &Target) -> Result<Program> {
+        let splits = [self.splits(), self.teams];
+        if let Some(portions) =
+            self.packing.and_then(|_| Portions::of(problem, self.tiling(), splits, target))
+        {
+            return self.program_in_portions(portions, problem, target);
+        }
         let mut program = Program::default();
         if let Some(listed) = self.add_steps(problem, target, ANY_LENGTH, &mut program)? {
             listed.fill_gaps(problem, target, &mut program);
@@ -222,29 +229,39 @@ impl WarpKernel {
             None => arguments.schedule(problem, tiling, sections),
         }
         arguments.constants.push(("LATENT", false.into()));
-        let partials =
-            Partials::new(problem, splits.div_ceil(self.teams), self.slices(problem).columns(), program);
+        let parts = splits.div_ceil(self.teams);
+        let partials = Partials::new(problem, parts, self.slices(problem).columns(), program);
         partials.attach(&mut arguments);
         let geometry = self.geometry(problem, (teams as u32).div_ceil(self.teams));
         program.steps.push(arguments.launch("warp_forward", target, geometry));
-        partials.combine(problem, target, program);
+        partials.combine(parts, problem, target, program);
         Ok(listed)
     }
 
+    fn program_in_portions(&self, portions: Portions, problem: &Problem, target: &Target) -> Result<Program> {
+        self.check(problem, target)?;
+        let (mut program, slices) = (Program::default(), self.slices(problem));
+        let blocks = u64::from(portions.tiles(problem)) * u64::from(slices.count);
+        ensure!(blocks < 1 << 31, Unsupported, "it has {blocks} tiles, more than a launch can number");
+        let mut arguments = self.arguments(problem, target, &mut program)?;
+        arguments.constants.push(("LATENT", false.into()));
+        portions.attach(problem, &mut arguments);
+        let partials = portions.partials(problem, slices.columns(), &mut program);
+        partials.attach(&mut arguments);
+        program.steps.push(arguments.launch("warp_forward", target, self.geometry(problem, blocks as u32)));
+        portions.combine(&partials, problem, target, &mut program);
+        Ok(program)
+    }
+
     /// A thread block takes a job, and its teams take that job's blocks in turns.
-    pub fn program_on_cache(
-        &self,
-        problem: &Problem,
-        target: &Target,
-        clamps_lengths: bool,
-    ) -> Result<Program> {
+    pub fn program_on_cache(&self, problem: &Problem, target: &Target) -> Result<Program> {
         self.check(problem, target)?;
         let mut program = Program::default();
         let schedule = Schedule::new(problem, target, &mut program)?;
         let mut arguments = self.arguments(problem, target, &mut program)?;
         let blocks = schedule.attach(self.tiling(), &mut arguments)? * self.slices(problem).count;
         program.steps.push(arguments.launch("warp_forward", target, self.geometry(problem, blocks)));
-        schedule.finish(clamps_lengths, &mut program);
+        schedule.finish(&mut program);
         Ok(program)
     }
 

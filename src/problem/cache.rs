@@ -244,6 +244,7 @@ impl Problem {
     }
 
     /// The same tensors as a contiguous cache, if a rectangular call can be one.
+    #[allow(dead_code)]
     pub(crate) fn as_cache(&self) -> Option<Self> {
         let mut call = Call { options: Options { cache: true, ..self.options }, ..self.call() };
         call.strides

@@ -1,3 +1,5 @@
+#include "attention/lane_sums.cuh"
+
 // ---- Sums and maxima over a thread block. They take the first SUM_WORDS words of shared memory.
 
 constexpr int SUM_WORDS = 32;
@@ -7,14 +9,6 @@ DEV u32 word_at(int index) { return shared_base() + 4 * index; }
 // Returns the sum of `x` over the threads before this one, in a fixed order, and adds all to `total`.
 template <class T>
 DEV T sum_before(T x, T& total) {
-  const auto running_sum = [](T sum) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const T lower = shuffle(sum, max(lane_index() - distance, 0));
-      if (lane_index() >= distance) sum += lower;
-    }
-    return sum;
-  };
   const int warp = thread_index() / 32;
   const T in_warp = running_sum(x);
   sync_block();

@@ -1,4 +1,7 @@
 #include "attention/sequence.cuh"
+// {% if PORTIONS %}
+#include "attention/portions.cuh"
+// {% endif %}
 
 // ---- Jobs. A job is a tile of one sequence and head. With SPLIT, several jobs take a tile's blocks in
 // turns. With PACKS_HEADS, query heads that share K and V count as one, and alternate in the tile's rows.
@@ -10,6 +13,9 @@ struct Job {
   int split;
   // {% endif %}
   Sequence sequence;
+  // {% if PORTIONS %}
+  Portion portion;
+  // {% endif %}
 };
 // {% elif CACHED %}
 // Its keys are whole blocks, among which `split` is the turn of a team. If it is one of several `parts`, its

@@ -9,8 +9,8 @@ DEV const Divisor& splits(const Params& p) { return p.splits; }
 DEV Divisor splits(const Params&) { return {1, 1, 0}; }
 // {% endif %}
 
-// {% if CACHED %}
-// On a cache, `span_jobs.cuh` has that.
+// {% if CACHED or PORTIONS %}
+// On a cache `span_jobs.cuh` has that, and for splits by key lengths `portions.cuh`.
 // {% elif PACKED %}
 DEV int tile_count(const Params& p) { return census(p).jobs; }
 

@@ -14,7 +14,7 @@ constexpr u32 MALFORMED = 1, GAPS = 2;
 DEV u32 findings_of(const Params& p, int batch) {
   const Sequence sequence = Sequence::at(p, batch);
   const Stretch room(p.query_offsets, batch, p.len_q);
-  const bool is_malformed = room.is_malformed || !p.clamps_lengths && sequence.has_malformed_keys(p) ||
+  const bool is_malformed = room.is_malformed || sequence.has_malformed_keys(p) ||
                             sequence.queries(p) > p.max_len_q || sequence.keys > p.max_len_k ||
                             sequence.queries(p) != load_global<int>(p.planned_queries + 4 * i64(batch));
   const bool has_gap = sequence.queries(p) < room.count || batch == 0 && room.first > 0 ||

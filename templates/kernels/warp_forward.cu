@@ -19,7 +19,8 @@
 // fragments of 16 rows by SLICE columns. With two DIM_SPLITS, a pair of warps shares those rows: each
 // takes half of every piece, and they add up their scores. Without SPLIT, teams take different
 // tiles. With it, they take splits of one and merge them; if the tile has further thread blocks,
-// each leaves a partial result for `combine_splits`, or on a cache for `finish_spans`.
+// each leaves a partial result for `combine_splits`, with key lengths for `combine_portions`, or on a cache
+// for `finish_spans`.
 //
 // Protocol: Q stays in shared memory. A block arrives as pieces: CHUNKS column ranges of K, then the
 // slice of V. Pieces pass through a ring of STAGES slots, one group of copies each. The team's one
@@ -32,6 +33,12 @@ constexpr int TEAM_CHUNK = DIM_SPLITS * CHUNK, TEAM_SLICE = DIM_SPLITS * SLICE;
 // Where no memory says what to load, that is worked out while the kernel before still runs.
 constexpr bool WAITS_LATE = !KEY_LENGTHS && !SCANNED && !PACKED;
 
+// {% if PORTIONS %}
+DEV int splits_of(const Params&, const Job& job) { return TEAMS * job.portion.count; }
+// {% else %}
+DEV Divisor splits_of(const Params& p, const Job&) { return splits(p); }
+// {% endif %}
+
 class Pipeline {
  public:
   const int first_column;  // of the team's slice
@@ -41,7 +48,7 @@ class Pipeline {
 
   DEV Pipeline(const Params& params, const Job& own_job, const Walk& tile_walk, int column, int own_team)
       : first_column(column),
-        blocks((tile_walk.count - own_job.split + int(splits(params)) - 1) / splits(params)),
+        blocks((tile_walk.count - own_job.split + int(splits_of(params, own_job)) - 1) / splits_of(params, own_job)),
         q_at(shared_base() + own_team * TEAM_BYTES),
         p(params),
         job(own_job),
@@ -65,7 +72,7 @@ class Pipeline {
     for (int i = 0; i < STAGES - 1; ++i) start(i / PIECES, i % PIECES, i);
   }
 
-  DEV Block block(int index) const { return walk[job.split + index * splits(p).value]; }
+  DEV Block block(int index) const { return walk[job.split + index * int(splits_of(p, job))]; }
 
   // Waits for a piece, which must be the next, and returns its address.
   DEV u32 receive(int index, int piece) {
@@ -230,6 +237,8 @@ DEV void store_partial(const Params& p, const Job& job, int first_column, const 
     if (rows.index[half] >= job.sequence.queries(p)) continue;
     // {% if CACHED %}
     const i64 index = partial_index(p, job, rows, half);
+    // {% elif PORTIONS %}
+    const i64 index = job.portion.first_part(p, rows.head[half], rows.index[half]) + job.portion.index;
     // {% else %}
     const i64 index =
         job.sequence.stats_index(p, rows.head[half], rows.index[half]) * (p.splits.value / TEAMS) +
@@ -287,6 +296,8 @@ DEV void merge_teams(float (&o)[SLICE / 2], Softmax& softmax) {
 
 // {% if CACHED %}
 DEV bool leaves_partial(const Params&, const Job& job) { return job.parts > 1; }
+// {% elif PORTIONS %}
+DEV bool leaves_partial(const Params&, const Job& job) { return job.portion.count > 1; }
 // {% else %}
 DEV bool leaves_partial(const Params& p, const Job&) { return SPLIT && p.splits.value > TEAMS; }
 // {% endif %}
@@ -386,6 +397,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPLIT || SAME<Element, F32
   if (job.parts == 0) return;
   job.split = team;
   const int first_column = block_index() % SLICES * TEAM_SLICE;
+  // {% elif PORTIONS %}
+  const int sliced = block_index() / SLICES, first_column = block_index() % SLICES * TEAM_SLICE;
+  const int matrix = sliced / p.row_blocks, row = (int(p.row_blocks) - 1 - sliced % p.row_blocks) * BLOCK_Q;
+  await_previous_kernel();
+  const Portion portion = Portion::in_slot(p, matrix / p.job_heads);
+  if (portion.count == 0) return;
+  const Job job = {row, matrix % p.job_heads, portion.index * TEAMS + team, Sequence::at(p, portion.batch), portion};
   // {% else %}
   const int unit = block_index() * TEAMS + team, sliced = unit / splits(p);
   if (PACKED) await_previous_kernel();

@@ -4,25 +4,12 @@ use super::{Knobs, TEAMS, USUAL_PIPELINE};
 use crate::{
     arch::Target,
     kernels::{
-        arguments::{keys_in_reach, sharing_heads, vary},
+        arguments::{sharing_heads, vary},
         schedule::{is_decoding, usual_rows},
         warp_kernel::{Packing, WarpKernel},
     },
     problem::Problem,
 };
-
-/// A rectangular call with key lengths as one on a cache, if splitting by their bound might leave one long
-/// sequence so many keys in each split that two more launches are cheap beside them.
-pub fn balanced(problem: &Problem, target: &Target) -> Option<Problem> {
-    const USUAL_TILES_PER_SM: u32 = 4;
-    const MOST_KEYS_A_SPLIT: u32 = 1536;
-    if !problem.rules.key_lengths || problem.batch() == 1 {
-        return None;
-    }
-    let tiles = (problem.batch() * problem.heads() / sharing_heads(problem)).max(1);
-    let splits = (USUAL_TILES_PER_SM * target.sm_count / tiles).max(1);
-    (keys_in_reach(problem) / splits > MOST_KEYS_A_SPLIT).then(|| problem.as_cache())?
-}
 
 pub fn kernel(knobs: &Knobs, problem: &Problem, target: &Target) -> WarpKernel {
     let heads = sharing_heads(problem);

@@ -182,7 +182,7 @@ impl Family for Decode {
         let mut space = vec![Knobs::of(&self.default_config(problem, target))];
         let is_short =
             !problem.is_on_cache() && !self.suits(problem, target) && problem.max_lengths()[1] <= 128;
-        if is_for_hopper(problem, target) || is_short || cache::balanced(problem, target).is_some() {
+        if is_for_hopper(problem, target) || is_short {
             return Vec::new();
         }
         if problem.is_on_cache() {
@@ -202,13 +202,7 @@ impl Family for Decode {
 
     fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
         if problem.is_on_cache() {
-            return cache::kernel(&Knobs::of(config), problem, target)
-                .program_on_cache(problem, target, false);
-        }
-        // The knobs are for splits by the bound.
-        if let Some(cached) = &cache::balanced(problem, target) {
-            let kernel = cache::kernel(&cache::rule_of_thumb(cached, target), cached, target);
-            return kernel.program_on_cache(cached, target, true);
+            return cache::kernel(&Knobs::of(config), problem, target).program_on_cache(problem, target);
         }
         Knobs::of(config).kernel(problem, target).program(problem, target)
     }

@@ -366,7 +366,7 @@ impl Family for Hopper {
         let geometry = Geometry { blocks: jobs.min(geometry.blocks), ..geometry };
         program.steps.push(arguments.launch("hopper_forward", target, geometry));
         if let Some(partials) = partials {
-            partials.combine(problem, target, &mut program);
+            partials.combine(splits, problem, target, &mut program);
         }
         if let Some(short) = short {
             portable::for_short_sequences(knobs.short_len).add_steps(problem, target, short, &mut program)?;

@@ -101,7 +101,7 @@ impl CacheProducer {
         }
         let geometry = Geometry { blocks: jobs.min(geometry.blocks), ..geometry };
         program.steps.push(arguments.launch(name, target, geometry));
-        schedule.finish(false, &mut program);
+        schedule.finish(&mut program);
         Ok(program)
     }
 }

@@ -9,6 +9,7 @@ use crate::{
             K, KeyLengths, KeyStarts, NewK, NewOffsets, NewV, Out, PageTable, Q, QueryLengths, QueryOffsets,
             RotaryPositions, Sinks, V,
         },
+        Options,
     },
     verify::case::Storage,
 };
@@ -92,13 +93,22 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
-/// A rectangular call whose bound is so long that it is served like one on a cache.
+/// Rectangular calls whose splits follow their key lengths.
 pub fn balanced() -> Vec<Case> {
     let case = |name, lengths: &[i32]| {
-        let sized = RAGGED.case(name).set(|it| (it.shape[0], it.shape[2], it.len_k) = (4, 2, Some(1600)));
-        sized.with_key_lengths(lengths).change(|it| it.causal(BottomRight))
+        let sized = |it: &mut Options| (it.shape[0], it.shape[2], it.len_k) = (lengths.len(), 2, Some(2400));
+        let mut case =
+            RAGGED.case(name).set(sized).with_key_lengths(lengths).change(|it| it.causal(BottomRight));
+        case.sm_count = 24;
+        case
     };
-    vec![case("one_long", &[30, 1500, 0, 1]), case("clamped", &[-5, 9999, 7, 100])]
+    let many: Vec<_> = (0..70).map(|index| if index % 33 == 2 { 900 + index } else { index % 9 }).collect();
+    vec![
+        case("one_long", &[30, 2300, 0, 1]),
+        case("clamped", &[-5, 9999, 7, 100]),
+        case("none", &[0, 0, 0]),
+        case("more_than_a_warp_reads", &many),
+    ]
 }
 
 pub fn latent() -> Vec<Case> {
