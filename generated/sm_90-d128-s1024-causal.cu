@@ -130,6 +130,8 @@ constexpr bool RECOMPUTES = false;
 using Element = Bf16;
 constexpr int HEAD_DIM_V = 128;
 constexpr bool OUT_ALIGNED = true;
+constexpr bool INVARIANT = false;
+constexpr bool STRETCHED = false;
 constexpr bool MAX_SCORES = false;
 constexpr bool TRUSTING = true;
 constexpr int STAGES = 2;
@@ -423,11 +425,13 @@ DEV void set_pair(u32* operand, int i, float first, float second) {
 
 // ---- Rounding and storing results.
 
+DEV float normalised(float x, float factor) { return x * factor; }
+
 // Elements 2 i and 2 i + 1 of a fragment, times their row's factor, in 16 bits; zeros past its end.
 template <class T, int N>
 DEV u32 output_pair(const float (&x)[N], const float (&factor)[2], int i) {
   if (2 * i >= N) return 0;
-  return pack_pair<T>(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
+  return pack_pair<T>(normalised(x[2 * i], factor[i % 2]), normalised(x[2 * i + 1], factor[i % 2]));
 }
 
 // Matrices of T, of `height` rows by `width`. If ALIGNED, each row is whole, aligned fours.
@@ -774,7 +778,10 @@ struct Dropout {
 struct Blend {
   float own, theirs;
 
-  DEV float operator()(float own_sum, float their_sum) const { return own_sum * own + their_sum * theirs; }
+  // Every kernel must round this alike.
+  DEV float operator()(float own_sum, float their_sum) const {
+    return fmaf(own_sum, own, rounded_product(their_sum, theirs));
+  }
 };
 
 // Raises `row_max` to cover `their_max`. Equal maxima may both be minus infinity.
@@ -801,7 +808,7 @@ DEV void add_sinks(const Params& p, const ThreadRows<N>& rows, float (&row_max)[
 // `stores` it also leaves the row statistics and the log-sum-exp, as far as the caller wants them.
 //
 // `totals` covers all of the rows' keys. For row i it has `max_of(i)`, and relative to that `sum_of(i)`.
-// If it NOTES_ROUNDING, that sum is of rounded weights, and the statistics take its lanes' unrounded `sum`.
+// If it NOTES_ROUNDING, that sum is of rounded weights, and the statistics take `exact_sum_of(i)`.
 template <int N, class Totals>
 DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& totals, bool stores,
                      float (&factor)[N]) {
@@ -815,11 +822,11 @@ DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& t
   for (int i = 0; i < N; ++i) {
     sum[i] = SINKS ? with_sink[i](totals.sum_of(i), 1.f) : totals.sum_of(i);
     factor[i] = sum[i] == 0.f ? 0.f : (SINKS ? with_sink[i].own : 1.f) / sum[i];
-    if constexpr (Totals::NOTES_ROUNDING) sum[i] = totals.sum[i];
   }
   if (Totals::NOTES_ROUNDING && wants_stats) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum[i] = SINKS ? with_sink[i](quad_sum(sum[i]), 1.f) : quad_sum(sum[i]);
+    for (int i = 0; i < N; ++i)
+      sum[i] = SINKS ? with_sink[i](totals.exact_sum_of(i), 1.f) : totals.exact_sum_of(i);
   }
 #pragma unroll
   for (int i = 0; OUT_SCALED && i < N; ++i) factor[i] *= p.out_scale;
@@ -1046,6 +1053,7 @@ struct Softmax {
   // The totals that `finish_rows` takes. The whole warp must ask together.
   DEV float max_of(int half) const { return row_max[half]; }
   DEV float sum_of(int half) const { return quad_sum(sum[half]); }
+  DEV float exact_sum_of(int half) const { return quad_sum(sum[half]); }
 
  private:
   DEV float reference(int half) const { return row_max[half] == minus_infinity() ? 0.f : row_max[half]; }
@@ -1120,6 +1128,15 @@ struct TrustingSoftmax : Softmax {
     surplus = pack_pair<Bf16>(surplus_with(sums, weights, 0), surplus_with(sums, weights, 1));
     const float least = fminf(sum[0] + sums.all[0], sum[1] + sums.all[1]);
     if (!unsettled) alarm = fminf(heavy_from(least), SUM_LIMIT);
+  }
+
+  // All that a block needs, for a kernel that does not keep the slow paths out of its loop.
+  template <int N, int COLUMNS>
+  DEV void weigh(float (&s)[N], float gain, const Kept<N>& kept, u32 (&weights)[N / 2], float (&o)[COLUMNS]) {
+    BlockSums sums = {};
+    if (is_usual(sums)) sums = exponentiate(s, gain, kept, weights);
+    if (!is_usual(sums)) settle(s, gain, kept, weights, o, sums);
+    count(sums);
   }
 
   DEV float sum_of(int half) const { return quad_sum(sum[half] + surplus_of(half)); }
@@ -1544,8 +1561,10 @@ DEV int loaded_key(Block block, const Job& job) {
 }
 
 // A tile of several heads has few queries, whose windows often fit one block that starts where they do. On a
-// cache, a block starts with a page.
-DEV int anchor_of(Interval keys) { return PACKS_HEADS && BOUNDED_BEFORE && !CACHED ? keys.start & ~15 : 0; }
+// cache, a block starts with a page, and with INVARIANT always at the same keys.
+DEV int anchor_of(Interval keys) {
+  return PACKS_HEADS && BOUNDED_BEFORE && !CACHED && !INVARIANT ? keys.start & ~15 : 0;
+}
 
 // A fixed schedule deals tiles back and forth, which evens out falling lengths.
 DEV int next_index(const Params& p, int round) {
@@ -1766,7 +1785,8 @@ DEV void wgmma_add(float (&c)[64], const u32* a, u64 b, Flag<true>) {
 // Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q query
 // rows, in which PACK heads alternate; a block is BLOCK_K keys. Each SM runs one thread block, which takes
 // tile after tile. With SPLIT, a job is every `splits`-th block of a tile, and leaves a partial result for
-// `combine_splits`. On a cache, the schedule says which jobs do so, for `finish_spans`.
+// `combine_splits`. On a cache, the schedule says which jobs do so, for `finish_spans`. With
+// STRETCHED, a job ends each stretch of keys much as it ends a tile.
 //
 // Roles: the first warpgroup holds the producer, which picks tiles and starts every load. Each
 // further warpgroup, a consumer, owns 64 rows of the tile. It issues S of one block together with
@@ -1780,7 +1800,7 @@ constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 
 // The softmax is quickest if the first block has a row's highest scores, and trained models give those to
 // the first keys. But a bias or a window favours the last, and beside a high max fp16 loses small weights.
-constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && !BIASED && !BOUNDED_BEFORE;
+constexpr bool FROM_FIRST_KEY = INVARIANT || SAME<Element, Bf16> && !BIASED && !BOUNDED_BEFORE;
 // Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
 constexpr bool SITS_OUT = !MASKED && !SPLIT && (GROUPS > 2 || GROUPS == 2 && (BOUNDED_AFTER || PACKED));
 
@@ -1856,6 +1876,7 @@ class Consumer {
   float s[BLOCK_K / 2], o[HEAD_DIM_V / 2];
   u32 weights[BLOCK_K / 4];
   TrustingSoftmax softmax;
+  DEV const TrustingSoftmax& totals() const { return softmax; }
   MaxScores max_scores;
   TensorMask<BLOCK_K / 2, false> mask;
   Dropout dropout;
@@ -1876,7 +1897,9 @@ class Consumer {
     const int last = min(end_query<64>(p, job.row + 64 * group), sequence.queries(p)) - 1;
     const int end = visible_keys(p, sequence, last).end;
     const int start = BlockRange({anchor, first < sequence.queries(p) ? end : 0}, anchor).origin;
-    return CACHED ? clamp(start, keys.start, keys.end - BLOCK_K) : start;
+    if (CACHED) return clamp(start, keys.start, keys.end - BLOCK_K);
+    const BlockRange all(keys);
+    return INVARIANT && BOUNDED_BEFORE ? max(start, all.start(all.count - 1)) : start;
   }
 
   DEV int idle_blocks(const Job& job) const {
@@ -1917,6 +1940,10 @@ class Consumer {
     prepare_scores(job);
   }
 
+  DEV bool is_at_last_block(int last_start) const {
+    return FROM_FIRST_KEY && SITS_OUT ? block.start() == last_start : block.is_last();
+  }
+
   // The softmax's slow paths lie outside the inner loop, where each jump over one would cost a percent.
   DEV void attend(const Job& job) {
     const int last_start = highest_start(job);
@@ -1930,7 +1957,7 @@ class Consumer {
         if (SCANNED && block.is_before_clear()) {
           step<false>(job);
         } else {
-          if (FROM_FIRST_KEY && SITS_OUT ? block.start() == last_start : block.is_last()) return;
+          if (is_at_last_block(last_start) || STRETCHED && block.start() == last_start) return;
           step<MASKED>(job);
         }
         sums = softmax.exponentiate(s, gain, kept, weights);
@@ -2084,7 +2111,7 @@ class Consumer {
   }
 
   DEV void finish_tile(const Job& job) {
-    finish_rows(p, rows_of(job), softmax, true, normaliser);
+    finish_rows(p, rows_of(job), totals(), true, normaliser);
     if (MAX_SCORES) max_scores.store(p, rows_of(job));
   }
 

@@ -17,7 +17,7 @@ use libtest_mimic::{Arguments, Trial};
 use sdpa_tune::internals::{
     arch::Arch,
     cuda::Device,
-    verify::{Check, Gpu, Stop},
+    verify::{Check, Gpu, Invariance, Stop},
 };
 use simulator::{Simulator, harness};
 
@@ -49,11 +49,15 @@ struct Suite {
 }
 
 impl Suite {
+    fn gpu(&self) -> Result<&Gpu, Stop> {
+        self.gpu.as_ref().map_err(|reason| Stop::Skipped(reason.clone()))
+    }
+
     fn test(self: &Arc<Self>, check: &Check, compares: bool) -> (Trial, Check) {
         let name = format!("{}{}", if compares { "agreement::" } else { "" }, check.name());
         let (suite, own) = (self.clone(), check.clone());
         let trial = harness::trial(name.clone(), move || {
-            let gpu = suite.gpu.as_ref().map_err(|reason| Stop::Skipped(reason.clone()))?;
+            let gpu = suite.gpu()?;
             let outcome = match compares {
                 _ if gpu.is_lost() => Err(Stop::Skipped("left to the next process".to_owned())),
                 true => own.compare(SIMULATOR.as_ref().map_err(|reason| Stop::Failed(reason.clone()))?, gpu),
@@ -91,7 +95,8 @@ impl Suite {
 fn main() -> Result<ExitCode, Box<dyn Error>> {
     let arguments = Arguments::from_args();
     let device = Device::open(0);
-    let checks = harness::checks(device.as_ref().map_or(Arch::SM_90, |device| device.target().arch))?;
+    let arch = device.as_ref().map_or(Arch::SM_90, |device| device.target().arch);
+    let checks = harness::checks(arch)?;
     // A GPU with no NVRTC is a broken setup, not a reason to skip.
     let gpu = match &device {
         Ok(device) => Ok(Gpu::new(device)?),
@@ -115,7 +120,13 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
     if let Ok(gpu) = &suite.gpu {
         harness::compile_selected(&arguments, &tests, gpu);
     }
-    let conclusion = libtest_mimic::run(&arguments, tests.into_iter().map(|(trial, _)| trial).collect());
+    let properties = Invariance::all(arch, simulated_gpu::seed()?, true).into_iter().map(|property| {
+        let suite = suite.clone();
+        harness::trial(property.name(), move || property.run(suite.gpu()?))
+    });
+    let properties = properties.filter(|_| env::var_os(LEFT_OVER).is_none());
+    let trials = properties.chain(tests.into_iter().map(|(trial, _)| trial));
+    let conclusion = libtest_mimic::run(&arguments, trials.collect());
     suite.run_left_over()?;
     Ok(conclusion.exit_code())
 }

@@ -7,7 +7,7 @@ use std::{collections::HashSet, error::Error, process::ExitCode, sync::Arc};
 use libtest_mimic::{Arguments, Trial};
 use sdpa_tune::internals::{
     arch::Arch,
-    verify::{Backend, Check, Stop},
+    verify::{Backend, Check, Invariance, Stop},
 };
 use simulator::{Simulator, harness};
 
@@ -184,8 +184,8 @@ const FAULTS: [Fault; 22] = [
         name: "no_schedule_where_splits_round_down",
         check: "hopper::cache::whole_waves::ragged",
         kernel: "list_spans",
-        right: "const Shares shares(p);",
-        wrong: "const Shares shares(p); if (shares.tenths_added == 0) return;",
+        right: "const Splitter shares(p);",
+        wrong: "const Splitter shares(p); if (shares.tenths_added == 0) return;",
         ..SPLITS_MERGED
     },
     Fault {
@@ -320,6 +320,23 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
     let checks: Vec<_> = usual.map(|(_, check)| check.clone()).collect();
     let mut trials: Vec<Trial> = tests.into_iter().map(|(trial, _)| trial).collect();
     trials.extend(planted);
+    trials.push(harness::trial("planted::stretches_merged_out_of_order".to_owned(), move || {
+        let fault = Fault {
+            kernel: "finish_spans",
+            right: "first_part + split",
+            wrong: "first_part + splits - 1 - split",
+            ..PLAIN
+        };
+        let faulty = Simulator::new(seed, Box::new(move |source| fault.plant(&source)));
+        match Invariance::all(Arch::SM_90, 0, false)[0].run(&faulty) {
+            Err(Stop::Failed(report)) if report.contains("has other bits") => Ok(()),
+            other => Err(Stop::Failed(format!("expected other bits, got {other:?}"))),
+        }
+    }));
+    trials.extend(Invariance::all(Arch::SM_90, seed, false).into_iter().map(|property| {
+        let simulator = simulator.clone();
+        harness::trial(property.name(), move || property.run(&*simulator))
+    }));
     trials.push(harness::trial("kernels_are_few".to_owned(), move || kernels_are_few(&checks)));
     Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }

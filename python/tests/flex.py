@@ -38,7 +38,7 @@ def over_scores(function, scores, takes_scores):
         function = torch.vmap(
             function, (0,) * takes_scores + tuple(0 if it == axis else None for it in range(4))
         )
-    positions = [torch.arange(size, device=DEVICE) for size in scores.shape]
+    positions = [torch.arange(size, device=scores.device) for size in scores.shape]
     with Indexing():
         return function(*[scores] * takes_scores, *positions)
 

@@ -117,7 +117,10 @@ OPERATORS = {
 @pytest.mark.parametrize("name", OPERATORS)
 def test_operators_compute_as_pytorchs(name):
     q, k, v = tensors()
-    got, want = (call(q, k, v, OPERATORS[name]) for call in (flex_attention, lambda *it: plain(FP32, *it)[0]))
+    # On a GPU PyTorch multiplies by the reciprocal, so that 21 / 7 is above 3.
+    tensors_of_pytorch = (it.cpu() if name == "roundings" else it for it in (q, k, v))
+    got = flex_attention(q, k, v, OPERATORS[name])
+    want = plain(FP32, *tensors_of_pytorch, OPERATORS[name])[0].to(DEVICE)
     assert_same(got, want)
     if name == "curves":
         assert_same(*(torch.autograd.grad(it.square().sum(), (q, k)) for it in (got, want)))

@@ -10,7 +10,7 @@ use crate::{
     db::Database,
     error::{Result, ensure, error},
     files, kernels, log,
-    runtime::OnMiss,
+    runtime::{OnMiss, is_invariant_by_environment},
 };
 
 pub fn run(options: &Options) -> Result<()> {
@@ -85,7 +85,8 @@ fn variables(device: Option<&Device>) -> Vec<Result<String>> {
     let warm_up = files::path_variable("SDPA_TUNE_WARM_UP").map_or(Ok(0), |suite| {
         count_served(&suite.to_string_lossy(), device).map_err(|cause| cause.about("SDPA_TUNE_WARM_UP"))
     });
-    match (on_miss, warm_up, limit_mib().and(background::usual_threads(true)), log::level()) {
+    let others = limit_mib().and(background::usual_threads(true)).and(is_invariant_by_environment());
+    match (on_miss, warm_up, others, log::level()) {
         (Ok(on_miss), Ok(shapes), Ok(_), Ok(_)) => {
             vec![Ok(format!(
                 "a program warms up {}, and {on_miss} on a miss",

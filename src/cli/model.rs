@@ -19,7 +19,7 @@ use crate::{
 #[command(next_help_heading = "Model")]
 #[group(skip)]
 pub struct Arguments {
-    /// A model's config.json, or its folder. Of the problem's flags it takes --dtype, --kv-dtype and --page
+    /// A model's config.json, or its folder. Of the problem's flags it takes --dtype, --kv-dtype, --page and --invariant
     #[arg(long, value_name = "FILE")]
     model: Option<PathBuf>,
 
@@ -68,7 +68,7 @@ impl Arguments {
             max_batch: self.max_batch.unwrap_or(256),
             train: self.train,
         };
-        let workloads = model.workloads(&usage)?;
+        let workloads = grid.with_invariance(model.workloads(&usage)?)?;
 
         let source = match (dtype, model.dtype) {
             (Some(_), _) => "",

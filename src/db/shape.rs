@@ -19,6 +19,7 @@ const USUALLY_RAGGED: f32 = 1.5;
 pub struct Regime {
     backward: bool,
     deterministic: bool,
+    invariant: bool,
     dropout: bool,
     /// The head dims of Q and V, rounded up to where other tiles win.
     widths: [u32; 2],
@@ -111,6 +112,7 @@ impl Shape {
             regime: Regime {
                 backward: options.backward,
                 deterministic: options.deterministic,
+                invariant: problem.is_invariant(),
                 dropout: problem.dropout() > 0.0,
                 widths: head_dims.map(|dim| dim.max(64).next_power_of_two()),
                 element_bytes: [q.dtype.bytes(), k.dtype.bytes()],

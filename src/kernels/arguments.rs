@@ -132,6 +132,7 @@ impl Arguments {
         let mut arguments = Self::for_scores(problem, tiling);
         arguments.constants.push(("RECOMPUTES", false.into()));
         arguments.output(problem);
+        arguments.stretches(problem);
         arguments.flag_and_tensor("MAX_SCORES", problem, Operand::MaxScores);
         arguments
     }
@@ -222,6 +223,7 @@ impl Arguments {
             ("Element", problem.dtype().into()),
             ("HEAD_DIM_V", problem.head_dim_v().into()),
             ("OUT_ALIGNED", problem.out.has_aligned_fours().into()),
+            ("INVARIANT", problem.is_invariant().into()),
         ]);
         self.params.extend([
             ("out", Value::tensor(Operand::Out, &problem.out)),

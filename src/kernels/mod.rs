@@ -8,6 +8,7 @@ mod decode;
 mod estimate;
 mod functions;
 mod hopper;
+mod invariant;
 mod latent;
 mod mask;
 mod merge;
@@ -143,6 +144,9 @@ pub fn program(problem: &Problem, config: &Config, target: &Target) -> Result<Pr
     if let Some(repacked) = repacked_by(config, problem) {
         return Ok(repacked.around(program(&repacked.problem, &config.with_repack(false), target)?, target));
     }
+    if let Some(cached) = as_cache_for(config.family(), problem, target) {
+        return program(&cached, config, target);
+    }
     let mut program = append::before(problem, target, |problem| {
         if is_empty(problem) {
             return Ok(Program::default());
@@ -158,6 +162,11 @@ pub fn program(problem: &Problem, config: &Config, target: &Target) -> Result<Pr
     program.steps.splice(0..0, functions::clear_table_grads(problem));
     backward::add_weights(problem, target, &mut program)?;
     Ok(program)
+}
+
+/// The call on a cache that `family` serves in place of an invariant one, if it does.
+pub fn as_cache_for(family: &dyn Family, problem: &Problem, target: &Target) -> Option<Problem> {
+    invariant::as_cache(problem, target).filter(|cached| family.supports(cached, target).is_ok())
 }
 
 fn repacked_by(config: &Config, problem: &Problem) -> Option<Repacked> {
@@ -202,6 +211,9 @@ pub fn default_config_of(problem: &Problem, family: Option<&dyn Family>, target:
     if let Some(repacked) = usually_repacked(problem, family, target) {
         return Ok(default_config_of(&repacked.problem, family, target)?.with_repack(true));
     }
+    if let Some(cached) = as_cache_for(family.unwrap_or(&decode::Decode), problem, target) {
+        return default_config_of(&cached, family, target);
+    }
     match family {
         Some(family) if problem.rows() > 0 => {
             family.supports(problem, target)?;
@@ -217,6 +229,9 @@ pub fn estimate(problem: &Problem, config: &Config, target: &Target) -> Option<f
         let of_family = estimate(&repacked.problem, &config.with_repack(false), target)?;
         return Some(of_family + repacked.microseconds(target));
     }
+    if let Some(cached) = as_cache_for(config.family(), problem, target) {
+        return estimate(&cached, config, target);
+    }
     let family = config.family();
     let is_served = !is_empty(problem) && family.supports(problem, target).is_ok();
     is_served.then(|| family.estimate(problem, config, target))?
@@ -226,12 +241,13 @@ pub fn estimate(problem: &Problem, config: &Config, target: &Target) -> Option<f
 pub fn candidates(problem: &Problem, target: &Target) -> Result<Vec<Config>> {
     let mut found = vec![default_config(problem, target)?];
     for family in families_for(problem) {
-        if is_empty(problem) || family.supports(problem, target).is_err() {
+        let served = &as_cache_for(family, problem, target).unwrap_or(*problem);
+        if is_empty(served) || family.supports(served, target).is_err() {
             continue;
         }
-        let own_default = family.default_config(problem, target);
-        for config in [own_default].into_iter().chain(family.search_space(problem, target)) {
-            if !found.contains(&config) && family.program(problem, &config, target).is_ok() {
+        let own_default = family.default_config(served, target);
+        for config in [own_default].into_iter().chain(family.search_space(served, target)) {
+            if !found.contains(&config) && family.program(served, &config, target).is_ok() {
                 found.push(config);
             }
         }

@@ -7,7 +7,7 @@ use super::{
     arguments::{keys_in_reach, vary},
     config::{SWITCH, knobs},
     estimate::{COMBINE_US, Load, Walks},
-    mask,
+    invariant, mask,
     warp_kernel::{Packing, WarpKernel},
 };
 use crate::{
@@ -41,6 +41,17 @@ knobs! {
     tiles_per_sm: u32 = &[0, 1, 2, 4],
 }
 
+const PLAIN: Knobs = Knobs {
+    block_q: 64,
+    block_k: 32,
+    warp_rows: 16,
+    sides: 1,
+    stages: 2,
+    teams: 1,
+    scan: false,
+    tiles_per_sm: 0,
+};
+
 impl Knobs {
     fn kernel(&self) -> WarpKernel {
         WarpKernel {
@@ -59,7 +70,7 @@ impl Knobs {
     fn splits(&self, problem: &Problem, target: &Target) -> u32 {
         /// A split must pay for its fp32 results.
         const FEWEST_KEYS: u32 = 128;
-        if problem.is_packed() || self.teams > 1 {
+        if problem.is_packed() || problem.is_invariant() || self.teams > 1 {
             return 1;
         }
         let wanted = u64::from(self.tiles_per_sm * target.sm_count) / self.kernel().teams_per_split(problem);
@@ -101,10 +112,19 @@ impl Knobs {
 }
 
 /// For the sequences of a packed batch that have at most `short_len` queries and keys.
-pub(super) fn for_short_sequences(short_len: u32) -> WarpKernel {
+pub(super) fn for_short_sequences(short_len: u32, problem: &Problem) -> WarpKernel {
     let block_q = if short_len <= 32 { 32 } else { 64 };
-    Knobs { block_q, block_k: 32, warp_rows: 16, sides: 1, stages: 3, teams: 1, scan: false, tiles_per_sm: 0 }
-        .kernel()
+    // A narrower block sums alike if it has all the keys.
+    let block_k = if problem.is_invariant() && short_len > 32 { invariant::BLOCK_K } else { 32 };
+    Knobs { block_q, block_k, stages: 3, ..PLAIN }.kernel()
+}
+
+/// The tallest tile that is of use and fits.
+fn invariant_rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
+    let shortest = Knobs { block_q: 16, block_k: invariant::BLOCK_K, ..PLAIN };
+    let heights = [128, 64, 32].into_iter().filter(|&it| it <= covering(problem.typical().len_q(), 128));
+    let mut choices = heights.flat_map(|block_q| [3, 2].map(|stages| Knobs { block_q, stages, ..shortest }));
+    choices.find(|knobs| knobs.kernel().check(problem, target).is_ok()).unwrap_or(shortest)
 }
 
 /// Whether a row of the output is more than one warp holds with ease.
@@ -137,6 +157,9 @@ impl Family for Portable {
     }
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
+        if problem.is_invariant() {
+            return invariant_rule_of_thumb(problem, target).into_config(&Self);
+        }
         let (is_packed, problem) = (problem.is_packed(), &problem.typical());
         let fills_gpu = problem.rows() >= 256 * u64::from(target.sm_count);
         let narrow = problem.head_dim().max(problem.head_dim_v()) * problem.dtype().bytes() <= 256;
@@ -195,7 +218,9 @@ impl Family for Portable {
         let heights = [block_q, block_q / 2, block_q / 4].map(|rows| rows.max(16));
         vary(&mut space, &heights[..2 + usize::from(is_packed)], |knobs, value| knobs.block_q = value);
         let block_k = if is_wide(problem) { block_k.min(32) } else { block_k };
-        vary(&mut space, &[block_k, (block_k / 2).max(16)], |knobs, value| knobs.block_k = value);
+        if !problem.is_invariant() {
+            vary(&mut space, &[block_k, (block_k / 2).max(16)], |knobs, value| knobs.block_k = value);
+        }
         // A lone warp takes long over even one block of fp32.
         if is_wide(problem) || problem.dtype() == DType::F32 && problem.len_k() <= 32 {
             vary(&mut space, &[1, 2], |knobs, value| knobs.sides = value);

@@ -40,6 +40,10 @@ impl Portions {
         (problem.rules.key_lengths && !problem.is_ragged()).then_some(portions)
     }
 
+    pub fn may_split(&self) -> bool {
+        self.shares > 0
+    }
+
     pub fn tiles(&self, problem: &Problem) -> u32 {
         self.tiling.tiles(problem) / problem.batch() * (self.shares + problem.batch())
     }
@@ -59,7 +63,7 @@ impl Portions {
 
     fn describe(&self, problem: &Problem, arguments: &mut Arguments) {
         // A sequence that may be split reads all lengths, which should cost little beside its keys.
-        let fewest = if self.shares > 0 { problem.batch().max(2 * self.keys) } else { i32::MAX as u32 };
+        let fewest = if self.may_split() { problem.batch().max(2 * self.keys) } else { i32::MAX as u32 };
         arguments.params.extend([
             ("batches", Value::count(problem.batch())),
             ("shares", Value::count(self.shares)),
@@ -72,7 +76,7 @@ impl Portions {
     /// Adds the step, if there may be anything to merge.
     pub fn combine(&self, partials: &Partials, problem: &Problem, target: &Target, program: &mut Program) {
         const THREADS: u32 = 128;
-        if self.shares == 0 {
+        if !self.may_split() {
             return;
         }
         let mut arguments = partials.for_merging(problem);

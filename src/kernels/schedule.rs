@@ -5,7 +5,10 @@
 
 use std::hash::BuildHasher;
 
-use super::arguments::{Arguments, Geometry, Tiling, group};
+use super::{
+    arguments::{Arguments, Geometry, Tiling, group},
+    invariant::LEAST_STRETCH,
+};
 use crate::{
     arch::Target,
     error::{Result, ensure},
@@ -22,6 +25,8 @@ pub const USUAL_ROWS: [u32; 2] = [64, 128];
 const JOBS_PER_SM: [u32; 2] = [2, 1];
 /// Of the short list beside a long one, where those jobs even out the others.
 const MIXED_JOBS_PER_SM: u32 = 4;
+/// The further jobs that an invariant call may have, as most of its splits are one stretch.
+const STRETCHES_PER_SM: u32 = 16;
 /// For whole waves, eight shares are tried, from an even one up in steps of so much.
 const WAVE_GROWTH: f32 = 0.05;
 /// The sizes of `Span` and `Tally` in `templates/attention/spans.cuh`.
@@ -41,6 +46,8 @@ struct Limits {
     merged: u32,
     /// Rows of partial results.
     parts: u32,
+    /// The partial results and further spans that an invariant call has room for, whatever its queries.
+    budgets: Option<[u32; 2]>,
 }
 
 impl Limits {
@@ -50,7 +57,8 @@ impl Limits {
         let (short_queries, [longest, _]) = ((USUAL_ROWS[0] / group).max(1), problem.max_lengths());
         let slots = [MIXED_JOBS_PER_SM, JOBS_PER_SM[1]].map(|jobs| jobs * target.sm_count);
         // Each split but a sequence's first has an even share to itself.
-        let [short_splits, long_splits] = slots.map(|slots| u64::from(slots / heads_kv + 1));
+        let stretches = u32::from(problem.is_invariant()) * STRETCHES_PER_SM * target.sm_count / heads_kv;
+        let [short_splits, long_splits] = slots.map(|slots| u64::from(slots / heads_kv + 1 + stretches));
         let (sequences, rows) =
             (u64::from(problem.sequences()), u64::from(problem.batch()) * u64::from(problem.len_q()));
         let queries = rows.min(sequences * u64::from(longest));
@@ -59,15 +67,25 @@ impl Limits {
         let has_long = longest > short_queries;
         let used = if has_long { slots } else { JOBS_PER_SM.map(|jobs| jobs * target.sm_count) };
         let rows = |list: usize| used[list] * USUAL_ROWS[list].min(longest.saturating_mul(group));
+        // Keys are first split at 1.3 shares, so no job is less than 0.65 of one.
+        let parts = |rows: u32| rows * 8 / 5 + 1;
+        let tallest = slots[0] * USUAL_ROWS[0] + slots[1] * USUAL_ROWS[1];
+        let parts_of_stretches = match problem.options.schedule {
+            true => u64::MAX,
+            false => problem.rows() * u64::from(problem.len_k().max(longest) / LEAST_STRETCH + 2),
+        };
         Self {
             group,
             short_queries,
             slots,
             room: [sequences + short_splits, if has_long { long_spans } else { 0 }],
-            short_spans: sequences + u64::from(used[0] / heads_kv + 1),
-            merged: (slots[0] * USUAL_ROWS[0] + slots[1] * USUAL_ROWS[1]) / problem.heads().max(1),
-            // Keys are first split at 1.3 shares, so no job is less than 0.65 of one.
-            parts: (rows(0) + if has_long { rows(1) } else { 0 }) * 8 / 5 + 1,
+            short_spans: sequences + u64::from(used[0] / heads_kv + 1 + stretches),
+            merged: tallest / problem.heads().max(1),
+            parts: match problem.is_invariant() {
+                true => parts_of_stretches.min(parts(tallest).into()) as u32,
+                false => parts(rows(0) + if has_long { rows(1) } else { 0 }),
+            },
+            budgets: problem.is_invariant().then_some([parts(tallest), stretches]),
         }
     }
 
@@ -118,8 +136,9 @@ impl<'a> Schedule<'a> {
             schedule.list(program);
         }
         let parts = u64::from(schedule.limits.parts);
+        let stats_bytes = if problem.is_invariant() { 16 } else { 8 };
         schedule.partials =
-            [4 * u64::from(part_columns(problem)), 8].map(|bytes| program.reserve(parts * bytes));
+            [4 * u64::from(part_columns(problem)), stats_bytes].map(|bytes| program.reserve(parts * bytes));
         Ok(schedule)
     }
 
@@ -167,6 +186,13 @@ impl<'a> Schedule<'a> {
             ("reach", Value::count(reach.map_or(OPEN, |(before, after)| before + after))),
             ("counter", Value::Pointer(self.counter)),
         ]);
+        if let Some([parts, spans]) = limits.budgets {
+            // It knows no head dim. Where stretches are longer, some splits have none.
+            arguments.constants.extend([("INVARIANT", true.into()), ("STRETCH", LEAST_STRETCH.into())]);
+            arguments
+                .params
+                .extend([("part_budget", Value::count(parts)), ("span_budget", Value::count(spans))]);
+        }
         let geometry = Geometry { blocks: 1, threads: 256, shared_bytes: 1024, wants_l1: false };
         program.steps.push(arguments.launch("list_spans", self.target, geometry));
     }
@@ -178,7 +204,7 @@ impl<'a> Schedule<'a> {
     /// For `spans.cuh`.
     fn describe(&self, arguments: &mut Arguments) {
         let (problem, limits) = (self.problem, &self.limits);
-        let layout = (problem.sequences(), problem.heads(), limits.group, limits.slots);
+        let layout = (problem.sequences(), problem.heads(), limits.group, limits.slots, limits.budgets);
         let signature = foldhash::quality::FixedState::default().hash_one(layout) as u32 >> 1 | 1;
         arguments.params.extend([
             ("signature", Value::count(signature)),
@@ -251,6 +277,7 @@ impl<'a> Schedule<'a> {
             ("heads", Value::Divisor(problem.heads())),
             ("max_len_q", Value::count(max_len_q)),
             ("max_len_k", Value::count(max_len_k)),
+            ("clamps_lengths", Value::Int(problem.clamps_lengths.into())),
             ("head_results", Value::Pointer(Operand::MaxScores.into())),
             ("head_result_count", Value::count(head_results as u32)),
         ]);

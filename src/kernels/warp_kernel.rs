@@ -2,6 +2,7 @@
 
 use super::{
     arguments::{Arguments, Geometry, Sections, Tiling},
+    invariant,
     mask::MaskSource,
     packed::{ANY_LENGTH, Lengths, Listed, Request},
     portions::Portions,
@@ -186,6 +187,12 @@ impl WarpKernel {
             "its fragments take {needed} registers a thread, of {REGISTERS}"
         );
         ensure!(self.dim_splits == 1 || self.row_tiles == 1, Unsupported, "two sides need a warp_rows of 16");
+        let divides_sums = self.splits() > 1 || self.dim_splits > 1;
+        ensure!(
+            !problem.is_invariant() || !divides_sums,
+            Unsupported,
+            "an invariant call needs one side, and no splits but those of a cache's schedule"
+        );
         let warps = self.teams * self.warps * self.dim_splits;
         ensure!(warps <= 8, Unsupported, "it has {warps} warps in a thread block, and the most is 8");
         let (bytes, limit) = (self.shared_bytes(problem), target.arch.shared_bytes());
@@ -194,6 +201,7 @@ impl WarpKernel {
     }
 
     pub fn program(&self, problem: &Problem, target: &Target) -> Result<Program> {
+        invariant::check_block(self.block_k, problem)?;
         let splits = [self.splits(), self.teams];
         if let Some(portions) =
             self.packing.and_then(|_| Portions::of(problem, self.tiling(), splits, target))
@@ -256,6 +264,7 @@ impl WarpKernel {
     /// A thread block takes a job, and its teams take that job's blocks in turns.
     pub fn program_on_cache(&self, problem: &Problem, target: &Target) -> Result<Program> {
         self.check(problem, target)?;
+        invariant::check_block(self.block_k, problem)?;
         let mut program = Program::default();
         let schedule = Schedule::new(problem, target, &mut program)?;
         let mut arguments = self.arguments(problem, target, &mut program)?;
@@ -278,6 +287,7 @@ impl WarpKernel {
         let latent = problem.layout(Operand::QLatent).unwrap_or(&problem.q);
         let (chunks, slices, memory) = (self.chunks(problem), self.slices(problem), self.memory(problem));
         arguments.constants.extend([
+            ("TRUSTING", problem.is_invariant().into()),
             ("KvElement", problem.k.dtype.into()),
             ("TEAM_THREADS", self.team_threads().into()),
             ("DIM_SPLITS", self.dim_splits.into()),

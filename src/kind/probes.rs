@@ -27,7 +27,7 @@ pub fn of(part: &Part) -> Vec<Sizes> {
     let mut probes = Vec::new();
     if part.has_single_steps {
         probes.extend(product(
-            &[1, 4, 16, 48, 80, 256],
+            &[1, 4, 16, 48, 64, 80, 256],
             &[1],
             &[4000, 1500, 1000, 400, 100, 12, 32_000, 131_000],
         ));

@@ -47,6 +47,9 @@ const KINDS: &[fn([usize; 3], bool) -> ProblemBuilder] = &[
     |sizes, way| grouped(sizes).causal(CORNERS[usize::from(way)]).backward(),
     |sizes, way| masked(sizes, DType::Bool, way).dropout(0.1).backward(),
     |sizes, _| packed(sizes).causal(Causal::TopLeft).backward(),
+    |sizes, way| grouped(sizes).causal(CORNERS[usize::from(way)]).invariant(),
+    |sizes, _| packed(sizes).causal(Causal::BottomRight).invariant(),
+    |sizes, _| packed(sizes).paged(999, 16).len_k(sizes[2]).causal(Causal::BottomRight).invariant(),
 ];
 
 static DISPATCHERS: LazyLock<[Dispatcher; 3]> = LazyLock::new(|| {

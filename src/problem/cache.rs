@@ -244,12 +244,11 @@ impl Problem {
     }
 
     /// The same tensors as a contiguous cache, if a rectangular call can be one.
-    #[allow(dead_code)]
     pub(crate) fn as_cache(&self) -> Option<Self> {
         let mut call = Call { options: Options { cache: true, ..self.options }, ..self.call() };
         call.strides
             .extend(self.strided().map(|(operand, it)| (operand, it.strides.map(|stride| stride as usize))));
-        call.build().ok().filter(|_| !self.is_ragged())
+        call.build().ok().filter(|_| !self.is_ragged()).map(|it| Self { clamps_lengths: true, ..it })
     }
 }
 

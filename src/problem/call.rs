@@ -101,6 +101,7 @@ options! {
     max_scores: bool,
     backward: bool,
     deterministic: bool,
+    invariant: bool,
     mask_grad: Option<[usize; 4]>,
     table_grads: List<usize, MOST_TABLES>,
 }
@@ -337,6 +338,15 @@ impl ProblemBuilder {
     /// A backward call gives the same bits every time, as a forward call always does.
     pub fn deterministic(self) -> Self {
         self.with(|it| it.deterministic = true)
+    }
+
+    /// A row's output and log-sum-exp have the same bits however it is served. They depend only on its query, the
+    /// keys and values that it sees with their positions, the options of the scores, the architecture and the
+    /// release. A backward call is [`deterministic`](Self::deterministic).
+    ///
+    /// It takes fp16 or bf16, and no mask tensor, function, dropout, 8-bit keys or latent attention.
+    pub fn invariant(self) -> Self {
+        self.with(|it| it.invariant = true)
     }
 
     /// A backward call also computes the gradient of its float mask, in the mask's dtype. It is summed

@@ -54,6 +54,8 @@ pub struct Problem {
     pub(crate) rules: Rules,
     /// Includes the scale of fp8 keys.
     pub(crate) scale: f32,
+    /// Whether it is a rectangular call [as one on a cache](Self::as_cache), in which no key length is malformed.
+    pub(crate) clamps_lengths: bool,
 }
 
 impl PartialEq for Problem {
@@ -144,6 +146,11 @@ impl Problem {
             (Some(mask), entries @ 2..) if entries < self.batch() => mask.batch_axes().packed(1),
             (_, entries) => BatchAxes::flat(self.batch(), (entries > 1).into()),
         }
+    }
+
+    /// Whether it is a forward call that must sum its keys in the invariant way.
+    pub(crate) fn is_invariant(&self) -> bool {
+        self.options.invariant && !self.options.backward
     }
 
     pub(crate) fn is_backward(&self) -> bool {

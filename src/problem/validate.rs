@@ -19,6 +19,7 @@ impl Call {
         self.options.check_dtypes()?;
         self.options.check_numbers()?;
         self.options.check_rules()?;
+        self.options.check_invariance()?;
         let options = self.options.normalised();
         let functions = options.functions()?;
         let mask = self.layout(Operand::Mask, &options)?;
@@ -44,6 +45,7 @@ impl Call {
             rules: Rules::of(&options),
             scale: options.scale(),
             layouts,
+            clamps_lengths: false,
         })
     }
 
@@ -161,7 +163,7 @@ impl Options {
             window,
             chunk: self.chunk.map(|keys| keys.min(MAX_COUNT)),
             mask_prepared: self.mask_prepared && self.mask.is_some(),
-            deterministic: self.deterministic && self.backward,
+            deterministic: (self.deterministic || self.invariant) && self.backward,
             mask_grad: self.mask_grad.filter(|_| self.backward),
             table_grads: BTreeSet::from_iter(self.table_grads.iter().copied().filter(|_| self.backward))
                 .into_iter()
@@ -277,6 +279,25 @@ impl Options {
         Ok(())
     }
 
+    fn check_invariance(&self) -> Result<()> {
+        let has_functions = self.score.is_some() || self.has_keep();
+        let obstacles = [
+            (!self.dtype.is_half(), "fp32", "use fp16 or bf16"),
+            (self.kv_dtype.is_some(), "8-bit keys and values", "keep them in 16 bits"),
+            (self.mask.is_some(), "mask tensor", "give causality, a window, key lengths or a packed batch"),
+            (has_functions, "score or mask function", "give causality, a window, a softcap or ALiBi"),
+            (*self.dropout > 0.0, "dropout", "give a rate of 0"),
+            (self.q_latent, "latent attention", "expand its keys and values"),
+        ];
+        match obstacles.into_iter().find(|(applies, ..)| self.invariant && *applies) {
+            Some((_, what, remedy)) => Err(error!(
+                Unsupported,
+                "an invariant call takes no {what}; {remedy}, or do without invariance"
+            )),
+            None => Ok(()),
+        }
+    }
+
     fn check_gradients(&self, mask_axes: Option<BatchAxes>) -> Result<()> {
         if let Some(kv_dtype) = self.kv_dtype {
             ensure!(
@@ -313,6 +334,11 @@ mod tests {
     }
 
     #[test]
+    fn an_invariant_backward_is_deterministic() {
+        assert!(plain().invariant().backward().build().unwrap().options.deterministic);
+    }
+
+    #[test]
     fn refusals_name_the_value() {
         let sixteen = || Problem::builder(DType::Bf16, [16, 1, 1, 64]);
         let cases: &[(ProblemBuilder, ErrorKind, &str)] = &[
@@ -322,6 +348,11 @@ mod tests {
             (plain().head_dim_v(1025), Unsupported, "head_dim_v is 1025"),
             (plain().len_k(usize::MAX), Unsupported, "len_k is"),
             (plain().scale(f32::NAN), Invalid, "scale is NaN"),
+            (Problem::builder(DType::F32, [1; 4]).invariant(), Unsupported, "takes no fp32"),
+            (plain().invariant().mask(DType::Bool), Unsupported, "takes no mask tensor"),
+            (plain().invariant().dropout(0.1), Unsupported, "takes no dropout"),
+            (plain().invariant().cache().latent(), Unsupported, "takes no latent"),
+            (plain().invariant().allow_lowp_kv(DType::F8E4M3, 1.0, 1.0), Unsupported, "takes no 8-bit"),
             (plain().softcap(0.0), Invalid, "softcap is 0"),
             (plain().mask(DType::F16), Invalid, "the mask is fp16"),
             (plain().allow_lowp_kv(DType::F16, 1.0, 1.0), Invalid, "K and V are fp16"),

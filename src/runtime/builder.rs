@@ -33,6 +33,7 @@ use crate::{
 /// | [`warm_up`](Self::warm_up) | `SDPA_TUNE_WARM_UP` | none |
 /// | [`on_miss`](Self::on_miss) | `SDPA_TUNE_ON_MISS`: `compile` or `fail` | compile |
 /// | [`compile_threads`](Self::compile_threads) | `SDPA_TUNE_COMPILE_THREADS` | this rank's share of the spare cores, up to 16 |
+/// | | `SDPA_TUNE_INVARIANT`: with `1`, every problem is [invariant](crate::ProblemBuilder::invariant) | each problem says |
 /// | | `SDPA_TUNE_CACHE_MIB` | the cache holds up to 1024 MiB |
 /// | [`nvrtc`](Self::nvrtc) | `SDPA_TUNE_NVRTC` | NVRTC from a toolkit, a Python environment or the cache |
 ///
@@ -75,6 +76,15 @@ impl OnMiss {
             "fail" => Ok(Self::Fail),
             _ => Err(error!(Invalid, "SDPA_TUNE_ON_MISS is `{}`; use compile or fail", asked.display())),
         }
+    }
+}
+
+pub(crate) fn is_invariant_by_environment() -> Result<bool> {
+    let asked = env::var_os("SDPA_TUNE_INVARIANT").unwrap_or_default();
+    match asked.to_string_lossy().trim().to_lowercase().as_str() {
+        "" | "0" | "false" | "no" | "off" => Ok(false),
+        "1" | "true" | "yes" | "on" => Ok(true),
+        _ => Err(error!(Invalid, "SDPA_TUNE_INVARIANT is `{}`; use 1 or 0", asked.display())),
     }
 }
 
@@ -228,6 +238,7 @@ impl RuntimeBuilder {
             dispatcher,
             loader: Loader::new(device, bundle, cache, nvrtc),
             fallbacks: Fallbacks::default(),
+            is_invariant: reads_environment && is_invariant_by_environment()?,
         };
         suite.map_or(Ok(()), |workloads| runtime.warm_up(&workloads))?;
         match on_miss {

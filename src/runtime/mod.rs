@@ -14,6 +14,7 @@ mod tensors;
 
 use std::{fmt, sync::Arc, thread};
 
+pub(crate) use builder::is_invariant_by_environment;
 pub use builder::{OnMiss, RuntimeBuilder};
 use cudarc::driver::CudaContext;
 use fallbacks::Fallbacks;
@@ -55,6 +56,8 @@ pub struct Runtime {
     dispatcher: Dispatcher,
     loader: Loader,
     fallbacks: Fallbacks,
+    /// Whether the environment makes every problem invariant.
+    is_invariant: bool,
 }
 
 impl Runtime {
@@ -110,7 +113,7 @@ impl Runtime {
     /// Loads the kernel that makes the schedules of a problem on a cache. Of that problem, only the sequences, the
     /// heads, the most queries and a window's width matter.
     pub fn plan_scheduler(&self, problem: &Problem) -> Result<Scheduler> {
-        let device = self.loader.device();
+        let (device, problem) = (self.loader.device(), &self.as_served(problem)?);
         let program = kernels::schedule_program(problem, &device.target())?;
         let executable = Executable::new(device, program, |launch| self.loader.function(launch, problem))?;
         Ok(Scheduler { problem: problem.prepared(), executable })
@@ -133,7 +136,15 @@ impl Runtime {
         self.fallbacks.count()
     }
 
+    fn as_served(&self, problem: &Problem) -> Result<Problem> {
+        if !self.is_invariant {
+            return Ok(*problem);
+        }
+        problem.changed(|it| it.invariant = true).map_err(|cause| cause.about("under SDPA_TUNE_INVARIANT"))
+    }
+
     fn plan_among(&self, problem: &Problem, family: Option<&'static dyn Family>) -> Result<Plan> {
+        let problem = &self.as_served(problem)?;
         let load = |choice: Arc<Choice>| -> Result<Plan> {
             let function = |launch: &_| self.loader.function(launch, problem);
             let executable = Executable::new(self.loader.device(), choice.program.clone(), function)?;
@@ -177,6 +188,7 @@ impl Runtime {
     /// Loads the kernels of each workload's kind, and of the forward call's before a backward one.
     fn warm_up(&self, workloads: &[Workload]) -> Result<()> {
         let warm = |problem: &Problem| {
+            let problem = &self.as_served(problem)?;
             self.plan(problem)?;
             let programs = self.programs_of_kind(problem);
             let launches = distinct_launches(programs.iter().map(Arc::as_ref));

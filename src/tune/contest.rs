@@ -20,7 +20,12 @@ use super::{
     serve::Admitted,
     worker::{Setback, Worker},
 };
-use crate::{db::Search, identity::hash_of_kernels, kernels, plan::Program};
+use crate::{
+    db::Search,
+    identity::hash_of_kernels,
+    kernels::{self, Config},
+    plan::Program,
+};
 
 /// Each lost worker costs seconds, so a family that loses this many before any success is given up.
 const MOST_LOSSES: usize = 4;
@@ -187,7 +192,15 @@ impl<'a> Contest<'a> {
         tracing::debug!("checking {config}");
         let request = Request::Enter { config, kernels: hash_of_kernels(&built.program)? };
         match self.venue.worker.ask(&request, &built.cubins(), self.venue.time_limit) {
-            Ok(admitted) => Ok(Ok(admitted)),
+            Ok(admitted) => match self.with_other_bits(&admitted)? {
+                Some(other) => {
+                    let reason = format!("an invariant call has other bits than under {other}");
+                    // The worker has made it an entrant.
+                    self.close();
+                    Ok(Err(Rejection::new(Cause::Wrong, reason)))
+                }
+                None => Ok(Ok(admitted)),
+            },
             Err(Setback::Rejected(rejection)) => {
                 if rejection.cause == Cause::Wrong || rejection.spoils_the_process() {
                     self.close();
@@ -196,6 +209,14 @@ impl<'a> Contest<'a> {
             }
             Err(other) => Err(other),
         }
+    }
+
+    /// The first config that was found right, if the call is invariant and this one's bits differ from its.
+    fn with_other_bits(&self, admitted: &Admitted) -> Result<Option<&Config>, Setback> {
+        let is_invariant = self.venue.job.1.problem()?.is_invariant();
+        let first =
+            self.candidates.iter().find_map(|it| Some((&it.config, it.verdict.as_ref().ok()?.digest)));
+        Ok(first.filter(|&(_, digest)| is_invariant && digest != admitted.inspected.digest).map(|it| it.0))
     }
 
     fn open(&mut self) -> Result<(), Setback> {

@@ -54,8 +54,9 @@ impl Check {
             let (problem, target) = (case.problem()?, case.target(arch));
             let able = kernels::families_for(&problem)
                 .filter(|it| problem.rows() > 0 && it.supports(&problem, &target).is_ok());
+            let served = |family| kernels::as_cache_for(family, &problem, &target).unwrap_or(problem);
             let mut configs: Vec<_> =
-                able.map(|family| Ok(family.default_config(&problem, &target))).collect();
+                able.map(|family| Ok(family.default_config(&served(family), &target))).collect();
             if configs.is_empty() {
                 configs.push(kernels::default_config(&problem, &target));
             }

@@ -9,6 +9,7 @@ mod dominated;
 mod expected;
 mod gpu;
 mod inputs;
+mod invariance;
 mod isolation;
 mod output;
 #[cfg(test)]
@@ -23,6 +24,7 @@ pub use device::DeviceTensors;
 pub use expected::{Expected, Piece};
 pub use gpu::{Gpu, Report, sweep};
 pub use inputs::{Contents, Inputs, Writer};
+pub use invariance::Invariance;
 pub use output::{Accuracy, Mismatch, Output};
 pub use run::{Backend, Run, Stop, forward_program};
 pub use tensor::{HostTensor, POISON, lowest, read_row, row_offset};

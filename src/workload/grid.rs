@@ -230,13 +230,31 @@ impl Grid {
 
     /// The dtype of Q, that of K and V, and the pages: all that a model's config leaves open.
     pub fn for_model(&self) -> Result<(Option<DType>, Option<DType>, Vec<u32>)> {
-        let others = Self { dtype: Vec::new(), kv_dtype: Vec::new(), page: Vec::new(), ..self.clone() };
+        let others = Self {
+            dtype: Vec::new(),
+            kv_dtype: Vec::new(),
+            page: Vec::new(),
+            invariant: Vec::new(),
+            ..self.clone()
+        };
         ensure!(
             others.is_empty() && self.dtype.len().max(self.kv_dtype.len()) <= 1,
             Invalid,
-            "--model gives the problems; of their flags it takes only --page, one --dtype and one --kv-dtype"
+            "--model gives the problems; of their flags it takes only --page, --invariant, one --dtype and one --kv-dtype"
         );
         Ok((self.dtype.first().copied(), self.kv_dtype.first().copied(), self.page.clone()))
+    }
+
+    /// A model's `workloads`, in each invariance that is asked for. Those that cannot be invariant are left out there.
+    pub fn with_invariance(&self, workloads: Vec<Workload>) -> Result<Vec<Workload>> {
+        let asks = |is_on: bool| self.invariant.iter().any(|flag| flag.0 == is_on);
+        if !asks(true) {
+            return Ok(workloads);
+        }
+        let made = workloads.iter().map(|it| it.changed(|options| options.invariant = true));
+        let (mut covered, refusals): (Vec<_>, Vec<_>) = made.partition(Result::is_ok);
+        covered.extend(refusals.into_iter().take(usize::from(covered.is_empty())));
+        covered.into_iter().chain(workloads.into_iter().filter(|_| asks(false)).map(Ok)).collect()
     }
 
     /// For the commands that take a single problem.
@@ -306,7 +324,11 @@ impl Grid {
             .times(&masks, |it, mask| Outline { mask, ..it })?;
         let product = self
             .times_switches(product)?
-            .times(&[()], |it, ()| Outline { max_scores: it.max_scores && !it.backward, ..it })?
+            .times(&[()], |it, ()| Outline {
+                max_scores: it.max_scores && !it.backward,
+                deterministic: it.deterministic || it.invariant && it.backward,
+                ..it
+            })?
             .times(&self.causal, |it, Causality(causal)| Outline { causal, ..it })?
             .times(&self.len_q, |it, len_q| Outline { len_q, len_k: len_q, ..it })?
             .times(&self.len_k, |it, len_k| Outline { len_k, ..it })?

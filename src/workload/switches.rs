@@ -17,6 +17,8 @@ macro_rules! switches {
             latent as Flag: |call| call.latent(), |options| options.q_latent;
             /// Forward also returns each head's largest score
             max_scores as Flag: |call| call.max_scores(), |options| options.max_scores;
+            /// A row has the same bits in any batch, chunk or cache; backward is deterministic
+            invariant as Flag: |call| call.invariant(), |options| options.invariant;
         }
     };
 }

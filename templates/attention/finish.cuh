@@ -7,7 +7,10 @@
 struct Blend {
   float own, theirs;
 
-  DEV float operator()(float own_sum, float their_sum) const { return own_sum * own + their_sum * theirs; }
+  // Every kernel must round this alike.
+  DEV float operator()(float own_sum, float their_sum) const {
+    return fmaf(own_sum, own, rounded_product(their_sum, theirs));
+  }
 };
 
 // Raises `row_max` to cover `their_max`. Equal maxima may both be minus infinity.
@@ -18,6 +21,19 @@ DEV Blend blend_into(float& row_max, float their_max) {
   row_max = raised;
   return blend;
 }
+
+// {% if INVARIANT %}
+// A row's weights in some stretches, relative to exp(row_max): their sum, and that which divides the output.
+struct alignas(16) RowSums {
+  float row_max, sum, rounded;
+
+  DEV Blend merge(const RowSums& later) {
+    const Blend blend = blend_into(row_max, later.row_max);
+    sum = blend(sum, later.sum), rounded = blend(rounded, later.rounded);
+    return blend;
+  }
+};
+// {% endif %}
 
 // Stores a row at `index` of the (row_max, sum) pairs at `stats`.
 DEV void store_stats(char* stats, i64 index, float row_max, float sum) {
@@ -36,17 +52,22 @@ DEV i64 partial_index(const Params& p, const Job& job, const Rows& rows, int hal
   // {% endif %}
 }
 
-// A partial result has only the unrounded sum of its weights. So this gives the factors that take the
-// weighted values from the rounded sum to that.
+// Unless INVARIANT, a partial result has only the unrounded sum of its weights. So this gives the factors
+// that take the weighted values from the rounded sum to that.
 template <class Totals>
 DEV void leave_partial_stats(const Params& p, const Job& job, const Rows& rows, const Totals& totals,
                              float (&factor)[2]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float rounded = totals.sum_of(half), sum = quad_sum(totals.sum[half]);
-    factor[half] = !Totals::NOTES_ROUNDING ? 1.f : rounded == 0.f ? 0.f : sum / rounded;
-    if (lane_index() % 4 == 0 && rows.index[half] < rows.sequence.queries(p))
-      store_stats(p.partial_stats, partial_index(p, job, rows, half), totals.max_of(half), sum);
+    const float rounded = totals.sum_of(half), sum = totals.exact_sum_of(half);
+    factor[half] = INVARIANT || !Totals::NOTES_ROUNDING ? 1.f : rounded == 0.f ? 0.f : sum / rounded;
+    if (lane_index() % 4 != 0 || rows.index[half] >= rows.sequence.queries(p)) continue;
+    const i64 index = partial_index(p, job, rows, half);
+    // {% if INVARIANT %}
+    store_global(p.partial_stats + sizeof(RowSums) * index, RowSums{totals.max_of(half), sum, rounded});
+    // {% else %}
+    store_stats(p.partial_stats, index, totals.max_of(half), sum);
+    // {% endif %}
   }
 }
 
@@ -81,7 +102,7 @@ DEV void add_sinks(const Params& p, const ThreadRows<N>& rows, float (&row_max)[
 // `stores` it also leaves the row statistics and the log-sum-exp, as far as the caller wants them.
 //
 // `totals` covers all of the rows' keys. For row i it has `max_of(i)`, and relative to that `sum_of(i)`.
-// If it NOTES_ROUNDING, that sum is of rounded weights, and the statistics take its lanes' unrounded `sum`.
+// If it NOTES_ROUNDING, that sum is of rounded weights, and the statistics take `exact_sum_of(i)`.
 template <int N, class Totals>
 DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& totals, bool stores,
                      float (&factor)[N]) {
@@ -95,11 +116,11 @@ DEV void finish_rows(const Params& p, const ThreadRows<N>& rows, const Totals& t
   for (int i = 0; i < N; ++i) {
     sum[i] = SINKS ? with_sink[i](totals.sum_of(i), 1.f) : totals.sum_of(i);
     factor[i] = sum[i] == 0.f ? 0.f : (SINKS ? with_sink[i].own : 1.f) / sum[i];
-    if constexpr (Totals::NOTES_ROUNDING) sum[i] = totals.sum[i];
   }
   if (Totals::NOTES_ROUNDING && wants_stats) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) sum[i] = SINKS ? with_sink[i](quad_sum(sum[i]), 1.f) : quad_sum(sum[i]);
+    for (int i = 0; i < N; ++i)
+      sum[i] = SINKS ? with_sink[i](totals.exact_sum_of(i), 1.f) : totals.exact_sum_of(i);
   }
 #pragma unroll
   for (int i = 0; OUT_SCALED && i < N; ++i) factor[i] *= p.out_scale;

@@ -40,11 +40,18 @@ DEV void set_pair(u32* operand, int i, float first, float second) {
 
 // ---- Rounding and storing results.
 
+// {% if INVARIANT %}
+// Merging an empty stretch turns -0 into 0, so this does too.
+DEV float normalised(float x, float factor) { return fmaf(x, factor, 0.f); }
+// {% else %}
+DEV float normalised(float x, float factor) { return x * factor; }
+// {% endif %}
+
 // Elements 2 i and 2 i + 1 of a fragment, times their row's factor, in 16 bits; zeros past its end.
 template <class T, int N>
 DEV u32 output_pair(const float (&x)[N], const float (&factor)[2], int i) {
   if (2 * i >= N) return 0;
-  return pack_pair<T>(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
+  return pack_pair<T>(normalised(x[2 * i], factor[i % 2]), normalised(x[2 * i + 1], factor[i % 2]));
 }
 
 // Matrices of T, of `height` rows by `width`. If ALIGNED, each row is whole, aligned fours.

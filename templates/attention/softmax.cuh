@@ -91,6 +91,7 @@ struct Softmax {
   // The totals that `finish_rows` takes. The whole warp must ask together.
   DEV float max_of(int half) const { return row_max[half]; }
   DEV float sum_of(int half) const { return quad_sum(sum[half]); }
+  DEV float exact_sum_of(int half) const { return quad_sum(sum[half]); }
 
  private:
   DEV float reference(int half) const { return row_max[half] == minus_infinity() ? 0.f : row_max[half]; }
@@ -166,6 +167,15 @@ struct TrustingSoftmax : Softmax {
     surplus = pack_pair<Bf16>(surplus_with(sums, weights, 0), surplus_with(sums, weights, 1));
     const float least = fminf(sum[0] + sums.all[0], sum[1] + sums.all[1]);
     if (!unsettled) alarm = fminf(heavy_from(least), SUM_LIMIT);
+  }
+
+  // All that a block needs, for a kernel that does not keep the slow paths out of its loop.
+  template <int N, int COLUMNS>
+  DEV void weigh(float (&s)[N], float gain, const Kept<N>& kept, u32 (&weights)[N / 2], float (&o)[COLUMNS]) {
+    BlockSums sums = {};
+    if (is_usual(sums)) sums = exponentiate(s, gain, kept, weights);
+    if (!is_usual(sums)) settle(s, gain, kept, weights, o, sums);
+    count(sums);
   }
 
   DEV float sum_of(int half) const { return quad_sum(sum[half] + surplus_of(half)); }

@@ -1,6 +1,9 @@
 #include "ptx/overlap.cuh"
 #include "attention/schedule.cuh"
 #include "attention/spans.cuh"
+// {% if INVARIANT %}
+#include "attention/stretches.cuh"
+// {% endif %}
 
 // ---- The jobs of a call on a cache: one for each tile and head of each span. Lengths are read anew here, so
 // a schedule only has to be right about each sequence's number of queries.
@@ -34,7 +37,7 @@ class Jobs {
     const i64 row = ((u32(span.index) + 1ll) * int(tiles) - 1 - tile % tiles) * BLOCK_Q;
     if (row >= sequence.queries(p) * int(packed_heads(p)) || !span.has_room_for(p, sequence.queries(p)))
       return {};
-    Job job = {int(row), own % p.job_heads, 0, span.part + span.split, span.splits, 0, 0, sequence};
+    Job job = {int(row), own % p.job_heads, 0, span.part, span.splits, 0, 0, sequence};
     take_share(job, BlockRange(keys_of_tile(p, job)), span.split);
     return job;
   }
@@ -53,10 +56,27 @@ class Jobs {
 
   // A split that is left no block takes one past the last key, which the rules hide.
   static DEV void take_share(Job& job, BlockRange all, int split) {
-    const int each = all.count / job.parts, longer = all.count % job.parts;
-    const int before = split * each + min(split, longer), blocks = each + (split < longer);
-    job.first_key =
-        blocks > 0 ? all.start(all.count - 1 - before) : ceil_div(job.sequence.keys, BLOCK_K) * BLOCK_K;
-    job.end_key = job.first_key + max(blocks, 1) * BLOCK_K;
+    const Interval own = share_of(all, job.parts, split);
+    job.first_key = own.start < own.end ? own.start : ceil_div(job.sequence.keys, BLOCK_K) * BLOCK_K;
+    job.end_key = job.first_key + max(own.end - own.start, BLOCK_K);
+    job.part += INVARIANT && split > 0 ? job.parts - split : split;
   }
+
+  // {% if INVARIANT %}
+  // Only a row's first stretches can be merged apart from the rest. So the first split takes those, and each
+  // other takes one, from the last and longest on.
+  static DEV Interval share_of(BlockRange all, int splits, int split) {
+    const int start = all.start(all.count - 1), end = all.origin + BLOCK_K;
+    const int last = stretch_of(all.origin), alone = min(splits - 1, last - stretch_of(start));
+    if (split == 0) return {start, min(stretch_start(last - alone + 1), end)};
+    if (split > alone) return {};
+    return {stretch_start(last - split + 1), min(stretch_start(last - split + 2), end)};
+  }
+  // {% else %}
+  static DEV Interval share_of(BlockRange all, int splits, int split) {
+    const int each = all.count / splits, longer = all.count % splits;
+    const int start = all.start(all.count - 1 - split * each - min(split, longer));
+    return {start, start + (each + (split < longer)) * BLOCK_K};
+  }
+  // {% endif %}
 };

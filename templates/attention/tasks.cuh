@@ -46,8 +46,10 @@ DEV int loaded_key(Block block, const Job& job) {
 }
 
 // A tile of several heads has few queries, whose windows often fit one block that starts where they do. On a
-// cache, a block starts with a page.
-DEV int anchor_of(Interval keys) { return PACKS_HEADS && BOUNDED_BEFORE && !CACHED ? keys.start & ~15 : 0; }
+// cache, a block starts with a page, and with INVARIANT always at the same keys.
+DEV int anchor_of(Interval keys) {
+  return PACKS_HEADS && BOUNDED_BEFORE && !CACHED && !INVARIANT ? keys.start & ~15 : 0;
+}
 
 // A fixed schedule deals tiles back and forth, which evens out falling lengths.
 DEV int next_index(const Params& p, int round) {

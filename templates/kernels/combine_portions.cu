@@ -1,8 +1,10 @@
+#include "ptx/overlap.cuh"
 #include "attention/partials.cuh"
 #include "attention/portions.cuh"
 
-// ==== Merges the partial results of the sequences that have several portions. Each slot for a further portion
-// has a thread for four columns of every row, so a sequence with more to merge has more threads to share that.
+// ==== Merges the partial results of the sequences that have several portions. Each slot for a further
+// portion has a thread for four columns of every row, so a sequence with more to merge has more threads to
+// share that.
 
 extern "C" __global__ void __launch_bounds__(THREADS) combine_portions(const __grid_constant__ Params p) {
   constexpr int FOURS = PART_COLUMNS / 4;
@@ -14,7 +16,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine_portions(const __g
   const int block = (portion.index - 1) * int(p.blocks_a_slot) + block_index() % p.blocks_a_slot;
   const int thread = block * THREADS + thread_index(), sharers = 1 << doublings, share = thread & sharers - 1;
   const int four = thread >> doublings, row = max(four, 0) / FOURS, column = four % FOURS * 4;
-  const int head = row / p.queries, query = row % p.queries, splits = head < int(p.heads) ? portion.count : 0;
+  const int head = row / p.queries, query = row % p.queries,
+            splits = portion.index > 0 && head < int(p.heads) ? portion.count : 0;
   await_previous_kernel();
   if (!any_lane(splits > 0)) return;
 

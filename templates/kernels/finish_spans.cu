@@ -14,7 +14,7 @@ constexpr u32 MALFORMED = 1, GAPS = 2;
 DEV u32 findings_of(const Params& p, int batch) {
   const Sequence sequence = Sequence::at(p, batch);
   const Stretch room(p.query_offsets, batch, p.len_q);
-  const bool is_malformed = room.is_malformed || sequence.has_malformed_keys(p) ||
+  const bool is_malformed = room.is_malformed || !p.clamps_lengths && sequence.has_malformed_keys(p) ||
                             sequence.queries(p) > p.max_len_q || sequence.keys > p.max_len_k ||
                             sequence.queries(p) != load_global<int>(p.planned_queries + 4 * i64(batch));
   const bool has_gap = sequence.queries(p) < room.count || batch == 0 && room.first > 0 ||
@@ -35,7 +35,8 @@ DEV void merge_queries(const Params& p, const Tally& tally) {
   const int threads = block_count() * THREADS, fours = tally.merged * int(p.heads) * FOURS;
   // Lanes share a row's splits only while there are threads to spare.
   int doublings = 0;
-  while (doublings < 5 && 4 << doublings < tally.most_splits && fours <= threads >> doublings + 1)
+  while (!INVARIANT && doublings < 5 && 4 << doublings < tally.most_splits &&
+         fours <= threads >> doublings + 1)
     ++doublings;
   const int sharers = 1 << doublings, share = lane_index() % sharers;
 

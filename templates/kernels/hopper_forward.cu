@@ -7,6 +7,9 @@
 // {% else %}
 #include "attention/producer.cuh"
 // {% endif %}
+// {% if INVARIANT %}
+#include "attention/stretch_panels.cuh"
+// {% endif %}
 
 // clang-format off
 {% set products = [
@@ -22,7 +25,8 @@
 // Notation: S = Q K^T are the scores, P their weights, O += P V the output. A tile is BLOCK_Q query
 // rows, in which PACK heads alternate; a block is BLOCK_K keys. Each SM runs one thread block, which takes
 // tile after tile. With SPLIT, a job is every `splits`-th block of a tile, and leaves a partial result for
-// `combine_splits`. On a cache, the schedule says which jobs do so, for `finish_spans`.
+// `combine_splits`. On a cache, the schedule says which jobs do so, for `finish_spans`. With
+// STRETCHED, a job ends each stretch of keys much as it ends a tile.
 //
 // Roles: the first warpgroup holds the producer, which picks tiles and starts every load. Each
 // further warpgroup, a consumer, owns 64 rows of the tile. It issues S of one block together with
@@ -36,7 +40,7 @@ constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 
 // The softmax is quickest if the first block has a row's highest scores, and trained models give those to
 // the first keys. But a bias or a window favours the last, and beside a high max fp16 loses small weights.
-constexpr bool FROM_FIRST_KEY = SAME<Element, Bf16> && !BIASED && !BOUNDED_BEFORE;
+constexpr bool FROM_FIRST_KEY = INVARIANT || SAME<Element, Bf16> && !BIASED && !BOUNDED_BEFORE;
 // Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
 constexpr bool SITS_OUT = !MASKED && !SPLIT && (GROUPS > 2 || GROUPS == 2 && (BOUNDED_AFTER || PACKED));
 
@@ -58,6 +62,10 @@ class Consumer {
   DEV Consumer(const Params& params, int warp) : p(params), group(warp / 4), warp_row(16 * warp) {}
 
   DEV void run() {
+    // {% if INVARIANT %}
+    EarlierValues::Local::Room room;
+    earlier = EarlierValues::of_warp(warp_row, room);
+    // {% endif %}
     if (!CACHED && group == GROUPS - 1) pass_turn();
     Task job = await_job();
     // On a cache, all of a thread block's tiles may lie past their sequences' queries.
@@ -67,6 +75,12 @@ class Consumer {
     first_scores(job);
     while (true) {
       attend(job);
+      // {% if STRETCHED %}
+      if (!is_at_last_block(highest_start(job))) {
+        next_stretch(job);
+        continue;
+      }
+      // {% endif %}
       if (!Q_REGS) q_ring.release();
       // The next job comes only once this one's blocks are all loaded.
       const int idle = idle_after(job);
@@ -116,6 +130,13 @@ class Consumer {
   float s[BLOCK_K / 2], o[HEAD_DIM_V / 2];
   u32 weights[BLOCK_K / 4];
   TrustingSoftmax softmax;
+  // {% if INVARIANT %}
+  StretchSums stretches;
+  EarlierValues earlier;
+  DEV const StretchSums& totals() const { return stretches; }
+  // {% else %}
+  DEV const TrustingSoftmax& totals() const { return softmax; }
+  // {% endif %}
   MaxScores max_scores;
   TensorMask<BLOCK_K / 2, false> mask;
   Dropout dropout;
@@ -136,7 +157,9 @@ class Consumer {
     const int last = min(end_query<64>(p, job.row + 64 * group), sequence.queries(p)) - 1;
     const int end = visible_keys(p, sequence, last).end;
     const int start = BlockRange({anchor, first < sequence.queries(p) ? end : 0}, anchor).origin;
-    return CACHED ? clamp(start, keys.start, keys.end - BLOCK_K) : start;
+    if (CACHED) return clamp(start, keys.start, keys.end - BLOCK_K);
+    const BlockRange all(keys);
+    return INVARIANT && BOUNDED_BEFORE ? max(start, all.start(all.count - 1)) : start;
   }
 
   DEV int idle_blocks(const Job& job) const {
@@ -172,14 +195,42 @@ class Consumer {
     unmasked = keys_of_all(p, job.sequence, first, end_query<16>(p, job.row + warp_row) - 1);
     dropout = Dropout(p, job.sequence, job.head);
     softmax.reset();
+    // {% if INVARIANT %}
+    stretches.reset();
+    // {% endif %}
     max_scores.reset();
     clear(o);
     prepare_scores(job);
   }
 
+  DEV bool is_at_last_block(int last_start) const {
+    return FROM_FIRST_KEY && SITS_OUT ? block.start() == last_start : block.is_last();
+  }
+
+  // {% if STRETCHED %}
+  // Its first product goes out with the last of the stretch before.
+  DEV void next_stretch(const Job& job) {
+    issue_scores(job);
+    issue_values();
+    pass_turn();
+    stretches.count(softmax);
+    receive_scores<1>();
+    prepare_scores(job);
+    receive_values();
+    if (query_of(p, job.row + warp_row) < job.sequence.queries(p)) stretches.keep(o, earlier.ready());
+    softmax.reset();
+    clear(o);
+  }
+  // {% endif %}
+
   // The softmax's slow paths lie outside the inner loop, where each jump over one would cost a percent.
   DEV void attend(const Job& job) {
+    // {% if STRETCHED %}
+    const int last_of_stretch = stretch_start(stretch_of(block.start()) + 1) - BLOCK_K;
+    const int last_start = SITS_OUT ? min(highest_start(job), last_of_stretch) : last_of_stretch;
+    // {% else %}
     const int last_start = highest_start(job);
+    // {% endif %}
     BlockSums sums = {};
 #pragma unroll 1
     while (true) {
@@ -190,7 +241,7 @@ class Consumer {
         if (SCANNED && block.is_before_clear()) {
           step<false>(job);
         } else {
-          if (FROM_FIRST_KEY && SITS_OUT ? block.start() == last_start : block.is_last()) return;
+          if (is_at_last_block(last_start) || STRETCHED && block.start() == last_start) return;
           step<MASKED>(job);
         }
         sums = softmax.exponentiate(s, gain, kept, weights);
@@ -351,17 +402,23 @@ class Consumer {
   }
 
   DEV void finish_tile(const Job& job) {
+    // {% if INVARIANT %}
+    stretches.count(softmax);
+    // {% endif %}
     // {% if CACHED %}
-    finish_share(p, job, rows_of(job), softmax, normaliser);
+    finish_share(p, job, rows_of(job), totals(), normaliser);
     // {% elif SPLIT %}
     leave_partial_stats(p, job, rows_of(job), softmax, normaliser);
     // {% else %}
-    finish_rows(p, rows_of(job), softmax, true, normaliser);
+    finish_rows(p, rows_of(job), totals(), true, normaliser);
     // {% endif %}
     if (MAX_SCORES) max_scores.store(p, rows_of(job));
   }
 
   DEV void store_output(const Job& job) {
+    // {% if INVARIANT %}
+    stretches.complete(o, earlier);
+    // {% endif %}
     // {% if CACHED %}
     store_share(p, job, rows_of(job), 0, o, normaliser);
     // {% elif SPLIT %}

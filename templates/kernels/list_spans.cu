@@ -1,5 +1,8 @@
 #include "attention/block_sums.cuh"
 #include "attention/spans.cuh"
+// {% if INVARIANT %}
+#include "attention/stretches.cuh"
+// {% endif %}
 
 // ==== Writes the schedule of a call on a cache. A sequence's keys are split until its jobs are about an even
 // share of all, so only long ones are.
@@ -15,11 +18,11 @@ constexpr int CURSORS = SUM_WORDS, PARTS = CURSORS + 2 * CLASSES, MERGED = PARTS
 // A sequence's work, in tiles of a usual height for its list. What the call appends is left out, as a
 // schedule for several calls is made without it.
 struct Load {
-  int queries, keys, list, tile_rows;
+  int queries, end, keys, list, tile_rows;
   float tiles;
 
   DEV Load(const Params& p, int batch) : queries(Sequence::at(p, batch).queries(p)) {
-    const int end = clamp(Sequence::stored_keys(p, batch), 0, p.len_k);
+    end = clamp(Sequence::stored_keys(p, batch), 0, p.len_k);
     keys = clamp(end - max(integer_or(p.key_starts, batch, 0), 0), queries, queries + p.reach);
     list = queries <= p.short_queries ? SHORT : LONG;
     const int usual = list == SHORT ? SHORT_ROWS : LONG_ROWS;
@@ -72,7 +75,7 @@ struct Shares {
     u32 tiles = 0;
     for (int batch = lane_index(); batch < p.sequences; batch += 32) {
       const Load load(p, batch);
-      tiles += u32(load.tiles) * splits(load);
+      tiles += u32(load.tiles) * even_splits(load);
     }
     const bool fits = sum_over_lanes(tiles) * room_a_tile < 1.001f;
     const int first = THREADS / 32 - most_in_block(fits ? THREADS / 32 - warp : 0);
@@ -81,7 +84,7 @@ struct Shares {
   }
 
   // A split must also pay for its fp32 results.
-  DEV int splits(const Load& load) const {
+  DEV int even_splits(const Load& load) const {
     const int share = load.list == SHORT ? of_short : of_long;
     const int even = (u32(load.keys) + u32(i64(share) * tenths_added / 10)) / share;
     return clamp(min(even, load.keys / max(128, 4 * load.tile_rows)), 1, 4096);
@@ -93,7 +96,7 @@ struct Shares {
     int longest = 0;
     for (int batch = thread_index(); batch < p.sequences; batch += THREADS) {
       const Load load(p, batch);
-      const int parts = splits(load);
+      const int parts = even_splits(load);
       own_tiles += load.tiles * parts;
       if (load.queries > 0) longest = max(longest, load.keys / parts);
     }
@@ -103,15 +106,68 @@ struct Shares {
   }
 };
 
+// Some of a sequence's splits, each of about so many keys. They are listed together.
+struct Group {
+  int first, count, keys;
+};
+
+// {% if INVARIANT %}
+// A sequence's first split takes an even share, and each stretch after that is a split. Where those are more
+// than there is room for, each sequence gets only some times its even splits, and the first takes longer.
+struct Splitter : Shares {
+  int growth = 4096;
+
+  DEV explicit Splitter(const Params& p) : Shares(p) {
+    while (growth > 1 && !has_room(p)) growth = min(growth / 2, 16);
+  }
+
+  DEV int splits(const Load& load) const {
+    const int even = even_splits(load), last = max(load.end, load.keys) - 1;
+    const int middle_of_first = max(load.keys / even - STRETCH / 2, 0);
+    const int wanted = 1 + stretch_of(last) - stretch_of(last + 1 - load.keys + middle_of_first);
+    return even == 1 ? 1 : min(wanted, min(growth * even, 4096));
+  }
+
+  // The first split and those of the longest stretches, which follow it; and then the others.
+  static constexpr int GROUPS = 2;
+  DEV Group group(const Load& load, int index) const {
+    const int count = splits(load), even = load.keys / even_splits(load);
+    const int longest = clamp(stretch_of(max(load.end - 1, 0)) + 1 - SHORTER_STRETCHES, 0, count - 1);
+    if (index == 0) return {0, 1 + longest, count > 1 ? max(even, 4 * STRETCH) : even};
+    return {1 + longest, count - 1 - longest, 2 * STRETCH};
+  }
+
+  DEV bool has_room(const Params& p) const {
+    float parts = 0.f, spans = 0.f;
+    for (int batch = thread_index(); batch < p.sequences; batch += THREADS) {
+      const Load load(p, batch);
+      const float count = splits(load);
+      if (count > 1.f) parts += count * load.queries * p.heads, spans += (count - 1.f) * load.spans();
+    }
+    const Floats<2> sums = sums_in_block({parts, spans});
+    return sums.x[0] <= p.part_budget && sums.x[1] <= p.span_budget;
+  }
+};
+// {% else %}
+struct Splitter : Shares {
+  DEV explicit Splitter(const Params& p) : Shares(p) {}
+
+  DEV int splits(const Load& load) const { return even_splits(load); }
+
+  static constexpr int GROUPS = 1;
+  DEV Group group(const Load& load, int) const { return {0, splits(load), load.keys / splits(load)}; }
+};
+// {% endif %}
+
 // Four to a doubling from 16 keys, falling. That is a float's exponent and its next two bits.
-DEV u32 cursor_of(const Load& load, int splits) {
-  const int size = int(as_bits(float(load.keys / splits)) >> 21) - int(as_bits(16.f) >> 21);
+DEV u32 cursor_of(const Load& load, const Group& group) {
+  const int size = int(as_bits(float(group.keys)) >> 21) - int(as_bits(16.f) >> 21);
   return word_at(CURSORS + load.list * CLASSES + CLASSES - 1 - clamp(size, 0, CLASSES - 1));
 }
 
-DEV void list_sequence(const Params& p, int batch, const Load& load, int splits, int short_spans) {
-  const int count = load.spans() * splits;
-  const int first = atomic_add_shared(cursor_of(load, splits), count) - (load.list == LONG ? short_spans : 0);
+DEV void list_sequence(const Params& p, int batch, const Load& load, const Splitter& shares,
+                       int short_spans) {
+  const int splits = shares.splits(load);
   Span span = {batch, 0, 0, 0, u16(splits)};
   if (splits > 1) {
     span.part = atomic_add_shared(word_at(PARTS), load.queries * p.heads * splits);
@@ -120,11 +176,18 @@ DEV void list_sequence(const Params& p, int batch, const Load& load, int splits,
       store_global(p.merged + sizeof(Span) * (place + span.index), span);
   }
   char* spans = load.list == SHORT ? p.spans[SHORT] : p.spans[LONG];
-  // Under causality the last queries see most.
-  span.index = load.spans() - 1;
-  for (int at = first; at < first + count; ++at) {
-    store_global(spans + sizeof(Span) * i64(at), span);
-    if (++span.split == splits) span.split = 0, --span.index;
+#pragma unroll
+  for (int index = 0; index < Splitter::GROUPS; ++index) {
+    const Group group = shares.group(load, index);
+    const int count = load.spans() * group.count;
+    const int first =
+        atomic_add_shared(cursor_of(load, group), count) - (load.list == LONG ? short_spans : 0);
+    // Under causality the last queries see most.
+    span.index = load.spans() - 1, span.split = group.first;
+    for (int at = first; at < first + count; ++at) {
+      store_global(spans + sizeof(Span) * i64(at), span);
+      if (++span.split == group.first + group.count) span.split = group.first, --span.index;
+    }
   }
 }
 
@@ -132,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) list_spans(const __grid_co
   static_assert(THREADS > SPLITS);
   if (thread_index() <= SPLITS) store_shared(word_at(thread_index()), 0);
   await_previous_kernel();
-  const Shares shares(p);
+  const Splitter shares(p);
 
   // Offsets that overlap give more spans than a list has room for, and maybe than 32 bits can count.
   float own_spans = 0.f;
@@ -142,7 +205,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) list_spans(const __grid_co
     const int splits = shares.splits(load);
     store_global(p.planned_queries + 4 * i64(batch), load.queries);
     own_spans += float(load.spans()) * splits, most_splits = max(most_splits, splits);
-    if (load.queries > 0) atomic_add_shared(cursor_of(load, splits), u32(load.spans()) * splits);
+#pragma unroll
+    for (int index = 0; index < Splitter::GROUPS; ++index) {
+      const Group group = shares.group(load, index);
+      if (load.queries > 0) atomic_add_shared(cursor_of(load, group), u32(load.spans()) * group.count);
+    }
   }
   const float all_spans = sums_in_block({own_spans}).x[0];
 
@@ -162,7 +229,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) list_spans(const __grid_co
   const bool fits = all_spans < 0x1p30f && tally.suits(p);
   for (int batch = thread_index(); fits && batch < p.sequences; batch += THREADS) {
     const Load load(p, batch);
-    if (load.queries > 0) list_sequence(p, batch, load, shares.splits(load), tally.short_spans);
+    if (load.queries > 0) list_sequence(p, batch, load, shares, tally.short_spans);
   }
   sync_block();
   if (thread_index() > 0) return;

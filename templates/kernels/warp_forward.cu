@@ -8,6 +8,9 @@
 #include "attention/pages.cuh"
 #include "attention/span_jobs.cuh"
 // {% endif %}
+// {% if INVARIANT %}
+#include "attention/stretch_sums.cuh"
+// {% endif %}
 
 // ==== Attention forward on warp products, from sm_80 on: the portable and decode families.
 //
@@ -26,6 +29,9 @@
 // slice of V. Pieces pass through a ring of STAGES slots, one group of copies each. The team's one
 // barrier a piece says both that this piece has landed and that the slot before it is free. With LATENT,
 // a block is one piece whose rows are V's and then K's, and Q's rows likewise start with their latent part.
+//
+// With INVARIANT it gives the bits of `hopper_forward`: it has that kernel's blocks, order and softmax, and
+// on sm_90 both kinds of product round alike.
 
 constexpr int PIECES = LATENT ? 1 : CHUNKS + 1, WARP_ROWS = 16 * ROW_TILES;
 constexpr int TEAMS = THREADS / TEAM_THREADS, WARPS = TEAM_THREADS / 32;
@@ -48,7 +54,8 @@ class Pipeline {
 
   DEV Pipeline(const Params& params, const Job& own_job, const Walk& tile_walk, int column, int own_team)
       : first_column(column),
-        blocks((tile_walk.count - own_job.split + int(splits_of(params, own_job)) - 1) / splits_of(params, own_job)),
+        blocks((tile_walk.count - own_job.split + int(splits_of(params, own_job)) - 1) /
+               splits_of(params, own_job)),
         q_at(shared_base() + own_team * TEAM_BYTES),
         p(params),
         job(own_job),
@@ -72,7 +79,9 @@ class Pipeline {
     for (int i = 0; i < STAGES - 1; ++i) start(i / PIECES, i % PIECES, i);
   }
 
-  DEV Block block(int index) const { return walk[job.split + index * int(splits_of(p, job))]; }
+  DEV Block block(int index) const {
+    return walk[INVARIANT ? blocks - 1 - index : job.split + index * int(splits_of(p, job))];
+  }
 
   // Waits for a piece, which must be the next, and returns its address.
   DEV u32 receive(int index, int piece) {
@@ -216,10 +225,11 @@ DEV void prefetch_blocks(const Params& p, const Job& job) {
 
 using Out = Output<Element, OUT_ALIGNED>;
 
+template <class Totals>
 DEV void store_output(const Params& p, int first_column, const Rows& rows, const float (&o)[SLICE / 2],
-                      const Softmax& softmax) {
+                      const Totals& totals) {
   float normaliser[2];
-  finish_rows(p, rows, softmax, first_column == 0, normaliser);
+  finish_rows(p, rows, totals, first_column == 0, normaliser);
   const Out out = {p.out, rows.sequence.queries(p), HEAD_DIM_V};
   if constexpr (INTERLEAVED_OUTPUT) {
     out.store_interleaved(rows, first_column, o, normaliser);
@@ -228,6 +238,16 @@ DEV void store_output(const Params& p, int first_column, const Rows& rows, const
   }
 }
 
+// {% if INVARIANT %}
+DEV void store_partial(const Params& p, const Job& job, int first_column, const Rows& rows,
+                       const float (&o)[SLICE / 2], const StretchSums& totals) {
+  // {% if CACHED %}
+  float factor[2];
+  if (first_column == 0) leave_partial_stats(p, job, rows, totals, factor);
+  leave_partial_values(p, job, rows, first_column, o, {1.f, 1.f});
+  // {% endif %}
+}
+// {% else %}
 // For each row and thread block: its max and sum, and its weighted values in fp32.
 DEV void store_partial(const Params& p, const Job& job, int first_column, const Rows& rows,
                        const float (&o)[SLICE / 2], const Softmax& softmax) {
@@ -258,6 +278,7 @@ DEV void store_partial(const Params& p, const Job& job, int first_column, const 
     }
   }
 }
+// {% endif %}
 
 // Leaves the first team with the result of all. Each thread of another team hands its registers, four
 // at a time, to the thread in its place; by then the team's shared memory is free for that.
@@ -320,17 +341,39 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
 
   const Dropout dropout(p, job.sequence, job.head);  // of a tile with one head
   Rows rows[ROW_TILES];
+  // {% if TRUSTING %}
+  TrustingSoftmax softmax[ROW_TILES];
+  // {% else %}
   Softmax softmax[ROW_TILES];
+  // {% endif %}
   MaxScores max_scores[ROW_TILES];
   float o[ROW_TILES][SLICE / 2] = {};
 #pragma unroll
   for (int t = 0; t < ROW_TILES; ++t)
     rows[t] = rows_from(p, job, first_row + 16 * t), softmax[t].reset(), max_scores[t].reset();
+  // {% if INVARIANT %}
+  using Values = LocalValues<SLICE / 2>;
+  StretchSums totals[ROW_TILES];
+  Values::Room room[ROW_TILES];
+#pragma unroll
+  for (int t = 0; t < ROW_TILES; ++t) totals[t].reset();
+  // {% else %}
+  const auto& totals = softmax;
+  // {% endif %}
 
 #pragma unroll 1
   for (int index = 0; index < pipeline.blocks; ++index) {
     const Block block = pipeline.block(index);
     const int key = block.start();
+    // {% if STRETCHED %}
+    if (index > 0 && key == stretch_start(stretch_of(key))) {
+#pragma unroll
+      for (int t = 0; t < ROW_TILES; ++t) {
+        totals[t].count(softmax[t]), totals[t].keep(o[t], Values::in(room[t]));
+        softmax[t].reset(), clear(o[t]);
+      }
+    }
+    // {% endif %}
     // A warp that sees nothing of the block only helps to load it.
     const bool computes = key < wanted.end && key + BLOCK_K > wanted.start;
     TensorMask<BLOCK_K / 2, !SCANNED> mask[ROW_TILES];
@@ -359,12 +402,17 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
       const auto where = [&] { return Coordinates{rows[t], key}; };
       const auto apply_mask = [&](float& gain) { mask[t].apply(p, block.need(), rows[t], key, s[t], gain); };
       const auto is_edge = [&] { return !contains(unmasked, key, BLOCK_K); };
-      float gain = CACHED && pipeline.has_bad_page ? not_a_number() : p.gain, shrink[2];
+      float gain = CACHED && pipeline.has_bad_page ? not_a_number() : p.gain;
       gain = transform_scores(p, s[t], gain, where, apply_mask, is_edge, [] {});
       max_scores[t].note(s[t], gain);
+      // {% if TRUSTING %}
+      softmax[t].weigh(s[t], gain, {}, weights[t], o[t]);
+      // {% else %}
+      float shrink[2];
       if (softmax[t].observe(s[t], gain, shrink)) scale_rows(o[t], shrink);
       const auto kept = dropout.draw<BLOCK_K / 2>(p, first_row + 16 * t, key);
       softmax[t].count(softmax[t].exponentiate(s[t], gain, kept, weights[t]));
+      // {% endif %}
     }
     add_values<KV_PITCH, true>(o, weights, v_at);
   }
@@ -377,10 +425,13 @@ DEV void attend(const Params& p, const Job& job, Pipeline& pipeline, int warp) {
   }
 #pragma unroll
   for (int t = 0; t < ROW_TILES; ++t) {
+    // {% if INVARIANT %}
+    totals[t].count(softmax[t]), totals[t].complete(o[t], Values::in(room[t]));
+    // {% endif %}
     if (leaves_partial(p, job)) {
-      store_partial(p, job, pipeline.first_column + dim_split * SLICE, rows[t], o[t], softmax[t]);
+      store_partial(p, job, pipeline.first_column + dim_split * SLICE, rows[t], o[t], totals[t]);
     } else {
-      store_output(p, pipeline.first_column + dim_split * SLICE, rows[t], o[t], softmax[t]);
+      store_output(p, pipeline.first_column + dim_split * SLICE, rows[t], o[t], totals[t]);
     }
   }
 }
@@ -403,7 +454,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPLIT || SAME<Element, F32
   await_previous_kernel();
   const Portion portion = Portion::in_slot(p, matrix / p.job_heads);
   if (portion.count == 0) return;
-  const Job job = {row, matrix % p.job_heads, portion.index * TEAMS + team, Sequence::at(p, portion.batch), portion};
+  const Job job = {row, matrix % p.job_heads, portion.index * TEAMS + team, Sequence::at(p, portion.batch),
+                   portion};
   // {% else %}
   const int unit = block_index() * TEAMS + team, sliced = unit / splits(p);
   if (PACKED) await_previous_kernel();

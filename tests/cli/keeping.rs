@@ -53,6 +53,7 @@ fn doctor_fails_on_a_bad_variable() {
         ("SDPA_TUNE_WARM_UP", "absent.toml"),
         ("SDPA_TUNE_CACHE_MIB", "1G"),
         ("SDPA_TUNE_LOG", "loud"),
+        ("SDPA_TUNE_INVARIANT", "maybe"),
     ] {
         let found = doctor(&[(name, value)]);
         assert!(found.out.contains(&format!("PROBLEM  variables {name}")), "{}", found.out);

@@ -33,6 +33,16 @@ fn a_model_is_understood_bundled_and_verified() {
 }
 
 #[test]
+fn a_model_is_bundled_as_invariant() {
+    let sandbox = with_model();
+    let model = "--gpu H100 --model . --tp 4 --max-len 1k --max-batch 1";
+    sandbox.run(&format!("bundle {model} --invariant --sizes-only --out a.bundle")).succeeded();
+    sandbox.run(&format!("bundle --verify a.bundle {model} --invariant --sizes-only")).succeeded();
+    sandbox.run(&format!("bundle --verify a.bundle {model} --sizes-only")).refused("does not serve");
+    sandbox.run(&format!("bundle {model} --invariant --dtype fp32 --out a.bundle")).refused("takes no fp32");
+}
+
+#[test]
 fn a_model_that_cannot_be_used_is_refused_with_the_remedy() {
     let sandbox = with_model();
     fs::write(sandbox.path("other.json"), r#"{ "model_type": "rwkv" }"#).unwrap();

@@ -39,6 +39,7 @@ pub fn trials() -> Vec<Trial> {
         each_bad_candidate_costs_only_itself,
         a_fault_or_hang_in_the_race_is_traced_to_its_candidate,
         a_family_that_only_faults_is_given_up,
+        an_invariant_call_admits_no_other_bits,
         a_shape_with_no_sound_candidate_fails_the_run_but_not_the_others,
         a_search_starts_from_the_winners_of_like_shapes,
         chosen_configs_race_alone_and_displace_no_faster_record,
@@ -141,6 +142,16 @@ fn a_fault_or_hang_in_the_race_is_traced_to_its_candidate() {
     assert_eq!([3, 7].map(|place| run.cause(&SOUND[place])), [Some("faults"), Some("hangs")]);
     assert_eq!(SOUND.iter().filter(|config| run.cause(config).is_some()).count(), 2);
     assert_eq!(run.winner(0), SOUND[5]);
+}
+
+fn an_invariant_call_admits_no_other_bits() {
+    let odd = "portable block_q=16 block_k=64 warp_rows=16 sides=1 stages=2 teams=2 tiles_per_sm=0";
+    let script = Script { parts: [(odd.to_owned(), Part::RoundsOtherwise)].into(), ..Script::default() };
+    let run =
+        |flags: &[&str]| finish(command(&Sandbox::new(), &script, "").args(flags).args(["--config", odd]));
+    assert_eq!(run(&[]).succeeded().winner(0), odd);
+    let invariant = run(&["--invariant"]).succeeded();
+    assert!(invariant.winner(0) != odd && invariant.cause(odd) == Some("wrong"));
 }
 
 fn a_family_that_only_faults_is_given_up() {

@@ -48,6 +48,8 @@ pub enum Part {
     Takes(f64),
     /// Writes over the inputs, so that every later candidate is wrong until they are set up again.
     Scribbles,
+    /// The fastest, and right, but its bits are not the others'.
+    RoundsOtherwise,
     Faults,
     Crashes,
     Hangs,
@@ -163,13 +165,15 @@ impl Rig for Scripted {
             return Ok(Err(Rejection::new(Cause::Wrong, "Out[0, 0, 0, 0] is 7, not 1")));
         }
         self.entrants.push(part);
-        Ok(Ok(Admitted { inspected: Inspected { error: 0.0, digest: u64::MAX }, call_us: 100.0 }))
+        let digest = u64::MAX - u64::from(matches!(part, Part::RoundsOtherwise));
+        Ok(Ok(Admitted { inspected: Inspected { error: 0.0, digest }, call_us: 100.0 }))
     }
 
     fn lap(&mut self, order: &[usize]) -> Result<Vec<f64>> {
         self.spend(4 * order.len());
         let round = |&entrant: &usize| match self.entrants[entrant] {
             Part::Takes(us) => self.fault_if(false).map(|()| us),
+            Part::RoundsOtherwise => Ok(1.0),
             Part::HangsInTheRace => hang(),
             _ => self.fault_if(true).map(|()| 1.0),
         };

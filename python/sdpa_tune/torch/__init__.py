@@ -4,6 +4,7 @@ from sdpa_tune.torch._attention import attention, scaled_dot_product_attention
 from sdpa_tune.torch._cache import attention_with_cache
 from sdpa_tune.torch._family import kernel_family
 from sdpa_tune.torch._flex import flex_attention
+from sdpa_tune.torch._invariance import invariant
 from sdpa_tune.torch._merge import merge_attention
 from sdpa_tune.torch._multi_head import multi_head_attention_forward
 from sdpa_tune.torch._patch import Patch, patch
@@ -18,6 +19,7 @@ __all__ = [
     "attention",
     "attention_with_cache",
     "flex_attention",
+    "invariant",
     "kernel_family",
     "make_schedule",
     "merge_attention",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from sdpa_tune._errors import InvalidInputError
-from sdpa_tune.torch import _back_ends, _calls, _checks, _operators, _stats
+from sdpa_tune.torch import _back_ends, _calls, _checks, _invariance, _operators, _stats
 from sdpa_tune.torch._autograd import SdpaTuneAttention, SdpaTuneBasicAttention, wanted_gradients
 from sdpa_tune.torch._checkpointing import through_only_mode
 from sdpa_tune.torch._claims import claim_of
@@ -19,7 +19,7 @@ from sdpa_tune.torch._operands import Inputs, Tensors
 from sdpa_tune.torch._options import AS_PYTORCH, Options, with_layout
 from sdpa_tune.torch._planning import PlannedCall, plan_forward
 from sdpa_tune.torch._shapes import seed_shape
-from sdpa_tune.torch._tracing import is_plain
+from sdpa_tune.torch._tracing import PLAIN_TYPES, is_plain
 
 # In float32, which is how kernels take a rate.
 ROUNDS_TO_ZERO = 2.0**-150
@@ -50,7 +50,10 @@ def attend(
         shape = seed_shape(query, key, value, others.get("sinks") is not None)
         others["seed"] = torch.randint(1 << 62, shape, device=query.device)
     inputs = Inputs(query, key, value, mask, summary, **others)
-    settings = (options if settings is None else settings, is_grad_enabled())
+    # The compiler's cache would keep what it was not told of. Its graphs look it up as they run.
+    if _invariance.is_on and type(query) in PLAIN_TYPES:
+        options = _invariance.applied(options)
+    settings = (options if settings is None else settings, is_grad_enabled(), _invariance.is_on)
     call = _calls.recall(inputs, settings)
     if call is not None:
         return _run(call, inputs if call.claim is None else replaced(call.claim.steps, inputs))
@@ -102,7 +105,7 @@ def attend_again(inputs: Tensors, settings: Hashable) -> tuple[Tensor, ...] | No
     """For unchecked arguments. None unless `attend` has lately served their like, under these settings."""
     if is_any_autocast_enabled():
         return None
-    call = _calls.recall(inputs, (settings, is_grad_enabled()))
+    call = _calls.recall(inputs, (settings, is_grad_enabled(), _invariance.is_on))
     if call is None:
         return None
     return _run(call, inputs if call.claim is None else replaced(call.claim.steps, inputs))

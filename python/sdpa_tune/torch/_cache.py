@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sdpa_tune._errors import InvalidInputError, UnsupportedError
-from sdpa_tune.torch import _cache_planning, _calls, _checks, _family, _stats
+from sdpa_tune.torch import _cache_planning, _calls, _checks, _family, _invariance, _stats
 from sdpa_tune.torch._arguments import read_chunk, read_scale, read_window
 from sdpa_tune.torch._attend import ROUNDS_TO_ZERO, check_dropout
 from sdpa_tune.torch._internals import is_any_autocast_enabled
@@ -187,7 +187,7 @@ _without_gradient: Any = _WithoutGradient.apply
 
 
 def _run(inputs: CacheInputs, options: Options, interleaved: bool) -> Sequence[Tensor]:
-    inputs = with_latent_apart(inputs, options)
+    inputs, options = with_latent_apart(inputs, options), _invariance.applied(options)
     results: Sequence[Tensor] = _calls.planned(_cache_planning.plan, inputs, options, interleaved)(inputs)
     _stats.served += 1
     return results

@@ -193,5 +193,6 @@ def _check_schedule(schedule: Tensor, needed: int) -> None:
     if schedule.dtype != torch.int32 or not schedule.is_contiguous() or 4 * schedule.numel() < needed:
         raise InvalidInputError(
             f"the schedule is {schedule.dtype} of {tuple(schedule.shape)}, and this call reads {needed // 4} "
-            "int32; give one that was made for as many sequences and heads, and the same max_query_length"
+            "int32; give one that was made for as many sequences and heads, the same max_query_length, "
+            "and under invariant() if the call is"
         )

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sdpa_tune._errors import InvalidInputError
-from sdpa_tune.torch import _calls, _checks, _family, _internals, _stats
+from sdpa_tune.torch import _calls, _checks, _family, _internals, _invariance, _stats
 from sdpa_tune.torch._attend import autocast
 from sdpa_tune.torch._flex_planning import FIRST_TABLE, LISTS, Settings, plan_backward, plan_forward
 from sdpa_tune.torch._functions import functions_of
@@ -109,6 +109,8 @@ def _attend(
     """The output and, if it is asked for, the log-sum-exp; or the reason that we do not serve the call."""
     if reason := _checks.obstacle(query, key, value, None):
         return f"a tensor is {reason}"
+    if _invariance.is_on:
+        return "flex_attention compiles functions into its kernels"
     if _internals.is_any_autocast_enabled():
         query, key, value, _ = autocast(query, key, value, None)
     _check_shapes(query, key, value, enable_gqa)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sdpa_tune.torch import _calls, _family, _packed, _stats
+from sdpa_tune.torch import _calls, _family, _invariance, _packed, _stats
 from sdpa_tune.torch._internals import is_deterministic
 from sdpa_tune.torch._operands import INPUTS, BackwardInputs, Inputs
 from sdpa_tune.torch._options import Options
@@ -57,7 +57,9 @@ class FusedCall:
             }
         elif not (query_offsets is key_offsets is key_lengths is None and query.dim() == key.dim() == 4):
             raise Declined("a fused operator's tensors are neither a plain batch nor a packed one")
-        self._options = Options(enable_gqa=True, family=_family.forced, **keywords)
+        self._options = Options(
+            enable_gqa=True, family=_family.forced, invariant=_invariance.is_on, **keywords
+        )
         self._inputs = Inputs(
             *map(_swapped, (query, key, value)),
             bias,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from sdpa_tune.torch import _batching, _calls, _checks, _family, _launch, _stats, _unfused
+from sdpa_tune.torch import _batching, _calls, _checks, _family, _invariance, _launch, _stats, _unfused
 from sdpa_tune.torch._autograd import (
     SdpaTuneAttention,
     SdpaTuneAttentionGradients,
@@ -63,14 +63,17 @@ def _filled_up(grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 def _forward(*arguments: Any) -> list[Tensor]:
     inputs, options = _read_forward(arguments)
-    results = _calls.planned(plan_forward, inputs, _family.applied(options), True).run(inputs)
+    results = _calls.planned(plan_forward, inputs, _invariance.applied(_family.applied(options)), True).run(
+        inputs
+    )
     _stats.served += 1
     return list(results)
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     tensors, wanted, options = _read_backward(arguments)
-    settings = (_family.applied(options), wanted, torch.are_deterministic_algorithms_enabled())
+    options = _invariance.applied(_family.applied(options))
+    settings = (options, wanted, torch.are_deterministic_algorithms_enabled())
     return _filled_up(_calls.planned(plan_backward, tensors, *settings).run(tensors))
 
 
@@ -94,6 +97,8 @@ def _differentiable_forward(keys: Any, *arguments: Any) -> Any:
     inputs, options = _read_forward(arguments)
     if has_tangent(*inputs):
         check_differentiable(inputs, options)
+        if _invariance.applied(options).invariant:
+            _invariance.refuse("it has forward-mode derivatives")
         results = _unfused.forward(inputs, options)
         return [results[name] for name in (*asked_for(options), "stats")]
     translate_policies()

@@ -38,6 +38,7 @@ class Options(NamedTuple):
     max_len_k: int | None = None
     # Backward repeats its bits, whatever PyTorch's own switch says.
     deterministic: bool = False
+    invariant: bool = False
     # Each asks for the result of its name. A call returns them in this order.
     lse: bool = False
     weights: str | None = None
@@ -50,7 +51,7 @@ _SWITCHES = tuple(it for it in REQUESTS if _TYPES.get(it) is bool)
 _OWN = ("enable_gqa", "family", "layout", "allow_lowp_kv", "deterministic", *_SWITCHES)
 _PASSED_ON = [(place, name, Options()[place]) for place, name in enumerate(_TYPES) if name not in _OWN]
 _REQUESTS = tuple((place, name) for place, name in enumerate(_TYPES) if name in REQUESTS)
-_LAYOUT = list(_TYPES).index("layout")
+_LAYOUT, _INVARIANT = (list(_TYPES).index(name) for name in ("layout", "invariant"))
 _SCHEMA_TYPES = {
     spelled: name + mark
     for kind, name in [
@@ -82,7 +83,15 @@ def asked_for(options: Options) -> list[str]:
 
 
 def with_layout(options: Options, layout: str | None) -> Options:
+    return _replaced(options, _LAYOUT, layout)
+
+
+def with_invariance(options: Options) -> Options:
+    return _replaced(options, _INVARIANT, True)
+
+
+def _replaced(options: Options, place: int, value: Any) -> Options:
     """The compiler of PyTorch 2.8 can neither follow `_replace` nor slice a named tuple."""
     fields: list[Any] = list(options)
-    fields[_LAYOUT] = layout
+    fields[place] = value
     return Options(*fields)

@@ -18,7 +18,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sdpa_tune._native import __version__
-from sdpa_tune.torch import _back_ends, _checks, _devices, _family, _fast_path, _internals, _stats
+from sdpa_tune.torch import (
+    _back_ends,
+    _checks,
+    _devices,
+    _family,
+    _fast_path,
+    _internals,
+    _invariance,
+    _stats,
+)
 from sdpa_tune.torch._attend import attend, attend_again, corner_of_bias
 from sdpa_tune.torch._fused_routing import fused_operators_routed
 from sdpa_tune.torch._internals import constant_while_compiling
@@ -150,7 +159,7 @@ def _is_pytorchs_own() -> bool:
 
 @constant_while_compiling
 def _is_narrowed() -> bool:
-    return _internals.count_attention_back_ends() == 1
+    return _internals.count_attention_back_ends() == 1 and not _invariance.is_on
 
 
 @constant_while_compiling
@@ -161,7 +170,7 @@ def _note_narrowed(is_packed: bool) -> None:
 
 @constant_while_compiling
 def _is_outrun_on(device: torch.device) -> bool:
-    return _devices.capability(device) in OUTRUN_ON
+    return _devices.capability(device) in OUTRUN_ON and not _invariance.is_on
 
 
 def _is_outrun(query: Tensor) -> bool:
@@ -180,7 +189,7 @@ def _reason_to_leave(
 
 
 def _reason_to_leave_fused(always: bool, query: Tensor, has_mask: bool, is_packed: bool) -> str | None:
-    if always:
+    if always or _invariance.is_on:
         return None
     if _is_narrowed() or (is_packed in _compiled_narrowed and not is_passing_down()):
         return NARROWED

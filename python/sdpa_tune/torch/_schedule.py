@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sdpa_tune._errors import InvalidInputError, UnsupportedError
-from sdpa_tune.torch import _calls, _checks, _devices, _launch
+from sdpa_tune.torch import _calls, _checks, _devices, _invariance, _launch
 from sdpa_tune.torch._arguments import read_window
 from sdpa_tune.torch._cache_planning import small_copies
 from sdpa_tune.torch._launch import Allocation
@@ -33,7 +33,7 @@ def make_schedule(
 
     The schedule serves calls with as many sequences and heads, whatever their head dims and options, for as
     long as each sequence keeps its number of queries. With any other, all results are NaN. Other key lengths
-    or windows only cost speed.
+    or windows only cost speed. Make it under `invariant` just if the calls are.
 
     Args:
         max_query_length: the queries of each sequence, by default 1. With `query_offsets` it is required, as
@@ -60,11 +60,14 @@ def _make(tensors: tuple[Any, ...], sizes: tuple[int, int, int], window: Any) ->
             raise UnsupportedError(f"{name} is {reason}, which sdpa-tune does not serve")
     if not all(isinstance(it, int) and it >= 0 for it in sizes):
         raise InvalidInputError(f"heads, heads_kv and max_query_length are {sizes}; give whole numbers")
-    run = _calls.planned(_plan, tensors, *sizes, None if window is None else read_window(window))
+    window = None if window is None else read_window(window)
+    run = _calls.planned(_plan, tensors, *sizes, window, _invariance.is_on)
     return run(tensors)[0]
 
 
-def _plan(tensors: Tensors, heads: int, heads_kv: int, queries: int, window: Any) -> _launch.Run:
+def _plan(
+    tensors: Tensors, heads: int, heads_kv: int, queries: int, window: Any, is_invariant: bool
+) -> _launch.Run:
     given = named(_LENGTHS, tensors)
     device, sequences = given["key_lengths"].device, given["key_lengths"].numel()
     for name, tensor in given.items():
@@ -82,6 +85,7 @@ def _plan(tensors: Tensors, heads: int, heads_kv: int, queries: int, window: Any
         "heads_v": heads_kv,
         "len_k": _MOST_KEYS,
         "cache": True,
+        "invariant": is_invariant,
     }
     call |= {name: True for name in given if name != "query_offsets"}
     if "query_offsets" in given:

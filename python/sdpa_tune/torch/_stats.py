@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from sdpa_tune._errors import UnsupportedError
-from sdpa_tune.torch import _devices
+from sdpa_tune.torch import _devices, _invariance
 from sdpa_tune.torch._internals import constant_while_compiling, is_being_compiled
 
 Result = TypeVar("Result")
@@ -66,6 +66,9 @@ def stats(*, reset: bool = False) -> Stats:
 def hand_over(reason: str, function: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
     """Calls PyTorch's `function`. That counts once, even if it comes back through `patch`."""
     is_in_parts = is_patched and reason in _SERVED_IN_PARTS
+    # A ring merges its steps' results in an order of its own.
+    if _invariance.is_on and (not is_in_parts or reason == CONTEXT_PARALLEL):
+        _invariance.refuse(reason)
     if torch.compiler.is_dynamo_compiling():
         if not is_in_parts:
             _count(reason)
@@ -109,6 +112,8 @@ def _pass_down(reason: str, call: Callable[[], Result]) -> Result:
 
 @constant_while_compiling
 def _count(reason: str) -> None:
+    if _invariance.is_on:
+        _invariance.refuse(reason)
     if os.environ.get("SDPA_TUNE_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
         raise UnsupportedError(
             f"this call would go to PyTorch, as {reason}; change the call, or unset SDPA_TUNE_STRICT"

@@ -5,6 +5,7 @@ use crate::{
     arch::Target,
     kernels::{
         arguments::{sharing_heads, vary},
+        invariant,
         schedule::{is_decoding, usual_rows},
         warp_kernel::{Packing, WarpKernel},
     },
@@ -40,6 +41,9 @@ pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
         prefetch_keys: 0,
         scan: false,
     };
+    if problem.is_invariant() {
+        return with((invariant::BLOCK_K, 2), 1);
+    }
     let fits = |knobs: &Knobs| kernel(knobs, problem, target).check(problem, target).is_ok();
     let jobs = problem.sequences().saturating_mul(problem.heads_kv());
     let blocks = if (target.sm_count / 2..4 * target.sm_count).contains(&jobs) { 1 } else { 3 };

@@ -6,6 +6,7 @@ use crate::{
     kernels::{
         arguments::keys_in_reach,
         estimate::{Memory, PADDED_SHARE, is_padded, overlapped},
+        portions::Portions,
         warp_kernel::WarpKernel,
     },
     problem::{DType, Problem},
@@ -20,6 +21,8 @@ const MERGE_US: f32 = 0.0043;
 /// The second launch, and each partial result that it reads for a row.
 const COMBINE_US: f32 = 1.9;
 const PART_US: f32 = 0.01;
+/// What splits that follow key lengths cost more, even where none is needed.
+const PORTIONS_US: f32 = 2.6;
 const SM_BYTES_PER_US: f32 = 71e3;
 /// As many as the registers of the narrowest kernels allow.
 const WARPS_PER_SM: u32 = 16;
@@ -29,9 +32,22 @@ const CROWDING: f32 = 0.45;
 /// So many splits on an SM keep memory busy. Each further one scatters its reads, and costs a share of its rate.
 const AMPLE_SPLITS: f32 = 4.0;
 const SCATTERING: f32 = 0.015;
+/// A bound on key lengths may be far too large, so a config must also suit sequences of so many keys.
+const FEW_KEYS: u32 = 1024;
 
 pub fn microseconds(kernel: &WarpKernel, problem: &Problem, target: &Target) -> f32 {
-    let (splits, keys) = (kernel.splits(), keys_in_reach(problem));
+    let keys = keys_in_reach(problem);
+    let portions = Portions::of(problem, kernel.tiling(), [kernel.splits(), kernel.teams], target);
+    let portions_us = if portions.is_some_and(|it| it.may_split()) { PORTIONS_US } else { 0.0 };
+    let at_bound = portions_us + with_keys(kernel, [kernel.splits(), keys], problem, target);
+    if !problem.rules.key_lengths || keys <= FEW_KEYS {
+        return at_bound;
+    }
+    let splits = kernel.splits().min(FEW_KEYS / kernel.block_k);
+    (at_bound * (portions_us + with_keys(kernel, [splits, FEW_KEYS], problem, target))).sqrt()
+}
+
+fn with_keys(kernel: &WarpKernel, [splits, keys]: [u32; 2], problem: &Problem, target: &Target) -> f32 {
     let key_elements = (problem.head_dim() + problem.head_dim_v()) as f32;
     let tiles = kernel.teams_per_split(problem) as f32;
     let share = if is_padded(problem) { PADDED_SHARE } else { 1.0 };

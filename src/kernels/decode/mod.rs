@@ -8,7 +8,7 @@ use super::{
     arguments::{keys_in_reach, sharing_heads, vary},
     config::{SWITCH, knobs},
     hopper::{self, Hopper},
-    mask,
+    invariant, mask,
     schedule::{is_decoding, usual_rows},
     warp_kernel::{Packing, WarpKernel, can_prefetch},
 };
@@ -63,6 +63,10 @@ fn is_for_hopper(problem: &Problem, target: &Target) -> bool {
 /// keeps long walks fed.
 fn is_likely_behind_hopper(problem: &Problem, target: &Target) -> bool {
     let is_likely = match problem.is_on_cache() {
+        // A lone warp is slow over a whole stretch.
+        true if problem.is_invariant() && problem.sequences() * problem.heads_kv() < 4 * target.sm_count => {
+            true
+        }
         true => usual_rows(problem) > 16 || problem.max_lengths()[1] > 2048,
         false => !problem.is_packed() && !problem.rules.key_lengths && hopper::rows_to_tile(problem) > 64,
     };
@@ -117,7 +121,14 @@ impl Family for Decode {
         (block_k, stages) == USUAL_PIPELINE
     }
 
-    fn supports(&self, problem: &Problem, _: &Target) -> Result<()> {
+    fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
+        ensure!(
+            !problem.is_invariant()
+                || problem.is_on_cache()
+                || invariant::as_cache(problem, target).is_some(),
+            Unsupported,
+            "decode takes an invariant call only where it can split its keys"
+        );
         let typical = problem.typical();
         ensure!(
             problem.is_on_cache()

@@ -10,6 +10,7 @@ use super::{
     Config, Family, Knob,
     arguments::{Arguments, Geometry, Sections, SharedMemory, Tiling, keys_in_reach, sharing_heads},
     config::{SWITCH, knobs},
+    invariant,
     mask::MaskSource,
     packed::{self, JOB_BYTES, Request, SHORT_LENS},
     portable,
@@ -40,7 +41,8 @@ knobs! {
     q_stages: u32 = &[1, 2, 3],
     /// Q is held in registers, which frees its buffer for the next tile.
     q_regs: bool = SWITCH,
-    /// The output goes through shared memory and the copy engine.
+    /// The output goes through shared memory and the copy engine. An invariant call also keeps the sums of its earlier
+    /// stretches there.
     o_shared: bool = SWITCH,
     /// Consumers take turns to issue their products.
     pingpong: bool = SWITCH,
@@ -92,7 +94,7 @@ impl Knobs {
     fn splits(&self, problem: &Problem, target: &Target) -> u32 {
         /// A split must pay for its fp32 results.
         const FEWEST_BLOCKS: u32 = 2;
-        if self.tiles_per_sm == 0 || problem.is_ragged() {
+        if self.tiles_per_sm == 0 || problem.is_ragged() || problem.is_invariant() {
             return 1;
         }
         let wanted = self.tiles_per_sm * target.sm_count / self.tiling(problem).tiles(problem);
@@ -123,6 +125,13 @@ impl Knobs {
         let k_bytes = tile_bytes(self.block_k, problem.head_dim());
         let v_bytes = tile_bytes(self.block_k, problem.head_dim_v());
         let o_bytes = if self.o_shared { tile_bytes(self.block_q, problem.head_dim_v()) } else { 0 };
+        // Sums in fp32 take twice as much, and get it if there is room beside the barriers.
+        let with_sums = self.q_stages * q_bytes + self.stages * (k_bytes + v_bytes) + 2 * o_bytes + 1024;
+        let holds_sums = invariant::is_stretched(problem) && with_sums <= Arch::SM_90.shared_bytes();
+        let o_bytes = if holds_sums { 2 * o_bytes } else { o_bytes };
+        constants.extend(
+            problem.is_invariant().then(|| ("O_PANELS", (o_bytes / tile_bytes(self.block_q, 1)).into())),
+        );
         let bias_bytes = if self.bias_shared { tile_bytes(self.block_q, self.block_k) } else { 0 };
         let (task_bytes, producer_warps) = match problem.is_packed() || self.tiles_per_sm > 0 {
             _ if problem.is_on_cache() => (producer::TASK_BYTES, self.cache_producer(problem).warps()),
@@ -187,7 +196,7 @@ impl Knobs {
         let (owned, _) = self.registers(problem);
         ensure!(needed <= owned, Unsupported, "it needs about {needed} registers a thread, and has {owned}");
         ensure!(
-            !problem.is_on_cache() || self.groups() <= 3 && !self.o_shared,
+            !problem.is_on_cache() || self.groups() <= 3 && (!self.o_shared || problem.is_invariant()),
             Unsupported,
             "a cache needs a block_q of at most 192, and no o_shared"
         );
@@ -310,6 +319,13 @@ impl Family for Hopper {
         let splits = Knobs::of(config).splits(problem, target);
         let knobs = Knobs::of(config).effective(splits);
         knobs.check(problem)?;
+        invariant::check_block(knobs.block_k, problem)?;
+        // A block that would cross a key length is moved back, which changes its sums.
+        ensure!(
+            !(problem.is_invariant() && problem.rules.key_lengths),
+            Unsupported,
+            "an invariant call with key lengths returns no weights and has one batch axis; flatten its batch"
+        );
         if problem.is_on_cache() {
             let producer = knobs.cache_producer(problem);
             let own = knobs.arguments(problem, producer.tiling, target);
@@ -369,7 +385,12 @@ impl Family for Hopper {
             partials.combine(splits, problem, target, &mut program);
         }
         if let Some(short) = short {
-            portable::for_short_sequences(knobs.short_len).add_steps(problem, target, short, &mut program)?;
+            portable::for_short_sequences(knobs.short_len, problem).add_steps(
+                problem,
+                target,
+                short,
+                &mut program,
+            )?;
         }
         if let Some(listed) = listed {
             listed.fill_gaps(problem, target, &mut program);

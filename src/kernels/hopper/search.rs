@@ -5,7 +5,7 @@ use crate::{
     arch::Target,
     kernels::{
         arguments::{sharing_heads, vary},
-        mask, packed,
+        invariant, mask, packed,
         schedule::{is_decoding, usual_rows},
     },
     problem::{DType, Layout, Problem},
@@ -22,6 +22,9 @@ fn tile_sizes(problem: &Problem) -> &'static [(u32, u32)] {
 
 /// Of the tile sizes, the one that should end first.
 pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
+    if problem.is_invariant() {
+        return invariant_rule_of_thumb(problem, target);
+    }
     if problem.is_on_cache() {
         return on_cache(problem);
     }
@@ -85,6 +88,49 @@ fn space_on_cache(problem: &Problem) -> Vec<Knobs> {
     space
 }
 
+/// Each usual height, with the block that an invariant call needs.
+fn invariant_tiles(problem: &Problem) -> impl Iterator<Item = Knobs> {
+    let sizes = tile_sizes(problem).iter().filter(|(block_q, _)| *block_q <= 192 || !problem.is_on_cache());
+    sizes.map(|&(block_q, _)| {
+        let knobs = usual_knobs(problem, block_q, invariant::BLOCK_K);
+        // With no chain, a tall tile has registers left for the sums of its stretches.
+        let knobs = Knobs { chain: knobs.chain && block_q <= 128, ..knobs };
+        // Where a tile merges many, all their sums in shared memory are worth more than a second Q.
+        let merges_many = problem.is_on_cache() || problem.typical().len_k() > 2048;
+        let q_stages = if merges_many && !knobs.chain { 1 } else { knobs.q_stages };
+        let choices = [Knobs { stages: 3, ..knobs }, Knobs { q_stages, ..knobs }];
+        choices
+            .map(|it| Knobs { o_shared: true, ..it })
+            .into_iter()
+            .find(|it| it.check(problem).is_ok())
+            .unwrap_or(knobs)
+    })
+}
+
+fn invariant_rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
+    let (mut tiles, typical) = (invariant_tiles(problem), problem.typical());
+    let chosen = match problem.is_on_cache() {
+        true => tiles.find(|knobs| knobs.block_q == on_cache(problem).block_q),
+        false => tiles.min_by_key(|knobs| estimate::microseconds(knobs, &typical, target).to_bits()),
+    };
+    chosen.expect("a cache has one of the usual heights")
+}
+
+fn invariant_space(problem: &Problem, target: &Target) -> Vec<Knobs> {
+    let usual = invariant_rule_of_thumb(problem, target);
+    let is_useful = |it: &Knobs| it.block_q == usual.block_q || it.block_q.min(usual.block_q) > 64;
+    let mut space: Vec<_> = invariant_tiles(problem).filter(is_useful).collect();
+    vary(&mut space, &[(2, true), (2, false), (1, false)], |knobs, it| (knobs.q_stages, knobs.chain) = it);
+    vary(&mut space, &[2, 3, 4], |knobs, value| knobs.stages = value);
+    // These hardly bear on the others, so they are tried on the rule of thumb's.
+    space.extend([Knobs { pingpong: false, ..usual }, Knobs { dynamic: !usual.dynamic, ..usual }]);
+    if problem.is_packed() && !problem.is_on_cache() {
+        space
+            .extend(packed::short_len_choices(problem).iter().map(|&short_len| Knobs { short_len, ..usual }));
+    }
+    space
+}
+
 /// Each way to split that gives another number of splits.
 fn with_split_keys(knobs: Knobs, problem: &Problem, target: &Target) -> Vec<Knobs> {
     let mut choices =
@@ -138,6 +184,9 @@ fn is_per_head(problem: &Problem) -> bool {
 }
 
 pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
+    if problem.is_invariant() {
+        return invariant_space(problem, target);
+    }
     if problem.is_on_cache() {
         return space_on_cache(problem);
     }

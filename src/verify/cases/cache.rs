@@ -103,11 +103,14 @@ pub fn balanced() -> Vec<Case> {
         case
     };
     let many: Vec<_> = (0..70).map(|index| if index % 33 == 2 { 900 + index } else { index % 9 }).collect();
+    let thousands: Vec<_> = (0..1030).map(|index| if index == 700 { 2300 } else { index % 3 }).collect();
     vec![
         case("one_long", &[30, 2300, 0, 1]),
         case("clamped", &[-5, 9999, 7, 100]),
         case("none", &[0, 0, 0]),
         case("more_than_a_warp_reads", &many),
+        with_heads(case("more_than_every_warp_reads", &thousands), 1, 1)
+            .stored(&[K, V], Storage::broadcast(&[0])),
     ]
 }
 

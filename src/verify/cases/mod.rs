@@ -10,6 +10,7 @@ mod dominance;
 mod functions;
 mod heads;
 mod huge;
+mod invariant;
 mod layout;
 mod masks;
 mod nested;
@@ -125,6 +126,7 @@ pub fn all() -> Vec<Case> {
         ("cache::appending", cache::appending()),
         ("cache::malformed", cache::malformed()),
         ("functions", functions::cases()),
+        ("invariant", invariant::cases()),
         ("random", random::cases()),
         ("huge", huge::cases()),
     ];
