@@ -123,6 +123,7 @@ constexpr bool KEY_LENGTHS = false;
 constexpr int HEAD_DIM = 128;
 constexpr bool SOFTCAP = false;
 constexpr bool PRESCALE = false;
+constexpr bool Q_SCALES = false;
 constexpr bool K_SCALES = false;
 constexpr bool ALIBI = false;
 constexpr bool DROPOUT = false;
@@ -131,9 +132,11 @@ using Element = Bf16;
 constexpr int HEAD_DIM_V = 128;
 constexpr bool OUT_ALIGNED = true;
 constexpr bool INVARIANT = false;
-constexpr bool STRETCHED = false;
 constexpr bool MAX_SCORES = false;
+constexpr bool STRETCHED = false;
 constexpr bool TRUSTING = true;
+constexpr bool FP8 = false;
+constexpr bool QUANTISED = false;
 constexpr int STAGES = 2;
 constexpr int Q_STAGES = 2;
 constexpr bool Q_REGS = false;
@@ -146,11 +149,14 @@ constexpr int PRODUCER_REGISTERS = 24;
 constexpr int Q_BYTES = 32768;
 constexpr int K_BYTES = 32768;
 constexpr int V_BYTES = 32768;
+constexpr int V_STAGES = 2;
 constexpr int BIAS_BYTES = 0;
 constexpr int BIAS_STAGES = 2;
 constexpr int Q_AT = 0;
 constexpr int K_AT = 65536;
 constexpr int V_AT = 131072;
+constexpr int TRANSPOSED_AT = 196608;
+constexpr int O_PANELS = 2;
 constexpr int O_AT = 196608;
 constexpr int BIAS_AT = 229376;
 constexpr int TASKS_AT = 229376;
@@ -666,6 +672,7 @@ struct Block {
   u32 word;
 
   DEV int start() const { return word & ~15u; }
+  DEV bool ends_stretch() const { return false; }
   DEV Need need() const { return Need(word % 4); }
   DEV bool is_last() const { return word & LAST; }
   // Whether the rules may hide some of it. Only backward marks that.
@@ -873,6 +880,9 @@ struct TensorMask {
 // Whether something may be added to the scores.
 constexpr bool BIASED = ALIBI || !SAME<Mask, Bool>;
 
+// Whether the kernel's gain has all the scales, whatever they are.
+constexpr bool SCALES_GAIN = false;
+
 // Which scores a fragment holds. They may lie outside the sequence, on either side.
 struct Coordinates {
   Rows rows;
@@ -926,6 +936,12 @@ template <int N>
 DEV void add_alibi(const Params& p, float (&s)[N], float& gain, const Coordinates& at) {
 }
 
+// What 8-bit queries and keys are multiplied by, on the device.
+DEV float scale_of_head(const Params& p, const Sequence& sequence, int head) {
+  float scale = 1.f;
+  return scale;
+}
+
 struct IgnoresInputs {
   template <class... Input>
   DEV void operator()(Input...) const {}
@@ -942,7 +958,7 @@ struct IgnoresInputs {
 template <int N, class Where, class ApplyMask, class IsEdge, class AtSlope, class AtInput = IgnoresInputs>
 DEV float transform_scores(const Params& p, float (&s)[N], float gain, Where where, ApplyMask apply_mask,
                            IsEdge is_edge, AtSlope at_slope, AtInput at_input = {}) {
-  if constexpr (SOFTCAP || PRESCALE) {
+  if constexpr (SOFTCAP || PRESCALE && !SCALES_GAIN) {
     float prescale[2] = {p.prescale, p.prescale};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -996,10 +1012,10 @@ struct Softmax {
 
   // Raises each max that these scores pass by more than `headroom`, and readies them for the exponential.
   // Returns whether the output must shrink by `shrink`. If it `traps`, a row with no max is not unsettled,
-  // but gets an offset that overflows any weight. That needs a gain below ln 2.
+  // but gets an offset that overflows any weight. A max is set `lift` below its score.
   template <int N>
   DEV bool observe(float (&s)[N], float& gain, float (&shrink)[2], float headroom = HEADROOM,
-                   bool traps = false) {
+                   bool traps = false, float lift = 0.f) {
     float most[2] = {fmaxf(s[0], s[1]), fmaxf(s[2], s[3])};
 #pragma unroll
     for (int i = 4; i < N; ++i) most[half_of(i)] = fmaxf(most[half_of(i)], s[i]);
@@ -1010,7 +1026,8 @@ struct Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       most[half] = quad_max(most[half]);
-      const float raised = rises(half) ? rounded_product(most[half], gain) : row_max[half];
+      const float highest = rounded_product(most[half], gain);
+      const float raised = !rises(half) ? row_max[half] : lift == 0.f ? highest : highest - lift;
       shrink[half] = row_max[half] == minus_infinity() ? 1.f : exp2_fast((row_max[half] - raised) * LOG2_E);
       sum[half] = rounded_product(sum[half], shrink[half]);
       row_max[half] = raised;
@@ -1023,6 +1040,10 @@ struct Softmax {
     if (!SAME<Element, F32> && any_lane(unfolded)) subtract_maxima(s, gain);
     return any_lane(shrink[0] != 1.f || shrink[1] != 1.f);
   }
+
+  // A mask may hide block after block from a row, as those of an earlier document. A trap needs a gain below
+  // ln 2.
+  static DEV bool may_trap(float gain) { return MASKED && !BIASED && gain < 0.69f; }
 
   DEV float weight(float score, float gain, int half) const {
     if constexpr (SAME<Element, F32>)
@@ -1093,6 +1114,7 @@ struct TrustingSoftmax : Softmax {
   // by more than a rounding, so that it has a rounding error of its own.
   static constexpr float HEAVY = 64.f;
   static constexpr bool NOTES_ROUNDING = true;
+  using Sums = BlockSums;
 
   u32 surplus;  // what rounding has added to this lane's heavy weights in each row, as a pair of Bf16
   // A block that sums to no more than this is neither heavy nor past the limit. Below zero it stands for
@@ -1115,9 +1137,7 @@ struct TrustingSoftmax : Softmax {
     // Going this way with dropout spares the usual path the sums of the kept weights.
     if (unsettled || DROPOUT || passes(sums, SUM_LIMIT)) {
       float shrink[2];
-      // A mask may hide block after block from a row, as those of an earlier document.
-      const bool traps = MASKED && !BIASED && gain < 0.69f;
-      if (observe(s, gain, shrink, HEADROOM, traps)) {
+      if (observe(s, gain, shrink, HEADROOM, may_trap(gain))) {
         scale_rows(o, shrink);
         surplus = pack_pair<Bf16>(surplus_of(0) * shrink[0], surplus_of(1) * shrink[1]);
       }
@@ -1398,6 +1418,9 @@ DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" :::
 
 constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
 
+// The elements of Q, K or V in a panel's row.
+constexpr int PANEL_ELEMENTS = 64;
+
 DEV constexpr int panels_for(int columns) { return ceil_div(columns, PANEL_COLUMNS); }
 
 // A tile of ROWS rows, or its part from a multiple of 8 rows on.
@@ -1431,7 +1454,7 @@ struct Panels {
   template <int COLUMNS>
   DEV void load(const TensorMap& map, Box box, u32 barrier) const {
 #pragma unroll
-    for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_COLUMNS)
+    for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_ELEMENTS)
       tma_load(panel(i), map, box, barrier);
   }
 
@@ -1522,9 +1545,12 @@ struct Ring {
 // ---- What a forward kernel's producer passes to its consumers. A Q slot also carries the Task and a K slot
 // the Block, which is how consumers learn what comes next.
 
+// Tiles count columns of 16 bits.
+constexpr int K_COLUMNS = HEAD_DIM / (FP8 ? 2 : 1), V_COLUMNS = HEAD_DIM_V / (FP8 ? 2 : 1);
+
 using QRing = Ring<Q_AT, Q_BYTES, Q_STAGES, Q_BARRIERS_AT>;
 using KRing = Ring<K_AT, K_BYTES, STAGES, K_BARRIERS_AT>;
-using VRing = Ring<V_AT, V_BYTES, STAGES, V_BARRIERS_AT>;
+using VRing = Ring<V_AT, V_BYTES, V_STAGES, V_BARRIERS_AT>;
 using BiasRing = Ring<BIAS_AT, BIAS_BYTES, BIAS_STAGES, BIAS_BARRIERS_AT>;
 
 // The count of keys is negative when no job is left.
@@ -1547,6 +1573,14 @@ DEV Block block_in(const KRing& ring) {
   return {uniform(word)};
 }
 
+// The flag for a block that another follows.
+DEV u32 stretch_flag(int key, int next_key) {
+  return 0;
+}
+
+DEV void announce_values(const VRing&) {}
+DEV void end_values(const VRing&) {}
+
 // Where several warps load them, keys come through cp.async, which products see only after a fence.
 template <class AnyRing>
 DEV void await_keys(const AnyRing& ring) {
@@ -1561,9 +1595,9 @@ DEV int loaded_key(Block block, const Job& job) {
 }
 
 // A tile of several heads has few queries, whose windows often fit one block that starts where they do. On a
-// cache, a block starts with a page, and with INVARIANT always at the same keys.
+// cache, a block starts with a page, and among stretches always at the same keys.
 DEV int anchor_of(Interval keys) {
-  return PACKS_HEADS && BOUNDED_BEFORE && !CACHED && !INVARIANT ? keys.start & ~15 : 0;
+  return PACKS_HEADS && BOUNDED_BEFORE && !CACHED && !INVARIANT && !FP8 ? keys.start & ~15 : 0;
 }
 
 // A fixed schedule deals tiles back and forth, which evens out falling lengths.
@@ -1637,6 +1671,7 @@ class Producer {
         } else {
           upcoming = route.at(p, job, index + 1);
           if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
+          block.word |= stretch_flag(block.start(), upcoming.start());
         }
         load_k(job, block);
         if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
@@ -1644,6 +1679,7 @@ class Producer {
       } while (++index < route.count);
     }
     if (Q_FREES_EARLY) load_v(v_box);
+    end_values(v_ring);
   }
 
  private:
@@ -1664,7 +1700,7 @@ class Producer {
     q_ring.await_free();
     store_shared(task_address(q_ring), job);
     if (job.exists()) {
-      fill<BLOCK_Q, HEAD_DIM>(q_ring, p.q, query_box(p, job, job.row));
+      fill<BLOCK_Q, K_COLUMNS>(q_ring, p.q, query_box(p, job, job.row));
     } else {
       barrier_arrive_expecting(q_ring.full(), 0);
     }
@@ -1674,12 +1710,13 @@ class Producer {
   DEV void load_k(const Job& job, Block block) {
     k_ring.await_free();
     store_shared(block_address(k_ring), block);
-    fill<BLOCK_K, HEAD_DIM>(k_ring, p.k, key_box(job, block, p.group_k));
+    fill<BLOCK_K, K_COLUMNS>(k_ring, p.k, key_box(job, block, p.group_k));
   }
 
   DEV void load_v(const Box& box) {
     v_ring.await_free();
-    fill<BLOCK_K, HEAD_DIM_V>(v_ring, p.v, box);
+    announce_values(v_ring);
+    fill<BLOCK_K, V_COLUMNS>(v_ring, p.v, box);
   }
 
   template <int ROWS, int COLUMNS, class AnyRing>
@@ -1691,7 +1728,8 @@ class Producer {
 };
 
 // ---- Warpgroup products: c (64 x n) = or += a (64 x 16) times b (16 x n), run asynchronously.
-// `a` is four registers or a matrix descriptor, `b` a descriptor, the flag whether b is transposed.
+// `a` is four registers or a matrix descriptor, `b` a descriptor, the flag whether b is transposed. With E4M3
+// in its place they are 32 deep, none is transposed, and the sums keep only about 14 bits.
 
 DEV void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -1790,17 +1828,26 @@ DEV void wgmma_add(float (&c)[64], const u32* a, u64 b, Flag<true>) {
 //
 // Roles: the first warpgroup holds the producer, which picks tiles and starts every load. Each
 // further warpgroup, a consumer, owns 64 rows of the tile. It issues S of one block together with
-// P V of the block before, then computes weights while the others' products run.
+// P V of the block before, then computes weights while the others' products run. With FP8, the
+// first warpgroup's other warps transpose V.
 //
 // Protocol: Q, K and V each go through a Ring, and with BIAS_SHARED so do the mask's values. With
 // PINGPONG, consumers issue their products in turn, passing the turn on through named barrier 1 + group.
 
 constexpr int GROUPS = BLOCK_Q / 64;
-constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
+constexpr int DIM_STEPS = ceil_div(K_COLUMNS, 16);
+
+using TileSoftmax = TrustingSoftmax;
+using ValueRing = VRing;
+using ScoresForm = Flag<false>;
+using ValuesForm = Flag<true>;
+DEV u64 values_operand(u32 at, int step) { return Panels<BLOCK_K>{at}.rows_operand(step); }
+constexpr int KEY_STEPS = BLOCK_K / (FP8 ? 32 : 16);
 
 // The softmax is quickest if the first block has a row's highest scores, and trained models give those to
-// the first keys. But a bias or a window favours the last, and beside a high max fp16 loses small weights.
-constexpr bool FROM_FIRST_KEY = INVARIANT || SAME<Element, Bf16> && !BIASED && !BOUNDED_BEFORE;
+// the first keys. But a bias or a window favours the last, and beside a high max fp16 and fp8 lose small
+// weights.
+constexpr bool FROM_FIRST_KEY = INVARIANT || SAME<Element, Bf16> && !FP8 && !BIASED && !BOUNDED_BEFORE;
 // Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
 constexpr bool SITS_OUT = !MASKED && !SPLIT && (GROUPS > 2 || GROUPS == 2 && (BOUNDED_AFTER || PACKED));
 
@@ -1869,13 +1916,13 @@ class Consumer {
   const int group, warp_row;
   QRing q_ring;
   KRing k_ring;
-  VRing v_ring;
+  ValueRing v_ring;
   BiasRing bias_ring;
 
   u32 q[Q_REGS ? 4 * DIM_STEPS : 1];
   float s[BLOCK_K / 2], o[HEAD_DIM_V / 2];
-  u32 weights[BLOCK_K / 4];
-  TrustingSoftmax softmax;
+  u32 weights[4 * KEY_STEPS];
+  TileSoftmax softmax;
   DEV const TrustingSoftmax& totals() const { return softmax; }
   MaxScores max_scores;
   TensorMask<BLOCK_K / 2, false> mask;
@@ -1947,17 +1994,17 @@ class Consumer {
   // The softmax's slow paths lie outside the inner loop, where each jump over one would cost a percent.
   DEV void attend(const Job& job) {
     const int last_start = highest_start(job);
-    BlockSums sums = {};
+    TileSoftmax::Sums sums = {};
 #pragma unroll 1
     while (true) {
       softmax.settle(s, gain, kept, weights, o, sums);
 #pragma unroll 1
       do {
         softmax.count(sums);
-        if (SCANNED && block.is_before_clear()) {
+        if (SCANNED && block.is_before_clear() && !block.ends_stretch()) {
           step<false>(job);
         } else {
-          if (is_at_last_block(last_start) || STRETCHED && block.start() == last_start) return;
+          if (is_at_last_block(last_start) || block.ends_stretch()) return;
           step<MASKED>(job);
         }
         sums = softmax.exponentiate(s, gain, kept, weights);
@@ -2006,7 +2053,8 @@ class Consumer {
       }
     };
     const bool is_whole = contains(unmasked, block.start(), BLOCK_K);
-    gain = CACHED && block.has_bad_page() ? not_a_number() : scale_gain;
+    gain = scale_gain;
+    if (CACHED && block.has_bad_page()) gain = not_a_number();
     gain = transform_scores(p, s, gain, where, apply_mask, [&] { return !is_whole; }, [] {});
     max_scores.note(s, gain);
     const int row = job.row + warp_row;
@@ -2061,10 +2109,10 @@ class Consumer {
       }
     };
     wgmma_begin();
-    wgmma_set(s, rows(0), keys.columns_operand(0), Flag<false>{});
+    wgmma_set(s, rows(0), keys.columns_operand(0), ScoresForm{});
 #pragma unroll
     for (int step = 1; step < DIM_STEPS; ++step)
-      wgmma_add(s, rows(step), keys.columns_operand(step), Flag<false>{});
+      wgmma_add(s, rows(step), keys.columns_operand(step), ScoresForm{});
     wgmma_commit();
   }
 
@@ -2078,13 +2126,12 @@ class Consumer {
 
   DEV void issue_values() {
     await_keys(v_ring);
-    const Panels<BLOCK_K> values = {v_ring.data()};
     pin(o);
     pin(weights);
     wgmma_begin();
 #pragma unroll
-    for (int step = 0; step < BLOCK_K / 16; ++step)
-      wgmma_add(o, weights + 4 * step, values.rows_operand(step), Flag<true>{});
+    for (int step = 0; step < KEY_STEPS; ++step)
+      wgmma_add(o, weights + 4 * step, values_operand(v_ring.data(), step), ValuesForm{});
     wgmma_commit();
   }
 

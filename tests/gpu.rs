@@ -22,7 +22,7 @@ use sdpa_tune::internals::{
 use simulator::{Simulator, harness};
 
 /// The cases on which the simulator is compared with the GPU. Together they use every instruction.
-const COMPARED: [&str; 9] = [
+const COMPARED: [&str; 10] = [
     "::layout::contiguous",
     "::dims::d72_",
     "::dims::d256_",
@@ -32,6 +32,7 @@ const COMPARED: [&str; 9] = [
     "::dtypes::fp32_sharp",
     "::dtypes::bf16_on_e4m3",
     "::space::00_",
+    "::fp8::d128_",
 ];
 
 /// Names a file that lists the tests which an earlier process could not run.

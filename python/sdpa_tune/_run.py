@@ -22,6 +22,9 @@ def run(arguments: list[str]) -> None:
     )
     parser.add_argument("--always", action="store_true", help="even where it narrows PyTorch to one back end")
     parser.add_argument(
+        "--allow-fp8", action="store_true", help="round long inference calls to fp8, for speed"
+    )
+    parser.add_argument(
         "--record", metavar="FILE", type=Path, help="add its shapes to this suite, for tuning"
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="the script is a module's name")
@@ -33,7 +36,7 @@ def run(arguments: list[str]) -> None:
     if importlib.util.find_spec("torch") is None:
         parser.error("PyTorch is not installed; install it with `pip install torch`")
     try:
-        Session(options.always, options.record and options.record.absolute())
+        Session(options.always, options.allow_fp8, options.record and options.record.absolute())
     except Error as cause:
         parser.error(str(cause))
 
@@ -58,14 +61,14 @@ def _run_source(path: str) -> None:
 class Session:
     """Patches this process for good, and those that it starts through `multiprocessing`."""
 
-    def __init__(self, always: bool, record: Path | None) -> None:
+    def __init__(self, always: bool, allow_fp8: bool, record: Path | None) -> None:
         from sdpa_tune.torch import _recorder, patch
 
         if record is not None:
             _recorder.record_to(record)
-        patch(always=always)
+        patch(always=always, allow_fp8=allow_fp8)
         atexit.register(_report)
-        self._arguments = (always, record)
+        self._arguments = (always, allow_fp8, record)
         # A spawned process unpickles its parent's configuration before it runs its target.
         multiprocessing.current_process()._config["sdpa_tune"] = self  # type: ignore[attr-defined]
 

@@ -48,6 +48,7 @@ def flash_attn_func(
         causal: the last query is aligned with the last key, as it is for a window and for chunks.
         k_descale: (batch, heads of `k`). `k` and `v` may be float8 under a 16-bit `q`, and stand for their
             elements times this and `v_descale`. Such a call has no gradients.
+        q_descale: of that shape too, where all three are `float8_e4m3fn`. The output is then bfloat16.
         window_size: how many keys a query sees before and after its own. -1 leaves a side open.
         attention_chunk: if above 0, a query sees only the chunk of this many keys that its own is in.
         softcap: if above 0, each scaled score `s` becomes `softcap * tanh(s / softcap)`.
@@ -58,7 +59,7 @@ def flash_attn_func(
         is `-inf` if a row sees no key, and passes no gradient on.
 
     Raises:
-        UnsupportedError: for `qv`, a float8 `q` and `q_descale`.
+        UnsupportedError: for `qv`.
     """
     descales = (q_descale, k_descale, v_descale)
     shared = (softmax_scale, causal, descales, window_size, attention_chunk, softcap, deterministic)
@@ -273,16 +274,11 @@ def flash_attn_combine(
 def _scales(
     q: Tensor, k: Tensor, q_descale: Tensor | None, k_descale: Tensor | None, v_descale: Tensor | None
 ) -> dict[str, Any]:
-    if q_descale is not None or (isinstance(q, Tensor) and q.dtype in FP8):
-        raise UnsupportedError(
-            "a float8 q and q_descale are not served; give q, descaled, in bfloat16 or float16. "
-            "k and v may stay float8"
-        )
+    given = {"q_scale": q_descale, "k_scale": k_descale, "v_scale": v_descale}
+    if q_descale is not None and not (isinstance(q, Tensor) and q.dtype in FP8):
+        raise InvalidInputError("q_descale is for a float8 q; leave it out for others")
     if isinstance(k, Tensor) and k.dtype in FP8:
-        return {
-            "k_scale": 1.0 if k_descale is None else k_descale,
-            "v_scale": 1.0 if v_descale is None else v_descale,
-        }
+        return {name: 1.0 if it is None else it for name, it in given.items()}
     if k_descale is not None or v_descale is not None:
         raise InvalidInputError("k_descale and v_descale are for float8 k and v; leave them out for others")
     return {}

@@ -295,10 +295,9 @@ def test_refusals() -> None:
         "cu_seqlens_k is None": lambda: fa3.flash_attn_varlen_func(*varlen[:4], None, 19, 19),
         "cu_seqlens_q is None": lambda: fa3.flash_attn_varlen_func(q, k, v, *[None] * 4, ints([1, 2])),
         "qv": lambda: fa3.flash_attn_func(q, k, v, qv=q),
-        "q_descale": lambda: fa3.flash_attn_func(q, k, v, q_descale=ones),
-        "float8 q": lambda: fa3.flash_attn_func(*(it.to(E4M3) for it in (q, k, v))),
     }
     invalid = {
+        "q_descale is for a float8": lambda: fa3.flash_attn_func(q, k, v, q_descale=ones),
         "v_descale are for float8": lambda: fa3.flash_attn_func(q, k, v, v_descale=ones),
         r"k is .* \(batch, length, heads, dim\)": lambda: fa2.flash_attn_func(q, k[0], v),
         "v is a list": lambda: fa3.flash_attn_func(q, k, []),

@@ -96,6 +96,66 @@ def test_backward_is_deterministic_even_after_the_block_has_ended(sequence, monk
     assert calls[-1]["invariant"]
 
 
+def test_blocks_of_two_threads_may_end_in_any_order():
+    q, first, second = normal(1, 2, 8, 64, dtype=FP32), invariant(), invariant()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    with pytest.raises(UnsupportedError, match="invariant"):
+        attention(q, q, q)
+    second.__exit__(None, None, None)
+    attention(q, q, q)
+
+
+def test_a_block_inside_a_compiled_function_counts(sequence):
+    q, k, v = sequence[0][:, :1, -3:], *sequence[1:]
+
+    def attend():
+        with invariant():
+            return F.scaled_dot_product_attention(q, k, v)
+
+    with patch():
+        assert torch.equal(torch.compile(attend, backend="aot_eager")(), attend())
+
+
+def test_a_graph_that_left_its_call_to_pytorch_is_compiled_again(monkeypatch):
+    monkeypatch.delenv("SDPA_TUNE_STRICT")
+    q = normal(1, 2, 8, 64, dtype=torch.float64)
+    with patch():
+        compiled = torch.compile(lambda: F.scaled_dot_product_attention(q, q, q), backend="aot_eager")
+        compiled()
+        with invariant(), pytest.raises(Exception, match="cannot be invariant"):
+            compiled()
+
+
+def test_key_lengths_of_a_nested_batch(sequence):
+    q, k, v = (it[:, :1, :150].expand(2, 2, -1, -1, -1).clone().transpose(0, 1) for it in sequence)
+    with invariant():
+        nested = attention(q, k, v, key_lengths=ints(99).expand(2, 2))
+        assert torch.equal(nested[1, 1], attention(q[1, 1], k[1, 1, :, :99], v[1, 1, :, :99]))
+
+
+def test_transformers_generates_with_no_mask_tensor_and_refuses_a_cache_that_slides():
+    transformers = pytest.importorskip("transformers", minversion="5.4")
+    from sdpa_tune.transformers import register
+
+    sizes = {"hidden_size": 128, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MistralConfig(
+        vocab_size=50, num_hidden_layers=1, sliding_window=12, attn_implementation=register(), **sizes
+    )
+    model, prompt = transformers.MistralForCausalLM(config).to(DEVICE, BF16), ints(*range(3, 13)).long()[None]
+    steps = {"attention_mask": torch.ones_like(prompt), "min_new_tokens": 5, "max_new_tokens": 5}
+    with invariant():
+        assert model.generate(prompt, past_key_values=transformers.DynamicCache(), **steps).shape == (1, 15)
+        with pytest.raises(UnsupportedError, match="DynamicCache"):
+            model.generate(prompt, **steps)
+        model.config.sliding_window = None
+        assert model.generate(prompt, cache_implementation="static", disable_compile=True, **steps).shape == (
+            1,
+            15,
+        )
+
+
 REFUSED = {
     "fp32": lambda q: attention(*[q.to(FP32)] * 3),
     "mask tensor": lambda q: scaled_dot_product_attention(q, q, q, q[..., :8] > 0),

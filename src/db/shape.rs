@@ -20,6 +20,7 @@ pub struct Regime {
     backward: bool,
     deterministic: bool,
     invariant: bool,
+    allow_fp8: bool,
     dropout: bool,
     /// The head dims of Q and V, rounded up to where other tiles win.
     widths: [u32; 2],
@@ -113,6 +114,7 @@ impl Shape {
                 backward: options.backward,
                 deterministic: options.deterministic,
                 invariant: problem.is_invariant(),
+                allow_fp8: options.allow_fp8,
                 dropout: problem.dropout() > 0.0,
                 widths: head_dims.map(|dim| dim.max(64).next_power_of_two()),
                 element_bytes: [q.dtype.bytes(), k.dtype.bytes()],

@@ -132,7 +132,6 @@ impl Arguments {
         let mut arguments = Self::for_scores(problem, tiling);
         arguments.constants.push(("RECOMPUTES", false.into()));
         arguments.output(problem);
-        arguments.stretches(problem);
         arguments.flag_and_tensor("MAX_SCORES", problem, Operand::MaxScores);
         arguments
     }
@@ -253,7 +252,7 @@ impl Arguments {
 
     fn scores(&mut self, problem: &Problem) {
         // A scale on the device might be any.
-        let folds = problem.has_usual_scale() && !problem.options.k_scales;
+        let folds = problem.has_usual_scale() && !problem.options.k_scales && !problem.options.q_scales;
         let prescale = problem.softcap().is_none() && !folds;
         // A cap past 1e18 changes no score that a softmax can tell apart, and would overflow.
         let (prescale_by, gain) = match problem.softcap().map(|cap| cap.min(1e18)) {
@@ -267,6 +266,7 @@ impl Arguments {
             ("PRESCALE", prescale.into()),
         ]);
         self.params.extend([("prescale", Value::Float(prescale_by)), ("gain", Value::Float(gain))]);
+        self.flag_and_tensor("Q_SCALES", problem, Operand::QScales);
         self.flag_and_tensor("K_SCALES", problem, Operand::KScales);
         self.flag_and_tensor("ALIBI", problem, Operand::AlibiSlopes);
     }

@@ -53,7 +53,7 @@ pub fn as_cache(problem: &Problem, target: &Target) -> Option<Problem> {
 }
 
 impl Arguments {
-    /// For a forward kernel.
+    /// For a forward kernel that gives an invariant call its bits, or else has no stretches.
     pub(super) fn stretches(&mut self, problem: &Problem) {
         self.constants.push(("STRETCHED", is_stretched(problem).into()));
         self.constants.extend(problem.is_invariant().then(|| ("STRETCH", first_stretch(problem).into())));

@@ -84,6 +84,7 @@ impl Family for Latent {
         arguments.constants.extend([
             ("STAGES", stages.into()),
             ("Q_STAGES", 1.into()),
+            ("FP8", false.into()),
             ("CONSUMER_REGISTERS", REGISTERS.0.into()),
             ("PRODUCER_REGISTERS", REGISTERS.1.into()),
             ("Q_BYTES", (BLOCK_Q * row_bytes).into()),

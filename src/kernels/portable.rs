@@ -7,7 +7,7 @@ use super::{
     arguments::{keys_in_reach, vary},
     config::{SWITCH, knobs},
     estimate::{COMBINE_US, Load, Walks},
-    invariant, mask,
+    invariant, mask, packed,
     warp_kernel::{Packing, WarpKernel},
 };
 use crate::{
@@ -122,7 +122,10 @@ pub(super) fn for_short_sequences(short_len: u32, problem: &Problem) -> WarpKern
 /// The tallest tile that is of use and fits.
 fn invariant_rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     let shortest = Knobs { block_q: 16, block_k: invariant::BLOCK_K, ..PLAIN };
-    let heights = [128, 64, 32].into_iter().filter(|&it| it <= covering(problem.typical().len_q(), 128));
+    // Short sequences of uneven lengths would leave most of a taller tile empty.
+    let tallest =
+        covering(problem.typical().len_q(), if packed::usual_short_len(problem) > 0 { 32 } else { 128 });
+    let heights = [128, 64, 32].into_iter().filter(|&it| it <= tallest);
     let mut choices = heights.flat_map(|block_q| [3, 2].map(|stages| Knobs { block_q, stages, ..shortest }));
     choices.find(|knobs| knobs.kernel().check(problem, target).is_ok()).unwrap_or(shortest)
 }

@@ -288,6 +288,7 @@ impl WarpKernel {
         let (chunks, slices, memory) = (self.chunks(problem), self.slices(problem), self.memory(problem));
         arguments.constants.extend([
             ("TRUSTING", problem.is_invariant().into()),
+            ("FP8_Q", problem.is_fp8().into()),
             ("KvElement", problem.k.dtype.into()),
             ("TEAM_THREADS", self.team_threads().into()),
             ("DIM_SPLITS", self.dim_splits.into()),
@@ -310,6 +311,7 @@ impl WarpKernel {
             ("TEAM_BYTES", memory.bytes.into()),
         ]);
         arguments.output_scale(problem);
+        arguments.stretches(problem);
         arguments.params.extend([
             ("q", Value::tensor(Operand::Q, &problem.q)),
             ("k", Value::tensor(Operand::K, &problem.k)),

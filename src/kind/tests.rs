@@ -50,6 +50,8 @@ const KINDS: &[fn([usize; 3], bool) -> ProblemBuilder] = &[
     |sizes, way| grouped(sizes).causal(CORNERS[usize::from(way)]).invariant(),
     |sizes, _| packed(sizes).causal(Causal::BottomRight).invariant(),
     |sizes, _| packed(sizes).paged(999, 16).len_k(sizes[2]).causal(Causal::BottomRight).invariant(),
+    |sizes, way| grouped(sizes).causal(CORNERS[usize::from(way)]).fp8(1.0, 1.0, 1.0),
+    |sizes, _| grouped(sizes).allow_fp8(),
 ];
 
 static DISPATCHERS: LazyLock<[Dispatcher; 3]> = LazyLock::new(|| {

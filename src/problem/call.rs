@@ -72,6 +72,12 @@ options! {
     rotary_positions: bool,
     schedule: bool,
     kv_dtype: Option<DType>,
+    /// Q is E4M3 too, and `dtype` is the output's.
+    fp8_q: bool,
+    /// In a [`Problem`], `scale` includes it.
+    q_scale: Option<Real>,
+    q_scales: bool,
+    allow_fp8: bool,
     /// In a [`Problem`], `scale` includes it, but for one on a cache.
     k_scale: Option<Real>,
     v_scale: Option<Real>,

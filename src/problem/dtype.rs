@@ -19,7 +19,7 @@ pub enum DType {
     Bf16,
     /// IEEE single precision.
     F32,
-    /// 8-bit float with 4 exponent bits and no infinities. For K and V only.
+    /// 8-bit float with 4 exponent bits and no infinities. For K and V, and [with them](crate::ProblemBuilder::fp8) Q.
     F8E4M3,
     /// 8-bit float with 5 exponent bits. For K and V only.
     F8E5M2,

@@ -5,6 +5,7 @@ mod cache;
 mod call;
 mod dropout;
 mod dtype;
+mod fp8;
 mod functions;
 mod layout;
 mod merging;
@@ -192,8 +193,9 @@ impl Problem {
         self.options.v_scale.map_or(1.0, f32::from)
     }
 
+    /// That of the output, and of Q unless it is 8-bit.
     pub(crate) fn dtype(&self) -> DType {
-        self.q.dtype
+        self.options.dtype
     }
 
     pub(crate) fn batch(&self) -> u32 {

@@ -22,13 +22,13 @@ macro_rules! tensors {
             /// Values: like the keys, with V's heads and head_dim_v.
             V v = Spec::input(OfKv, [Pages, ValueHeads, PageKeys, ValueDim]).strided();
             /// The result: (batch, heads, len_q, head_dim_v).
-            Out out = Spec::result(OfQ, [Batch, Heads, Queries, ValueDim]).strided().in_backward(Read);
+            Out out = Spec::result(OfOut, [Batch, Heads, Queries, ValueDim]).strided().in_backward(Read);
             /// A mask tensor: (batch, heads, len_q, len_k), with stride 0 where it is broadcast.
             Mask mask = Spec::input(OfMask, [Batch, Heads, Queries, Keys]).strided().when(|it| it.mask.is_some());
             /// The attention weights that a forward call [returns](crate::ProblemBuilder::weights): (batch,
             /// heads, len_q, len_k), with one head if they are averaged.
             Weights weights: writes T =
-                Spec::result(OfQ, [Batch, WeightHeads, Queries, Keys]).strided().when(|it| it.weights.is_some());
+                Spec::result(OfOut, [Batch, WeightHeads, Queries, Keys]).strided().when(|it| it.weights.is_some());
             /// The gradient of the output, of its shape. An input of backward.
             OutGrad out_grad = Spec::gradient(Operand::Out);
             /// The gradient of the weights, of their shape, if a backward problem has them.
@@ -94,6 +94,9 @@ macro_rules! tensors {
             VScales v_scales: reads f32 =
                 Spec::input(Fixed(F32), [Sequences, ValueHeads, One, One]).strided().when(|it| it.v_scales);
 
+            /// The [scales](crate::ProblemBuilder::q_scales) of 8-bit queries: (batch, K's heads, 1, 1).
+            QScales q_scales: reads f32 =
+                Spec::input(Fixed(F32), [Sequences, KeyHeads, One, One]).strided().when(|it| it.q_scales);
             /// The pages of each sequence of a [paged](crate::ProblemBuilder::paged) cache, in the order of its keys:
             /// (sequences, 1, 1, as many pages as hold len_k keys).
             PageTable page_table: reads i32 = Spec::input(Fixed(I32), [Sequences, One, One, TableColumns])
@@ -105,13 +108,13 @@ macro_rules! tensors {
             /// The part of the queries that meets V in [latent](crate::ProblemBuilder::latent) attention: (batch,
             /// heads, len_q, head_dim_v).
             QLatent q_latent: reads T =
-                Spec::input(OfQ, [Batch, Heads, Queries, ValueDim]).strided().on_cache(|it| it.q_latent);
+                Spec::input(OfOut, [Batch, Heads, Queries, ValueDim]).strided().on_cache(|it| it.q_latent);
             /// The keys to [append](crate::ProblemBuilder::append), in Q's dtype: (sequences or 1, K's heads, rows,
             /// head_dim).
             NewK new_k: reads T =
-                Spec::input(OfQ, [NewBatch, KeyHeads, NewKeys, Dim]).strided().on_cache(|it| it.new_keys.is_some());
+                Spec::input(OfOut, [NewBatch, KeyHeads, NewKeys, Dim]).strided().on_cache(|it| it.new_keys.is_some());
             /// The values to append: like the keys, with V's heads and head_dim_v.
-            NewV new_v: reads T = Spec::input(OfQ, [NewBatch, ValueHeads, NewKeys, ValueDim])
+            NewV new_v: reads T = Spec::input(OfOut, [NewBatch, ValueHeads, NewKeys, ValueDim])
                 .strided()
                 .on_cache(|it| it.new_keys.is_some());
             /// The first of each sequence's [packed](crate::ProblemBuilder::append_packed) new keys, and then the

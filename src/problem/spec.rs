@@ -23,6 +23,8 @@ pub struct Spec {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {
+    /// The call's dtype, which Q has unless it is 8-bit.
+    OfOut,
     OfQ,
     OfKv,
     OfMask,
@@ -192,7 +194,8 @@ impl Spec {
 impl Element {
     pub fn dtype(self, options: &Options) -> Option<DType> {
         match self {
-            Self::OfQ => Some(options.dtype),
+            Self::OfQ if options.fp8_q => Some(DType::F8E4M3),
+            Self::OfQ | Self::OfOut => Some(options.dtype),
             Self::OfKv => Some(options.kv_dtype.unwrap_or(options.dtype)),
             Self::OfMask => options.mask,
             Self::OfRotary => Some(options.rotary_dtype.unwrap_or(options.dtype)),

@@ -17,6 +17,7 @@ impl Call {
         self.options.check_packing()?;
         self.options.check_cache()?;
         self.options.check_dtypes()?;
+        self.options.check_fp8()?;
         self.options.check_numbers()?;
         self.options.check_rules()?;
         self.options.check_invariance()?;
@@ -119,7 +120,11 @@ impl Options {
     /// With that of fp8 keys.
     fn scale(&self) -> f32 {
         let k_scale = self.kv_dtype.and(self.k_scale).map_or(1.0, f32::from);
-        self.scale.map_or(self.usual_scale(), f32::from) * k_scale
+        self.scale_of_queries() * k_scale
+    }
+
+    fn scale_of_queries(&self) -> f32 {
+        self.scale.map_or(self.usual_scale(), f32::from) * self.q_scale.map_or(1.0, f32::from)
     }
 
     fn usual_scale(&self) -> f32 {
@@ -139,7 +144,7 @@ impl Options {
         let cache = self.has_cache();
         // New keys are divided by their own scale.
         let k_scale = self.kv_dtype.and(self.k_scale).filter(|&scale| cache && scale != 1.0);
-        let scale = if cache { self.scale.map_or(self.usual_scale(), f32::from) } else { self.scale() };
+        let scale = if cache { self.scale_of_queries() } else { self.scale() };
         Self {
             heads_k: unless(self.heads_k, heads),
             heads_v: unless(self.heads_v, heads),
@@ -156,6 +161,8 @@ impl Options {
                 .filter(|&most| (cache || self.sequences.is_some()) && most < self.len_k.unwrap_or(len_q)),
             cache,
             rotary_dtype: self.rotary.and(self.rotary_dtype).filter(|&dtype| dtype != self.dtype),
+            q_scale: None,
+            allow_fp8: self.may_quantise(),
             k_scale,
             v_scale: self.kv_dtype.and(self.v_scale).filter(|&scale| scale != 1.0),
             scale: (scale != self.usual_scale()).then_some(scale.into()),
@@ -228,7 +235,11 @@ impl Options {
 
     fn check_dtypes(&self) -> Result<()> {
         let dtype = self.dtype;
-        ensure!(dtype.is_half() || dtype == DType::F32, Invalid, "Q is {dtype}; use fp16, bf16 or fp32");
+        ensure!(
+            dtype.is_half() || dtype == DType::F32,
+            Invalid,
+            "Q is {dtype}; use fp16, bf16 or fp32, and for an 8-bit Q that of the output, with `fp8`"
+        );
         if let Some(kv_dtype) = self.kv_dtype {
             ensure!(
                 kv_dtype.is_fp8() && dtype.is_half(),
@@ -253,9 +264,12 @@ impl Options {
 
     fn check_numbers(&self) -> Result<()> {
         let v_scale = self.kv_dtype.and(self.v_scale);
-        for (name, value) in
-            [("scale", self.scale), ("k_scale", Some(self.scale().into())), ("v_scale", v_scale)]
-        {
+        for (name, value) in [
+            ("scale", self.scale),
+            ("q_scale", self.q_scale),
+            ("k_scale", Some(self.scale().into())),
+            ("v_scale", v_scale),
+        ] {
             let value = value.unwrap_or_default();
             ensure!(value.is_finite(), Invalid, "{name} is {value}; give a finite number");
         }

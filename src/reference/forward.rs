@@ -53,7 +53,9 @@ fn attend_row(head: &Head<impl Elements>, row: Row) -> (Vec<Number>, Vec<Number>
         vec![Number::ZERO; problem.layout(Operand::Weights).map_or(0, |layout| layout.sizes[3] as usize)];
     for score in &scores {
         let weight = score.dropped(score.share, dtype);
-        weight.add_multiple(&head.keys[score.place].value, &mut out);
+        let add_multiple =
+            if problem.may_have_fp8_weights() { Number::add_coarse_multiple } else { Number::add_multiple };
+        add_multiple(weight, &head.keys[score.place].value, &mut out);
         weights.get_mut(score.place).into_iter().for_each(|it| *it = weight);
     }
     let v_scale = f64::from(problem.v_scale()) * head.of_head(Operand::VScales, row).unwrap_or(1.0);

@@ -27,6 +27,23 @@ impl Number {
         Self { exact, plain, has_terms: true }
     }
 
+    /// The same, where the plain way has first rounded both to the precision of E4M3.
+    pub(super) fn coarse_dot_product(left: &[f32], right: &[f32]) -> Self {
+        let plain = left.iter().zip(right).map(|(&x, &y)| coarse(x) * coarse(y)).sum();
+        Self { plain, ..Self::dot_product(left, right) }
+    }
+
+    /// Like [`add_multiple`](Self::add_multiple), with this and the row so rounded.
+    pub(super) fn add_coarse_multiple(self, row: &[f32], sums: &mut [Self]) {
+        for (sum, &value) in sums.iter_mut().zip(row) {
+            *sum += Self {
+                exact: self.exact * f64::from(value),
+                plain: coarse(self.plain) * coarse(value),
+                ..self
+            };
+        }
+    }
+
     pub(super) fn rounded(self, dtype: DType) -> Self {
         Self { plain: rounded(dtype, self.plain.into()) as f32, ..self }
     }
@@ -56,6 +73,10 @@ impl AddAssign for Number {
     }
 }
 
+fn coarse(value: f32) -> f32 {
+    rounded(DType::F8E4M3, value.into()) as f32
+}
+
 /// The largest relative error of one rounding to `dtype`.
 pub fn unit_roundoff(dtype: DType) -> f64 {
     0.5_f64.powi(significant_bits(dtype))
@@ -63,6 +84,7 @@ pub fn unit_roundoff(dtype: DType) -> f64 {
 
 fn significant_bits(dtype: DType) -> i32 {
     match dtype {
+        DType::F8E4M3 => 4,
         DType::Bf16 => 8,
         DType::F16 => 11,
         _ => 24,

@@ -112,7 +112,8 @@ impl<'a, E: Elements> Head<'a, E> {
     }
 
     fn scale(&self, row: Row) -> f64 {
-        f64::from(self.problem.scale) * self.of_head(Operand::KScales, row).unwrap_or(1.0)
+        let of_heads = [Operand::QScales, Operand::KScales].map(|it| self.of_head(it, row).unwrap_or(1.0));
+        f64::from(self.problem.scale) * of_heads[0] * of_heads[1]
     }
 
     /// The number that a tensor with one for each head has for a query, if the call has that tensor and
@@ -144,7 +145,9 @@ impl<'a, E: Elements> Head<'a, E> {
         biased.retain(|&(place, bias)| bias != f64::NEG_INFINITY && functions.keeps(self.keys[place].index));
         let score = |(place, bias): (usize, f64)| {
             let key = &self.keys[place];
-            let product = Number::dot_product(query, &key.key);
+            let dot_product =
+                if problem.options.allow_fp8 { Number::coarse_dot_product } else { Number::dot_product };
+            let product = dot_product(query, &key.key);
             let exact = cap(product.exact * scale);
             let plain = round(cap(round(round(product.plain.into()) * scale)));
             let slope = Number::new(slope(exact), slope(plain));

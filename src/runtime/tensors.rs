@@ -30,26 +30,40 @@ impl<'a> Tensors<'a> {
         v: &'a impl DevicePtr<KV>,
         out: &'a mut impl DevicePtrMut<T>,
     ) -> Self {
+        Self::of_any_types(Access::Read(q), [Access::Read(k), Access::Read(v)], out)
+    }
+
+    /// Like [`new`](Self::new), where Q is [8-bit](crate::ProblemBuilder::fp8) too.
+    pub fn fp8<T: Element, Narrow: Element>(
+        q: &'a impl DevicePtr<Narrow>,
+        k: &'a impl DevicePtr<Narrow>,
+        v: &'a impl DevicePtr<Narrow>,
+        out: &'a mut impl DevicePtrMut<T>,
+    ) -> Self {
+        Self::of_any_types(Access::Read(q), [Access::Read(k), Access::Read(v)], out)
+    }
+
+    fn of_any_types<Q: Element, KV: Element, T: Element>(
+        q: Access<'a, Q>,
+        [k, v]: [Access<'a, KV>; 2],
+        out: &'a mut impl DevicePtrMut<T>,
+    ) -> Self {
         Self::lengths()
-            .with(Operand::Q, Access::Read(q))
-            .with(Operand::K, Access::Read(k))
-            .with(Operand::V, Access::Read(v))
+            .with(Operand::Q, q)
+            .with(Operand::K, k)
+            .with(Operand::V, v)
             .with(Operand::Out, Access::Write(out))
     }
 
     /// Like [`new`](Self::new), for a problem that [appends](crate::ProblemBuilder::append) to K and V. If those
     /// lie in one buffer, use [`Plan::run_raw`](super::Plan::run_raw).
-    pub fn appending<T: Element, KV: Element>(
-        q: &'a impl DevicePtr<T>,
+    pub fn appending<Q: Element, KV: Element, T: Element>(
+        q: &'a impl DevicePtr<Q>,
         k: &'a mut impl DevicePtrMut<KV>,
         v: &'a mut impl DevicePtrMut<KV>,
         out: &'a mut impl DevicePtrMut<T>,
     ) -> Self {
-        Self::lengths()
-            .with(Operand::Q, Access::Read(q))
-            .with(Operand::K, Access::Write(k))
-            .with(Operand::V, Access::Write(v))
-            .with(Operand::Out, Access::Write(out))
+        Self::of_any_types(Access::Read(q), [Access::Write(k), Access::Write(v)], out)
     }
 
     /// None yet. A [`Scheduler`](super::Scheduler) needs only lengths and offsets.

@@ -70,7 +70,8 @@ impl Check {
         let chosen = cases::covering_sample(arch)?
             .into_iter()
             .chain(cases::winners(arch)?)
-            .chain(cases::in_one_pass()?);
+            .chain(cases::in_one_pass()?)
+            .chain(cases::quantised(arch)?);
         checks.extend(chosen.flat_map(|(case, config)| Self::of(arch, case, [Ok(config)])));
         Ok(checks)
     }

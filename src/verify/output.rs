@@ -50,6 +50,8 @@ pub struct Output {
     pub(super) is_lower_bound: bool,
     /// The largest absolute error that is right.
     pub(super) tolerance: f64,
+    /// The same for the root of the mean square, where the largest error of the plain way excuses too much.
+    pub(super) rms_tolerance: f64,
     /// The rows of an output that one key dominates, with the weight of the other keys beside its own.
     pub(super) dominated: BTreeMap<Row, f64>,
 }
@@ -58,6 +60,16 @@ impl Output {
     /// The rows that have a reference.
     pub fn rows(&self) -> impl Iterator<Item = Row> {
         self.reference.keys().copied()
+    }
+
+    /// Over the reference, where that is finite.
+    pub(super) fn rms(&self, of: impl Fn(&Number) -> f64) -> f64 {
+        let squares = self.reference.values().flatten().map(|it| of(it).powi(2));
+        self.root_of_mean(squares.filter(|it| it.is_finite()).sum())
+    }
+
+    fn root_of_mean(&self, sum: f64) -> f64 {
+        (sum / (self.reference.len() as f64 * f64::from(self.layout.sizes[3])).max(1.0)).sqrt()
     }
 
     /// Checks the bytes of the whole span. Rows outside the sample must be finite, so fill it with
@@ -81,7 +93,7 @@ impl Output {
     /// Checks only those [`rows`](Self::rows), for an output too large to fetch.
     pub fn check_rows(&self, rows: impl Iterator<Item = Vec<f32>>) -> Result<Accuracy, Mismatch> {
         let mut accuracy = Accuracy { error: 0.0, tolerance: self.tolerance };
-        let (mut wrong_rows, mut worst) = (Vec::new(), (0.0, String::new()));
+        let (mut wrong_rows, mut worst, mut squares) = (Vec::new(), (0.0, String::new()), 0.0);
         for ((&[batch, head, row], numbers), found) in self.reference.iter().zip(rows) {
             let allowance = self.allowance([batch, head, row], numbers);
             for (column, (found, &Number { exact, has_terms, .. })) in
@@ -95,6 +107,7 @@ impl Output {
                     _ => f64::INFINITY,
                 };
                 accuracy.error = accuracy.error.max(error);
+                squares += error * error;
                 if error > allowed && wrong_rows.last() != Some(&[batch, head, row]) {
                     wrong_rows.push([batch, head, row]);
                 }
@@ -110,6 +123,12 @@ impl Output {
                 worst.1,
                 wrong_rows.len(),
                 self.reference.len()
+            ))),
+            _ if self.root_of_mean(squares) > self.rms_tolerance => Err(Mismatch(format!(
+                "the RMS error of {:?} is {:.2e}, and may be {:.2e}",
+                self.operand,
+                self.root_of_mean(squares),
+                self.rms_tolerance
             ))),
             _ => Ok(accuracy),
         }

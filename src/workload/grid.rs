@@ -324,6 +324,11 @@ impl Grid {
             .times(&masks, |it, mask| Outline { mask, ..it })?;
         let product = self
             .times_switches(product)?
+            .times(&[()], |it, ()| match it.dtype {
+                DType::F8E4M3 => Outline { dtype: DType::Bf16, fp8_q: true, ..it },
+                _ if it.fp8_q && it.kv_dtype == it.dtype => Outline { kv_dtype: DType::F8E4M3, ..it },
+                _ => it,
+            })?
             .times(&[()], |it, ()| Outline {
                 max_scores: it.max_scores && !it.backward,
                 deterministic: it.deterministic || it.invariant && it.backward,

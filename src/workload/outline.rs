@@ -103,7 +103,7 @@ impl Outline {
             len_q,
             len_k,
             heads_kv: problem.heads_kv(),
-            ..Self::new(q.dtype, q.sizes).with_switches_of(options)
+            ..Self::new(options.dtype, q.sizes).with_switches_of(options)
         }
     }
 

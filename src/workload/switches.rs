@@ -5,8 +5,13 @@
 macro_rules! switches {
     ($declare:ident) => {
         $declare! {
-            /// 8-bit K and V have a scale on the device for each batch entry and head
-            kv_scales as Flag: |call| call.k_scales().v_scales(), |options| options.k_scales || options.v_scales;
+            /// Q, K and V are all e4m3, and the dtype is the output's; `--dtype fp8` is short for it
+            fp8_q as Flag: |call| call.fp8(1.0, 1.0, 1.0), |options| options.fp8_q;
+            /// 16-bit inputs may be rounded to fp8 on the way in, where that is faster
+            allow_fp8 as Flag: |call| call.allow_fp8(), |options| options.allow_fp8;
+            /// 8-bit tensors have a scale on the device for each batch entry and head
+            kv_scales as Flag: |call| call.k_scales().v_scales().with(|it| it.q_scales = it.fp8_q),
+                |options| options.k_scales || options.v_scales || options.q_scales;
             /// Scores pass through tanh; the cap may be given, and has no bearing on speed
             softcap as Cap: |call| call.softcap(30.0), |options| options.softcap.is_some();
             /// Scores fall with the distance from the diagonal, by a slope for each head

@@ -84,7 +84,7 @@ struct Keys {
       if (RUNS % LOADING_WARPS != 0 && run >= RUNS || !elect_one()) continue;
       // Keys that are read once would push the partial results out of L2.
 #pragma unroll
-      for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_COLUMNS)
+      for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_ELEMENTS)
         (READS_ONCE ? tma_load_once : tma_load)(to.from_row(BOX_ROWS * run).panel(i), OF_V ? p.v : p.k, box,
                                                 barrier);
     }

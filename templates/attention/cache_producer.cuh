@@ -37,13 +37,16 @@ class CacheProducer {
       for (int blocks = (job.end_key - job.first_key) / BLOCK_K, left = blocks; left > 0;
            --left, key += STEP) {
         const Keys keys = walk.next(p, job.sequence, key, left);
-        load_block(keys, key | (left == 1 ? Block::LAST : 0));
+        load_block(keys, key | (left == 1 ? Block::LAST : stretch_flag(key, key + STEP)));
         if (left < blocks) load_values(before);
         before = keys;
       }
       // Finding the next job takes several trips to memory.
       load_values(before);
     }
+    // {% if FP8 %}
+    if (is_leader()) end_values(v_ring);
+    // {% endif %}
     commit_copies();
     await_copies<0>();
   }
@@ -96,7 +99,7 @@ class CacheProducer {
       // {% if LATENT %}
       gather_rows<HEAD_DIM_V>(slot, first, rows_in(p.q_latent));
       // {% endif %}
-      gather_rows<HEAD_DIM>(after_latent(slot), first, rows_in(p.q));
+      gather_rows<K_COLUMNS>(after_latent(slot), first, rows_in(p.q));
     }
   }
 
@@ -112,7 +115,7 @@ class CacheProducer {
     if (is_leader()) store_shared(block_address(k_ring) + sizeof(Block) * warp, word);
     fill<K_BYTES>(k_ring, [&] {
       if (LATENT) keys.load<HEAD_DIM_V, true>(p, slot, head_v, warp, k_ring.full());
-      keys.load<HEAD_DIM, false>(p, after_latent(slot), head_k, warp, k_ring.full());
+      keys.load<K_COLUMNS, false>(p, after_latent(slot), head_k, warp, k_ring.full());
     });
   }
 
@@ -123,8 +126,9 @@ class CacheProducer {
 
   DEV void load_values(const Keys& keys) {
     v_ring.await_free();
+    if (FP8 && is_leader()) announce_values(v_ring);
     fill<V_BYTES>(v_ring,
-                  [&] { keys.load<HEAD_DIM_V, true>(p, {v_ring.data()}, head_v, warp, v_ring.full()); });
+                  [&] { keys.load<V_COLUMNS, true>(p, {v_ring.data()}, head_v, warp, v_ring.full()); });
   }
   // {% endif %}
 

@@ -22,7 +22,7 @@ DEV Blend blend_into(float& row_max, float their_max) {
   return blend;
 }
 
-// {% if INVARIANT %}
+// {% if INVARIANT or FP8 %}
 // A row's weights in some stretches, relative to exp(row_max): their sum, and that which divides the output.
 struct alignas(16) RowSums {
   float row_max, sum, rounded;

@@ -8,6 +8,13 @@
 
 constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
 
+// The elements of Q, K or V in a panel's row.
+// {% if FP8 %}
+constexpr int PANEL_ELEMENTS = 128;
+// {% else %}
+constexpr int PANEL_ELEMENTS = 64;
+// {% endif %}
+
 DEV constexpr int panels_for(int columns) { return ceil_div(columns, PANEL_COLUMNS); }
 
 // A tile of ROWS rows, or its part from a multiple of 8 rows on.
@@ -41,7 +48,7 @@ struct Panels {
   template <int COLUMNS>
   DEV void load(const TensorMap& map, Box box, u32 barrier) const {
 #pragma unroll
-    for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_COLUMNS)
+    for (int i = 0; i < panels_for(COLUMNS); ++i, box.column += PANEL_ELEMENTS)
       tma_load(panel(i), map, box, barrier);
   }
 

@@ -70,6 +70,7 @@ class Producer {
         } else {
           upcoming = route.at(p, job, index + 1);
           if (SCANNED && upcoming.need() == NOTHING) block.word |= Block::BEFORE_CLEAR;
+          block.word |= stretch_flag(block.start(), upcoming.start());
         }
         load_k(job, block);
         if (index > 0 || Q_FREES_EARLY && round > 0) load_v(v_box);
@@ -77,6 +78,7 @@ class Producer {
       } while (++index < route.count);
     }
     if (Q_FREES_EARLY) load_v(v_box);
+    end_values(v_ring);
   }
 
  private:
@@ -97,7 +99,7 @@ class Producer {
     q_ring.await_free();
     store_shared(task_address(q_ring), job);
     if (job.exists()) {
-      fill<BLOCK_Q, HEAD_DIM>(q_ring, p.q, query_box(p, job, job.row));
+      fill<BLOCK_Q, K_COLUMNS>(q_ring, p.q, query_box(p, job, job.row));
     } else {
       barrier_arrive_expecting(q_ring.full(), 0);
     }
@@ -107,7 +109,7 @@ class Producer {
   DEV void load_k(const Job& job, Block block) {
     k_ring.await_free();
     store_shared(block_address(k_ring), block);
-    fill<BLOCK_K, HEAD_DIM>(k_ring, p.k, key_box(job, block, p.group_k));
+    fill<BLOCK_K, K_COLUMNS>(k_ring, p.k, key_box(job, block, p.group_k));
     // {% if BIAS_SHARED %}
     if (block.need() == VALUES) {
       bias_ring.await_free();
@@ -118,7 +120,8 @@ class Producer {
 
   DEV void load_v(const Box& box) {
     v_ring.await_free();
-    fill<BLOCK_K, HEAD_DIM_V>(v_ring, p.v, box);
+    announce_values(v_ring);
+    fill<BLOCK_K, V_COLUMNS>(v_ring, p.v, box);
   }
 
   template <int ROWS, int COLUMNS, class AnyRing>

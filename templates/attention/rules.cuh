@@ -44,7 +44,15 @@ struct Block {
   static constexpr u32 BAD_PAGE = 1, LAST = 4, EDGE = 8, BEFORE_CLEAR = 8;
   u32 word;
 
+  // {% if STRETCHED %}
+  // Such blocks start at multiples of 32.
+  static constexpr u32 ENDS_STRETCH = 16;
+  DEV int start() const { return word & ~31u; }
+  DEV bool ends_stretch() const { return word & ENDS_STRETCH; }
+  // {% else %}
   DEV int start() const { return word & ~15u; }
+  DEV bool ends_stretch() const { return false; }
+  // {% endif %}
   DEV Need need() const { return Need(word % 4); }
   DEV bool is_last() const { return word & LAST; }
   // Whether the rules may hide some of it. Only backward marks that.

@@ -15,6 +15,13 @@ constexpr bool BIASED = true;
 constexpr bool BIASED = ALIBI || !SAME<Mask, Bool>;
 // {% endif %}
 
+// Whether the kernel's gain has all the scales, whatever they are.
+// {% if FP8 %}
+constexpr bool SCALES_GAIN = true;
+// {% else %}
+constexpr bool SCALES_GAIN = false;
+// {% endif %}
+
 // Which scores a fragment holds. They may lie outside the sequence, on either side.
 struct Coordinates {
   Rows rows;
@@ -112,6 +119,18 @@ DEV void apply_score_function(const Params& p, float (&s)[N], float& gain, const
 }
 // {% endif %}
 
+// What 8-bit queries and keys are multiplied by, on the device.
+DEV float scale_of_head(const Params& p, const Sequence& sequence, int head) {
+  float scale = 1.f;
+  // {% if K_SCALES %}
+  scale = load_global<float>(p.k_scales.row(sequence.batch, head / p.group_k, 0));
+  // {% endif %}
+  // {% if Q_SCALES %}
+  scale *= load_global<float>(p.q_scales.row(sequence.batch, head / p.group_k, 0));
+  // {% endif %}
+  return scale;
+}
+
 struct IgnoresInputs {
   template <class... Input>
   DEV void operator()(Input...) const {}
@@ -128,14 +147,12 @@ struct IgnoresInputs {
 template <int N, class Where, class ApplyMask, class IsEdge, class AtSlope, class AtInput = IgnoresInputs>
 DEV float transform_scores(const Params& p, float (&s)[N], float gain, Where where, ApplyMask apply_mask,
                            IsEdge is_edge, AtSlope at_slope, AtInput at_input = {}) {
-  if constexpr (SOFTCAP || PRESCALE) {
+  if constexpr (SOFTCAP || PRESCALE && !SCALES_GAIN) {
     float prescale[2] = {p.prescale, p.prescale};
-    // {% if K_SCALES %}
+    // {% if K_SCALES or Q_SCALES %}
     const Coordinates at = where();
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      prescale[half] *=
-          load_global<float>(p.k_scales.row(at.sequence().batch, at.head(2 * half) / p.group_k, 0));
+    for (int half = 0; half < 2; ++half) prescale[half] *= scale_of_head(p, at.sequence(), at.head(2 * half));
     // {% endif %}
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -34,10 +34,10 @@ struct Softmax {
 
   // Raises each max that these scores pass by more than `headroom`, and readies them for the exponential.
   // Returns whether the output must shrink by `shrink`. If it `traps`, a row with no max is not unsettled,
-  // but gets an offset that overflows any weight. That needs a gain below ln 2.
+  // but gets an offset that overflows any weight. A max is set `lift` below its score.
   template <int N>
   DEV bool observe(float (&s)[N], float& gain, float (&shrink)[2], float headroom = HEADROOM,
-                   bool traps = false) {
+                   bool traps = false, float lift = 0.f) {
     float most[2] = {fmaxf(s[0], s[1]), fmaxf(s[2], s[3])};
 #pragma unroll
     for (int i = 4; i < N; ++i) most[half_of(i)] = fmaxf(most[half_of(i)], s[i]);
@@ -48,7 +48,8 @@ struct Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       most[half] = quad_max(most[half]);
-      const float raised = rises(half) ? rounded_product(most[half], gain) : row_max[half];
+      const float highest = rounded_product(most[half], gain);
+      const float raised = !rises(half) ? row_max[half] : lift == 0.f ? highest : highest - lift;
       shrink[half] = row_max[half] == minus_infinity() ? 1.f : exp2_fast((row_max[half] - raised) * LOG2_E);
       sum[half] = rounded_product(sum[half], shrink[half]);
       row_max[half] = raised;
@@ -61,6 +62,10 @@ struct Softmax {
     if (!SAME<Element, F32> && any_lane(unfolded)) subtract_maxima(s, gain);
     return any_lane(shrink[0] != 1.f || shrink[1] != 1.f);
   }
+
+  // A mask may hide block after block from a row, as those of an earlier document. A trap needs a gain below
+  // ln 2.
+  static DEV bool may_trap(float gain) { return MASKED && !BIASED && gain < 0.69f; }
 
   DEV float weight(float score, float gain, int half) const {
     if constexpr (SAME<Element, F32>)
@@ -132,6 +137,7 @@ struct TrustingSoftmax : Softmax {
   // by more than a rounding, so that it has a rounding error of its own.
   static constexpr float HEAVY = 64.f;
   static constexpr bool NOTES_ROUNDING = true;
+  using Sums = BlockSums;
 
   u32 surplus;  // what rounding has added to this lane's heavy weights in each row, as a pair of Bf16
   // A block that sums to no more than this is neither heavy nor past the limit. Below zero it stands for
@@ -154,9 +160,7 @@ struct TrustingSoftmax : Softmax {
     // Going this way with dropout spares the usual path the sums of the kept weights.
     if (unsettled || DROPOUT || passes(sums, SUM_LIMIT)) {
       float shrink[2];
-      // A mask may hide block after block from a row, as those of an earlier document.
-      const bool traps = MASKED && !BIASED && gain < 0.69f;
-      if (observe(s, gain, shrink, HEADROOM, traps)) {
+      if (observe(s, gain, shrink, HEADROOM, may_trap(gain))) {
         scale_rows(o, shrink);
         surplus = pack_pair<Bf16>(surplus_of(0) * shrink[0], surplus_of(1) * shrink[1]);
       }

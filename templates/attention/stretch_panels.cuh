@@ -17,7 +17,7 @@ struct EarlierValues {
 
   // Once the copy engine has read the tile before.
   DEV const EarlierValues& ready() const {
-    if (O_SHARED && !CACHED) tma_await_store_reads(), sync_warp();
+    if (O_SHARED) tma_await_store_reads(), sync_warp();
     return *this;
   }
 

@@ -62,6 +62,9 @@ class StretchSums {
     has_values = true;
   }
 
+  // For what all of a row's scores lacked.
+  DEV void shift(int half, float score) { rows[half].row_max += score; }
+
   // The totals that `finish_rows` takes.
   DEV float max_of(int half) const { return rows[half].row_max; }
   DEV float sum_of(int half) const { return rows[half].rounded; }

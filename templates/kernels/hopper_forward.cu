@@ -7,8 +7,13 @@
 // {% else %}
 #include "attention/producer.cuh"
 // {% endif %}
-// {% if INVARIANT %}
+// {% if INVARIANT or FP8 %}
 #include "attention/stretch_panels.cuh"
+// {% endif %}
+// {% if FP8 %}
+#include "attention/fp8_scales.cuh"
+#include "attention/fp8_softmax.cuh"
+#include "attention/transposer.cuh"
 // {% endif %}
 
 // clang-format off
@@ -30,17 +35,34 @@
 //
 // Roles: the first warpgroup holds the producer, which picks tiles and starts every load. Each
 // further warpgroup, a consumer, owns 64 rows of the tile. It issues S of one block together with
-// P V of the block before, then computes weights while the others' products run.
+// P V of the block before, then computes weights while the others' products run. With FP8, the
+// first warpgroup's other warps transpose V.
 //
 // Protocol: Q, K and V each go through a Ring, and with BIAS_SHARED so do the mask's values. With
 // PINGPONG, consumers issue their products in turn, passing the turn on through named barrier 1 + group.
 
 constexpr int GROUPS = BLOCK_Q / 64;
-constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
+constexpr int DIM_STEPS = ceil_div(K_COLUMNS, 16);
+
+// {% if FP8 %}
+using TileSoftmax = Fp8Softmax;
+using ValueRing = TransposedRing;
+using ScoresForm = E4M3;
+using ValuesForm = E4M3;
+DEV u64 values_operand(u32 at, int step) { return Transposed{at}.operand(step); }
+// {% else %}
+using TileSoftmax = TrustingSoftmax;
+using ValueRing = VRing;
+using ScoresForm = Flag<false>;
+using ValuesForm = Flag<true>;
+DEV u64 values_operand(u32 at, int step) { return Panels<BLOCK_K>{at}.rows_operand(step); }
+// {% endif %}
+constexpr int KEY_STEPS = BLOCK_K / (FP8 ? 32 : 16);
 
 // The softmax is quickest if the first block has a row's highest scores, and trained models give those to
-// the first keys. But a bias or a window favours the last, and beside a high max fp16 loses small weights.
-constexpr bool FROM_FIRST_KEY = INVARIANT || SAME<Element, Bf16> && !BIASED && !BOUNDED_BEFORE;
+// the first keys. But a bias or a window favours the last, and beside a high max fp16 and fp8 lose small
+// weights.
+constexpr bool FROM_FIRST_KEY = INVARIANT || SAME<Element, Bf16> && !FP8 && !BIASED && !BOUNDED_BEFORE;
 // Whether the rules may hide a tile's highest blocks from a whole warpgroup, which then sits them out.
 constexpr bool SITS_OUT = !MASKED && !SPLIT && (GROUPS > 2 || GROUPS == 2 && (BOUNDED_AFTER || PACKED));
 
@@ -62,7 +84,7 @@ class Consumer {
   DEV Consumer(const Params& params, int warp) : p(params), group(warp / 4), warp_row(16 * warp) {}
 
   DEV void run() {
-    // {% if INVARIANT %}
+    // {% if INVARIANT or FP8 %}
     EarlierValues::Local::Room room;
     earlier = EarlierValues::of_warp(warp_row, room);
     // {% endif %}
@@ -76,7 +98,7 @@ class Consumer {
     while (true) {
       attend(job);
       // {% if STRETCHED %}
-      if (!is_at_last_block(highest_start(job))) {
+      if (block.ends_stretch() && !is_at_last_block(highest_start(job))) {
         next_stretch(job);
         continue;
       }
@@ -123,14 +145,17 @@ class Consumer {
   const int group, warp_row;
   QRing q_ring;
   KRing k_ring;
-  VRing v_ring;
+  ValueRing v_ring;
   BiasRing bias_ring;
 
   u32 q[Q_REGS ? 4 * DIM_STEPS : 1];
   float s[BLOCK_K / 2], o[HEAD_DIM_V / 2];
-  u32 weights[BLOCK_K / 4];
-  TrustingSoftmax softmax;
-  // {% if INVARIANT %}
+  u32 weights[4 * KEY_STEPS];
+  TileSoftmax softmax;
+  // {% if FP8 %}
+  Fp8Scales scales;
+  // {% endif %}
+  // {% if INVARIANT or FP8 %}
   StretchSums stretches;
   EarlierValues earlier;
   DEV const StretchSums& totals() const { return stretches; }
@@ -195,8 +220,12 @@ class Consumer {
     unmasked = keys_of_all(p, job.sequence, first, end_query<16>(p, job.row + warp_row) - 1);
     dropout = Dropout(p, job.sequence, job.head);
     softmax.reset();
-    // {% if INVARIANT %}
+    // {% if INVARIANT or FP8 %}
     stretches.reset();
+    // {% endif %}
+    // {% if FP8 %}
+    scales.begin_tile(p, rows_of(job));
+    scales.begin_stretch(p, rows_of(job), block.start());
     // {% endif %}
     max_scores.reset();
     clear(o);
@@ -207,13 +236,26 @@ class Consumer {
     return FROM_FIRST_KEY && SITS_OUT ? block.start() == last_start : block.is_last();
   }
 
+  // {% if INVARIANT or FP8 %}
+  DEV void end_stretch() {
+    // {% if FP8 %}
+    scales.end_stretch(softmax);
+    // {% endif %}
+    stretches.count(softmax);
+  }
+  // {% endif %}
+
   // {% if STRETCHED %}
   // Its first product goes out with the last of the stretch before.
   DEV void next_stretch(const Job& job) {
     issue_scores(job);
     issue_values();
     pass_turn();
-    stretches.count(softmax);
+    end_stretch();
+    // {% if QUANTISED %}
+    read_block();
+    scales.begin_stretch(p, rows_of(job), block.start());
+    // {% endif %}
     receive_scores<1>();
     prepare_scores(job);
     receive_values();
@@ -225,23 +267,18 @@ class Consumer {
 
   // The softmax's slow paths lie outside the inner loop, where each jump over one would cost a percent.
   DEV void attend(const Job& job) {
-    // {% if STRETCHED %}
-    const int last_of_stretch = stretch_start(stretch_of(block.start()) + 1) - BLOCK_K;
-    const int last_start = SITS_OUT ? min(highest_start(job), last_of_stretch) : last_of_stretch;
-    // {% else %}
     const int last_start = highest_start(job);
-    // {% endif %}
-    BlockSums sums = {};
+    TileSoftmax::Sums sums = {};
 #pragma unroll 1
     while (true) {
       softmax.settle(s, gain, kept, weights, o, sums);
 #pragma unroll 1
       do {
         softmax.count(sums);
-        if (SCANNED && block.is_before_clear()) {
+        if (SCANNED && block.is_before_clear() && !block.ends_stretch()) {
           step<false>(job);
         } else {
-          if (is_at_last_block(last_start) || STRETCHED && block.start() == last_start) return;
+          if (is_at_last_block(last_start) || block.ends_stretch()) return;
           step<MASKED>(job);
         }
         sums = softmax.exponentiate(s, gain, kept, weights);
@@ -290,7 +327,12 @@ class Consumer {
       }
     };
     const bool is_whole = contains(unmasked, block.start(), BLOCK_K);
-    gain = CACHED && block.has_bad_page() ? not_a_number() : scale_gain;
+    // {% if FP8 %}
+    gain = scales.apply(s);
+    // {% else %}
+    gain = scale_gain;
+    // {% endif %}
+    if (CACHED && block.has_bad_page()) gain = not_a_number();
     gain = transform_scores(p, s, gain, where, apply_mask, [&] { return !is_whole; }, [] {});
     max_scores.note(s, gain);
     const int row = job.row + warp_row;
@@ -345,10 +387,10 @@ class Consumer {
       }
     };
     wgmma_begin();
-    wgmma_set(s, rows(0), keys.columns_operand(0), Flag<false>{});
+    wgmma_set(s, rows(0), keys.columns_operand(0), ScoresForm{});
 #pragma unroll
     for (int step = 1; step < DIM_STEPS; ++step)
-      wgmma_add(s, rows(step), keys.columns_operand(step), Flag<false>{});
+      wgmma_add(s, rows(step), keys.columns_operand(step), ScoresForm{});
     wgmma_commit();
   }
 
@@ -362,13 +404,12 @@ class Consumer {
 
   DEV void issue_values() {
     await_keys(v_ring);
-    const Panels<BLOCK_K> values = {v_ring.data()};
     pin(o);
     pin(weights);
     wgmma_begin();
 #pragma unroll
-    for (int step = 0; step < BLOCK_K / 16; ++step)
-      wgmma_add(o, weights + 4 * step, values.rows_operand(step), Flag<true>{});
+    for (int step = 0; step < KEY_STEPS; ++step)
+      wgmma_add(o, weights + 4 * step, values_operand(v_ring.data(), step), ValuesForm{});
     wgmma_commit();
   }
 
@@ -402,8 +443,11 @@ class Consumer {
   }
 
   DEV void finish_tile(const Job& job) {
-    // {% if INVARIANT %}
-    stretches.count(softmax);
+    // {% if INVARIANT or FP8 %}
+    end_stretch();
+    // {% endif %}
+    // {% if FP8 %}
+    scales.end_tile(p, rows_of(job), stretches);
     // {% endif %}
     // {% if CACHED %}
     finish_share(p, job, rows_of(job), totals(), normaliser);
@@ -416,7 +460,7 @@ class Consumer {
   }
 
   DEV void store_output(const Job& job) {
-    // {% if INVARIANT %}
+    // {% if INVARIANT or FP8 %}
     stretches.complete(o, earlier);
     // {% endif %}
     // {% if CACHED %}
@@ -440,7 +484,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(const __
     prefetch_maps(p);
     QRing::init(4 * GROUPS, Q_ARRIVALS);
     KRing::init(4 * GROUPS, KEY_ARRIVALS);
+    // {% if FP8 %}
+    VRing::init(TRANSPOSING_WARPS);
+    TransposedRing::init(4 * GROUPS, TRANSPOSING_WARPS);
+    // {% else %}
     VRing::init(4 * GROUPS, KEY_ARRIVALS);
+    // {% endif %}
     if (BIAS_SHARED) BiasRing::init(4 * GROUPS);
     barrier_init_fence();
   }
@@ -452,6 +501,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(const __
   const int warp = uniform(thread_index() / 32);
   if (warp < 4) {
     if constexpr (GROUPS > 1) shrink_registers<PRODUCER_REGISTERS>();
+    // {% if FP8 %}
+    if (warp > 0) return transpose_values(warp - 1);
+    // {% endif %}
     // {% if CACHED %}
     if (warp < LOADING_WARPS) CacheProducer<FROM_FIRST_KEY>(p, warp).run();
     // {% else %}

@@ -138,7 +138,20 @@ class Pipeline {
       return SourceRow{first + head * tensor.head_stride + query * tensor.row_stride,
                        query < job.sequence.queries(p)};
     };
+    // {% if FP8_Q %}
+#pragma unroll 4
+    for (int pair = thread_index() % TEAM_THREADS; pair < BLOCK_Q * COLUMNS / 2; pair += TEAM_THREADS) {
+      const int row = pair / (COLUMNS / 2), column = pair % (COLUMNS / 2) * 2;
+      const SourceRow source = row_at(row);
+      const auto byte = [&](int at) {
+        return load_global_if<1>(source.start + at * tensor.column_stride, source.exists && at < columns)
+            .word[0];
+      };
+      store_shared(to + row * Q_PITCH + 2 * column, widen<0, 1>(byte(column) | byte(column + 1) << 8));
+    }
+    // {% else %}
     copy_tile<Element, Q_VECTOR, BLOCK_Q, COLUMNS, Q_PITCH>(to, row_at, columns, tensor.column_stride);
+    // {% endif %}
   }
 
   // Past the last block the group stays empty, which keeps the count of groups in step.

@@ -1,5 +1,6 @@
 // ---- Warpgroup products: c (64 x n) = or += a (64 x 16) times b (16 x n), run asynchronously.
-// `a` is four registers or a matrix descriptor, `b` a descriptor, the flag whether b is transposed.
+// `a` is four registers or a matrix descriptor, `b` a descriptor, the flag whether b is transposed. With E4M3
+// in its place they are 32 deep, none is transposed, and the sums keep only about 14 bits.
 
 DEV void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -33,18 +34,18 @@ DEV void grow_registers() {
 // clang-format off
 {% for product in products %}{% if product.used %}
 {%- set count = product.n // 2 %}
-{%- set type = Element | lower %}
-DEV void wgmma_{{ "add" if product.adds else "set" }}(float (&c)[{{ count }}], {{ "const u32* a" if product.a_in_registers else "u64 a" }}, u64 b, Flag<{{ product.transposed }}>) {
+{%- if FP8 %}{% set type = "e4m3" %}{% else %}{% set type = Element | lower %}{% endif %}
+DEV void wgmma_{{ "add" if product.adds else "set" }}(float (&c)[{{ count }}], {{ "const u32* a" if product.a_in_registers else "u64 a" }}, u64 b, {% if FP8 %}E4M3{% else %}Flag<{{ product.transposed }}>{% endif %}) {
   asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n{{ product.n }}k16.f32.{{ type }}.{{ type }} {"
+      "wgmma.mma_async.sync.aligned.m64n{{ product.n }}k{{ 32 if type == "e4m3" else 16 }}.f32.{{ type }}.{{ type }} {"
 {%- for i in range(end=count) %}
 {%- if i % 16 == 0 %}
       "{% endif %} %{{ i }}{{ "" if loop.last else "," }}{% if i % 16 == 15 or loop.last %}"{% endif %}
 {%- endfor %}
 {%- if product.a_in_registers %}
-      " }, { %{{ count + 1 }}, %{{ count + 2 }}, %{{ count + 3 }}, %{{ count + 4 }} }, %{{ count }}, {{ 1 if product.adds else 0 }}, 1, 1, {{ 1 if product.transposed else 0 }};"
+      " }, { %{{ count + 1 }}, %{{ count + 2 }}, %{{ count + 3 }}, %{{ count + 4 }} }, %{{ count }}, {{ 1 if product.adds else 0 }}, 1, 1{% if type != "e4m3" %}, {{ 1 if product.transposed else 0 }}{% endif %};"
 {%- else %}
-      " }, %{{ count + 1 }}, %{{ count }}, {{ 1 if product.adds else 0 }}, 1, 1, 0, {{ 1 if product.transposed else 0 }};"
+      " }, %{{ count + 1 }}, %{{ count }}, {{ 1 if product.adds else 0 }}, 1, 1{% if type != "e4m3" %}, 0, {{ 1 if product.transposed else 0 }}{% endif %};"
 {%- endif %}
       :{% for i in range(end=count) %}{% if i % 8 == 0 and not loop.first %}
        {% endif %} "{{ "+" if product.adds else "=" }}f"(c[{{ i }}]){{ "" if loop.last else "," }}{% endfor %}

@@ -16,7 +16,7 @@ from sdpa_tune.torch._claims import claim_of
 from sdpa_tune.torch._internals import is_any_autocast_enabled, is_only_mode_a_checkpoints, mode_set_aside
 from sdpa_tune.torch._launch import replaced
 from sdpa_tune.torch._operands import Inputs, Tensors
-from sdpa_tune.torch._options import AS_PYTORCH, Options, with_layout
+from sdpa_tune.torch._options import AS_PYTORCH, Options, with_layout, without_fp8
 from sdpa_tune.torch._planning import PlannedCall, plan_forward
 from sdpa_tune.torch._shapes import seed_shape
 from sdpa_tune.torch._tracing import PLAIN_TYPES, is_plain
@@ -53,6 +53,8 @@ def attend(
     # The compiler's cache would keep what it was not told of. Its graphs look it up as they run.
     if _invariance.is_on and type(query) in PLAIN_TYPES:
         options = _invariance.applied(options)
+    if options.allow_fp8 and is_grad_enabled() and any(it is not None and it.requires_grad for it in inputs):
+        options = without_fp8(options)
     settings = (options if settings is None else settings, is_grad_enabled(), _invariance.is_on)
     call = _calls.recall(inputs, settings)
     if call is not None:

@@ -12,7 +12,7 @@ from sdpa_tune.torch import _checks, _family, _packed
 from sdpa_tune.torch._arguments import read_chunk, read_scale, read_window
 from sdpa_tune.torch._attend import attend, attend_again, autocast, check_dropout, corner_of_bias
 from sdpa_tune.torch._internals import attention_function, is_context_parallel
-from sdpa_tune.torch._operands import Inputs
+from sdpa_tune.torch._operands import E4M3, Inputs
 from sdpa_tune.torch._options import HEADS_INSIDE_ROWS, Options, asked_for
 from sdpa_tune.torch._prepared_mask import PreparedMask
 from sdpa_tune.torch._stats import CONTEXT_PARALLEL, hand_over, is_handing_over, is_passing_down
@@ -79,6 +79,8 @@ class _Keywords(TypedDict, total=False):
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     allow_lowp_kv: bool
+    allow_fp8: bool
+    q_scale: float | Tensor
     k_scale: float | Tensor
     v_scale: float | Tensor
     deterministic: bool
@@ -136,6 +138,8 @@ def attention(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     allow_lowp_kv: bool = False,
+    allow_fp8: bool = False,
+    q_scale: float | Tensor = 1.0,
     k_scale: float | Tensor = 1.0,
     v_scale: float | Tensor = 1.0,
     deterministic: bool = False,
@@ -174,6 +178,10 @@ def attention(
             times `k_scale` and `v_scale`. Each is a number, or a tensor on the query's device that
             broadcasts to (..., that input's heads), which a CUDA graph reads anew in each replay. Such a call
             has no gradients.
+        q_scale: `query`, `key` and `value` may also all be `float8_e4m3fn`, with no `allow_lowp_kv`. The query's
+            scale is like the key's, with the key's heads. The output is bfloat16, and about 3% from the exact one.
+        allow_fp8: a 16-bit call that needs no gradients may be rounded to float8 on the way in, where that is
+            faster. Its output is then 5% or more from the exact one.
         deterministic: backward repeats its bits, as it does for all calls under
             `torch.use_deterministic_algorithms(True)`.
         heads_inside_rows: the output lies in memory as (..., length, heads, dim), whatever the query's
@@ -227,10 +235,9 @@ def attention(
             "key_offsets, query_lengths, max_query_length and max_key_length are for a packed batch; "
             "give query_offsets too"
         )
-    (k_scale, others["k_scales"]), (v_scale, others["v_scales"]) = (
-        read_scale(k_scale, query),
-        read_scale(v_scale, query),
-    )
+    q_scale, others["q_scales"] = read_scale(q_scale, query)
+    k_scale, others["k_scales"] = read_scale(k_scale, query)
+    v_scale, others["v_scales"] = read_scale(v_scale, query)
     reason = _checks.obstacle(query, key, value, mask)
     for name, tensor in others.items():
         if reason is None and tensor is not None:
@@ -252,7 +259,9 @@ def attention(
         dropout=float(dropout_p),
         enable_gqa=bool(enable_gqa),
         family=_family.forced,
-        allow_lowp_kv=bool(allow_lowp_kv),
+        allow_lowp_kv=bool(allow_lowp_kv) or query.dtype == E4M3,
+        allow_fp8=bool(allow_fp8),
+        q_scale=q_scale,
         k_scale=k_scale,
         v_scale=v_scale,
         diagonal=diagonal,

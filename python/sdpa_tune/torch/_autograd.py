@@ -52,7 +52,7 @@ def wanted_gradients(inputs: Inputs, options: Options) -> Wanted:
 
 def check_differentiable(inputs: Inputs, options: Options) -> None:
     key = inputs.k
-    if key.dtype != inputs.q.dtype and key.element_size() == 1 and options.allow_lowp_kv:
+    if key.element_size() == 1 and options.allow_lowp_kv:
         raise UnsupportedError(
             f"key is {key.dtype}, which has no gradients; cast it and value, or use torch.no_grad()"
         )

@@ -46,6 +46,7 @@ def attention_with_cache(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    q_scale: float | Tensor = 1.0,
     k_scale: float | Tensor = 1.0,
     v_scale: float | Tensor = 1.0,
     dropout_p: float = 0.0,
@@ -60,7 +61,8 @@ def attention_with_cache(
     `attention`.
 
     Args:
-        query: (batch, rows, heads, dim), or with `query_offsets` (tokens, heads, dim).
+        query: (batch, rows, heads, dim), or with `query_offsets` (tokens, heads, dim). On a cache of
+            `float8_e4m3fn` it may be that too. The output and new keys are then bfloat16.
         key_cache: (pages, keys of a page, heads, dim). With no `page_table`, each sequence has one page. It
             may be float8, and then stands for its elements times `k_scale`.
         key_lengths: how many keys each sequence has before the call. The default is all that it has room for.
@@ -92,6 +94,7 @@ def attention_with_cache(
         if (one is None) != (other is None):
             raise InvalidInputError(f"only one of {names} is given; give both, or neither")
     reason = _checks.obstacle(query, key_cache, value_cache, None)
+    q_scale, q_scales = read_scale(q_scale, query)
     (k_scale, k_scales), (v_scale, v_scales) = read_scale(k_scale, query), read_scale(v_scale, query)
     if key_cache.dtype not in _checks.FP8 and (k_scale, v_scale) != (1, 1):
         raise InvalidInputError(f"k_scale and v_scale are for a float8 cache, and it is {key_cache.dtype}")
@@ -106,6 +109,7 @@ def attention_with_cache(
         seed=torch.randint(1 << 62, (2,), device=query.device) if dropout_p > ROUNDS_TO_ZERO else None,
         sinks=sinks,
         alibi_slopes=alibi_slopes,
+        q_scales=q_scales,
         k_scales=k_scales,
         v_scales=v_scales,
         page_table=page_table,
@@ -124,13 +128,18 @@ def attention_with_cache(
         reason = reason or _checks.form_obstacle(name, tensor)
     if reason is not None:
         raise UnsupportedError(f"a tensor is {reason}, which sdpa-tune does not serve")
-    if is_any_autocast_enabled() and torch.is_autocast_enabled(query.device.type):
+    if (
+        is_any_autocast_enabled()
+        and torch.is_autocast_enabled(query.device.type)
+        and query.dtype not in _checks.FP8
+    ):
         inputs = _cast_for_cache(inputs)
     options = Options(
         causal="bottom_right" if is_causal else None,
         scale=None if scale is None else float(scale),
         dropout=float(dropout_p),
         family=_family.forced,
+        q_scale=q_scale,
         k_scale=k_scale,
         v_scale=v_scale,
         diagonal="bottom_right",

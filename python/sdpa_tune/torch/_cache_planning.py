@@ -11,7 +11,16 @@ from sdpa_tune import _native
 from sdpa_tune._errors import InvalidInputError
 from sdpa_tune.torch import _checks, _launch, _planning
 from sdpa_tune.torch._launch import Allocation
-from sdpa_tune.torch._operands import CACHE_INPUTS, TABLE, CacheInputs, Inputs, Tensors, dtype_of, named
+from sdpa_tune.torch._operands import (
+    CACHE_INPUTS,
+    TABLE,
+    CacheInputs,
+    Inputs,
+    Tensors,
+    dtype_keys,
+    dtype_of,
+    named,
+)
 from sdpa_tune.torch._options import Options, asked_for, call_keys
 from sdpa_tune.torch._shapes import View, check_broadcasts
 
@@ -85,10 +94,11 @@ def check(inputs: CacheInputs) -> None:
             raise InvalidInputError(f"{title} is {tuple(tensor.shape)}; give it as ({', '.join(dimensions)})")
         if isinstance(element, torch.dtype):
             _checks.check_numbers(title, tensor.dtype, element)
-        elif tensor.dtype != given[element].dtype:
+        elif tensor.dtype != dtype_of(name, inputs):
+            model = "q" if element == "out" else element
             raise InvalidInputError(
-                f"{title} is {tensor.dtype} and {_TITLES.get(element, element)} is {given[element].dtype}; "
-                "cast them to one dtype"
+                f"{title} is {tensor.dtype} and {_TITLES.get(model, model)} is {given[model].dtype}; "
+                f"cast {title} to {dtype_of(name, inputs)}"
             )
     if inputs.k.dtype != query.dtype and inputs.k.dtype not in _checks.FP8:
         raise InvalidInputError(
@@ -115,9 +125,7 @@ def plan(tensors: Tensors, options: Options, interleaved: bool) -> _launch.Run:
     outputs, copies = results(inputs, options), small_copies(given)
     views = {name: (View.of(it), it.data_ptr()) for name, it in given.items()}
     views |= {name: (View(it.shape, it.strides), 0) for name, it in (copies | outputs).items()}
-    keys = call_keys(options) | {"dtype": str(inputs.q.dtype)}
-    if inputs.k.dtype != inputs.q.dtype:
-        keys["kv_dtype"] = str(inputs.k.dtype)
+    keys = call_keys(options) | dtype_keys(inputs)
     if inputs.rotary_cos is not None:
         keys |= {"rotary_dtype": str(inputs.rotary_cos.dtype), "rotary_interleaved": interleaved}
     _check_sizes(inputs, views)
@@ -180,7 +188,12 @@ def _check_sizes(inputs: CacheInputs, views: Mapping[str, tuple[View, int]]) -> 
         wanted["rotary_sin"] = inputs.rotary_cos.shape
     for name, (view, _) in views.items():
         title = _TITLES.get(name, name)
-        own_heads = {"alibi_slopes": heads, "k_scales": heads_k, "v_scales": heads_v}.get(name)
+        own_heads = {
+            "alibi_slopes": heads,
+            "q_scales": heads_k,
+            "k_scales": heads_k,
+            "v_scales": heads_v,
+        }.get(name)
         if own_heads is not None:
             check_broadcasts(title, view.shape, "the sequences and heads", (sequences, own_heads))
         full = wanted.get(name, view.shape)

@@ -8,7 +8,7 @@ from torch import Tensor
 from sdpa_tune._errors import InvalidInputError
 from sdpa_tune.torch import _devices
 from sdpa_tune.torch._internals import TRACING_TYPES, constant_while_compiling
-from sdpa_tune.torch._operands import INPUTS, TABLE, Inputs
+from sdpa_tune.torch._operands import E4M3, INPUTS, TABLE, Inputs, dtype_of
 from sdpa_tune.torch._options import Options
 from sdpa_tune.torch._shapes import Sizes, axis_sizes, check_broadcasts, shape_of
 from sdpa_tune.torch._tracing import PLAIN_TYPES
@@ -24,6 +24,7 @@ TITLES = {
     "mask": "attn_mask",
     "mask_summary": "the mask's summary",
     "seed": "the seed",
+    "q_scales": "q_scale",
     "k_scales": "k_scale",
     "v_scales": "v_scale",
 }
@@ -103,6 +104,10 @@ def check_numbers(title: str, given: torch.dtype, read: torch.dtype) -> None:
 
 def _check_dtypes(inputs: Inputs, options: Options) -> None:
     dtype, key, value, mask = inputs.q.dtype, inputs.k, inputs.v, inputs.mask
+    if dtype == E4M3 == key.dtype == value.dtype and options.allow_lowp_kv:
+        dtype = dtype_of("out", inputs)
+    elif inputs.q_scales is not None or options.q_scale != 1:
+        raise InvalidInputError(f"q_scale is for a query, key and value of {E4M3}, and query is {dtype}")
     lowp = key.dtype == value.dtype and key.dtype in FP8
     if not (dtype == key.dtype == value.dtype or (lowp and options.allow_lowp_kv)):
         remedy = "pass allow_lowp_kv=True to sdpa_tune.torch.attention" if lowp else "cast them to one dtype"
@@ -112,7 +117,10 @@ def _check_dtypes(inputs: Inputs, options: Options) -> None:
             f"attn_mask is {mask.dtype} and query is {dtype}; make the mask bool, float32 or query's dtype"
         )
     if dtype not in FLOATS and dtype != torch.float64:
-        raise InvalidInputError(f"query is {dtype}; use float16, bfloat16 or float32")
+        raise InvalidInputError(
+            f"query is {dtype}; use float16, bfloat16 or float32, or with sdpa_tune.torch.attention make query, key "
+            f"and value {E4M3}"
+        )
     has_scales = inputs.k_scales is not None or inputs.v_scales is not None
     if not lowp and (has_scales or (options.k_scale, options.v_scale) != (1, 1)):
         raise InvalidInputError(f"k_scale and v_scale are for float8 keys and values, and key is {key.dtype}")

@@ -6,15 +6,15 @@ Varlen attention and jagged tensors call these operators. DTensors and the ring 
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, UntypedStorage
 
 from sdpa_tune._errors import InvalidInputError, UnsupportedError
-from sdpa_tune.torch import _checks, _internals
+from sdpa_tune.torch import _checks, _internals, _invariance
 from sdpa_tune.torch import _fused_operators as ours
 from sdpa_tune.torch._fused_call import Declined
 from sdpa_tune.torch._stats import hand_over, is_handing_over
@@ -62,6 +62,8 @@ _SEEDS = ("rng_state", "unused", "philox_seed", "philox_offset")
 # Whether our kernels ran the forward call that made a log-sum-exp or a seed. Varlen attention passes only the
 # first on to backward, and a ring only the second.
 _is_ours: WeakKeyDictionary[UntypedStorage, bool] = WeakKeyDictionary()
+# Those of such calls that were invariant.
+_invariant: WeakSet[UntypedStorage] = WeakSet()
 
 
 @contextmanager
@@ -85,17 +87,20 @@ def _forward(policy: Policy, adapter: _Adapter, theirs: Callable[[], Any], given
         for kept in (results[1], results[adapter.seed]):
             if kept is not None:
                 _is_ours[kept.untyped_storage()] = is_ours
+                if _invariance.is_on:
+                    _invariant.add(kept.untyped_storage())
     return results
 
 
 def _backward(policy: Policy, adapter: _Adapter, theirs: Callable[[], Any], given: Arguments) -> Any:
     """It follows forward, whose thread and settings are gone. With no trace of it, it decides alike."""
-    kept = (given.get(name) for name in ("logsumexp", *_SEEDS))
-    marks = (_is_ours.get(it.untyped_storage()) for it in kept if it is not None)
+    kept = [it.untyped_storage() for name in ("logsumexp", *_SEEDS) if (it := given.get(name)) is not None]
+    marks = map(_is_ours.get, kept)
     was_ours = next((it for it in marks if it is not None), None)
     if was_ours is False or (was_ours is None and _ask(policy, given)):
         return theirs()
-    results = _attempt(adapter, given)
+    with _invariance.invariant() if any(it in _invariant for it in kept) else nullcontext():
+        results = _attempt(adapter, given)
     if not isinstance(results, str):
         return results
     # Any other was counted with its forward.

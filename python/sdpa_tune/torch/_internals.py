@@ -52,6 +52,15 @@ def is_being_compiled() -> bool:
     return TracingContext.try_get() is not None
 
 
+_is_exporting = torch.compiler.is_exporting
+
+
+@constant_while_compiling
+def is_exporting() -> bool:
+    """The compiler of PyTorch 2.11 takes PyTorch's function for true wherever it traces it."""
+    return _is_exporting()
+
+
 @constant_while_compiling
 def must_be_one_graph() -> bool:
     """Only for code that the compiler is tracing."""

@@ -13,11 +13,13 @@ from typing_extensions import Self
 from sdpa_tune import _native
 
 Tensors = tuple[Tensor | None, ...]
+# The one 8-bit dtype that a query may have.
+E4M3 = torch.float8_e4m3fn
 
 
 class Operand(NamedTuple):
     name: str
-    # Its dtype, or the name of the input whose dtype it has.
+    # Its dtype, or the name of the tensor whose dtype it has.
     element: torch.dtype | str
     # Those of its four axes that can be longer than 1, as `Axis` in `src/problem/spec.rs` names them.
     axes: tuple[str, ...]
@@ -33,6 +35,7 @@ class Operand(NamedTuple):
 
 _ELEMENTS: dict[str, torch.dtype | str] = {
     "OfQ": "q",
+    "OfOut": "out",
     "OfKv": "k",
     "OfMask": "mask",
     "OfRotary": "rotary_cos",
@@ -101,7 +104,16 @@ def named(names: tuple[str, ...], tensors: Tensors) -> dict[str, Tensor]:
 def dtype_of(name: str, inputs: Inputs | CacheInputs) -> torch.dtype:
     """In which kernels take it."""
     element = TABLE[name].element
+    if element == "out":
+        return torch.bfloat16 if inputs.q.dtype == E4M3 else inputs.q.dtype
     return element if isinstance(element, torch.dtype) else getattr(inputs, element).dtype
+
+
+def dtype_keys(inputs: Inputs | CacheInputs) -> dict[str, Any]:
+    """Those of the call."""
+    dtype = dtype_of("out", inputs)
+    keys: dict[str, Any] = {"dtype": str(dtype), "fp8_q": inputs.q.dtype == E4M3}
+    return keys if inputs.k.dtype == dtype else keys | {"kv_dtype": str(inputs.k.dtype)}
 
 
 def schema(names: tuple[str, ...]) -> str:

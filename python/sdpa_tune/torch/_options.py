@@ -26,6 +26,8 @@ class Options(NamedTuple):
     # The order of the output's axes in memory, if it is not the query's.
     layout: str | None = None
     allow_lowp_kv: bool = False
+    allow_fp8: bool = False
+    q_scale: float = 1.0
     k_scale: float = 1.0
     v_scale: float = 1.0
     diagonal: str | None = None
@@ -51,7 +53,7 @@ _SWITCHES = tuple(it for it in REQUESTS if _TYPES.get(it) is bool)
 _OWN = ("enable_gqa", "family", "layout", "allow_lowp_kv", "deterministic", *_SWITCHES)
 _PASSED_ON = [(place, name, Options()[place]) for place, name in enumerate(_TYPES) if name not in _OWN]
 _REQUESTS = tuple((place, name) for place, name in enumerate(_TYPES) if name in REQUESTS)
-_LAYOUT, _INVARIANT = (list(_TYPES).index(name) for name in ("layout", "invariant"))
+_LAYOUT, _INVARIANT, _ALLOW_FP8 = (list(_TYPES).index(name) for name in ("layout", "invariant", "allow_fp8"))
 _SCHEMA_TYPES = {
     spelled: name + mark
     for kind, name in [
@@ -88,6 +90,10 @@ def with_layout(options: Options, layout: str | None) -> Options:
 
 def with_invariance(options: Options) -> Options:
     return _replaced(options, _INVARIANT, True)
+
+
+def without_fp8(options: Options) -> Options:
+    return _replaced(options, _ALLOW_FP8, False)
 
 
 def _replaced(options: Options, place: int, value: Any) -> Options:

@@ -61,8 +61,8 @@ _compiled_narrowed: set[bool] = set()
 class Patch:
     """What `patch` returns. Call `undo`, or use it as a context manager."""
 
-    def __init__(self, *, _always: bool) -> None:
-        self._always = _always
+    def __init__(self, *, _always: bool, _allow_fp8: bool) -> None:
+        self._always, self._allow_fp8 = _always, _allow_fp8
 
     def undo(self) -> None:
         """Gives attention back to PyTorch, unless another patch is in place. A second call does nothing."""
@@ -78,7 +78,7 @@ class Patch:
         self.undo()
 
 
-def patch(*, always: bool = False) -> Patch:
+def patch(*, always: bool = False, allow_fp8: bool = False) -> Patch:
     """Routes PyTorch's attention to our kernels, in all threads, until the result is undone.
 
     That is `scaled_dot_product_attention` under any name, `nn.MultiheadAttention` and the transformer
@@ -90,9 +90,10 @@ def patch(*, always: bool = False) -> Patch:
         always: also takes the calls of a program that has narrowed PyTorch to one back end, as with
             `sdpa_kernel(SDPBackend.MATH)`, and on sm_100 and sm_103 the 16-bit calls with no mask tensor,
             where PyTorch can use tensor cores that we cannot. Of nested patches, the latest decides.
+        allow_fp8: as for `attention`, in calls of `scaled_dot_product_attention`.
     """
     with _lock:
-        _patches.append(made := Patch(_always=always))
+        _patches.append(made := Patch(_always=always, _allow_fp8=bool(allow_fp8)))
         _reinstall()
     return made
 
@@ -103,8 +104,8 @@ def _reinstall() -> None:
     if not _patches:
         _compiled_narrowed.clear()
         return
-    always = _patches[-1]._always
-    kernel = _routed(always, _operator(always), _internals.attention_kernel)
+    always, allow_fp8 = _patches[-1]._always, _patches[-1]._allow_fp8
+    kernel = _routed(always, _operator(always, allow_fp8), _internals.attention_kernel)
     _installed.enter_context(_internals.attention_replaced(kernel, KEYS + KEYS_OF_NESTED))
     _installed.enter_context(fused_operators_routed(partial(_reason_to_leave_fused, always)))
     # These three go round the operator: a causal bias from the lower right, returned weights, and eval mode.
@@ -125,9 +126,13 @@ def _reinstall() -> None:
     counted = _routed(always, partial(hand_over, JAGGED, jagged), jagged, is_packed=True)
     _replace(*_internals.jagged_attention(), torch.compiler.disable(counted))
     # The compiler's disk cache knows nothing of replaced kernels.
-    tag = f"{torch.compiler.config.cache_key_tag}+sdpa-tune-{__version__}{'-always' * always}"
-    _installed.callback(setattr, torch.compiler.config, "cache_key_tag", torch.compiler.config.cache_key_tag)
-    torch.compiler.config.cache_key_tag = tag
+    tag = f"+sdpa-tune-{__version__}{'-always' * always}{'-fp8' * allow_fp8}"
+    torch.compiler.config.cache_key_tag += tag
+    _installed.callback(_remove_cache_tag, tag)
+
+
+def _remove_cache_tag(tag: str) -> None:
+    torch.compiler.config.cache_key_tag = torch.compiler.config.cache_key_tag.replace(tag, "")
 
 
 def _replace(owner: object, name: str, replacement: object) -> None:
@@ -154,7 +159,7 @@ def _routed(
 @constant_while_compiling
 def _is_pytorchs_own() -> bool:
     """An exported program must run where we are not installed."""
-    return is_handing_over() or torch.compiler.is_exporting() or _internals.is_jit_tracing()
+    return is_handing_over() or _internals.is_exporting() or _internals.is_jit_tracing()
 
 
 @constant_while_compiling
@@ -201,7 +206,7 @@ def _family_for(query: Tensor) -> str | None:
     return _family.forced if type(query) in PLAIN_TYPES else None
 
 
-def _operator(always: bool) -> Callable[..., Tensor]:
+def _operator(always: bool, allow_fp8: bool) -> Callable[..., Tensor]:
     def ours(
         query: Tensor,
         key: Tensor,
@@ -214,7 +219,7 @@ def _operator(always: bool) -> Callable[..., Tensor]:
     ) -> Tensor:
         causal = "top_left" if is_causal else None
         given = (causal, scale, float(dropout_p), enable_gqa, _family_for(query))
-        settings = (given, always, _internals.attention_preferences())
+        settings = (given, always, allow_fp8, _internals.attention_preferences())
         if results := attend_again((query, key, value, attn_mask, None), settings):
             return results[0]
         if reason := _reason_to_leave(always, query, key, value, attn_mask):
@@ -226,7 +231,8 @@ def _operator(always: bool) -> Callable[..., Tensor]:
             return hand_over(
                 reason, _internals.attention_kernel, *arguments, scale=scale, enable_gqa=enable_gqa
             )
-        return attend(query, key, value, attn_mask, Options(*given, layout=AS_PYTORCH), settings=settings)[0]
+        options = Options(*given, layout=AS_PYTORCH, allow_fp8=allow_fp8)
+        return attend(query, key, value, attn_mask, options, settings=settings)[0]
 
     return ours
 

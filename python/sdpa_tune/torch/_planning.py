@@ -23,6 +23,7 @@ from sdpa_tune.torch._operands import (
     BackwardInputs,
     Inputs,
     Tensors,
+    dtype_keys,
     dtype_of,
     forward_inputs,
     named,
@@ -187,9 +188,7 @@ def _keys(inputs: Inputs, options: Options) -> dict[str, Any]:
     """Those of the call that its tensors' shapes do not tell."""
     if reason := _checks.place_obstacle(inputs.q):
         raise UnsupportedError(f"query is {reason}, which sdpa-tune does not serve")
-    keys = call_keys(options) | {"dtype": str(inputs.q.dtype)}
-    if inputs.k.dtype != inputs.q.dtype:
-        keys["kv_dtype"] = str(inputs.k.dtype)
+    keys = call_keys(options) | dtype_keys(inputs)
     if inputs.mask is not None:
         keys["mask"] = str(inputs.mask.dtype)
     return keys

@@ -12,7 +12,7 @@ import torch
 
 from sdpa_tune._errors import UnsupportedError
 from sdpa_tune.torch import _devices, _invariance
-from sdpa_tune.torch._internals import constant_while_compiling, is_being_compiled
+from sdpa_tune.torch._internals import constant_while_compiling, is_being_compiled, is_context_parallel
 
 Result = TypeVar("Result")
 
@@ -67,8 +67,8 @@ def hand_over(reason: str, function: Callable[..., Result], *arguments: Any, **k
     """Calls PyTorch's `function`. That counts once, even if it comes back through `patch`."""
     is_in_parts = is_patched and reason in _SERVED_IN_PARTS
     # A ring merges its steps' results in an order of its own.
-    if _invariance.is_on and (not is_in_parts or reason == CONTEXT_PARALLEL):
-        _invariance.refuse(reason)
+    if _invariance.is_on and (not is_in_parts or is_context_parallel()):
+        _invariance.refuse(CONTEXT_PARALLEL if is_in_parts else reason)
     if torch.compiler.is_dynamo_compiling():
         if not is_in_parts:
             _count(reason)
@@ -118,4 +118,5 @@ def _count(reason: str) -> None:
         raise UnsupportedError(
             f"this call would go to PyTorch, as {reason}; change the call, or unset SDPA_TUNE_STRICT"
         )
+    _invariance.has_compiled_hand_over |= is_being_compiled()
     _handed_over[reason] += 1

@@ -10,6 +10,7 @@ from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_ma
 from transformers.utils.import_utils import is_tracing
 
 from sdpa_tune._errors import UnsupportedError
+from sdpa_tune.torch import _invariance
 from sdpa_tune.torch._tracing import is_plain
 from sdpa_tune.transformers._conventions import (
     goes_by_is_causal,
@@ -33,7 +34,9 @@ def make_mask(**keywords: Any) -> Tensor | None:
     if q_length != 1 and (q_length != kv_length or not _can_go_without(config)):
         keywords["allow_is_causal_skip"] = False
     # The mask of a single query is already linear, and a layer takes it more quickly than rules.
-    rules = _as_rules(keywords) if q_length > 1 else None
+    if _invariance.is_on:
+        keywords = _for_invariance(keywords)
+    rules = _as_rules(keywords) if q_length > 1 or _invariance.is_on else None
     if rules is None:
         mask: Tensor | None = make(**keywords)
         return mask
@@ -45,6 +48,26 @@ def make_mask(**keywords: Any) -> Tensor | None:
     dtype = torch.bool if make is sdpa_mask else keywords.get("dtype", torch.float32)
     shape = (keywords["batch_size"], 1, q_length, kv_length)
     return LazyMask(dtype, keywords.get("device", "cpu"), Contents(shape, rules, build))
+
+
+def _for_invariance(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Without a padding mask that hides nothing, as no mask tensor may reach the kernels. It waits for the GPU."""
+    padding = keywords.get("attention_mask")
+    if is_tracing(padding):
+        return keywords
+    if keywords.get("kv_offset", 0):
+        _invariance.refuse(
+            "its cache has dropped the keys before its window, which moves the others (give the model "
+            "past_key_values=DynamicCache(), which keeps them)"
+        )
+    filled = keywords.get("q_offset", 0) + keywords.get("q_length", keywords["kv_length"])
+    is_clear = (
+        padding is not None
+        and padding.dim() == 2
+        and padding.shape[1] >= filled
+        and padding[:, :filled].all()
+    )
+    return keywords | {"attention_mask": None} if is_clear else keywords
 
 
 def _as_rules(keywords: dict[str, Any]) -> Rules | None:

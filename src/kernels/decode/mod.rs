@@ -56,13 +56,20 @@ fn is_long_cache(problem: &Problem) -> bool {
 fn is_for_hopper(problem: &Problem, target: &Target) -> bool {
     let is_tall =
         if problem.is_on_cache() { !is_decoding(problem) } else { problem.typical().len_q() > MOST_QUERIES };
-    is_tall && Hopper.supports(problem, target).is_ok()
+    // 8-bit products split no keys but a cache's.
+    let needs_splits = problem.is_fp8()
+        && !problem.is_on_cache()
+        && is_long_cache(&problem.typical())
+        && problem.rows() < 32 * u64::from(target.sm_count);
+    is_tall && !needs_splits && Hopper.supports(problem, target).is_ok()
 }
 
 /// Both are worth timing there. A team of several warps is bound by its products, and on a cache the copy engine
 /// keeps long walks fed.
 fn is_likely_behind_hopper(problem: &Problem, target: &Target) -> bool {
     let is_likely = match problem.is_on_cache() {
+        // Widening is more accurate, and keeps up with memory.
+        _ if problem.is_fp8() => false,
         // A lone warp is slow over a whole stretch.
         true if problem.is_invariant() && problem.sequences() * problem.heads_kv() < 4 * target.sm_count => {
             true
@@ -150,7 +157,7 @@ impl Family for Decode {
         let tiles = problem.batch() * problem.heads() * problem.len_q().div_ceil(MOST_QUERIES);
         let needs_splits = problem.len_q() <= 32 || 2 * tiles <= target.sm_count;
         problem.is_on_cache()
-            || problem.k.dtype.is_fp8()
+            || problem.k.dtype.is_fp8() && Hopper.supports(problem, target).is_err()
             || problem.len_q() <= 4
             || is_long_cache(problem) && needs_splits
     }

@@ -13,6 +13,8 @@ const START_US: f32 = 2.0;
 /// The time of a key: for each column of a head, and for the softmax.
 const COLUMN_US: f32 = 2.35e-5;
 const SOFTMAX_US: f32 = 2e-3;
+/// What transposing V and merging stretches add.
+const FP8_PACE: f32 = 1.2;
 const BLOCK_KEYS: f32 = 12.0;
 /// What a consumer saves of a block that it sits out.
 const IDLE_SAVING: f32 = 0.6;
@@ -22,7 +24,10 @@ const UNEVEN_TAIL: f32 = 0.7;
 const SAMPLES: u32 = 8;
 
 pub fn microseconds(knobs: &Knobs, problem: &Problem, target: &Target) -> f32 {
-    let columns = (problem.head_dim().next_multiple_of(16) + problem.head_dim_v()) as f32 / 2.0;
+    // Of 16 bits.
+    let columns = ((problem.head_dim().next_multiple_of(16) + problem.head_dim_v()) * problem.k.dtype.bytes())
+        as f32
+        / 4.0;
     let is_narrow = columns <= 64.0;
     // More consumers hide more of each other's softmax, and read K and V less often.
     let pace = match knobs.groups() {
@@ -40,6 +45,7 @@ pub fn microseconds(knobs: &Knobs, problem: &Problem, target: &Target) -> f32 {
     ];
     let tile_keys = 90.0 + stalls.iter().filter(|(applies, _)| *applies).map(|(_, keys)| keys).sum::<f32>();
     let key_us = knobs.groups() as f32 * (COLUMN_US * columns + SOFTMAX_US);
+    let pace = if problem.is_fp8() { FP8_PACE * pace } else { pace };
     let tile_us = |blocks: f32| key_us * (tile_keys + pace * blocks * (knobs.block_k as f32 + BLOCK_KEYS));
 
     let pack = knobs.packed_heads(problem);

@@ -1,25 +1,29 @@
 //! The `hopper` family: warpgroup products fed by the copy engine, on sm_90.
 
 mod estimate;
+mod fp8;
+mod memory;
 pub(super) mod producer;
+mod quantise;
 mod search;
 
 use producer::CacheProducer;
+use quantise::Quantised;
 
 use super::{
     Config, Family, Knob,
-    arguments::{Arguments, Geometry, Sections, SharedMemory, Tiling, keys_in_reach, sharing_heads},
+    arguments::{Arguments, Geometry, Sections, Tiling, keys_in_reach, sharing_heads},
     config::{SWITCH, knobs},
     invariant,
     mask::MaskSource,
-    packed::{self, JOB_BYTES, Request, SHORT_LENS},
+    packed::{self, Request, SHORT_LENS},
     portable,
     splits::Partials,
 };
 use crate::{
     arch::{Arch, Target},
     error::{Result, ensure},
-    plan::{Constant, Program, Step, TensorMap, Value},
+    plan::{Program, Step, TensorMap, Value},
     problem::{Layout, Operand, Problem},
 };
 
@@ -27,8 +31,6 @@ pub struct Hopper;
 
 const BLOCK_QS: &[u32] = &[128, 64, 192, 256];
 const BLOCK_KS: &[u32] = &[128, 32, 48, 64, 80, 96, 112, 144, 160, 176, 192, 208, 256];
-
-const BIAS_STAGES: u32 = 2;
 
 knobs! {
     /// Query rows in a tile: 64 for each consumer warpgroup.
@@ -41,8 +43,7 @@ knobs! {
     q_stages: u32 = &[1, 2, 3],
     /// Q is held in registers, which frees its buffer for the next tile.
     q_regs: bool = SWITCH,
-    /// The output goes through shared memory and the copy engine. An invariant call also keeps the sums of its earlier
-    /// stretches there.
+    /// The output goes through shared memory and the copy engine.
     o_shared: bool = SWITCH,
     /// Consumers take turns to issue their products.
     pingpong: bool = SWITCH,
@@ -65,6 +66,8 @@ knobs! {
     tiles_per_sm: u32 = &[0, 1, 2, 3],
     /// On a cache, keys come through cp.async even where their pages suit the copy engine.
     gather: bool = SWITCH,
+    /// 16-bit inputs are first rounded to fp8, if the call allows that.
+    quantise: bool = SWITCH,
 }
 
 /// The rows that one tile can have under the rule of thumb, which may pack heads.
@@ -94,7 +97,7 @@ impl Knobs {
     fn splits(&self, problem: &Problem, target: &Target) -> u32 {
         /// A split must pay for its fp32 results.
         const FEWEST_BLOCKS: u32 = 2;
-        if self.tiles_per_sm == 0 || problem.is_ragged() || problem.is_invariant() {
+        if self.tiles_per_sm == 0 || problem.is_ragged() || problem.is_invariant() || problem.is_fp8() {
             return 1;
         }
         let wanted = self.tiles_per_sm * target.sm_count / self.tiling(problem).tiles(problem);
@@ -112,52 +115,11 @@ impl Knobs {
             1 => (255, 255),
             2 if problem.is_on_cache() => (224, 56),
             _ if problem.is_on_cache() => (152, 56),
+            2 if problem.is_fp8() => (232, 40),
             2 => (240, 24),
             3 => (160, 32),
             _ => (112, 32),
         }
-    }
-
-    /// Appends the offsets of the kernel's shared memory, and returns its size.
-    fn lay_out(&self, problem: &Problem, constants: &mut Vec<(&'static str, Constant)>) -> u32 {
-        let tile_bytes = |rows: u32, columns: u32| rows * 2 * columns.next_multiple_of(64);
-        let q_bytes = tile_bytes(self.block_q, problem.head_dim());
-        let k_bytes = tile_bytes(self.block_k, problem.head_dim());
-        let v_bytes = tile_bytes(self.block_k, problem.head_dim_v());
-        let o_bytes = if self.o_shared { tile_bytes(self.block_q, problem.head_dim_v()) } else { 0 };
-        // Sums in fp32 take twice as much, and get it if there is room beside the barriers.
-        let with_sums = self.q_stages * q_bytes + self.stages * (k_bytes + v_bytes) + 2 * o_bytes + 1024;
-        let holds_sums = invariant::is_stretched(problem) && with_sums <= Arch::SM_90.shared_bytes();
-        let o_bytes = if holds_sums { 2 * o_bytes } else { o_bytes };
-        constants.extend(
-            problem.is_invariant().then(|| ("O_PANELS", (o_bytes / tile_bytes(self.block_q, 1)).into())),
-        );
-        let bias_bytes = if self.bias_shared { tile_bytes(self.block_q, self.block_k) } else { 0 };
-        let (task_bytes, producer_warps) = match problem.is_packed() || self.tiles_per_sm > 0 {
-            _ if problem.is_on_cache() => (producer::TASK_BYTES, self.cache_producer(problem).warps()),
-            true => (JOB_BYTES, 1),
-            false => (16, 1),
-        };
-        let mut shared = SharedMemory::default();
-        constants.extend([
-            ("Q_BYTES", q_bytes.into()),
-            ("K_BYTES", k_bytes.into()),
-            ("V_BYTES", v_bytes.into()),
-            ("BIAS_BYTES", bias_bytes.into()),
-            ("BIAS_STAGES", BIAS_STAGES.into()),
-            ("Q_AT", shared.take(self.q_stages * q_bytes)),
-            ("K_AT", shared.take(self.stages * k_bytes)),
-            ("V_AT", shared.take(self.stages * v_bytes)),
-            ("O_AT", shared.take(o_bytes)),
-            ("BIAS_AT", shared.take(BIAS_STAGES * bias_bytes)),
-            ("TASKS_AT", shared.take(task_bytes * self.q_stages)),
-            ("Q_BARRIERS_AT", shared.take(16 * self.q_stages)),
-            ("K_BARRIERS_AT", shared.take(16 * self.stages)),
-            ("V_BARRIERS_AT", shared.take(16 * self.stages)),
-            ("BIAS_BARRIERS_AT", shared.take(16 * BIAS_STAGES)),
-            ("BLOCKS_AT", shared.take(4 * producer_warps * self.stages)),
-        ]);
-        shared.bytes
     }
 
     fn cache_producer(&self, problem: &Problem) -> CacheProducer {
@@ -167,9 +129,19 @@ impl Knobs {
     /// With the geometry of one thread block for each SM.
     fn arguments(&self, problem: &Problem, tiling: Tiling, target: &Target) -> (Arguments, Geometry) {
         let mut arguments = Arguments::for_attention(problem, tiling);
+        if problem.is_fp8() {
+            let is_stretched = memory::is_stretched(problem);
+            arguments
+                .constants
+                .extend([("STRETCHED", is_stretched.into()), ("STRETCH", fp8::STRETCH.into())]);
+        } else {
+            arguments.stretches(problem);
+        }
         let (consumer_registers, producer_registers) = self.registers(problem);
         arguments.constants.extend([
             ("TRUSTING", true.into()),
+            ("FP8", problem.is_fp8().into()),
+            ("QUANTISED", self.quantise.into()),
             ("STAGES", self.stages.into()),
             ("Q_STAGES", self.q_stages.into()),
             ("Q_REGS", self.q_regs.into()),
@@ -191,12 +163,13 @@ impl Knobs {
         ensure!(bytes <= limit, Unsupported, "it needs {bytes} bytes of shared memory, and has {limit}");
         /// Addresses, counters and the softmax's state.
         const OTHER_REGISTERS: u32 = 20;
-        let q = if self.q_regs { problem.head_dim().div_ceil(16) * 4 } else { 0 };
-        let needed = problem.head_dim_v() / 2 + self.block_k * 3 / 4 + q + OTHER_REGISTERS;
+        let element_bytes = problem.k.dtype.bytes();
+        let q = if self.q_regs { (problem.head_dim() * element_bytes).div_ceil(32) * 4 } else { 0 };
+        let needed = problem.head_dim_v() / 2 + self.block_k * (4 + element_bytes) / 8 + q + OTHER_REGISTERS;
         let (owned, _) = self.registers(problem);
         ensure!(needed <= owned, Unsupported, "it needs about {needed} registers a thread, and has {owned}");
         ensure!(
-            !problem.is_on_cache() || self.groups() <= 3 && (!self.o_shared || problem.is_invariant()),
+            !problem.is_on_cache() || self.groups() <= 3 && !self.o_shared,
             Unsupported,
             "a cache needs a block_q of at most 192, and no o_shared"
         );
@@ -213,7 +186,7 @@ impl Knobs {
             Unsupported,
             "bias_shared needs a mask of Q's dtype with aligned rows of its own, and no key lengths"
         );
-        Ok(())
+        if problem.is_fp8() { fp8::check(self, problem) } else { Ok(()) }
     }
 }
 
@@ -229,7 +202,11 @@ fn can_share_bias(problem: &Problem) -> bool {
 pub(super) fn supports_operands(problem: &Problem, target: &Target, operands: &[Operand]) -> Result<()> {
     ensure!(target.arch == Arch::SM_90, Unsupported, "hopper needs sm_90, not {}", target.arch);
     let dtype = problem.k.dtype;
-    ensure!(dtype.is_half(), Unsupported, "hopper takes fp16 or bf16, not {dtype}");
+    ensure!(
+        dtype.is_half() || problem.is_fp8(),
+        Unsupported,
+        "hopper takes fp16, bf16, or an 8-bit Q, K and V, not K and V of {dtype}"
+    );
     // A latent V has a limit of its own.
     for dim in
         [problem.head_dim(), problem.head_dim_v()].into_iter().take(if problem.is_latent() { 1 } else { 2 })
@@ -274,7 +251,7 @@ impl Family for Hopper {
     }
 
     fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
-        [&["scan", "bias_shared", "short_len", "gather"], &["block_q", "block_k"]]
+        [&["scan", "bias_shared", "short_len", "gather"], &["block_q", "block_k", "quantise"]]
     }
 
     fn for_backward(&self) -> &'static dyn Family {
@@ -287,20 +264,43 @@ impl Family for Hopper {
 
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
         ensure!(!problem.is_latent(), Unsupported, "hopper takes no latent attention");
+        // But on a cache, a block that would cross a key length is moved back, which changes its sums.
+        ensure!(
+            !(problem.is_invariant() && problem.rules.key_lengths)
+                || invariant::as_cache(problem, target).is_some(),
+            Unsupported,
+            "hopper takes an invariant call with key lengths only with one batch axis and no weights"
+        );
+        if problem.is_fp8() {
+            ensure!(problem.dropout() == 0.0, Unsupported, "hopper takes no dropout on 8-bit tensors");
+            fp8::check(&Knobs { short_len: 0, ..search::plain_knobs(problem, 64, 64) }, problem)?;
+        }
         supports_operands(problem, target, &[Operand::Q, Operand::K, Operand::V, Operand::Out])
     }
 
     fn suits(&self, problem: &Problem, _: &Target) -> bool {
         let [len_q, len_k] = problem.max_lengths();
-        problem.is_on_cache() || len_q > 64 || len_k > 128
+        // An invariant call's blocks are wide, so they waste less under the other family's low tiles.
+        let is_wasteful = problem.is_invariant() && packed::usual_short_len(problem) > 0 && len_k <= 256;
+        problem.is_on_cache() || (len_q > 64 || len_k > 128) && !is_wasteful
     }
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
-        search::rule_of_thumb(problem, target).into_config(&Self)
+        let plain = search::rule_of_thumb(problem, target).into_config(&Self);
+        let Ok(rounded) = quantise::rounded_call(problem) else { return plain };
+        let quantised =
+            Knobs { quantise: true, pack: 1, ..fp8::rule_of_thumb(&rounded, target) }.into_config(&Self);
+        let [plain_us, quantised_us] = [&plain, &quantised].map(|it| self.estimate(problem, it, target));
+        // It costs accuracy, so it must be well ahead.
+        if quantised_us.map(|us| 1.1 * us) < plain_us { quantised } else { plain }
     }
 
     fn estimate(&self, problem: &Problem, config: &Config, target: &Target) -> Option<f32> {
         let knobs = Knobs::of(config);
+        if knobs.quantise {
+            let rounded = quantise::rounded_call(problem).ok()?;
+            return Some(estimate::microseconds(&knobs, &rounded, target) + quantise::microseconds(problem));
+        }
         let knobs = knobs.effective(knobs.splits(problem, target));
         (!problem.is_on_cache()).then(|| estimate::microseconds(&knobs, &problem.typical(), target))
     }
@@ -312,20 +312,40 @@ impl Family for Hopper {
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
-        search::space(problem, target).into_iter().map(|knobs| knobs.into_config(&Self)).collect()
+        let of_rounded = quantise::rounded_call(problem).into_iter().flat_map(|it| fp8::space(&it, target));
+        let quantising = of_rounded.map(|knobs| Knobs { quantise: true, pack: 1, ..knobs });
+        search::space(problem, target)
+            .into_iter()
+            .chain(quantising)
+            .map(|knobs| knobs.into_config(&Self))
+            .collect()
     }
 
     fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
-        let splits = Knobs::of(config).splits(problem, target);
-        let knobs = Knobs::of(config).effective(splits);
+        let (knobs, mut program) = (Knobs::of(config), Program::default());
+        if !knobs.quantise {
+            return knobs.program(problem, None, program, target);
+        }
+        // The rows of a warp must share a scale.
+        let (knobs, rounded) = (Knobs { pack: 1, ..knobs }, quantise::rounded_call(problem)?);
+        let quantised = Quantised::new(&rounded, &mut program);
+        Ok(quantised.before(knobs.program(&rounded, Some(&quantised), program, target)?, problem, target))
+    }
+}
+
+impl Knobs {
+    /// Adds the steps of a call to `program`, which has none yet.
+    fn program(
+        self,
+        problem: &Problem,
+        quantised: Option<&Quantised>,
+        mut program: Program,
+        target: &Target,
+    ) -> Result<Program> {
+        let splits = self.splits(problem, target);
+        let knobs = self.effective(splits);
         knobs.check(problem)?;
         invariant::check_block(knobs.block_k, problem)?;
-        // A block that would cross a key length is moved back, which changes its sums.
-        ensure!(
-            !(problem.is_invariant() && problem.rules.key_lengths),
-            Unsupported,
-            "an invariant call with key lengths returns no weights and has one batch axis; flatten its batch"
-        );
         if problem.is_on_cache() {
             let producer = knobs.cache_producer(problem);
             let own = knobs.arguments(problem, producer.tiling, target);
@@ -339,8 +359,8 @@ impl Family for Hopper {
             ("PACK", pack.into()),
             ("PRODUCER_WARPS", 1.into()),
         ]);
+        quantised.inspect(|it| it.attach(&mut arguments));
 
-        let mut program = Program::default();
         let (lengths, short) = packed::divided(problem, knobs.short_len);
         let request = Request { tiling, lengths, section_bytes: sections.bytes, splitting: None };
         let listed = problem.is_packed().then(|| request.list(problem, target, &mut program)).transpose()?;

@@ -21,6 +21,8 @@ pub struct CacheProducer {
     pub tiling: Tiling,
     /// The keys of one tensor copy, unless they are gathered.
     box_rows: Option<u32>,
+    /// Whether the other warps have work of their own.
+    is_alone: bool,
 }
 
 impl CacheProducer {
@@ -38,6 +40,7 @@ impl CacheProducer {
         Self {
             tiling: Tiling { pack: sharing_heads(problem), ..Tiling::by_queries(block_q, block_k) },
             box_rows: (rows.is_multiple_of(8) && can_map && !gather).then_some(rows),
+            is_alone: problem.is_fp8(),
         }
     }
 
@@ -47,7 +50,7 @@ impl CacheProducer {
 
     /// One warp cannot start the copies of small pages as fast as the consumers use them.
     fn loading_warps(&self) -> u32 {
-        self.box_rows.map_or(4, |rows| (self.tiling.block_k / rows).min(4))
+        self.box_rows.map_or(4, |rows| (self.tiling.block_k / rows).min(if self.is_alone { 1 } else { 4 }))
     }
 
     /// The whole call. `arguments` are the kernel's own. With `dynamic`, jobs are taken from a counter.

@@ -1,6 +1,6 @@
 //! Which of the family's configs to try, and which to use untried.
 
-use super::{BLOCK_KS, Knobs, can_share_bias, estimate};
+use super::{BLOCK_KS, Knobs, can_share_bias, estimate, fp8};
 use crate::{
     arch::Target,
     kernels::{
@@ -24,6 +24,9 @@ fn tile_sizes(problem: &Problem) -> &'static [(u32, u32)] {
 pub fn rule_of_thumb(problem: &Problem, target: &Target) -> Knobs {
     if problem.is_invariant() {
         return invariant_rule_of_thumb(problem, target);
+    }
+    if problem.is_fp8() {
+        return fp8::rule_of_thumb(problem, target);
     }
     if problem.is_on_cache() {
         return on_cache(problem);
@@ -98,12 +101,10 @@ fn invariant_tiles(problem: &Problem) -> impl Iterator<Item = Knobs> {
         // Where a tile merges many, all their sums in shared memory are worth more than a second Q.
         let merges_many = problem.is_on_cache() || problem.typical().len_k() > 2048;
         let q_stages = if merges_many && !knobs.chain { 1 } else { knobs.q_stages };
-        let choices = [Knobs { stages: 3, ..knobs }, Knobs { q_stages, ..knobs }];
-        choices
-            .map(|it| Knobs { o_shared: true, ..it })
-            .into_iter()
-            .find(|it| it.check(problem).is_ok())
-            .unwrap_or(knobs)
+        let is_narrow = problem.head_dim().max(problem.head_dim_v()) <= 64;
+        let deep = Some(Knobs { stages: 3, ..knobs })
+            .filter(|it| (is_narrow || block_q == 64) && it.check(problem).is_ok());
+        deep.unwrap_or(Knobs { q_stages, ..knobs })
     })
 }
 
@@ -139,8 +140,8 @@ fn with_split_keys(knobs: Knobs, problem: &Problem, target: &Target) -> Vec<Knob
     choices.into_iter().skip(1).filter(|it| it.check(problem).is_ok()).collect()
 }
 
-fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
-    let knobs = Knobs {
+pub fn plain_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
+    Knobs {
         block_q,
         block_k,
         stages: 2,
@@ -158,8 +159,12 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
         short_len: packed::usual_short_len(problem),
         tiles_per_sm: 0,
         gather: false,
-    };
-    let bias_shared = is_per_head(problem);
+        quantise: false,
+    }
+}
+
+fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
+    let (knobs, bias_shared) = (plain_knobs(problem, block_q, block_k), is_per_head(problem));
     let choices = [
         Knobs { bias_shared, ..knobs },
         Knobs { bias_shared, block_k: 64, ..knobs },
@@ -186,6 +191,9 @@ fn is_per_head(problem: &Problem) -> bool {
 pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
     if problem.is_invariant() {
         return invariant_space(problem, target);
+    }
+    if problem.is_fp8() {
+        return fp8::space(problem, target);
     }
     if problem.is_on_cache() {
         return space_on_cache(problem);

@@ -7,6 +7,7 @@ mod backward;
 mod cache;
 mod configs;
 mod dominance;
+mod fp8;
 mod functions;
 mod heads;
 mod huge;
@@ -23,6 +24,7 @@ mod splits;
 mod weights;
 
 pub use configs::{covering_sample, winners};
+pub use fp8::quantised;
 pub use one_pass::in_one_pass;
 pub use pairs::pairs;
 pub use splits::split_keys;
@@ -126,6 +128,7 @@ pub fn all() -> Vec<Case> {
         ("cache::appending", cache::appending()),
         ("cache::malformed", cache::malformed()),
         ("functions", functions::cases()),
+        ("fp8", fp8::cases()),
         ("invariant", invariant::cases()),
         ("random", random::cases()),
         ("huge", huge::cases()),

@@ -20,6 +20,9 @@ use crate::{
     },
 };
 
+/// The share of a sum that the accumulator of 8-bit products may lose.
+const FP8_SUMS_LOSS: f64 = 0.025;
+
 /// Some bytes of one of a call's buffers.
 pub type Piece = (Operand, Range<u64>);
 
@@ -119,7 +122,10 @@ impl Expected {
         let attended = attend(&inputs.problem, inputs, queries);
         let mut expected = Self { statistics: attended.statistics, ..Self::empty(&inputs.problem) };
         expected.set(attended.results);
-        let dominated = expected.statistics.iter().filter(|it| it.is_dominated());
+        let dominated = expected
+            .statistics
+            .iter()
+            .filter(|it| it.is_dominated() && !inputs.problem.may_have_fp8_weights());
         // A sum in f64 loses what is less, and that is all of an output where the leading key's value is 0.
         expected.outputs[0].dominated = dominated.map(|it| (it.row, it.sum - 1.0 + f64::EPSILON)).collect();
         expected
@@ -142,6 +148,7 @@ impl Expected {
                 reference: Rows::new(),
                 is_lower_bound: false,
                 tolerance: 0.0,
+                rms_tolerance: f64::INFINITY,
                 dominated: BTreeMap::new(),
             }
         };
@@ -172,7 +179,13 @@ impl Expected {
         for output in &mut self.outputs {
             let plain_error = most(output, |it| (it.exact - f64::from(it.plain)).abs());
             let largest = largest_of(output).max(largest_gradient.unwrap_or(0.0));
+            let is_coarse = self.problem.may_have_fp8_weights();
+            if is_coarse && output.operand == Operand::Out {
+                let plain_rms = output.rms(|it| it.exact - f64::from(it.plain));
+                output.rms_tolerance = 1.5 * plain_rms + FP8_SUMS_LOSS * output.rms(|it| it.exact);
+            }
             output.tolerance = match self.problem.dtype() {
+                _ if is_coarse => 3.0 * plain_error + FP8_SUMS_LOSS * largest,
                 DType::F32 => 4.0 * plain_error + 2e-6 * largest,
                 half if largest_gradient.is_some() => 3.0 * plain_error + unit_roundoff(half) * largest,
                 half => 2.0 * plain_error + unit_roundoff(half) * largest,
@@ -206,7 +219,13 @@ impl Expected {
         // The hardware's tanh is good to 11 bits.
         let options = &self.problem.options;
         let may_be_capped = options.softcap.is_some() || options.score.is_some();
-        let of_scores = reference.score_size * if may_be_capped { 1e-3 } else { 4e-6 };
+        let relative = match () {
+            _ if options.allow_fp8 => 0.1,
+            _ if options.fp8_q => 4e-3,
+            _ if may_be_capped => 1e-3,
+            _ => 4e-6,
+        };
+        let of_scores = reference.score_size * relative;
         (of_scores, unit_roundoff(self.problem.dtype()) + 1e-4)
     }
 

@@ -24,7 +24,7 @@ __attribute__((const)) Place place();
 
 enum class Format { F16, Bf16, Tf32, E4M3, E5M2 };
 float widen(Format format, u32 bits);
-u32 narrow(Format format, float value);  // cvt.rn to 16 bits, cvt.rna to tf32
+u32 narrow(Format format, float value);  // cvt.rn to 16 bits and (satfinite) to E4M3, cvt.rna to tf32
 
 // Memory. An access must be aligned and lie inside a buffer. No global address is a host pointer.
 
@@ -76,7 +76,7 @@ void store_matrices(const u32* registers, u32 count, u32 address, bool transpose
 // mma.sync: m16n8k16 for 16-bit formats, m16n8k8 for tf32. Adds to `sums`.
 void mma(Format format, float* sums, const u32* a, const u32* b);
 
-// wgmma.mma_async of shape m64 n`columns` k16.
+// wgmma.mma_async of shape m64 n`columns` k16, or for E4M3 k32.
 struct Wgmma {
   Format format;
   u32 columns;

@@ -4,6 +4,7 @@
 // columns `2 (l % 4)` and the next. Accumulators come in fours for each 8 columns: that pair, then
 // the pair 8 rows down.
 
+#include <array>
 #include <cmath>
 
 #include "state.h"
@@ -207,9 +208,57 @@ static void read_operand(Operand& operand, const float* widened, u64 descriptor,
 
 static Warpgroup& own_warpgroup() { return own_block().warpgroups[self().index / WARPGROUP]; }
 
-static void finish_oldest_product() {
-  Warpgroup& group = own_warpgroup();
-  const Product& product = group.products.front();
+// Hopper aligns 32 products of 8-bit floats and the sum so far to the largest, and keeps 13 bits behind its
+// first.
+static Eight lossy_sums(Eight sums, const float* row, const float (&columns)[2 * DEPTH][8]) {
+  using Integers = int __attribute__((vector_size(32), aligned(4)));
+  const auto exponents = [](Eight x) { return reinterpret_cast<Integers>(x) & 0x7f800000; };
+  Eight terms[2 * DEPTH + 1];
+  Integers most = Integers{} + (14 << 23);
+  for (u32 k = 0; k <= 2 * DEPTH; ++k) {
+    terms[k] = k < 2 * DEPTH ? row[k] * *reinterpret_cast<const Eight*>(columns[k]) : sums;
+    most = exponents(terms[k]) > most ? exponents(terms[k]) : most;
+  }
+  const Eight unit = reinterpret_cast<Eight>(most - (13 << 23)), inverse = 1.f / unit;
+  Integers units = {};
+  for (const Eight& term : terms) units += __builtin_convertvector(term * inverse, Integers);
+  return most == 0x7f800000 ? Eight{} + NAN : __builtin_convertvector(units, Eight) * unit;
+}
+
+static void multiply_8_bits(const Product& product, float* const* sums) {
+  const Wgmma& instruction = product.instruction;
+  if (instruction.transpose_a || instruction.transpose_b) fault("no wgmma transposes 8-bit operands");
+  static const auto widened = [] {
+    std::array<float, 256> values;
+    for (u32 bits = 0; bits < 256; ++bits) values[bits] = widen(Format::E4M3, bits);
+    return values;
+  }();
+  float a[64][2 * DEPTH], b[MOST_COLUMNS / 8][2 * DEPTH][8];
+  const auto read = [&](u64 descriptor, u32 count, auto element) {
+    for_each_chunk(descriptor, count, false, [&](u32 address, u32 index, u32 k) {
+      const u8* chunk = shared_at(address, 16, 16, LATE_READ);
+      for (u32 i = 0; i < 16; ++i) *element(index, 2 * k + i) = widened[chunk[i]];
+    });
+  };
+  read(instruction.b, instruction.columns, [&](u32 column, u32 k) { return &b[column / 8][k][column % 8]; });
+  if (!product.a_registers[0]) read(instruction.a, 64, [&](u32 row, u32 k) { return &a[row][k]; });
+  const auto row_of = [](u32 thread) { return thread / WARP * 16 + thread % WARP / 4; };
+  for (u32 thread = 0; product.a_registers[0] && thread < WARPGROUP; ++thread) {
+    for (u32 i = 0; i < 16; ++i)
+      a[row_of(thread) + i / 4 % 2 * 8][i / 8 * 16 + thread % 4 * 4 + i % 4] =
+          widened[product.a_registers[thread][i / 4] >> i % 4 * 8 & 0xff];
+  }
+  for (u32 quad = 0; quad < WARPGROUP; quad += 4) {
+    for (u32 i = 0; i < instruction.columns / 2; i += 2) {
+      Eight eight;
+      for (u32 column = 0; column < 8; ++column) eight[column] = sums[quad + column / 2][i + column % 2];
+      eight = lossy_sums(eight, a[row_of(quad) + i / 2 % 2 * 8], b[i / 4]);
+      for (u32 column = 0; column < 8; ++column) sums[quad + column / 2][i + column % 2] = eight[column];
+    }
+  }
+}
+
+static void multiply_16_bits(const Product& product, float* const* sums) {
   const Wgmma& instruction = product.instruction;
   LeftOperand<64> a;
   RightOperand<MOST_COLUMNS> b;
@@ -221,13 +270,20 @@ static void finish_oldest_product() {
   } else {
     read_operand(a, widened, instruction.a, 64, instruction.transpose_a);
   }
+  for (u32 quad = 0; quad < WARPGROUP / 4; ++quad)
+    accumulate(a, b, instruction.columns, quad, sums + 4 * quad);
+}
+
+static void finish_oldest_product() {
+  Warpgroup& group = own_warpgroup();
+  const Product& product = group.products.front();
+  const Wgmma& instruction = product.instruction;
   float* sums[WARPGROUP];
   for (u32 thread = 0; thread < WARPGROUP; ++thread) {
     sums[thread] = Stack::twin(product.sums[thread]);
     if (!instruction.accumulate) std::fill_n(sums[thread], instruction.columns / 2, 0.f);
   }
-  for (u32 quad = 0; quad < WARPGROUP / 4; ++quad)
-    accumulate(a, b, instruction.columns, quad, sums + 4 * quad);
+  (instruction.format == Format::E4M3 ? multiply_8_bits : multiply_16_bits)(product, sums);
   group.products.pop_front();
   group.done.advance();
 }

@@ -58,8 +58,12 @@ u32 narrow(Format format, float value) {
       return sign | shifted_to_even(to_bits(size) - (112 << 23), 13);
     case Format::Tf32:
       return std::isnan(value) ? 0x7fffe000 : (bits + 0x1000) & ~0x1fffu;
+    case Format::E4M3:
+      if (std::isnan(value)) return 0x7f;
+      if (size < 0x1p-6f) return sign >> 8 | static_cast<u32>(std::nearbyint(size * 0x1p9f));
+      return sign >> 8 | shifted_to_even(to_bits(std::fmin(size, 448.f)) - (120 << 23), 20);
     default:
-      fault("nothing is rounded to 8 bits");
+      fault("nothing is rounded to E5M2");
   }
 }
 

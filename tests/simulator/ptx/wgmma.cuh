@@ -18,20 +18,28 @@ DEV void grow_registers() {
   sim::set_registers(COUNT, true);
 }
 
-template <int N>
+template <class T, int N>
 DEV void start_product(float (&c)[N], u64 a, u64 b, bool transposed, bool adds) {
-  sim::wgmma({FORMAT<Element>, 2 * N, adds, false, transposed, a, b}, c, nullptr);
+  sim::wgmma({FORMAT<T>, 2 * N, adds, false, transposed, a, b}, c, nullptr);
 }
-template <int N>
+template <class T, int N>
 DEV void start_product(float (&c)[N], const u32* a, u64 b, bool transposed, bool adds) {
-  sim::wgmma({FORMAT<Element>, 2 * N, adds, false, transposed, 0, b}, c, a);
+  sim::wgmma({FORMAT<T>, 2 * N, adds, false, transposed, 0, b}, c, a);
 }
 
 template <int N, class A, bool TRANSPOSED>
 DEV void wgmma_set(float (&c)[N], A a, u64 b, Flag<TRANSPOSED>) {
-  start_product(c, a, b, TRANSPOSED, false);
+  start_product<Element>(c, a, b, TRANSPOSED, false);
 }
 template <int N, class A, bool TRANSPOSED>
 DEV void wgmma_add(float (&c)[N], A a, u64 b, Flag<TRANSPOSED>) {
-  start_product(c, a, b, TRANSPOSED, true);
+  start_product<Element>(c, a, b, TRANSPOSED, true);
+}
+template <int N, class A>
+DEV void wgmma_set(float (&c)[N], A a, u64 b, E4M3) {
+  start_product<E4M3>(c, a, b, false, false);
+}
+template <int N, class A>
+DEV void wgmma_add(float (&c)[N], A a, u64 b, E4M3) {
+  start_product<E4M3>(c, a, b, false, true);
 }
