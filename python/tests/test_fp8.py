@@ -7,7 +7,15 @@ import torch
 import torch.nn.functional as F
 
 from sdpa_tune import InvalidInputError, UnsupportedError, flash_attn_3
-from sdpa_tune.torch import _planning, attention, kernel_family, patch, scaled_dot_product_attention
+from sdpa_tune.torch import (
+    _calls,
+    _devices,
+    _planning,
+    attention,
+    kernel_family,
+    patch,
+    scaled_dot_product_attention,
+)
 from support import BF16, DEVICE, FP32, needs_gpu, normal, plain
 
 E4M3 = torch.float8_e4m3fn
@@ -75,6 +83,8 @@ def test_refusals():
     narrow = wide.to(E4M3)
     with pytest.raises(InvalidInputError, match="q_scale is for"):
         attention(wide, narrow, narrow, allow_lowp_kv=True, q_scale=2.0)
+    with pytest.raises(InvalidInputError, match="key is torch.float8_e5m2"):
+        attention(narrow, *[wide.to(torch.float8_e5m2)] * 2)
     with pytest.raises(InvalidInputError, match="key is torch.bfloat16"):
         attention(narrow, wide, wide)
     with pytest.raises(InvalidInputError, match=r"sdpa_tune\.torch\.attention"):
@@ -98,6 +108,59 @@ def test_rounding_is_allowed_only_when_asked_and_never_under_gradients(monkeypat
         with patch(allow_fp8=allow_fp8):
             F.scaled_dot_product_attention(q, k, v, is_causal=True)
         assert allowed[-1] == allow_fp8
+
+
+@pytest.fixture
+def rounded(monkeypatch, tmp_path):
+    """Inputs whose record says to round them, with causality too."""
+    record = """[[record]]
+    problem = { batch = 1, heads = 2, len_q = 130, len_k = 300, head_dim = 64, allow_fp8 = true%s }
+    config = { family = "hopper", block_q = 128, block_k = 64, quantise = true }
+    time_us = 1.0
+    measured_on = { gpu = "Made up", arch = "sm_90", sm_count = 132, nvrtc = "13.0", templates = "0" }
+    """
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only sm_90 rounds")
+    (path := tmp_path / "records.toml").write_text("format = 1\n" + record % "" + record % ", causal = true")
+    monkeypatch.setenv("SDPA_TUNE_DB", str(path))
+    monkeypatch.setattr(_devices, "_runtimes", {})
+    _calls.forget()
+    yield [normal(1, 2, rows, 64, dtype=BF16) for rows in (130, 300, 300)]
+    _calls.forget()
+
+
+def test_an_infinity_spoils_only_what_it_reaches(rounded):
+    q, k, v = rounded
+    exact = plain(torch.float64, q, k, v)
+    q[0, 0, 0, 3] = v[0, 1, 5, 0] = torch.inf
+    out = attention(q, k, v, allow_fp8=True)
+    assert 0.02 < error(out[..., 1:, 1:], exact[..., 1:, 1:]) < 0.07
+    assert out[0, 0, 0].isnan().all()
+    assert out[0, 1, :, 0].isnan().all()
+
+
+def test_keys_that_no_query_sees_keep_a_call_from_rounding(rounded):
+    q, k, v = rounded
+    k[..., 200:, :] = 1e4
+    for hiding in ({"is_causal": True}, {"attn_mask": (torch.arange(300, device=DEVICE) < 200)[None]}):
+        assert (
+            error(attention(q, k, v, allow_fp8=True, **hiding), attention(q, k, v, **hiding).double()) < 0.005
+        )
+
+
+def test_gradients_under_vmap_keep_a_call_from_rounding(rounded):
+    q, k, v = rounded
+    exact, attend = plain(torch.float64, q, k, v), torch.vmap(lambda *it: attention(*it, allow_fp8=True))
+    assert error(attend(q, k, v), exact) > 0.02
+    assert error(attend(q.requires_grad_(), k, v).detach(), exact) < 0.005
+
+
+def test_compiled_code_stops_rounding_with_its_patch(rounded):
+    exact = plain(torch.float64, *rounded)
+    compiled = torch.compile(lambda: F.scaled_dot_product_attention(*rounded), backend="aot_eager")
+    for allow_fp8 in (True, False):
+        with patch(allow_fp8=allow_fp8):
+            assert (error(compiled(), exact) > 0.02) == allow_fp8
 
 
 @needs_gpu

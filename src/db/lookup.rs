@@ -294,7 +294,7 @@ impl Dispatcher {
     }
 
     /// A problem that is worth repacking takes only its own and like records as they are. After those it borrows
-    /// from what it becomes.
+    /// from what it becomes. One that is not worth rounding to fp8 borrows from the call that does not allow that.
     fn measured(
         &self,
         problem: &Problem,
@@ -307,7 +307,10 @@ impl Dispatcher {
         let of_repacked = repacked.into_iter().flat_map(move |it| self.ranked(it, family));
         let own = own.map(|(entry, exact)| (entry, exact, entry.config.clone()));
         let of_repacked = of_repacked.map(|(entry, _)| (entry, false, entry.config.with_repack(true)));
-        own.chain(of_repacked).filter_map(|(entry, exact, config)| {
+        let unrounded = kernels::usually_unrounded(problem, family, &self.target);
+        let of_unrounded = unrounded.into_iter().flat_map(move |it| self.ranked(it, family));
+        let of_unrounded = of_unrounded.map(|(entry, _)| (entry, false, entry.config.clone()));
+        own.chain(of_repacked).chain(of_unrounded).filter_map(|(entry, exact, config)| {
             let program = Arc::new(kernels::program(problem, &config, &self.target).ok()?);
             let origin = Origin::new(entry.source, exact, Some(entry.record.clone()));
             Some(Choice { config, origin, program })

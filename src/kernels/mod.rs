@@ -206,6 +206,13 @@ fn first_default(problem: &Problem, target: &Target) -> Result<Config> {
     }
 }
 
+/// The call less its leave to round to fp8, if the rule of thumb makes no use of that.
+pub fn usually_unrounded(problem: &Problem, family: Option<&dyn Family>, target: &Target) -> Option<Problem> {
+    let plain = problem.options.allow_fp8.then(|| problem.changed(|it| it.allow_fp8 = false).ok())??;
+    let [allowed, usual] = [problem, &plain].map(|it| default_config_of(it, family, target).ok());
+    (allowed == usual).then_some(plain)
+}
+
 /// [`default_config`], from `family` if one is named.
 pub fn default_config_of(problem: &Problem, family: Option<&dyn Family>, target: &Target) -> Result<Config> {
     if let Some(repacked) = usually_repacked(problem, family, target) {

@@ -20,7 +20,7 @@ impl ProblemBuilder {
     }
 
     /// A forward call on 16-bit tensors may round them to E4M3 on the way in, where that is faster. Its output is then
-    /// 5% or more from the exact one, so do not train with it.
+    /// some percent from the exact one, so do not train with it.
     pub fn allow_fp8(self) -> Self {
         self.with(|it| it.allow_fp8 = true)
     }
@@ -52,11 +52,12 @@ impl Options {
     }
 
     /// Whether rounding the inputs is allowed, and of use at some size. K loses its mean, which only a softmax that
-    /// follows at once does not notice, and the scales need all rows to hold numbers.
+    /// follows at once does not notice, and the mean and the scales must not read rows that are hidden.
     pub(super) fn may_quantise(&self) -> bool {
         let is_plain_softmax =
             self.softcap.is_none() && self.score.is_none() && !self.max_scores && self.weights.is_none();
-        let uses_all_rows = self.sequences.is_none() && !self.has_cache() && !self.key_lengths;
+        let is_masked = self.mask.is_some() || self.keep.is_some() || self.block_mask.is_some();
+        let uses_all_rows = self.sequences.is_none() && !self.has_cache() && !self.key_lengths && !is_masked;
         let has_usual_scale = self.scale.is_none_or(|it| (1e-6..1e6).contains(&*it));
         let is_inference = !self.backward && !self.invariant && *self.dropout == 0.0;
         self.allow_fp8
@@ -118,7 +119,9 @@ mod tests {
 
     #[test]
     fn allowing_fp8_changes_no_call_that_could_not_use_it() {
-        for builder in [plain().backward(), plain().softcap(9.0), plain().key_lengths(), plain().invariant()]
+        let hiding = [plain().key_lengths(), plain().mask(DType::Bool)];
+        for builder in
+            [plain().backward(), plain().softcap(9.0), plain().invariant()].into_iter().chain(hiding)
         {
             assert_eq!(builder.clone().allow_fp8().build().unwrap(), builder.build().unwrap());
         }

@@ -1,5 +1,8 @@
 // ---- Rows of 16-bit elements, eight to a lane.
 
+// So that one infinity spoils no mean or scale.
+DEV float finite_or_zero(float x) { return fabsf(x) < -minus_infinity() ? x : 0.f; }
+
 struct Eight {
   float x[8];
 

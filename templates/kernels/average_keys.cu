@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) average_keys(const __grid_
     const char* row = p.k.row(block_index() / p.heads, block_index() % p.heads, key);
     const Eight eight = Eight::at(row, own_column(), own_column() < p.head_dim);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) sums[j] += eight.x[j] / SAMPLE;
+    for (int j = 0; j < 8; ++j) sums[j] += finite_or_zero(eight.x[j]) / SAMPLE;
   }
 #pragma unroll
   for (int j = 0; j < 8; ++j) store_shared(shared_base() + 4 * (8 * thread_index() + j), sums[j]);

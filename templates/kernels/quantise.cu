@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantise(const __grid_cons
   for (int row = first + own_row(); row < end; row += ROWS) {
     const Eight eight = read(row);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(eight.x[i]));
+    for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(finite_or_zero(eight.x[i])));
   }
   const float scale = scale_for(as_float(most_in_block(as_bits(largest)))), inverse = 1.f / scale;
   if (thread_index() == 0) store_global(p.scales[which].row(batch, head, stretch), scale);
@@ -52,8 +52,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantise(const __grid_cons
   for (int rows = first; rows < end; rows += ROWS) {
     const int row = rows + own_row();
     const Eight eight = read(row);
+    // E4M3 has no infinity, and its largest number would hide one. It becomes NaN.
+    const auto scaled = [&](float x) { return fmaf(x, 0.f, x * inverse); };
     const auto four = [&](const float* x) {
-      return pack_e4m3(x[0] * inverse, x[1] * inverse, x[2] * inverse, x[3] * inverse);
+      return pack_e4m3(scaled(x[0]), scaled(x[1]), scaled(x[2]), scaled(x[3]));
     };
     if (has_column && row < end)
       store_global(p.targets[which].row(batch, head, row) + column,

@@ -129,7 +129,7 @@ def autocast(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """A float32 mask stays, as the kernels read it and a cast would fill in what is broadcast."""
     device = query.device.type
-    if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device):
+    if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device) or query.dtype in _checks.FP8:
         return query, key, value, mask
     dtype = torch.get_autocast_dtype(device)
     query, key, value = [it.to(dtype) if it.dtype in _checks.FLOATS else it for it in (query, key, value)]

@@ -178,10 +178,11 @@ def attention(
             times `k_scale` and `v_scale`. Each is a number, or a tensor on the query's device that
             broadcasts to (..., that input's heads), which a CUDA graph reads anew in each replay. Such a call
             has no gradients.
-        q_scale: `query`, `key` and `value` may also all be `float8_e4m3fn`, with no `allow_lowp_kv`. The query's
-            scale is like the key's, with the key's heads. The output is bfloat16, and about 3% from the exact one.
+        q_scale: `query`, `key` and `value` may also all be `float8_e4m3fn`, with no `allow_lowp_kv`. The
+            query's scale is like the key's, with the key's heads. The output is bfloat16, and about 3% from
+            the exact one.
         allow_fp8: a 16-bit call that needs no gradients may be rounded to float8 on the way in, where that is
-            faster. Its output is then 5% or more from the exact one.
+            faster. Its output is then some percent from the exact one.
         deterministic: backward repeats its bits, as it does for all calls under
             `torch.use_deterministic_algorithms(True)`.
         heads_inside_rows: the output lies in memory as (..., length, heads, dim), whatever the query's

@@ -96,9 +96,11 @@ def check(inputs: CacheInputs) -> None:
             _checks.check_numbers(title, tensor.dtype, element)
         elif tensor.dtype != dtype_of(name, inputs):
             model = "q" if element == "out" else element
+            cause = f"{_TITLES.get(model, model)} is {given[model].dtype}"
+            if given[model].dtype == tensor.dtype:
+                cause = "must have the output's dtype"
             raise InvalidInputError(
-                f"{title} is {tensor.dtype} and {_TITLES.get(model, model)} is {given[model].dtype}; "
-                f"cast {title} to {dtype_of(name, inputs)}"
+                f"{title} is {tensor.dtype} and {cause}; cast {title} to {dtype_of(name, inputs)}"
             )
     if inputs.k.dtype != query.dtype and inputs.k.dtype not in _checks.FP8:
         raise InvalidInputError(

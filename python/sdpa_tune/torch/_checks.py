@@ -106,6 +106,11 @@ def _check_dtypes(inputs: Inputs, options: Options) -> None:
     dtype, key, value, mask = inputs.q.dtype, inputs.k, inputs.v, inputs.mask
     if dtype == E4M3 == key.dtype == value.dtype and options.allow_lowp_kv:
         dtype = dtype_of("out", inputs)
+    elif dtype in FP8:
+        raise InvalidInputError(
+            f"query is {dtype}, key is {key.dtype} and value is {value.dtype}; use a 16-bit query, or give "
+            f"all three as {E4M3} to sdpa_tune.torch.attention"
+        )
     elif inputs.q_scales is not None or options.q_scale != 1:
         raise InvalidInputError(f"q_scale is for a query, key and value of {E4M3}, and query is {dtype}")
     lowp = key.dtype == value.dtype and key.dtype in FP8
@@ -114,13 +119,10 @@ def _check_dtypes(inputs: Inputs, options: Options) -> None:
         raise InvalidInputError(f"query is {dtype}, key is {key.dtype} and value is {value.dtype}; {remedy}")
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, dtype):
         raise InvalidInputError(
-            f"attn_mask is {mask.dtype} and query is {dtype}; make the mask bool, float32 or query's dtype"
+            f"attn_mask is {mask.dtype} and query is {inputs.q.dtype}; make the mask bool, float32 or {dtype}"
         )
     if dtype not in FLOATS and dtype != torch.float64:
-        raise InvalidInputError(
-            f"query is {dtype}; use float16, bfloat16 or float32, or with sdpa_tune.torch.attention make query, key "
-            f"and value {E4M3}"
-        )
+        raise InvalidInputError(f"query is {dtype}; use float16, bfloat16 or float32")
     has_scales = inputs.k_scales is not None or inputs.v_scales is not None
     if not lowp and (has_scales or (options.k_scale, options.v_scale) != (1, 1)):
         raise InvalidInputError(f"k_scale and v_scale are for float8 keys and values, and key is {key.dtype}")

@@ -29,7 +29,14 @@ from sdpa_tune.torch._operands import (
     forward_inputs,
     schema,
 )
-from sdpa_tune.torch._options import OPERATOR_TAGS, OPTIONS_SCHEMA, Options, asked_for, options_from
+from sdpa_tune.torch._options import (
+    OPERATOR_TAGS,
+    OPTIONS_SCHEMA,
+    Options,
+    asked_for,
+    options_from,
+    without_fp8,
+)
 from sdpa_tune.torch._planning import Wanted, forward_outputs, plan_backward, plan_forward
 from sdpa_tune.torch._tracing import has_tangent, is_plain
 
@@ -105,6 +112,8 @@ def _differentiable_forward(keys: Any, *arguments: Any) -> Any:
     wanted = wanted_gradients(inputs, options)
     if not wanted:
         return below_autograd(attention, keys, arguments)()
+    # Under `vmap`, only here is it known that the call needs gradients.
+    options = without_fp8(options)
     claim = claim_of(inputs, options, is_plain=False)
     taken = inputs if claim is None else _launch.replaced(claim.steps, inputs)
     compute = below_autograd(attention, keys, (*taken, *options))

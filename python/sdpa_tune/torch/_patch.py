@@ -56,6 +56,8 @@ _installed = ExitStack()
 # Whether the calls were packed, of those that were compiled under one back end. Their graphs hold PyTorch's
 # fused operators but not that setting, and we cannot tell those operators' calls from others.
 _compiled_narrowed: set[bool] = set()
+# Whether a compiled graph may hold leave to round to fp8, which must end with its patch.
+_has_compiled_rounding = False
 
 
 class Patch:
@@ -90,7 +92,8 @@ def patch(*, always: bool = False, allow_fp8: bool = False) -> Patch:
         always: also takes the calls of a program that has narrowed PyTorch to one back end, as with
             `sdpa_kernel(SDPBackend.MATH)`, and on sm_100 and sm_103 the 16-bit calls with no mask tensor,
             where PyTorch can use tensor cores that we cannot. Of nested patches, the latest decides.
-        allow_fp8: as for `attention`, in calls of `scaled_dot_product_attention`.
+        allow_fp8: as for `attention`, in calls of `scaled_dot_product_attention`. Code that was compiled
+            under it is compiled again once it ends.
     """
     with _lock:
         _patches.append(made := Patch(_always=always, _allow_fp8=bool(allow_fp8)))
@@ -99,7 +102,11 @@ def patch(*, always: bool = False, allow_fp8: bool = False) -> Patch:
 
 
 def _reinstall() -> None:
+    global _has_compiled_rounding
     _installed.close()
+    if _has_compiled_rounding and not (_patches and _patches[-1]._allow_fp8):
+        _has_compiled_rounding = False
+        torch.compiler.reset()
     _stats.is_patched = bool(_patches)
     if not _patches:
         _compiled_narrowed.clear()
@@ -112,7 +119,7 @@ def _reinstall() -> None:
     dispatch = getattr(*_internals.causal_bias_attention())
     _replace(
         *_internals.causal_bias_attention(),
-        staticmethod(_routed(always, _causal_bias(always, dispatch), dispatch)),
+        staticmethod(_routed(always, _causal_bias(always, allow_fp8, dispatch), dispatch)),
     )
     _replace(F, "multi_head_attention_forward", _routed(always, _multi_head(always), pytorch_multi_head))
     _installed.enter_context(
@@ -174,6 +181,13 @@ def _note_narrowed(is_packed: bool) -> None:
 
 
 @constant_while_compiling
+def _note_rounding() -> bool:
+    global _has_compiled_rounding
+    _has_compiled_rounding |= _internals.is_being_compiled()
+    return True
+
+
+@constant_while_compiling
 def _is_outrun_on(device: torch.device) -> bool:
     return _devices.capability(device) in OUTRUN_ON and not _invariance.is_on
 
@@ -231,13 +245,13 @@ def _operator(always: bool, allow_fp8: bool) -> Callable[..., Tensor]:
             return hand_over(
                 reason, _internals.attention_kernel, *arguments, scale=scale, enable_gqa=enable_gqa
             )
-        options = Options(*given, layout=AS_PYTORCH, allow_fp8=allow_fp8)
+        options = Options(*given, layout=AS_PYTORCH, allow_fp8=allow_fp8 and _note_rounding())
         return attend(query, key, value, attn_mask, options, settings=settings)[0]
 
     return ours
 
 
-def _causal_bias(always: bool, theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _causal_bias(always: bool, allow_fp8: bool, theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def ours(
         query: Tensor,
         key: Tensor,
@@ -255,9 +269,8 @@ def _causal_bias(always: bool, theirs: Callable[..., Tensor]) -> Callable[..., T
         if reason := _reason_to_leave(always, query, key, value, None):
             return hand_over(reason, theirs, *arguments)
         scale = None if scale is None else float(scale)
-        options = Options(
-            "bottom_right", scale, float(dropout_p), enable_gqa, _family_for(query), layout=AS_PYTORCH
-        )
+        given = ("bottom_right", scale, float(dropout_p), enable_gqa, _family_for(query))
+        options = Options(*given, layout=AS_PYTORCH, allow_fp8=allow_fp8 and _note_rounding())
         return attend(
             query, key, value, None, options, settings=(options, _internals.attention_preferences())
         )[0]

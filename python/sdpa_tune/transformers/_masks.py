@@ -51,7 +51,7 @@ def make_mask(**keywords: Any) -> Tensor | None:
 
 
 def _for_invariance(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Without a padding mask that hides nothing, as no mask tensor may reach the kernels. It waits for the GPU."""
+    """Drops a padding mask that hides nothing, as the kernels may get none. It waits for the GPU."""
     padding = keywords.get("attention_mask")
     if is_tracing(padding):
         return keywords

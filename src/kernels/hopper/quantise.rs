@@ -15,6 +15,14 @@ const THREADS: u32 = 512;
 /// The call on the rounded tensors, which are contiguous.
 pub fn rounded_call(problem: &Problem) -> Result<Problem> {
     ensure!(problem.options.allow_fp8, Unsupported, "quantise needs a call that allows fp8");
+    // Such keys may hold anything, and would spoil the mean and the scales.
+    let (len_q, len_k) = (problem.len_q(), problem.len_k());
+    let [first, last] = [0, len_q.saturating_sub(1)].map(|row| problem.rules.visible(row, len_q, len_k));
+    ensure!(
+        first.start == 0 && last.end == len_k,
+        Unsupported,
+        "quantise needs each key to be seen by some query"
+    );
     let mut call = problem.call();
     (call.options.fp8_q, call.options.kv_dtype) = (true, Some(DType::F8E4M3));
     for operand in INPUTS {

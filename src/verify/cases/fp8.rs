@@ -92,13 +92,12 @@ pub fn quantised(arch: Arch) -> Result<Vec<(Case, Config)>> {
         uneven(long("sinks_causal"))
             .change(|it| it.sinks().causal(BottomRight))
             .filled(Sinks, |_, it| 7.0 + it),
-        banded(long("banded")),
         with_dim(RAGGED.case("d80_fp16"), 80)
             .set(|it| it.dtype = F16)
             .stored(&[Q, K, V], Storage::ordered([0, 2, 1, 3])),
     ];
     let config: Config =
-        "hopper block_q=128 block_k=64 stages=3 q_stages=2 o_shared pingpong chain scan quantise".parse()?;
+        "hopper block_q=128 block_k=64 stages=3 q_stages=2 o_shared pingpong chain quantise".parse()?;
     let allowed = cases.into_iter().filter(|_| arch == Arch::SM_90).map(|case| {
         let name = format!("fp8::quantised::{}", case.name);
         (case.change(ProblemBuilder::allow_fp8).named(name), config.clone())
