@@ -104,9 +104,12 @@ impl Knobs {
         wanted.min(keys_in_reach(problem).div_ceil(self.block_k) / FEWEST_BLOCKS).max(1)
     }
 
-    /// Without what has no effect, so that it changes no kernel. A split's results go round shared memory.
-    fn effective(self, splits: u32) -> Self {
-        if splits > 1 { Self { o_shared: false, ..self } } else { Self { tiles_per_sm: 0, ..self } }
+    /// Without what has no effect, so that it changes no kernel. A split's results go round shared memory. So
+    /// do a cache's, and an invariant config must serve whether or not its call runs as one on a cache.
+    fn effective(self, problem: &Problem, splits: u32) -> Self {
+        let goes_round = splits > 1 || problem.is_invariant() && problem.is_on_cache();
+        let tiles_per_sm = if splits > 1 { self.tiles_per_sm } else { 0 };
+        Self { o_shared: self.o_shared && !goes_round, tiles_per_sm, ..self }
     }
 
     /// Registers of a (consumer, producer) thread. Together they fill the register file.
@@ -301,7 +304,7 @@ impl Family for Hopper {
             let rounded = quantise::rounded_call(problem).ok()?;
             return Some(estimate::microseconds(&knobs, &rounded, target) + quantise::microseconds(problem));
         }
-        let knobs = knobs.effective(knobs.splits(problem, target));
+        let knobs = knobs.effective(problem, knobs.splits(problem, target));
         (!problem.is_on_cache()).then(|| estimate::microseconds(&knobs, &problem.typical(), target))
     }
 
@@ -343,7 +346,7 @@ impl Knobs {
         target: &Target,
     ) -> Result<Program> {
         let splits = self.splits(problem, target);
-        let knobs = self.effective(splits);
+        let knobs = self.effective(problem, splits);
         knobs.check(problem)?;
         invariant::check_block(knobs.block_k, problem)?;
         if problem.is_on_cache() {

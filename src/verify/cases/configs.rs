@@ -234,7 +234,9 @@ mod tests {
 
     #[test]
     fn the_sample_has_every_value_of_every_knob() {
-        let sample = covering_sample(Arch::SM_90).unwrap();
+        // Rounded calls have a looser error rule, so they are cases of their own.
+        let mut sample = covering_sample(Arch::SM_90).unwrap();
+        sample.extend(crate::verify::cases::quantised(Arch::SM_90).unwrap());
         let settings = |config: &Config| {
             let family = config.family().name();
             config.knobs().map(|(knob, value)| (family, knob.name, value)).collect::<Vec<_>>()
