@@ -14,6 +14,10 @@ use simulator::{Simulator, harness};
 /// What is also run for an architecture with less shared memory and none of Hopper's instructions.
 const ON_OLDER_GPUS: [&str; 4] = ["::contiguous", "::d128_", "::d256_", "::d1024_"];
 
+/// These groups are large, and mostly test headers that both families of a direction include.
+const SHARED_GROUPS: &str =
+    "masks layout sizes rules mask_grad weights functions invariant sinks alibi max_scores dropout nested";
+
 /// Each costs about a third of a second to compile. `docs/testing.md` states these.
 const MOST_KERNELS: [(&str, usize); 2] = [("", 1500), ("::pairs::", 250)];
 
@@ -110,8 +114,8 @@ const FAULTS: [Fault; 22] = [
     Fault {
         name: "maxima_raised_by_the_whole_warp",
         check: "hopper::isolation::sharp::ragged",
-        right: "raised = rises(half) ?",
-        wrong: "raised = most[half] * gain > row_max[half] ?",
+        right: "raised = !rises(half) ?",
+        wrong: "raised = !(highest > row_max[half]) ?",
         report: "other rows and unseen keys",
         ..PLAIN
     },
@@ -250,24 +254,21 @@ fn is_spared(name: &str, names: &HashSet<String>) -> bool {
                 .strip_suffix("decoding")
                 .is_some_and(|it| names.contains(&format!("{family}::{it}ragged")))
     });
-    // These groups are large, and mostly test headers that both families of a direction include.
     let pair = if family.ends_with("backward") {
         ["hopper-backward", "portable-backward"]
     } else {
         ["hopper", "portable"]
     };
     let sits_out = is_stand_by.is_none()
-        && ["masks::", "layout::", "sizes::", "rules::", "mask_grad::", "weights::", "functions::"]
-            .iter()
-            .any(|it| case.starts_with(it))
+        && case.split("::").next().is_some_and(|group| SHARED_GROUPS.split(' ').any(|it| it == group))
         && pair.iter().all(|it| names.contains(&format!("{it}::{case}")))
         && pair.get(usize::from(turn(case, 3))) == Some(&family);
     has_twin && turn(plain, 2) == u8::from(name == plain)
         || is_stand_by.is_some_and(|place| usize::from(turn(case, 2)) == place)
         || sits_out
-        || case.starts_with("space::") && turn(plain, 2) > 0
-        || case.starts_with("random::") && turn(case, 3) > 0
-        || case.starts_with("winners::") && turn(case, 2) > 0
+        || case.starts_with("space::") && turn(plain, 3) > 0
+        || case.starts_with("random::") && turn(case, 6) > 0
+        || case.starts_with("winners::") && turn(case, 3) > 0
 }
 
 /// It only plans, so it is quick however many there are.

@@ -94,9 +94,6 @@ macro_rules! tensors {
             VScales v_scales: reads f32 =
                 Spec::input(Fixed(F32), [Sequences, ValueHeads, One, One]).strided().when(|it| it.v_scales);
 
-            /// The [scales](crate::ProblemBuilder::q_scales) of 8-bit queries: (batch, K's heads, 1, 1).
-            QScales q_scales: reads f32 =
-                Spec::input(Fixed(F32), [Sequences, KeyHeads, One, One]).strided().when(|it| it.q_scales);
             /// The pages of each sequence of a [paged](crate::ProblemBuilder::paged) cache, in the order of its keys:
             /// (sequences, 1, 1, as many pages as hold len_k keys).
             PageTable page_table: reads i32 = Spec::input(Fixed(I32), [Sequences, One, One, TableColumns])
@@ -180,6 +177,9 @@ macro_rules! tensors {
             Table6Grad table6_grad = Spec::table_gradient::<6>();
             /// That of table 7.
             Table7Grad table7_grad = Spec::table_gradient::<7>();
+            /// The [scales](crate::ProblemBuilder::q_scales) of 8-bit queries: (batch, K's heads, 1, 1).
+            QScales q_scales: reads f32 =
+                Spec::input(Fixed(F32), [Sequences, KeyHeads, One, One]).strided().when(|it| it.q_scales);
         }
     };
 }
