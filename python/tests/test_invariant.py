@@ -150,14 +150,11 @@ def test_transformers_generates_with_no_mask_tensor_and_refuses_a_cache_that_sli
         with pytest.raises(UnsupportedError, match="DynamicCache"):
             model.generate(prompt, **steps)
         model.config.sliding_window = None
-        try:
-            tokens = model.generate(prompt, cache_implementation="static", disable_compile=True, **steps)
-        except UnsupportedError as error:
-            is_later = tuple(map(int, transformers.__version__.split(".")[:2])) > (5, 17)
-            if is_later and "no mask tensor" in str(error):
-                pytest.xfail("this version's static cache reaches the kernels with a mask tensor")
-            raise
-        assert tokens.shape == (1, 15)
+        steps |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+        static, dynamic = (
+            model.generate(prompt, cache_implementation=it, **steps) for it in ("static", None)
+        )
+    assert torch.equal(torch.stack(static.logits), torch.stack(dynamic.logits))
 
 
 REFUSED = {

@@ -160,6 +160,14 @@ def test_moving_a_mask_does_not_make_its_elements(config):
     assert (~moved).is_meta
 
 
+def test_a_mask_that_is_made_contiguous_keeps_its_rules_and_may_be_edited_by_row(config):
+    ours, theirs = (it.contiguous() for it in masks(config, "window"))
+    assert ours.contents.dense is None
+    for mask in (ours, theirs):
+        mask[0, ..., 3] = False
+    assert torch.equal(ours, theirs)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3"])
 def test_a_checkpointed_layer_repeats_its_call_after_the_mask_is_read(kind, reentrant):

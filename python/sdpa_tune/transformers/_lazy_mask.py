@@ -24,9 +24,14 @@ class Contents:
     """What the aliases of a mask share."""
 
     def __init__(self, shape: tuple[int, ...], rules: Rules, build: Callable[[], Tensor]) -> None:
-        self.shape, self.rules, self.build = shape, rules, build
+        self.shape, self.rules, self._build = shape, rules, build
         self.dense: Tensor | None = None
+        # Until someone asks for that, the elements may be broadcast over the batch.
+        self.is_contiguous = False
         self._ruled_layers: set[int] = set()
+
+    def build(self) -> Tensor:
+        return self._build().contiguous() if self.is_contiguous else self._build()
 
     def rules_for(self, layer: torch.nn.Module, shape: tuple[int, ...]) -> Rules | None:
         """None once the elements exist, as whoever has seen them may have changed them."""
@@ -62,6 +67,10 @@ class LazyMask(Tensor):
                 return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
             # Checkpointing detaches a layer's arguments, and offloading and sharding move them.
             if func is Tensor.detach:
+                return mask
+            # `generate` asks this of a static cache's masks.
+            if func is Tensor.contiguous and not kwargs and mask.contents.dense is None:
+                mask.contents.is_contiguous = True
                 return mask
             if func is Tensor.to and mask.contents.dense is None:
                 probe = torch.empty(0, dtype=mask.dtype, device=mask.device)

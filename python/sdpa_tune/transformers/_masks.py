@@ -33,9 +33,9 @@ def make_mask(**keywords: Any) -> Tensor | None:
     # Without a mask the queries must be the last keys, which those that start a static cache are not.
     if q_length != 1 and (q_length != kv_length or not _can_go_without(config)):
         keywords["allow_is_causal_skip"] = False
-    # The mask of a single query is already linear, and a layer takes it more quickly than rules.
     if _invariance.is_on:
         keywords = _for_invariance(keywords)
+    # The mask of a single query is already linear, and a layer takes it more quickly than rules.
     rules = _as_rules(keywords) if q_length > 1 or _invariance.is_on else None
     if rules is None:
         mask: Tensor | None = make(**keywords)
