@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -182,6 +183,45 @@ def test_the_environment_turns_it_on():
     variables = os.environ | {"SDPA_TUNE_INVARIANT": "1", "SDPA_TUNE_STRICT": "0"}
     done = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True)
     assert "cannot be invariant" in done.stderr
+
+
+def test_an_eager_program_does_not_import_the_compiler():
+    program = (
+        "import sys, sdpa_tune.torch as ours\nwith ours.invariant():\n print('torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+def test_the_compilers_disk_cache_tells_each_setting_apart_in_every_thread():
+    def tag():
+        with ThreadPoolExecutor(1) as pool:
+            elsewhere = pool.submit(lambda: torch.compiler.config.cache_key_tag).result()
+        assert torch.compiler.config.cache_key_tag == elsewhere
+        return elsewhere
+
+    tags = [tag()]
+    with patch() as patched:
+        tags.append(tag())
+        with invariant():
+            tags.append(tag())
+            patched.undo()
+            tags.append(tag())
+    assert len(set(tags)) == 4
+    assert tag() == tags[0]
+
+
+def test_a_programs_own_cache_tag_is_kept():
+    program = (
+        "import torch, sdpa_tune.torch as ours\n"
+        "config = torch.compiler.config\n"
+        "for _ in range(2):\n"
+        "    with ours.invariant(): print(config.cache_key_tag)\n"
+        "    print(config.cache_key_tag)\n"
+        "    config.cache_key_tag = 'b'"
+    )
+    variables = os.environ | {"TORCH_COMPILE_CACHE_KEY_TAG": "a"}
+    tags = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True).split()
+    assert tags == ["a+invariant", "a", "b+invariant", "b"]
 
 
 def test_the_environment_reaches_the_runtime_that_rust_and_c_use(monkeypatch):

@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import config, is_dynamo_compiling
 from torch.nn.attention import SDPBackend
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode_temporarily
@@ -72,6 +72,17 @@ def must_be_one_graph() -> bool:
 
 # It imports the compiler only when it is first called.
 outside_graph: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._compile._disable_dynamo
+
+
+def edit_cache_tag(edit: Callable[[str], str]) -> None:
+    """For all threads. In later releases, a value that is assigned holds only for the thread that did it."""
+    entry, tag = config._config["cache_key_tag"], edit(config.cache_key_tag)  # type: ignore[attr-defined]
+    entry.default = edit(entry.default)
+    if isinstance(entry.env_value_default, str):
+        entry.env_value_default = edit(entry.env_value_default)
+    # The program may have assigned one, which hides those.
+    if config.cache_key_tag != tag:
+        config.cache_key_tag = tag
 
 
 def is_forward_mode() -> bool:

@@ -1,26 +1,22 @@
 """`invariant`."""
 
-import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-import torch
-
 from sdpa_tune._errors import UnsupportedError
+from sdpa_tune.torch import _compiled, _environment
 from sdpa_tune.torch._internals import outside_graph
 from sdpa_tune.torch._options import Options, with_invariance
 
-is_on = os.environ.get("SDPA_TUNE_INVARIANT", "").strip().lower() not in ("", "0", "false", "no", "off")
-# Blocks in different threads may end in any order. The environment counts as one that never does.
-_blocks = int(is_on)
+is_on = False
+# Blocks in different threads may end in any order.
+_blocks = 0
 _lock = threading.Lock()
-# Whether some compiled graph may hold a call that was left to PyTorch.
-has_compiled_hand_over = False
-_CACHE_TAG = "+invariant"
-if is_on:
-    torch.compiler.config.cache_key_tag += _CACHE_TAG
+# Its graphs are those that hold a call that was left to PyTorch.
+setting = _compiled.Setting()
 
 
 def applied(options: Options) -> Options:
@@ -54,15 +50,21 @@ def invariant() -> Iterator[None]:
         _count_block(-1)
 
 
-@outside_graph
 def _count_block(change: int) -> None:
-    global _blocks, is_on, has_compiled_hand_over
+    # Keeping out of a graph imports the compiler, which would cost an eager program seconds.
+    (_count_outside_graph if "torch._dynamo" in sys.modules else _count)(change)
+
+
+def _count(change: int) -> None:
+    global _blocks, is_on
     with _lock:
         _blocks += change
         is_on = _blocks > 0
-        # Compiled code would not ask again, whether it is in memory or on disk.
-        config = torch.compiler.config
-        config.cache_key_tag = config.cache_key_tag.replace(_CACHE_TAG, "") + _CACHE_TAG * is_on
-        if is_on and has_compiled_hand_over:
-            has_compiled_hand_over = False
-            torch.compiler.reset()
+        setting.change("+invariant" * is_on, outdates_graphs=is_on)
+
+
+_count_outside_graph = outside_graph(_count)
+
+# It counts as a block that never ends.
+if _environment.is_set("SDPA_TUNE_INVARIANT"):
+    _count(1)

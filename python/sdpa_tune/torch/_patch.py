@@ -21,6 +21,7 @@ from sdpa_tune._native import __version__
 from sdpa_tune.torch import (
     _back_ends,
     _checks,
+    _compiled,
     _devices,
     _family,
     _fast_path,
@@ -56,8 +57,8 @@ _installed = ExitStack()
 # Whether the calls were packed, of those that were compiled under one back end. Their graphs hold PyTorch's
 # fused operators but not that setting, and we cannot tell those operators' calls from others.
 _compiled_narrowed: set[bool] = set()
-# Whether a compiled graph may hold leave to round to fp8, which must end with its patch.
-_has_compiled_rounding = False
+# Its graphs are those that hold leave to round to fp8, which must end with its patch.
+_setting = _compiled.Setting()
 
 
 class Patch:
@@ -102,16 +103,15 @@ def patch(*, always: bool = False, allow_fp8: bool = False) -> Patch:
 
 
 def _reinstall() -> None:
-    global _has_compiled_rounding
     _installed.close()
-    if _has_compiled_rounding and not (_patches and _patches[-1]._allow_fp8):
-        _has_compiled_rounding = False
-        torch.compiler.reset()
     _stats.is_patched = bool(_patches)
     if not _patches:
+        _setting.change("", outdates_graphs=True)
         _compiled_narrowed.clear()
         return
     always, allow_fp8 = _patches[-1]._always, _patches[-1]._allow_fp8
+    tag = f"+sdpa-tune-{__version__}{'-always' * always}{'-fp8' * allow_fp8}"
+    _setting.change(tag, outdates_graphs=not allow_fp8)
     kernel = _routed(always, _operator(always, allow_fp8), _internals.attention_kernel)
     _installed.enter_context(_internals.attention_replaced(kernel, KEYS + KEYS_OF_NESTED))
     _installed.enter_context(fused_operators_routed(partial(_reason_to_leave_fused, always)))
@@ -132,14 +132,6 @@ def _reinstall() -> None:
     jagged = getattr(*_internals.jagged_attention())
     counted = _routed(always, partial(hand_over, JAGGED, jagged), jagged, is_packed=True)
     _replace(*_internals.jagged_attention(), torch.compiler.disable(counted))
-    # The compiler's disk cache knows nothing of replaced kernels.
-    tag = f"+sdpa-tune-{__version__}{'-always' * always}{'-fp8' * allow_fp8}"
-    torch.compiler.config.cache_key_tag += tag
-    _installed.callback(_remove_cache_tag, tag)
-
-
-def _remove_cache_tag(tag: str) -> None:
-    torch.compiler.config.cache_key_tag = torch.compiler.config.cache_key_tag.replace(tag, "")
 
 
 def _replace(owner: object, name: str, replacement: object) -> None:
@@ -182,8 +174,7 @@ def _note_narrowed(is_packed: bool) -> None:
 
 @constant_while_compiling
 def _note_rounding() -> bool:
-    global _has_compiled_rounding
-    _has_compiled_rounding |= _internals.is_being_compiled()
+    _setting.note_graph()
     return True
 
 

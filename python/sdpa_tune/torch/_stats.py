@@ -1,6 +1,5 @@
 """Counts the calls that we serve, and those that we hand over to PyTorch."""
 
-import os
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from sdpa_tune._errors import UnsupportedError
-from sdpa_tune.torch import _devices, _invariance
+from sdpa_tune.torch import _devices, _environment, _invariance
 from sdpa_tune.torch._internals import constant_while_compiling, is_being_compiled, is_context_parallel
 
 Result = TypeVar("Result")
@@ -114,9 +113,9 @@ def _pass_down(reason: str, call: Callable[[], Result]) -> Result:
 def _count(reason: str) -> None:
     if _invariance.is_on:
         _invariance.refuse(reason)
-    if os.environ.get("SDPA_TUNE_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
+    if _environment.is_set("SDPA_TUNE_STRICT"):
         raise UnsupportedError(
             f"this call would go to PyTorch, as {reason}; change the call, or unset SDPA_TUNE_STRICT"
         )
-    _invariance.has_compiled_hand_over |= is_being_compiled()
+    _invariance.setting.note_graph()
     _handed_over[reason] += 1
