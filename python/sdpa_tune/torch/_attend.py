@@ -16,7 +16,7 @@ from sdpa_tune.torch._claims import claim_of
 from sdpa_tune.torch._internals import is_any_autocast_enabled, is_only_mode_a_checkpoints, mode_set_aside
 from sdpa_tune.torch._launch import replaced
 from sdpa_tune.torch._operands import Inputs, Tensors
-from sdpa_tune.torch._options import AS_PYTORCH, Options, with_layout, without_fp8
+from sdpa_tune.torch._options import AS_PYTORCH, Options, with_option
 from sdpa_tune.torch._planning import PlannedCall, plan_forward
 from sdpa_tune.torch._shapes import seed_shape
 from sdpa_tune.torch._tracing import PLAIN_TYPES, is_plain
@@ -54,7 +54,7 @@ def attend(
     if _invariance.is_on and type(query) in PLAIN_TYPES:
         options = _invariance.applied(options)
     if options.allow_fp8 and is_grad_enabled() and any(it is not None and it.requires_grad for it in inputs):
-        options = without_fp8(options)
+        options = with_option(options, "allow_fp8", False)
     settings = (options if settings is None else settings, is_grad_enabled(), _invariance.is_on)
     call = _calls.recall(inputs, settings)
     if call is not None:
@@ -76,7 +76,8 @@ def _laid_out(inputs: Inputs, options: Options) -> Options:
     if options.layout != AS_PYTORCH:
         return options
     _checks.check_call(inputs, options)
-    return with_layout(options, _back_ends.output_layout(inputs.q, inputs.k, inputs.v, inputs.mask, options))
+    layout = _back_ends.output_layout(inputs.q, inputs.k, inputs.v, inputs.mask, options)
+    return with_option(options, "layout", layout)
 
 
 def _plan(inputs: Inputs, options: Options, settings: Hashable) -> tuple[PlannedCall, Tensors]:
@@ -124,14 +125,20 @@ def _run(call: PlannedCall, inputs: Tensors) -> tuple[Tensor, ...]:
     return results if type(results) is tuple else (results,)
 
 
+def autocast_dtype(query: Tensor) -> torch.dtype | None:
+    """None unless autocast applies to a call with this query."""
+    device = query.device.type
+    if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device) or query.dtype in _checks.FP8:
+        return None
+    return torch.get_autocast_dtype(device)
+
+
 def autocast(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """A float32 mask stays, as the kernels read it and a cast would fill in what is broadcast."""
-    device = query.device.type
-    if device not in ("cuda", "cpu") or not torch.is_autocast_enabled(device) or query.dtype in _checks.FP8:
+    if (dtype := autocast_dtype(query)) is None:
         return query, key, value, mask
-    dtype = torch.get_autocast_dtype(device)
     query, key, value = [it.to(dtype) if it.dtype in _checks.FLOATS else it for it in (query, key, value)]
     if mask is not None and mask.dtype in (torch.float16, torch.bfloat16):
         mask = mask.to(dtype)

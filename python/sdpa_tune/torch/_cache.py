@@ -9,7 +9,7 @@ from torch import Tensor
 from sdpa_tune._errors import InvalidInputError, UnsupportedError
 from sdpa_tune.torch import _cache_planning, _calls, _checks, _family, _invariance, _stats
 from sdpa_tune.torch._arguments import read_chunk, read_scale, read_window
-from sdpa_tune.torch._attend import ROUNDS_TO_ZERO, check_dropout
+from sdpa_tune.torch._attend import ROUNDS_TO_ZERO, autocast_dtype, check_dropout
 from sdpa_tune.torch._internals import is_any_autocast_enabled
 from sdpa_tune.torch._operands import CACHE_INPUTS, CacheInputs, schema
 from sdpa_tune.torch._options import OPERATOR_TAGS, OPTIONS_SCHEMA, Options, options_from
@@ -128,12 +128,9 @@ def attention_with_cache(
         reason = reason or _checks.form_obstacle(name, tensor)
     if reason is not None:
         raise UnsupportedError(f"a tensor is {reason}, which sdpa-tune does not serve")
-    if (
-        is_any_autocast_enabled()
-        and torch.is_autocast_enabled(query.device.type)
-        and query.dtype not in _checks.FP8
-    ):
-        inputs = _cast_for_cache(inputs)
+    if is_any_autocast_enabled() and (dtype := autocast_dtype(query)) is not None:
+        # A cache cannot be cast, so its dtype wins.
+        inputs = _with_rows_in(dtype if key_cache.dtype in _checks.FP8 else key_cache.dtype, inputs)
     options = Options(
         causal="bottom_right" if is_causal else None,
         scale=None if scale is None else float(scale),
@@ -165,10 +162,7 @@ def attention_with_cache(
     return (out, *results[1:]) if len(results) > 1 else out
 
 
-def _cast_for_cache(inputs: CacheInputs) -> CacheInputs:
-    """Autocast. A cache cannot be cast, so its dtype wins."""
-    is_fp8 = inputs.k.dtype in _checks.FP8
-    dtype = torch.get_autocast_dtype(inputs.q.device.type) if is_fp8 else inputs.k.dtype
+def _with_rows_in(dtype: torch.dtype, inputs: CacheInputs) -> CacheInputs:
     rows = {name: getattr(inputs, name) for name in ("q", "q_latent", "new_k", "new_v")}
     cast: CacheInputs = inputs._replace(**{name: it.to(dtype) for name, it in rows.items() if it is not None})
     return cast

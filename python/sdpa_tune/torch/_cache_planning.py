@@ -84,9 +84,7 @@ def check(inputs: CacheInputs) -> None:
     for name, tensor in given.items():
         title = _TITLES.get(name, name)
         if tensor.device != query.device:
-            raise InvalidInputError(
-                f"query is on {query.device} and {title} is on {tensor.device}; move them to one device"
-            )
+            raise _checks.on_other_device(title, tensor, query)
         if name == "schedule":
             continue
         dimensions, element = _dimensions(name, inputs), TABLE[name].element
@@ -125,8 +123,7 @@ def plan(tensors: Tensors, options: Options, interleaved: bool) -> _launch.Run:
     inputs, given = CacheInputs(*tensors), named(CACHE_INPUTS, tensors)
     check(inputs)
     outputs, copies = results(inputs, options), small_copies(given)
-    views = {name: (View.of(it), it.data_ptr()) for name, it in given.items()}
-    views |= {name: (View(it.shape, it.strides), 0) for name, it in (copies | outputs).items()}
+    views = _planning.views_of(given, copies | outputs)
     keys = call_keys(options) | dtype_keys(inputs)
     if inputs.rotary_cos is not None:
         keys |= {"rotary_dtype": str(inputs.rotary_cos.dtype), "rotary_interleaved": interleaved}
@@ -139,7 +136,7 @@ def plan(tensors: Tensors, options: Options, interleaved: bool) -> _launch.Run:
     if _planning.observers and inputs.key_lengths is not None:
         offsets = F.pad(inputs.key_lengths.cumsum(0), (1, 0))
     observed = Inputs(inputs.q, inputs.k, inputs.v, key_offsets=offsets)
-    loaded = _planning.load(runs, observed, options.family, lambda: observed.mask, insists=True)
+    loaded = _planning.load(runs, observed, options.family, insists=True)
     if inputs.schedule is not None:
         _check_schedule(inputs.schedule, loaded.schedule_bytes)
     return _launch.runner(loaded, runs.operands, inputs.q.get_device(), CACHE_INPUTS, outputs, copies)
@@ -182,22 +179,18 @@ def _check_sizes(inputs: CacheInputs, views: Mapping[str, tuple[View, int]]) -> 
         "new_offsets": (sequences + 1,),
         "sinks": (heads,),
     }
-    wanted |= dict.fromkeys(("key_lengths", "query_lengths", "key_starts", "rotary_positions"), (sequences,))
+    wanted |= {name: (sequences,) for name in views if TABLE[name].axes == ("Sequences",)}
     if inputs.new_k is not None:
         rows = (sequences, inputs.new_k.shape[1]) if inputs.new_offsets is None else inputs.new_k.shape[:1]
         wanted |= {"new_k": (*rows, heads_k, dim), "new_v": (*rows, heads_v, dim_v)}
     if inputs.rotary_cos is not None:
         wanted["rotary_sin"] = inputs.rotary_cos.shape
+    heads_of = {"Heads": heads, "KeyHeads": heads_k, "ValueHeads": heads_v}
     for name, (view, _) in views.items():
         title = _TITLES.get(name, name)
-        own_heads = {
-            "alibi_slopes": heads,
-            "q_scales": heads_k,
-            "k_scales": heads_k,
-            "v_scales": heads_v,
-        }.get(name)
-        if own_heads is not None:
-            check_broadcasts(title, view.shape, "the sequences and heads", (sequences, own_heads))
+        match TABLE[name].axes:
+            case ("Sequences", axis) if axis in heads_of:
+                check_broadcasts(title, view.shape, "the sequences and heads", (sequences, heads_of[axis]))
         full = wanted.get(name, view.shape)
         full = tuple(size if it is ... else it for it, size in zip(full, view.shape, strict=True))
         if view.shape != full:

@@ -69,10 +69,7 @@ def check_call(inputs: Inputs, options: Options) -> Sizes:
     query = inputs.q
     for name, tensor in zip(INPUTS, inputs, strict=True):
         if tensor is not None and tensor.device != query.device:
-            raise InvalidInputError(
-                f"query is on {query.device} and {TITLES.get(name, name)} is on {tensor.device}; "
-                "move them to one device"
-            )
+            raise on_other_device(TITLES.get(name, name), tensor, query)
     _check_dtypes(inputs, options)
     for name, length in (("query", options.max_len_q), ("key", options.max_len_k)):
         # A symbolic one may come from the data, and is checked when the call runs.
@@ -92,6 +89,12 @@ def check_call(inputs: Inputs, options: Options) -> Sizes:
                     whole = "the sequences and heads" if has_heads else "the sequences"
                 check_broadcasts(title, tensor.shape, whole, shape_of(name, sizes))
     return sizes
+
+
+def on_other_device(title: str, tensor: Tensor, query: Tensor) -> InvalidInputError:
+    return InvalidInputError(
+        f"query is on {query.device} and {title} is on {tensor.device}; move them to one device"
+    )
 
 
 def check_numbers(title: str, given: torch.dtype, read: torch.dtype) -> None:

@@ -31,24 +31,8 @@ _CONSTANTS = (type(None), bool, int, str, range, type(...), torch.dtype, torch.d
 # Nothing of theirs changes a result behind the tracer's back.
 _TRUSTED = ("torch", "math", "operator", "_operator", "functools", "typing")
 _PURE_BUILTINS = frozenset(
-    getattr(builtins, name)
-    for name in (
-        *(
-            "abs",
-            "all",
-            "any",
-            "bool",
-            "divmod",
-            "enumerate",
-            "float",
-            "int",
-            "isinstance",
-            "len",
-            "list",
-            "max",
-        ),
-        *("min", "pow", "print", "range", "reversed", "round", "slice", "sorted", "sum", "tuple", "zip"),
-    )
+    {abs, all, any, bool, divmod, enumerate, float, int, isinstance, len, list, max, min, pow, print}
+    | {range, reversed, round, slice, sorted, sum, tuple, zip}
 )
 _REFLECTIVE = frozenset(("__dict__", "__getattr__", "__getattribute__", "__class__", "__globals__"))
 # Python calls special methods with no code naming them. These, it does not call on an object that exists.

@@ -167,10 +167,7 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
 def _table(tensor: Tensor, query: Tensor) -> Tensor:
     if tensor.device != query.device:
         if tensor.dim():
-            raise InvalidInputError(
-                f"query is on {query.device} and a captured tensor is on {tensor.device}; "
-                "move them to one device"
-            )
+            raise _checks.on_other_device("a captured tensor", tensor, query)
         if tensor.requires_grad or not tensor.is_cpu:
             tensor = tensor.to(query.device)
         else:
@@ -198,9 +195,7 @@ def _lists(block_mask: BlockMask, query: Tensor, key: Tensor) -> Tensors:
     room = max(lists[1].shape[-1], lists[3].shape[-1])
     for place, it in enumerate(lists):
         if it.device != query.device:
-            raise InvalidInputError(
-                f"query is on {query.device} and block_mask is on {it.device}; move them to one device"
-            )
+            raise _checks.on_other_device("block_mask", it, query)
         shape = it.shape[:3]
         if (
             it.dim() != 3 + place % 2

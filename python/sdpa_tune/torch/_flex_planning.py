@@ -41,7 +41,8 @@ def plan_forward(tensors: Tensors, settings: Settings) -> _launch.Run | str:
         runs = _runs(named(names, tensors), outputs, settings, {})
     except (InvalidInputError, UnsupportedError) as cause:
         return f"its functions are refused: {cause}"
-    return _runner(runs, inputs, names, outputs, settings, insists=True)
+    plan = _planning.load(runs, inputs, settings.options.family, insists=True)
+    return _launch.runner(plan, runs.operands, inputs.q.get_device(), names, outputs, {})
 
 
 def plan_backward(tensors: Tensors, settings: Settings, is_deterministic: bool) -> _launch.Run:
@@ -53,8 +54,9 @@ def plan_backward(tensors: Tensors, settings: Settings, is_deterministic: bool) 
         shape = given[_TABLE.format(place)].shape
         outputs[_TABLE_GRAD.format(place)] = Allocation(*View.contiguous(shape), torch.float32)
     keys = {"backward": True, "deterministic": is_deterministic, "table_grads": trained}
-    inputs = Inputs(*(given[it] for it in "qkv"))
-    return _runner(_runs(given, outputs, settings, keys), inputs, names, outputs, settings, insists=False)
+    runs, inputs = _runs(given, outputs, settings, keys), Inputs(*(given[it] for it in "qkv"))
+    plan = _planning.load(runs, inputs, settings.options.family, insists=False)
+    return _launch.runner(plan, runs.operands, inputs.q.get_device(), names, outputs, {})
 
 
 def _names(tensors: Tensors) -> tuple[str, ...]:
@@ -71,27 +73,11 @@ def _runs(
     keys |= {name: it for name, it in optional.items() if it is not None}
     if settings.block is not None:
         keys["listed_blocks"] = given["partial_blocks"].shape[-1]
-    views = {name: (View.of(it), it.data_ptr()) for name, it in given.items()}
-    views |= {name: (View(it.shape, it.strides), 0) for name, it in outputs.items()}
-    return _native.Runs.with_functions(
-        keys, [(name, *_four_axes(name, it), at) for name, (it, at) in views.items()]
-    )
+    views = _planning.views_of(given, outputs).items()
+    return _native.Runs.with_functions(keys, [(name, *_four_axes(name, it), at) for name, (it, at) in views])
 
 
 def _four_axes(name: str, view: View) -> View:
     if name in _WITHOUT_COLUMNS:
         return View((*view.shape, 1), (*view.strides, 0))
     return View(padded(view.shape, 4), view.broadcast_strides(4))
-
-
-def _runner(
-    runs: _native.Runs,
-    inputs: Inputs,
-    names: tuple[str, ...],
-    outputs: Mapping[str, Allocation],
-    settings: Settings,
-    *,
-    insists: bool,
-) -> _launch.Run:
-    plan = _planning.load(runs, inputs, settings.options.family, lambda: inputs.mask, insists=insists)
-    return _launch.runner(plan, runs.operands, inputs.q.get_device(), names, outputs, {})

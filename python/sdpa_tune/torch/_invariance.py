@@ -9,7 +9,7 @@ from typing import NoReturn
 from sdpa_tune._errors import UnsupportedError
 from sdpa_tune.torch import _compiled, _environment
 from sdpa_tune.torch._internals import outside_graph
-from sdpa_tune.torch._options import Options, with_invariance
+from sdpa_tune.torch._options import Options, with_option
 
 is_on = False
 # Blocks in different threads may end in any order.
@@ -21,7 +21,7 @@ setting = _compiled.Setting()
 
 def applied(options: Options) -> Options:
     """A compiled graph that is not invariant by itself becomes so if it runs under `invariant`."""
-    return with_invariance(options) if is_on else options
+    return with_option(options, "invariant", True) if is_on else options
 
 
 def refuse(reason: str) -> NoReturn:

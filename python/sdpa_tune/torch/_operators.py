@@ -35,7 +35,7 @@ from sdpa_tune.torch._options import (
     Options,
     asked_for,
     options_from,
-    without_fp8,
+    with_option,
 )
 from sdpa_tune.torch._planning import Wanted, forward_outputs, plan_backward, plan_forward
 from sdpa_tune.torch._tracing import has_tangent, is_plain
@@ -70,9 +70,8 @@ def _filled_up(grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 def _forward(*arguments: Any) -> list[Tensor]:
     inputs, options = _read_forward(arguments)
-    results = _calls.planned(plan_forward, inputs, _invariance.applied(_family.applied(options)), True).run(
-        inputs
-    )
+    options = _invariance.applied(_family.applied(options))
+    results = _calls.planned(plan_forward, inputs, options, True).run(inputs)
     _stats.served += 1
     return list(results)
 
@@ -113,7 +112,7 @@ def _differentiable_forward(keys: Any, *arguments: Any) -> Any:
     if not wanted:
         return below_autograd(attention, keys, arguments)()
     # Under `vmap`, only here is it known that the call needs gradients.
-    options = without_fp8(options)
+    options = with_option(options, "allow_fp8", False)
     claim = claim_of(inputs, options, is_plain=False)
     taken = inputs if claim is None else _launch.replaced(claim.steps, inputs)
     compute = below_autograd(attention, keys, (*taken, *options))

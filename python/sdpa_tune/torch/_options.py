@@ -53,7 +53,7 @@ _SWITCHES = tuple(it for it in REQUESTS if _TYPES.get(it) is bool)
 _OWN = ("enable_gqa", "family", "layout", "allow_lowp_kv", "deterministic", *_SWITCHES)
 _PASSED_ON = [(place, name, Options()[place]) for place, name in enumerate(_TYPES) if name not in _OWN]
 _REQUESTS = tuple((place, name) for place, name in enumerate(_TYPES) if name in REQUESTS)
-_LAYOUT, _INVARIANT, _ALLOW_FP8 = (list(_TYPES).index(name) for name in ("layout", "invariant", "allow_fp8"))
+_PLACES = {name: place for place, name in enumerate(_TYPES)}
 _SCHEMA_TYPES = {
     spelled: name + mark
     for kind, name in [
@@ -84,20 +84,8 @@ def asked_for(options: Options) -> list[str]:
     return ["out", *[name for place, name in _REQUESTS if options[place]]]
 
 
-def with_layout(options: Options, layout: str | None) -> Options:
-    return _replaced(options, _LAYOUT, layout)
-
-
-def with_invariance(options: Options) -> Options:
-    return _replaced(options, _INVARIANT, True)
-
-
-def without_fp8(options: Options) -> Options:
-    return _replaced(options, _ALLOW_FP8, False)
-
-
-def _replaced(options: Options, place: int, value: Any) -> Options:
+def with_option(options: Options, name: str, value: Any) -> Options:
     """The compiler of PyTorch 2.8 can neither follow `_replace` nor slice a named tuple."""
     fields: list[Any] = list(options)
-    fields[place] = value
+    fields[_PLACES[name]] = value
     return Options(*fields)

@@ -78,7 +78,7 @@ def plan_forward(
         run = _launch.filler(outputs)
     else:
         # Any family will do for a call with no values.
-        plan = load(runs, inputs, options.family, lambda: inputs.mask, insists=inputs.v.numel() > 0)
+        plan = load(runs, inputs, options.family, insists=inputs.v.numel() > 0)
         run = _launch.runner(plan, runs.operands, inputs.q.get_device(), INPUTS, outputs, copies)
     trained = [INPUTS[place] for place in wanted]
     is_basic = (
@@ -116,9 +116,9 @@ def plan_backward(tensors: Tensors, options: Options, wanted: Wanted, is_determi
         runs = _runs(keys, given, made | outputs)
         if not runs.collide:
             break
-    mask = partial(unpack, inputs.mask_summary) if unpack else lambda: inputs.mask
+    mask = partial(unpack, inputs.mask_summary) if unpack else None
     # Autograd chooses the layout of a gradient, so the caller could not have met the family's needs.
-    plan = load(runs, inputs, options.family, mask, insists=False)
+    plan = load(runs, inputs, options.family, insists=False, mask=mask)
     run = _launch.runner(plan, runs.operands, inputs.q.get_device(), BACKWARD_INPUTS, outputs, copies)
     if unpack:
         # A plan that reads no mask still wants an address for it.
@@ -194,21 +194,25 @@ def _keys(inputs: Inputs, options: Options) -> dict[str, Any]:
     return keys
 
 
+def views_of(given: Mapping[str, Tensor], made: Mapping[str, Allocation]) -> dict[str, tuple[View, int]]:
+    """With their addresses. What each call has `made` replaces what is given, and the allocator aligns it."""
+    views = {name: (View.of(it), it.data_ptr()) for name, it in given.items() if name not in made}
+    return views | {name: (View(it.shape, it.strides), 0) for name, it in made.items()}
+
+
 def _runs(keys: dict[str, Any], given: Mapping[str, Tensor], made: Mapping[str, Allocation]) -> _native.Runs:
-    """What is `made` in each call takes the place of what is given. The allocator aligns it."""
-    views = [(name, it.shape, it.stride(), it.data_ptr()) for name, it in given.items() if name not in made]
-    return _native.Runs(keys, views + [(name, it.shape, it.strides, 0) for name, it in made.items()])
+    return _native.Runs(keys, [(name, *view, at) for name, (view, at) in views_of(given, made).items()])
 
 
 def load(
     runs: _native.Runs,
     inputs: Inputs,
     family: str | None,
-    mask: Callable[[], Tensor],
     *,
     insists: bool,
+    mask: Callable[[], Tensor] | None = None,
 ) -> _native.Plan:
-    """Unless it `insists`, another family serves what this one cannot."""
+    """Unless it `insists`, another family serves what this one cannot. `mask` makes one that is not given."""
     try:
         plan = _devices.plan(inputs.q.get_device(), runs, family)
     except UnsupportedError:
@@ -216,5 +220,5 @@ def load(
             raise
         plan = _devices.plan(inputs.q.get_device(), runs, None)
     for observer in observers:
-        observer(runs, inputs, mask)
+        observer(runs, inputs, mask or (lambda: inputs.mask))
     return plan
