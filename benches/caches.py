@@ -5,12 +5,13 @@
 The method is that of compare.py. Each call divides its own work, with no schedule made beforehand.
 """
 
+import sys
 from functools import partial
 
 import torch
 from torch import Tensor
 
-import features
+import cases
 from sdpa_tune.torch import attention, attention_with_cache
 
 HEADS, HEADS_KV, DIM, PAGE = 16, 2, 128, 16
@@ -19,7 +20,7 @@ SHORT = 512
 LOOSENESS = 40
 
 
-def contenders(device: str, sequences: int, is_paged: bool) -> features.Contenders:
+def contenders(device: str, sequences: int, is_paged: bool) -> cases.Contenders:
     uneven = [SHORT * sequences * 5 // 4] + [SHORT] * (sequences - 1)
     even = [sum(uneven) // sequences] * sequences
     room = max(LOOSENESS * even[0], uneven[0])
@@ -49,10 +50,10 @@ def contenders(device: str, sequences: int, is_paged: bool) -> features.Contende
     }
 
 
-CASES: features.Cases = {
+CASES: cases.Cases = {
     "pages": (partial(contenders, is_paged=True), 64),
     "key-lengths": (partial(contenders, is_paged=False), 64),
 }
 
 if __name__ == "__main__":
-    features.main(CASES)
+    sys.exit(cases.main(CASES))

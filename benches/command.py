@@ -1,4 +1,4 @@
-"""What the command lines of `compare.py` and `survey.py` share. Importing it needs no PyTorch."""
+"""What the programs' command lines share. Importing it needs no PyTorch."""
 
 import re
 import shlex
@@ -38,17 +38,26 @@ def _pattern(text: str) -> re.Pattern[str]:
         raise ArgumentTypeError(f"not a regular expression: {cause}") from None
 
 
-def begin(lines: int) -> Results:
-    """Announces a run on this machine's GPU."""
+def setting() -> str:
+    """This machine's GPU, and the versions."""
     import torch
 
     import sdpa_tune
 
     cudnn = torch.backends.cudnn.version() or 0
     versions = f"PyTorch {torch.__version__}, cuDNN {cudnn // 10000}.{cudnn // 100 % 100}"
-    setting = f"{torch.cuda.get_device_name()}, {versions}, sdpa-tune {sdpa_tune.__version__}"
-    print(f"{setting}\nCompiling the kernels of {lines} lines", file=sys.stderr)
-    return Results(setting, shlex.join(["python", f"benches/{Path(sys.argv[0]).name}", *sys.argv[1:]]))
+    return f"{torch.cuda.get_device_name()}, {versions}, sdpa-tune {sdpa_tune.__version__}"
+
+
+def as_typed() -> str:
+    return shlex.join(["python", f"benches/{Path(sys.argv[0]).name}", *sys.argv[1:]])
+
+
+def begin(lines: int) -> Results:
+    """Announces a run on this machine's GPU."""
+    results = Results(setting(), as_typed())
+    print(f"{results.setting}\nCompiling the kernels of {lines} lines", file=sys.stderr)
+    return results
 
 
 def add_line(results: Results, line: Line, json: Path | None) -> None:

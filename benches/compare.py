@@ -3,6 +3,7 @@
     python benches/compare.py --flex --json results.json
     python benches/compare.py --report results.json --svg results.svg    # needs no GPU
 
+FlashAttention-3 and FlashInfer race too, where they can be imported and serve the call.
 Each contender's whole call, with any pass over the mask, is captured in a CUDA graph. The graphs take
 turns in shuffled rounds of 4 ms, and the mean counts. A contender whose result differs from the others'
 is not timed. The group `small` is also called eagerly, by the wall clock. The exit status is 1 if
@@ -15,7 +16,7 @@ import sys
 from pathlib import Path
 
 import command
-from results import Results
+from results import FLEX, LIBRARIES, Results
 
 
 def compare(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Results:
@@ -24,6 +25,7 @@ def compare(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Res
     import torch
 
     import contest
+    import peers
     from workloads import GROUPS
 
     everything = [(group, *line) for group, lines in GROUPS.items() for line in lines.items()]
@@ -33,12 +35,13 @@ def compare(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Res
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU; only --report works without one")
     results = command.begin(len(chosen))
+    results.absences = peers.absences()
     contest.prepare()
     contest.compile_kernels([workload for _, _, workload in chosen], "cuda")
     torch.cuda.synchronize()
     for group, name, workload in chosen:
-        flex = options.flex and group == "masks"
-        line = contest.measure(group, name, workload, "cuda", flex, options.rounds)
+        opponents = [*contest.PYTORCH, *LIBRARIES] + [FLEX] * (options.flex and group == "masks")
+        line = contest.measure(group, name, workload, "cuda", options.rounds, opponents)
         command.add_line(results, line, options.json)
     return results
 

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import peers
 import timing
-from results import DEFAULT, FLEX, OURS, WRONG, Line, cause_of
+from results import DEFAULT, FLEX, LIBRARIES, OURS, WRONG, Line, cause_of
 from sdpa_tune.torch import scaled_dot_product_attention
 from timing import Call
 from workloads import Workload
@@ -24,8 +25,8 @@ BACK_ENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
-PEERS = (DEFAULT, *BACK_ENDS)
-# A back end this far behind PyTorch's fastest is timed once. In the race it would let the GPU cool.
+PYTORCH = (DEFAULT, *BACK_ENDS)
+# A back end of PyTorch this far behind its fastest is timed once. In the race it would let the GPU cool.
 FAR_BEHIND = 1.4
 # Long calls get fewer rounds, down to this many, so that each contender takes about a second.
 FEWEST_ROUNDS = 4
@@ -42,7 +43,7 @@ def prepare() -> None:
 
 
 def run_ours(workload: Workload, device: str) -> None:
-    _calls(workload, workload.tensors(device), flex=False)[OURS]()
+    _calls(workload, workload.tensors(device), opponents=())[OURS]()
 
 
 def compile_kernels(workloads: Iterable[Workload], device: str, threads: int = 8) -> None:
@@ -58,29 +59,23 @@ def compile_kernels(workloads: Iterable[Workload], device: str, threads: int = 8
 
 
 def measure(
-    group: str,
-    name: str,
-    workload: Workload,
-    device: str,
-    flex: bool,
-    rounds: int,
-    peers: Collection[str] = PEERS,
+    group: str, name: str, workload: Workload, device: str, rounds: int, opponents: Collection[str] = PYTORCH
 ) -> Line:
     line = Line(group, name, workload.flops())
     tensors = workload.tensors(device)
-    calls = {who: it for who, it in _calls(workload, tensors, flex).items() if who in (*peers, OURS, FLEX)}
-    results = _attempt(calls, lambda call: call(), line)
+    calls = _calls(workload, tensors, opponents)
+    results = attempt(calls, lambda call: call(), line.failures)
     # Each contender drops other weights.
     if not workload.dropout:
         line.failures |= dict.fromkeys(outliers(results), WRONG)
     del results
-    graphs = _attempt(calls, timing.Replay, line)
+    graphs = attempt(calls, timing.Replay, line.failures)
 
     line.device_us = {who: graph.round() for who, graph in graphs.items()}
-    if (peer := line.peer) is None:
+    if (fastest := line.fastest_of_pytorch) is None:
         return line
-    pace = line.device_us[peer]
-    racing = [who for who, us in line.device_us.items() if who in (OURS, FLEX) or us < FAR_BEHIND * pace]
+    pace = line.device_us[fastest]
+    racing = [who for who, us in line.device_us.items() if who not in PYTORCH or us < FAR_BEHIND * pace]
     count = min(rounds, max(int(1e6 / pace), FEWEST_ROUNDS))
     line.device_us |= timing.race({who: graphs[who].round for who in racing}, count)
     if group == "small":
@@ -91,7 +86,7 @@ def measure(
         for tensor in tensors:
             tensor.detach().normal_()
         graphs[OURS].round()
-        if not _agree(graphs[OURS].results, calls[peer]()):
+        if not _agree(graphs[OURS].results, calls[fastest]()):
             line.failures[OURS] = "its result is wrong on a replay with new inputs"
             del line.device_us[OURS]
     return line
@@ -110,19 +105,21 @@ def _agree(one: list[Tensor], other: list[Tensor]) -> bool:
     return all(torch.dist(a, b) <= tolerance * b.norm() for a, b in pairs)
 
 
-def _attempt(calls: Mapping[str, Call], action: Callable[[Call], Any], line: Line) -> dict[str, Any]:
+def attempt(
+    calls: Mapping[str, Call], action: Callable[[Call], Any], failures: dict[str, str]
+) -> dict[str, Any]:
     """What `action` makes of each call that has not failed yet."""
     made = {}
     for who, call in calls.items():
-        if who not in line.failures:
+        if who not in failures:
             try:
                 made[who] = action(call)
             except Exception as cause:
-                line.failures[who] = cause_of(cause)
+                failures[who] = cause_of(cause)
     return made
 
 
-def _calls(workload: Workload, tensors: list[Tensor], flex: bool) -> dict[str, Call]:
+def _calls(workload: Workload, tensors: list[Tensor], opponents: Collection[str]) -> dict[str, Call]:
     *inputs, out_grad = tensors
     device = out_grad.device.type
     options: dict[str, Any] = {
@@ -135,7 +132,9 @@ def _calls(workload: Workload, tensors: list[Tensor], flex: bool) -> dict[str, C
     functions: dict[str, Callable[..., Any]] = {DEFAULT: pytorch}
     functions |= {name: partial(_held_to, back_end, pytorch) for name, back_end in BACK_ENDS.items()}
     functions[OURS] = partial(scaled_dot_product_attention, **options)
-    if flex and (rule := workload.rule(device)):
+    if any(who in opponents for who in LIBRARIES):
+        functions |= peers.serving(workload, device)
+    if FLEX in opponents and (rule := workload.rule(device)):
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
         batch, _, len_q, _ = workload.query
@@ -151,7 +150,7 @@ def _calls(workload: Workload, tensors: list[Tensor], flex: bool) -> dict[str, C
         loss, upstream = (out.sum(), None) if workload.summed else (out, out_grad)
         return [out.detach(), *torch.autograd.grad(loss, inputs, upstream)]
 
-    return {who: partial(call, function) for who, function in functions.items()}
+    return {who: partial(call, function) for who, function in functions.items() if who in (OURS, *opponents)}
 
 
 def _held_to(back_end: SDPBackend, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

@@ -13,15 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import timing
+import cases
+from cases import Cases, Contenders
 from sdpa_tune.torch import attention, prepare_mask
 from timing import Call
 from workloads import Mask, Workload
-
-Contenders = dict[str, Call]
-# What makes each case's contenders, and from what size.
-Cases = dict[str, tuple[Callable[[str, int], Contenders], int]]
-ROUNDS = 40
 
 
 def all_true(device: str, length: int) -> Contenders:
@@ -102,26 +98,5 @@ CASES: Cases = {
 }
 
 
-def measure(contenders: Contenders) -> str:
-    for call in contenders.values():
-        call()
-    times = timing.race({name: timing.Replay(call).round for name, call in contenders.items()}, ROUNDS)
-    first = next(iter(times.values()))
-    return ", ".join(f"{name} {us:.1f} µs ({us / first:.3f})" for name, us in times.items())
-
-
-def main(cases: Cases = CASES) -> None:
-    words = sys.argv[1:] or [""]
-    chosen = {name: case for name, case in cases.items() if any(word in name for word in words)}
-    if not chosen:
-        sys.exit(f"give parts of these names, or nothing for all: {', '.join(cases)}")
-    if not torch.cuda.is_available():
-        sys.exit("PyTorch finds no GPU; run this on a machine that has one")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for name, (make, length) in chosen.items():
-            print(f"{name}: {measure(make('cuda', length))}", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    sys.exit(cases.main(CASES))

@@ -1,30 +1,25 @@
-"""Packed batches, beside PyTorch's varlen attention, and FlashAttention-3 where that can be imported.
+"""Packed batches, beside PyTorch's varlen attention, and FlashAttention-3 and FlashInfer if present.
 
     python benches/packed.py [PART OF A NAME]...
 
 The method is that of compare.py. Ours is the measure of the others.
 """
 
-import importlib
-import importlib.util
-import random
-from collections.abc import Callable
+import sys
 from functools import partial
-from itertools import accumulate
-from math import exp, log
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-import features
+import cases
+import peers
+from results import FLASH_3, OURS
 from sdpa_tune import flash_attn_3
-
-Varlen = Callable[..., Tensor]
+from workloads import offsets_of, spread_lengths
 
 
 class Batch(NamedTuple):
-    # How many sequences there are, with lengths that are even on a logarithmic scale between two others.
     sequences: int
     shortest: int
     longest: int
@@ -46,44 +41,42 @@ BATCHES = {
 }
 
 
-def functions() -> dict[str, Varlen]:
-    varlen = importlib.import_module("torch.nn.attention.varlen").varlen_attn
-    # Its operator has always taken grouped heads, but later releases must be told so.
-    grouped = {"enable_gqa": True} if "enable_gqa" in (varlen.__kwdefaults__ or {}) else {}
-    found: dict[str, Varlen] = {
-        "sdpa-tune": flash_attn_3.flash_attn_varlen_func,
-        "PyTorch": partial(varlen, **grouped),
-    }
-    if importlib.util.find_spec("flash_attn_interface"):
-        found["FlashAttention-3"] = importlib.import_module("flash_attn_interface").flash_attn_varlen_func
-    return found
-
-
-def contenders(batch: Batch, device: str, sequences: int, trains: bool) -> features.Contenders:
-    draw = random.Random(0)
-    lengths = [round(exp(draw.uniform(log(batch.shortest), log(batch.longest)))) for _ in range(sequences)]
-    lengths += [batch.outlier] * bool(batch.outlier)
-    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+def contenders(batch: Batch, device: str, sequences: int, trains: bool) -> cases.Contenders:
+    lengths = spread_lengths(sequences, batch.shortest, batch.longest) + [batch.outlier] * bool(batch.outlier)
+    offsets, longest = offsets_of(lengths, device), max(lengths)
     heads, heads_kv = batch.heads
     *inputs, out_grad = (
         torch.randn(sum(lengths), count, batch.head_dim, dtype=torch.bfloat16, device=device)
         for count in (heads, heads_kv, heads_kv, heads)
     )
-    arguments: list[Any] = [it.requires_grad_(trains) for it in inputs]
-    arguments += [offsets, offsets, max(lengths), max(lengths)]
+    inputs = [it.requires_grad_(trains) for it in inputs]
 
-    def step(function: Varlen) -> list[Tensor]:
-        out = function(*arguments, window_size=batch.window)
-        return list(torch.autograd.grad(out, inputs, out_grad)) if trains else [out]
+    def step(function: peers.Attention, *packing: object, **options: object) -> list[Tensor]:
+        out = function(*inputs, *packing, **options)
+        return [out.detach(), *torch.autograd.grad(out, inputs, out_grad)] if trains else [out]
 
-    return {name: partial(step, function) for name, function in functions().items()}
+    functions = {OURS: flash_attn_3.flash_attn_varlen_func, "PyTorch": peers.pytorch_varlen()}
+    if flash := peers.module_of(FLASH_3):
+        functions[FLASH_3] = flash.flash_attn_varlen_func
+    found: cases.Contenders = {
+        who: partial(step, function, offsets, offsets, longest, longest, window_size=batch.window)
+        for who, function in functions.items()
+    }
+    if not trains:
+        before, after = batch.window
+        plan = (offsets, offsets, heads, heads_kv, batch.head_dim)
+        options = {"causal": after == 0, "window_left": before, "q_data_type": out_grad.dtype}
+        found |= {
+            who: partial(step, run) for who, run in peers.flashinfer_packed(device, *plan, **options).items()
+        }
+    return found
 
 
-CASES: features.Cases = {
+CASES: cases.Cases = {
     name + suffix: (partial(contenders, batch, trains=trains), batch.sequences)
     for trains, suffix in ((False, ""), (True, "-train"))
     for name, batch in BATCHES.items()
 }
 
 if __name__ == "__main__":
-    features.main(CASES)
+    sys.exit(cases.main(CASES, are_rivals=True))

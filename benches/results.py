@@ -7,6 +7,10 @@ from pathlib import Path
 from statistics import geometric_mean
 
 OURS, DEFAULT, FLEX = "sdpa-tune", "default", "FlexAttention"
+FLASH_3, FLASHINFER = "FlashAttention-3", "FlashInfer"
+FLASHINFER_BACK_ENDS = {f"{FLASHINFER} {back_end}": back_end for back_end in ("fa2", "fa3")}
+# The contenders from outside PyTorch.
+LIBRARIES = (FLASH_3, *FLASHINFER_BACK_ENDS)
 WRONG = "its result differs from the others'"
 # Stands for the contender in a failure of the whole line, such as no memory for its tensors.
 EVERYONE = "everyone"
@@ -27,17 +31,23 @@ class Line:
     eager_us: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
+    def fastest(self, contenders: Iterable[str]) -> str | None:
+        timed = (who for who in contenders if who in self.device_us)
+        return min(timed, key=lambda who: self.device_us[who], default=None)
+
     @property
-    def peer(self) -> str | None:
-        """The fastest way to call PyTorch's `scaled_dot_product_attention`."""
-        peers = [who for who in self.device_us if who not in (OURS, FLEX)]
-        return min(peers, key=lambda who: self.device_us[who], default=None)
+    def fastest_of_pytorch(self) -> str | None:
+        """Of the ways to call its `scaled_dot_product_attention`."""
+        return self.fastest(who for who in self.device_us if who not in (OURS, FLEX, *LIBRARIES))
+
+    def speedup_over(self, who: str | None) -> float | None:
+        if who is None or OURS not in self.device_us:
+            return None
+        return self.device_us[who] / self.device_us[OURS]
 
     @property
     def speedup(self) -> float | None:
-        if self.peer is None or OURS not in self.device_us:
-            return None
-        return self.device_us[self.peer] / self.device_us[OURS]
+        return self.speedup_over(self.fastest_of_pytorch)
 
     @property
     def failure(self) -> str | None:
@@ -46,9 +56,9 @@ class Line:
 
     def matches(self) -> Iterator[tuple[str, float, float]]:
         """Each opponent, its time and ours."""
+        opponents = (self.fastest_of_pytorch, FLEX, FLASH_3, self.fastest(FLASHINFER_BACK_ENDS))
         for label, who, times in [
-            (self.peer, self.peer, self.device_us),
-            (FLEX, FLEX, self.device_us),
+            *((who, who, self.device_us) for who in opponents),
             (f"{DEFAULT}, called eagerly", DEFAULT, self.eager_us),
         ]:
             if label and who in times and OURS in times:
@@ -70,6 +80,8 @@ class Results:
     setting: str
     command: str
     lines: list[Line] = field(default_factory=list)
+    # A sentence for each library that would have raced.
+    absences: list[str] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")
@@ -77,27 +89,21 @@ class Results:
     @staticmethod
     def load(path: Path) -> "Results":
         saved = json.loads(path.read_text())
-        return Results(saved["setting"], saved["command"], [Line(**line) for line in saved["lines"]])
+        return Results(**saved | {"lines": [Line(**line) for line in saved["lines"]]})
 
     def has_failed(self) -> bool:
         return any(line.failure for line in self.lines)
 
-    def speedups(self) -> dict[str, dict[str, float]]:
-        """By group and line."""
+    def speedups(self, contenders: Sequence[str] = ()) -> dict[str, dict[str, float]]:
+        """By group and line, over the fastest of these contenders, or else of PyTorch's."""
         groups: dict[str, dict[str, float]] = {}
         for line in self.lines:
-            if line.speedup is not None:
-                groups.setdefault(line.group, {})[line.name] = line.speedup
+            speedup = line.speedup_over(line.fastest(contenders)) if contenders else line.speedup
+            if speedup is not None:
+                groups.setdefault(line.group, {})[line.name] = speedup
         return groups
 
     def markdown(self) -> str:
-        means = []
-        for group, lines in self.speedups().items():
-            worst = min(lines, key=lambda name: lines[name])
-            mean, best = geometric_mean(lines.values()), max(lines.values())
-            means.append(
-                [group, str(len(lines)), f"{mean:.2f}", f"{best:.2f}", f"{lines[worst]:.2f} (`{worst}`)"]
-            )
         losses = [
             [f"`{line.group}/{line.name}`", who, f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.3f}"]
             for line in self.lines
@@ -114,16 +120,31 @@ class Results:
         parts = [
             f"`{self.command}` on {self.setting}.",
             "A speedup is the time of PyTorch's fastest back end on that line over ours.",
-            _table(["Group", "Lines", "Geometric mean", "Best line", "Worst line"], means),
+            _means(self.speedups()),
+            *self._beside_libraries(),
         ]
         if gaps:
             parts += ["Left out of the figures:", _table(["Line", "Why"], gaps)]
         if losses:
             header = ["Line", "Against", "Theirs (µs)", "Ours (µs)", "Speedup"]
             parts += ["Where sdpa-tune is slower:", _table(header, losses)]
-        elif means:
+        elif self.speedups():
             parts.append("sdpa-tune is slower on none of these lines.")
         return "\n\n".join(parts)
+
+    def _beside_libraries(self) -> Iterator[str]:
+        yield from self.absences
+        for library, contenders in {FLASH_3: [FLASH_3], FLASHINFER: [*FLASHINFER_BACK_ENDS]}.items():
+            if speedups := self.speedups(contenders):
+                yield from (f"Over {library}, on the lines that it serves:", _means(speedups))
+        failures = [
+            [f"`{line.group}/{line.name}`", who, why]
+            for line in self.lines
+            for who, why in line.failures.items()
+            if who in LIBRARIES
+        ]
+        if failures:
+            yield from ("Where another library was not timed:", _table(["Line", "Library", "Why"], failures))
 
     def plot(self, path: Path) -> None:
         """An SVG with a row for each group and a dot for each line."""
@@ -156,6 +177,22 @@ class Results:
             figure.savefig(path, format="svg", metadata={"Date": None})
 
 
+def _means(speedups: dict[str, dict[str, float]]) -> str:
+    rows = []
+    for group, lines in speedups.items():
+        worst = min(lines, key=lines.__getitem__)
+        mean, best = geometric_mean(lines.values()), max(lines.values())
+        rows.append([group, str(len(lines)), f"{mean:.2f}", f"{best:.2f}", f"{lines[worst]:.2f} (`{worst}`)"])
+    return _table(["Group", "Lines", "Geometric mean", "Best line", "Worst line"], rows)
+
+
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+    return "\n".join([table_head(header), *map(table_row, rows)])
+
+
+def table_head(header: Sequence[str]) -> str:
+    return f"{table_row(header)}\n{'|---' * len(header)}|"
+
+
+def table_row(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"

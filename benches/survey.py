@@ -33,7 +33,7 @@ Lines = dict[tuple[str, str], Workload]
 
 DEVICE = "cuda"
 # They use the instructions that `portable` does, where cuDNN has others on a newer GPU.
-PORTABLE_PEERS = ("flash", "efficient")
+PORTABLE_OPPONENTS = ("flash", "efficient")
 # A worker counts as hanging after the first, and the second for each line that it was given.
 PATIENCE_S, LINE_S = 120, 15
 
@@ -50,7 +50,7 @@ def choose(options: Namespace) -> Lines:
 def survey(lines: Lines, options: Namespace, worker: Worker) -> Results:
     results = command.begin(len(lines))
     if options.family:
-        results.setting += f", `{options.family}` beside only {' and '.join(PORTABLE_PEERS)}"
+        results.setting += f", `{options.family}` beside only {' and '.join(PORTABLE_OPPONENTS)}"
     try:
         worker.call(partial(_compile, list(lines.values()), options.family), _limit(len(lines)))
     except WorkerError as cause:
@@ -98,9 +98,9 @@ def _compile(workloads: list[Workload], family: str | None) -> None:
 
 
 def _time(group: str, name: str, workload: Workload, options: Namespace) -> Line:
-    peers = PORTABLE_PEERS if options.family else contest.PEERS
+    opponents = PORTABLE_OPPONENTS if options.family else contest.PYTORCH
     with kernel_family(options.family):
-        return contest.measure(group, name, workload, DEVICE, flex=False, rounds=options.rounds, peers=peers)
+        return contest.measure(group, name, workload, DEVICE, options.rounds, opponents)
 
 
 def _record(path: Path, workloads: list[Workload]) -> None:

@@ -56,15 +56,16 @@ def race(rounds: Mapping[str, Callable[[], float]], count: int) -> dict[str, flo
 
 def eager_us(call: Call, calls: int = 200, repeats: int = 5) -> float:
     """Microseconds a call by the wall clock, with no graph: the host's cost, where that is the larger."""
-    times = []
-    for _ in range(repeats):
-        torch.cuda.synchronize()
-        start = time.perf_counter_ns()
-        for _ in range(calls):
-            call()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter_ns() - start) / calls / 1000)
-    return statistics.median(times)
+    return statistics.median(wall_us(call, calls) for _ in range(repeats))
+
+
+def wall_us(call: Call, calls: int = 1) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter_ns()
+    for _ in range(calls):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter_ns() - start) / calls / 1000
 
 
 def _device_us(work: Callable[[], object], count: int) -> float:

@@ -1,8 +1,10 @@
-"""What `compare.py` times, and the tensors of each."""
+"""What `compare.py` times, and the tensors of each. Also the lengths of the other programs' batches."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import accumulate, product
+from math import exp, log
+from random import Random
 from typing import Literal
 
 import torch
@@ -99,6 +101,16 @@ class Workload:
         if self.mask.fill is None:
             return seen
         return torch.zeros_like(seen, dtype=self.dtype).masked_fill_(~seen, self.mask.fill)
+
+
+def spread_lengths(count: int, shortest: int, longest: int) -> list[int]:
+    """Even on a logarithmic scale, and the same in every run."""
+    draw = Random(0)
+    return [round(exp(draw.uniform(log(shortest), log(longest)))) for _ in range(count)]
+
+
+def offsets_of(lengths: list[int], device: str) -> Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
 
 def _sweep(dims: list[int], lengths: list[int], train: bool) -> Iterator[tuple[str, Workload]]:

@@ -86,7 +86,7 @@ def test_only_right_results_are_timed(fault: str | None, monkeypatch: pytest.Mon
         monkeypatch.setattr(contest, "scaled_dot_product_attention", partial(ours, scale=1.0))
     workload = replace(GROUPS["small"]["window-d16-train"], query=(2, 8, 64, 16))
     contest.compile_kernels([workload], DEVICE)
-    line = contest.measure("group", "name", workload, DEVICE, flex=False, rounds=1)
+    line = contest.measure("group", "name", workload, DEVICE, rounds=1)
     assert (line.speedup, OURS in line.failures) == ((None, True) if fault else (1.0, False)), line
 
 
