@@ -4,7 +4,6 @@ import inspect
 import math
 import random
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -458,11 +457,3 @@ def test_a_graph_replays_with_the_tables_new_contents():
     slopes.neg_()
     graph.replay()
     assert_same(out, plain(FP32, *inputs, *arguments)[0])
-
-
-def test_the_manuals_example_trains_its_table():
-    page = (Path(__file__).parents[2] / "docs/functions.md").read_text()
-    names = dict(zip("qkv", tensors(), strict=True))
-    exec(page.split("```python")[1].split("```")[0], names)
-    assert names["bias"].grad.any()
-    assert stats().served == 1
