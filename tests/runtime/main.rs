@@ -4,6 +4,7 @@ mod cache;
 mod engines;
 mod functions;
 mod kinds;
+mod manual;
 
 use std::{
     env, mem,
@@ -444,6 +445,7 @@ fn main() -> Outcome {
         cache::a_step_appends_and_sees_its_own_key,
         cache::bad_schedules_and_tables_are_refused,
         cache::parts_merge_by_their_log_sum_exp,
+        manual::the_page_on_embedding_shows_an_example_that_runs,
     ];
     let is_simulated = Device::open(0)?.name() == simulated_gpu::NAME;
     let of_real_gpus =
