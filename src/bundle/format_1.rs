@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use crate::{arch::Arch, files::as_text};
+use crate::arch::Arch;
 
 #[derive(Deserialize)]
 pub struct Listing {
@@ -14,7 +14,6 @@ pub struct Listing {
 
 #[derive(Deserialize)]
 struct Named {
-    #[serde(with = "as_text")]
     arch: Arch,
     name: String,
     constants: String,

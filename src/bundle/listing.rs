@@ -6,7 +6,6 @@ use crate::{
     arch::{Arch, Target},
     db::StoredConfig,
     error::Result,
-    files::as_text,
     identity::KernelId,
     kernels::{self, Config},
     kind::Kind,
@@ -21,7 +20,6 @@ const SM_COUNTS: [u32; 5] = [16, 32, 64, 128, 256];
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Listing {
-    #[serde(with = "as_text")]
     pub arch: Arch,
     pub name: String,
     /// As [`spell_constants`] gives them.
@@ -61,7 +59,6 @@ pub fn spell_constants(kernel: &Kernel) -> String {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PackedShape {
-    #[serde(with = "as_text")]
     pub arch: Arch,
     /// As a [`Problem`] prints. It stays text until its architecture is asked for.
     pub call: String,

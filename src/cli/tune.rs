@@ -116,7 +116,7 @@ fn measure(
     if options.json {
         let shapes: Vec<_> = lines.iter().map(Tuned::json).collect();
         let Machine { gpu, arch, sm_count, nvrtc, .. } = &machine;
-        let machine = json!({ "gpu": gpu, "arch": arch.to_string(), "sm_count": sm_count, "nvrtc": nvrtc });
+        let machine = json!({ "gpu": gpu, "arch": arch, "sm_count": sm_count, "nvrtc": nvrtc });
         output::print_json(&json!({ "measured": true, "measured_on": machine, "shapes": shapes }))?;
     } else {
         output::print_table(

@@ -8,7 +8,6 @@ use super::{StoredConfig, Variant};
 use crate::{
     arch::{Arch, Target},
     error::Result,
-    files::as_text,
     kernels::{self, Config},
     kind::{Kind, Part},
     problem::Problem,
@@ -18,7 +17,6 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PackedKind {
-    #[serde(with = "as_text")]
     pub arch: Arch,
     /// The variants have their kernels on a GPU of this size. On another, dispatch keeps to the same kernels.
     sm_count: NonZeroU16,

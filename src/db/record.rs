@@ -8,7 +8,6 @@ use super::StoredConfig;
 use crate::{
     arch::{Arch, Target},
     error::{Result, ensure},
-    files::as_text,
     identity::hash_of_kernels,
     kernels::{self, Config},
     problem::Problem,
@@ -92,7 +91,6 @@ pub(super) fn as_stored(us: f64) -> f64 {
 #[serde(deny_unknown_fields)]
 pub struct Machine {
     pub gpu: String,
-    #[serde(with = "as_text")]
     pub arch: Arch,
     pub sm_count: u32,
     pub nvrtc: String,

@@ -1,5 +1,6 @@
 //! Where files live, and how they are read and replaced.
 
+mod as_text;
 mod parts;
 mod text;
 

@@ -8,11 +8,10 @@ use std::{
 };
 
 use ordered_float::OrderedFloat;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 
 use crate::{
     error::{Error, Result, error},
-    files::as_text,
     problem::DType,
 };
 
@@ -74,8 +73,7 @@ impl<'de, T: Copy + Default + Deserialize<'de>, const N: usize> Deserialize<'de>
 }
 
 /// A [number](crate::ProblemBuilder::number) that a function reads. Make one from an `i32` or an `f32`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(try_from = "toml::Value", into = "toml::Value")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Scalar {
     #[doc(hidden)]
@@ -109,20 +107,18 @@ impl From<f32> for Scalar {
     }
 }
 
-impl From<Scalar> for toml::Value {
-    fn from(scalar: Scalar) -> Self {
-        match scalar {
-            Scalar::Int(value) => value.into(),
-            Scalar::Float(value) => value.0.into(),
+impl Serialize for Scalar {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match *self {
+            Self::Int(value) => serializer.serialize_i32(value),
+            Self::Float(value) => serializer.serialize_f64(value.0.into()),
         }
     }
 }
 
-impl TryFrom<toml::Value> for Scalar {
-    type Error = Error;
-
-    fn try_from(value: toml::Value) -> Result<Self> {
-        value.to_string().parse()
+impl<'de> Deserialize<'de> for Scalar {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        toml::Value::deserialize(deserializer)?.to_string().parse().map_err(D::Error::custom)
     }
 }
 
@@ -188,17 +184,5 @@ impl FromStr for Table {
         let sizes = sizes.split(',').map(str::trim).filter(|it| !it.is_empty());
         let shape = sizes.map(|it| it.parse().map_err(|_| unreadable())).collect::<Result<Vec<_>>>()?;
         Ok(Self::new(DType::among(dtype, &DType::OF_TABLES)?, shape))
-    }
-}
-
-impl Serialize for Table {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        as_text::serialize(self, serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for Table {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        as_text::deserialize(deserializer)
     }
 }

@@ -28,13 +28,9 @@ pub use cuda::Code;
 pub use evaluate::{Evaluator, Position};
 pub use expr::Expr;
 pub use graph::Variable;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub use typed::{Functions, Signature};
 
-use crate::{
-    error::{Error, Result},
-    files::as_text,
-};
+use crate::error::{Error, Result};
 
 /// An expression as a call holds it. Each is kept once and for good, as its kernels are, so that calls stay `Copy`.
 #[derive(Clone, Copy, Debug)]
@@ -95,17 +91,5 @@ impl FromStr for Function {
 
     fn from_str(text: &str) -> Result<Self> {
         text.parse::<Expr>().map(Self::from)
-    }
-}
-
-impl Serialize for Function {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        as_text::serialize(self, serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for Function {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        as_text::deserialize(deserializer)
     }
 }

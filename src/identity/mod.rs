@@ -10,14 +10,12 @@ use std::{
 };
 
 use foldhash::HashMap;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use self::code::code_of;
 use crate::{
     arch::Arch,
     cuda::COMMON_FLAGS,
     error::{Error, Result, error},
-    files::as_text,
     plan::{Kernel, Launch, Program},
     render::render,
 };
@@ -70,18 +68,6 @@ impl FromStr for KernelId {
     fn from_str(text: &str) -> Result<Self> {
         let number = u128::from_str_radix(text, 16);
         number.map(Self).map_err(|_| error!(Invalid, "`{text}` is no kernel's id, which is 32 hex digits"))
-    }
-}
-
-impl Serialize for KernelId {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        as_text::serialize(self, serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for KernelId {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        as_text::deserialize(deserializer)
     }
 }
 

@@ -2,12 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-use crate::{
-    error::{Error, error, suggestion},
-    files::as_text,
-};
+use crate::error::{Error, error, suggestion};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -93,18 +88,6 @@ impl FromStr for DType {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         Self::among(text, &Self::ALL)
-    }
-}
-
-impl Serialize for DType {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        as_text::serialize(self, serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for DType {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        as_text::deserialize(deserializer)
     }
 }
 

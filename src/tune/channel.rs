@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     arch::{Arch, Target},
-    files::as_text,
     kernels::Config,
     problem::DType,
     workload::Workload,
@@ -37,7 +36,6 @@ pub struct Hello {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GpuFacts {
     pub name: String,
-    #[serde(with = "as_text")]
     pub arch: Arch,
     pub sm_count: u32,
     /// As `nvidia-smi` spells it.
@@ -64,7 +62,6 @@ pub enum Request {
     Open,
     /// Check a candidate, whose cubins are attached. If it is right, it is the next entrant.
     Enter {
-        #[serde(with = "as_text")]
         config: Config,
         /// The hash of its kernels, in which two builds of one release may differ.
         kernels: String,
@@ -75,7 +72,6 @@ pub enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub struct MaskLayout {
-    #[serde(with = "as_text")]
     pub dtype: DType,
     pub strides: [u64; 4],
 }

@@ -5,7 +5,6 @@ use serde::{Deserialize, Serialize};
 use super::{Causality, Lengths, Mask, Outline, Packing, Workload, switches::switches};
 use crate::{
     error::{Error, Result, error},
-    files::as_text,
     problem::{Call, DType},
 };
 
@@ -41,7 +40,7 @@ macro_rules! declare_spelled {
             #[serde(skip_serializing_if = "Causality::is_none")]
             causal: Causality,
             $(#[serde(skip_serializing_if = "std::ops::Not::not")] $switch: bool,)*
-            #[serde(skip_serializing_if = "Mask::is_none", with = "as_text")]
+            #[serde(skip_serializing_if = "Mask::is_none")]
             mask: Mask,
             #[serde(skip_serializing_if = "std::ops::Not::not")]
             dropout: bool,

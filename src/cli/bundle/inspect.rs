@@ -29,7 +29,7 @@ pub fn list(options: &Options, path: &Path) -> Result<()> {
         let kernels: Vec<_> = bundle.listings().collect();
         let kinds = bundle.covered_kinds().into_iter();
         let kinds: Vec<_> =
-            kinds.map(|(arch, kind)| json!({ "arch": arch.to_string(), "name": kind.to_string() })).collect();
+            kinds.map(|(arch, kind)| json!({ "arch": arch, "name": kind.to_string() })).collect();
         return output::print_json(
             &json!({ "shapes": bundle.shapes(), "kinds": kinds, "records": workloads, "kernels": kernels }),
         );
