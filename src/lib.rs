@@ -52,6 +52,7 @@ mod problem;
 mod reference;
 mod render;
 mod runtime;
+mod threads;
 #[cfg(feature = "cli")]
 mod tune;
 #[cfg(feature = "cli")]

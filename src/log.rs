@@ -1,16 +1,18 @@
 //! The log on standard error, for the command and the Python package. A Rust program sets up its own.
 
-use std::{env, io};
+use std::io;
 
 use tracing::level_filters::LevelFilter;
 
-use crate::error::{Result, error};
+use crate::{
+    error::{Result, error},
+    files::text_variable,
+};
 
 /// The least severe level that is shown.
 pub fn level() -> Result<LevelFilter> {
-    let asked = env::var("SDPA_TUNE_LOG").unwrap_or_default();
-    let level = if asked.is_empty() { Ok(LevelFilter::WARN) } else { asked.trim().parse() };
-    level.map_err(|_| {
+    let Some(asked) = text_variable("SDPA_TUNE_LOG") else { return Ok(LevelFilter::WARN) };
+    asked.parse().map_err(|_| {
         error!(Invalid, "SDPA_TUNE_LOG is `{asked}`; use off, error, warn, info, debug or trace")
     })
 }

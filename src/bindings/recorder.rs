@@ -4,13 +4,14 @@ use std::{
     fs::File,
     io::{self, Read, Write},
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
 };
 
 use crate::{
     error::{Error, Result, error},
     kind::Kind,
     problem::{DType, Problem},
+    threads::lock,
     workload::{LengthPattern, Mask, Outline, Workload, suite},
 };
 
@@ -44,7 +45,7 @@ impl Recorder {
         }
         let pattern = pattern.map(str::parse::<Mask>).transpose()?.and_then(|mask| mask.tensor);
         let call = Workload::exact(problem, pattern)?;
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = lock(&self.known);
         if missing_entry(&call, &known).is_none() {
             return Ok(());
         }

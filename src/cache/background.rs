@@ -3,9 +3,9 @@
 //! These never call the driver, so they disturb no stream and no graph capture.
 
 use std::{
-    env, process,
+    process,
     sync::{
-        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        Arc, Condvar, Mutex, MutexGuard,
         atomic::{AtomicU32, Ordering},
     },
     thread,
@@ -15,7 +15,9 @@ use super::{Cache, exit};
 use crate::{
     cuda::Compiler,
     error::{Result, error},
+    files::text_variable,
     plan::Launch,
+    threads::{cores, lock},
 };
 
 const VARIABLE: &str = "SDPA_TUNE_COMPILE_THREADS";
@@ -53,9 +55,8 @@ static OWNER: AtomicU32 = AtomicU32::new(0);
 
 /// What the environment asks for, or else this rank's share of the cores that no rank needs.
 pub fn usual_threads(reads_environment: bool) -> Result<usize> {
-    let variable =
-        |name: &str| Some(reads_environment.then(|| env::var_os(name))??.to_string_lossy().trim().to_owned());
-    let own = thread::available_parallelism().map_or(1, usize::from);
+    let variable = |name: &str| reads_environment.then(|| text_variable(name))?;
+    let own = cores();
     // SAFETY: it only reads.
     let all = usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(own);
     threads_for([own, all], variable)
@@ -63,7 +64,7 @@ pub fn usual_threads(reads_environment: bool) -> Result<usize> {
 
 /// A rank that is bound to cores has fewer of its `own` than the machine has in `all`.
 fn threads_for([own, all]: [usize; 2], variable: impl Fn(&str) -> Option<String>) -> Result<usize> {
-    if let Some(asked) = variable(VARIABLE).filter(|it| !it.is_empty()) {
+    if let Some(asked) = variable(VARIABLE) {
         let refusal = |_| error!(Invalid, "{VARIABLE} is `{asked}`; give a whole number, or 0 for none");
         return asked.parse().map_err(refusal);
     }
@@ -101,8 +102,7 @@ pub fn stop(cache: &Arc<Cache>) {
 }
 
 fn queue() -> Option<MutexGuard<'static, Queue>> {
-    (OWNER.load(Ordering::SeqCst) == process::id())
-        .then(|| QUEUE.lock().unwrap_or_else(PoisonError::into_inner))
+    (OWNER.load(Ordering::SeqCst) == process::id()).then(|| lock(&QUEUE))
 }
 
 fn work() {

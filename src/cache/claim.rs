@@ -3,11 +3,13 @@
 use std::{
     fs::{self, File, TryLockError},
     path::PathBuf,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
 };
 
 use blake3::Hash;
 use foldhash::HashSet;
+
+use crate::threads::lock;
 
 /// Those of this process.
 #[derive(Debug, Default)]
@@ -23,7 +25,7 @@ pub struct Claim<'a> {
 impl Claims {
     /// `None` if another has it. Other processes see it as a lock on `path`, where that can be had.
     pub fn take(&self, key: Hash, path: Option<PathBuf>) -> Option<Claim<'_>> {
-        if !self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(key) {
+        if !lock(&self.0).insert(key) {
             return None;
         }
         let mut claim = Claim { claims: self, key, locked: None };
@@ -43,6 +45,6 @@ impl Drop for Claim<'_> {
             // Closing would not do, as a forked child has the file open too.
             let _ = (fs::remove_file(path), file.unlock());
         }
-        self.claims.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.key);
+        lock(&self.claims.0).remove(&self.key);
     }
 }

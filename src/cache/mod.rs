@@ -7,11 +7,11 @@ mod claim;
 mod exit;
 
 use std::{
-    env, fs,
+    fs,
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
-    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Mutex, MutexGuard, OnceLock},
     thread,
     time::{Duration, Instant, SystemTime},
 };
@@ -28,6 +28,7 @@ use crate::{
     identity::KernelId,
     plan::Launch,
     render::render,
+    threads::lock,
 };
 
 const MAX_ENTRY_BYTES: u64 = 64 << 20;
@@ -151,7 +152,7 @@ impl Cache {
 
     /// Listing a full cache takes a while, so each listing makes room for many entries.
     fn make_room(&self, bytes: u64) -> io::Result<()> {
-        let mut allowance = self.allowance.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut allowance = lock(&self.allowance);
         if *allowance < bytes {
             let room = bytes.max(self.limit_bytes / 32);
             let rest = self.limit_bytes.checked_sub(room);
@@ -218,7 +219,7 @@ impl Cache {
     }
 
     fn unwritten(&self) -> MutexGuard<'_, HashMap<Hash, Cubin>> {
-        self.unwritten.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.unwritten)
     }
 }
 
@@ -249,14 +250,8 @@ fn limit_bytes() -> u64 {
 }
 
 pub fn limit_mib() -> Result<u64> {
-    let asked = env::var_os("SDPA_TUNE_CACHE_MIB").filter(|asked| !asked.is_empty());
-    asked.map_or(Ok(DEFAULT_LIMIT_MIB), |asked| {
-        let asked = asked.to_string_lossy();
-        asked
-            .trim()
-            .parse()
-            .map_err(|_| error!(Invalid, "SDPA_TUNE_CACHE_MIB is `{asked}`, not a whole number"))
-    })
+    let Some(asked) = files::text_variable("SDPA_TUNE_CACHE_MIB") else { return Ok(DEFAULT_LIMIT_MIB) };
+    asked.parse().map_err(|_| error!(Invalid, "SDPA_TUNE_CACHE_MIB is `{asked}`, not a whole number"))
 }
 
 /// The entry's cubin if it is sound, which then counts as just used.

@@ -1,10 +1,6 @@
 //! The GPU that `--gpu` names, whether or not it is here.
 
-use std::{
-    collections::BTreeSet,
-    str::FromStr,
-    sync::{Mutex, PoisonError},
-};
+use std::{collections::BTreeSet, str::FromStr, sync::Mutex};
 
 use super::nvrtc;
 use crate::{
@@ -12,6 +8,7 @@ use crate::{
     cuda::{Compiler, Device},
     db::Database,
     error::{Error, Result, error},
+    threads::lock,
     tune::Toolchain,
 };
 
@@ -44,7 +41,7 @@ pub fn warn_if_unmeasured(arch: Arch) {
     static WARNED_OF: Mutex<BTreeSet<Arch>> = Mutex::new(BTreeSet::new());
     let is_measured =
         Database::shipped().is_ok_and(|all| all.records().any(|it| it.measured_on.arch == arch));
-    if !is_measured && WARNED_OF.lock().unwrap_or_else(PoisonError::into_inner).insert(arch) {
+    if !is_measured && lock(&WARNED_OF).insert(arch) {
         tracing::warn!(
             "{arch} is unmeasured: its kernels have run only in simulation, and shapes that you have not tuned get a \
              rule of thumb. Run `sdpa-tune verify` on such a GPU first"

@@ -1,7 +1,6 @@
 //! Results go to standard output; progress and notes go to standard error.
 
 use std::{
-    env,
     fmt::Display,
     io::{self, Write},
     time::Duration,
@@ -13,6 +12,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::{
     error::{Result, error},
+    files::text_variable,
     workload::Workload,
 };
 
@@ -51,7 +51,7 @@ pub fn print_table<const N: usize>(
         }
     }
     let terminal = Term::stdout().size_checked().map(|(_, columns)| columns);
-    if let Some(columns) = env::var("COLUMNS").ok().and_then(|it| it.trim().parse().ok()).or(terminal) {
+    if let Some(columns) = text_variable("COLUMNS").and_then(|it| it.parse().ok()).or(terminal) {
         table.set_content_arrangement(ContentArrangement::Dynamic).set_width(columns);
     }
     print(table.trim_fmt())

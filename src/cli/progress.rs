@@ -2,14 +2,14 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::{Duration, Instant},
 };
 
 use indicatif::ProgressBar;
 
 use super::{output, tuned::Tuned};
-use crate::workload::Workload;
+use crate::{threads::lock, workload::Workload};
 
 pub struct Progress {
     bar: ProgressBar,
@@ -42,7 +42,7 @@ impl Progress {
     }
 
     fn change(&self, change: impl FnOnce(&mut BTreeMap<usize, String>)) {
-        let mut under_way = self.under_way.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut under_way = lock(&self.under_way);
         change(&mut under_way);
         let words: Vec<_> = self.time_left().into_iter().chain(under_way.values().cloned()).collect();
         self.bar.set_message(words.join("; "));

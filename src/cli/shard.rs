@@ -1,8 +1,11 @@
 //! `--shard`: one machine's part of a suite, from the flag or from the scheduler that started it.
 
-use std::{env, fmt, ops::RangeInclusive, str::FromStr};
+use std::{fmt, ops::RangeInclusive, str::FromStr};
 
-use crate::error::{Error, Result, ensure, error};
+use crate::{
+    error::{Error, Result, ensure, error},
+    files::text_variable,
+};
 
 /// Kubernetes tells a pod its index, but not how many there are.
 const COUNT_VARIABLE: &str = "SDPA_TUNE_SHARDS";
@@ -29,7 +32,7 @@ impl Shard {
 
     /// This task's, in a Slurm array or an indexed Kubernetes job.
     pub fn of_scheduler() -> Result<Self> {
-        Self::of_variables(|name| env::var(name).ok().filter(|value| !value.trim().is_empty()))
+        Self::of_variables(text_variable)
             .map_err(|cause| error!(Invalid, "{cause}. Or give --shard, where 1/1 is everything"))
     }
 
@@ -37,7 +40,7 @@ impl Shard {
         let number = |name: &str| {
             let text = variable(name)
                 .ok_or_else(|| error!(Invalid, "this is a task of an array, but {name} is not set"))?;
-            text.trim().parse::<u32>().map_err(|_| error!(Invalid, "{name} is `{text}`; give a whole number"))
+            text.parse::<u32>().map_err(|_| error!(Invalid, "{name} is `{text}`; give a whole number"))
         };
         if variable("SLURM_ARRAY_TASK_ID").is_some() {
             let slurm = |suffix| number(&format!("SLURM_ARRAY_TASK_{suffix}"));

@@ -1,16 +1,12 @@
 //! Compiling CUDA source to a cubin with NVRTC.
 
-use std::{
-    ffi::CString,
-    fs,
-    path::Path,
-    sync::{Mutex, PoisonError},
-};
+use std::{ffi::CString, fs, path::Path, sync::Mutex};
 
 use super::{Demand, Places, Version, driver_version, nvrtc::Nvrtc};
 use crate::{
     arch::Arch,
     error::{Result, ensure, error},
+    threads::lock,
 };
 
 /// The flags that decide what a source means, under any NVRTC and on any architecture.
@@ -67,7 +63,7 @@ impl Compiler {
 
     fn meeting(demand: Demand, places: &Places) -> Result<&'static Self> {
         static LOADED: Mutex<Vec<(Demand, Places, &'static Compiler)>> = Mutex::new(Vec::new());
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loaded = lock(&LOADED);
         let compiler = match loaded.iter().find(|(met, within, _)| *met == demand && within == places) {
             Some(&(.., compiler)) => compiler,
             None => {

@@ -22,6 +22,11 @@ pub fn path_variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
+/// The trimmed text of an environment variable, unless that is unset or blank.
+pub fn text_variable(name: &str) -> Option<String> {
+    Some(env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+}
+
 /// `SDPA_TUNE_CACHE`, or else our folder in the user's cache. None without a home.
 pub fn cache_dir() -> Option<PathBuf> {
     path_variable("SDPA_TUNE_CACHE").or_else(default_cache_dir)

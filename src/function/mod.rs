@@ -20,7 +20,7 @@ use std::{
     fmt,
     hash::{Hash, Hasher},
     str::FromStr,
-    sync::{LazyLock, Mutex, PoisonError},
+    sync::{LazyLock, Mutex},
 };
 
 pub use captures::{List, MOST_NUMBERS, MOST_TABLES, Scalar, Table};
@@ -30,7 +30,10 @@ pub use expr::Expr;
 pub use graph::Variable;
 pub use typed::{Functions, Signature};
 
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    threads::lock,
+};
 
 /// An expression as a call holds it. Each is kept once and for good, as its kernels are, so that calls stay `Copy`.
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +48,7 @@ impl Function {
 impl From<Expr> for Function {
     fn from(expr: Expr) -> Self {
         static KNOWN: LazyLock<Mutex<HashMap<&str, Function>>> = LazyLock::new(Mutex::default);
-        let (text, mut known) = (expr.to_string(), KNOWN.lock().unwrap_or_else(PoisonError::into_inner));
+        let (text, mut known) = (expr.to_string(), lock(&KNOWN));
         known.get(&text[..]).copied().unwrap_or_else(|| {
             let function = Self(Box::leak(Box::new((text, expr))));
             known.insert(&function.0.0, function);

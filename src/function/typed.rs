@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{LazyLock, Mutex, PoisonError},
+    sync::{LazyLock, Mutex},
 };
 
 use super::{
@@ -12,6 +12,7 @@ use super::{
 use crate::{
     error::{Result, ensure, error},
     problem::DType,
+    threads::lock,
 };
 
 /// Each holds the values of those before it, and an operation has the highest of its operands.
@@ -50,7 +51,7 @@ pub struct Functions {
 impl Functions {
     pub fn of(signature: Signature) -> Result<&'static Self> {
         static KNOWN: LazyLock<Mutex<HashMap<Signature, &Functions>>> = LazyLock::new(Mutex::default);
-        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = lock(&KNOWN);
         if let Some(functions) = known.get(&signature) {
             return Ok(functions);
         }

@@ -2,7 +2,6 @@
 
 use std::{
     borrow::Cow,
-    env,
     ffi::c_void,
     fmt,
     path::{Path, PathBuf},
@@ -70,21 +69,21 @@ pub enum OnMiss {
 
 impl OnMiss {
     pub(crate) fn of_environment() -> Result<Self> {
-        let asked = env::var_os("SDPA_TUNE_ON_MISS").unwrap_or_default();
-        match asked.to_string_lossy().trim().to_lowercase().as_str() {
+        let asked = files::text_variable("SDPA_TUNE_ON_MISS").unwrap_or_default();
+        match asked.to_lowercase().as_str() {
             "" | "compile" => Ok(Self::Compile),
             "fail" => Ok(Self::Fail),
-            _ => Err(error!(Invalid, "SDPA_TUNE_ON_MISS is `{}`; use compile or fail", asked.display())),
+            _ => Err(error!(Invalid, "SDPA_TUNE_ON_MISS is `{asked}`; use compile or fail")),
         }
     }
 }
 
 pub(crate) fn is_invariant_by_environment() -> Result<bool> {
-    let asked = env::var_os("SDPA_TUNE_INVARIANT").unwrap_or_default();
-    match asked.to_string_lossy().trim().to_lowercase().as_str() {
+    let asked = files::text_variable("SDPA_TUNE_INVARIANT").unwrap_or_default();
+    match asked.to_lowercase().as_str() {
         "" | "0" | "false" | "no" | "off" => Ok(false),
         "1" | "true" | "yes" | "on" => Ok(true),
-        _ => Err(error!(Invalid, "SDPA_TUNE_INVARIANT is `{}`; use 1 or 0", asked.display())),
+        _ => Err(error!(Invalid, "SDPA_TUNE_INVARIANT is `{asked}`; use 1 or 0")),
     }
 }
 

@@ -1,13 +1,13 @@
 //! Counts and logs the plans that lack the kernels they should have.
 
 use std::sync::{
-    Mutex, PoisonError,
+    Mutex,
     atomic::{AtomicU64, Ordering},
 };
 
 use foldhash::HashSet;
 
-use crate::{db::Origin, error::Error, kernels::Config, kind::Kind, problem::Problem};
+use crate::{db::Origin, error::Error, kernels::Config, kind::Kind, problem::Problem, threads::lock};
 
 #[derive(Default)]
 pub struct Fallbacks {
@@ -29,7 +29,7 @@ impl Fallbacks {
     /// Only a kind's first is a warning, as a server may have one on every step.
     pub fn log(&self, problem: &Problem, config: &Config, miss: &Error) {
         let message = format!("falling back to `{config}`, which may be much slower: {miss}");
-        match self.warned_of.lock().unwrap_or_else(PoisonError::into_inner).insert(Kind::of(problem)) {
+        match lock(&self.warned_of).insert(Kind::of(problem)) {
             true => tracing::warn!("{message}"),
             false => tracing::info!("{message}"),
         }

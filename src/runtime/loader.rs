@@ -1,7 +1,7 @@
 //! Gets a kernel onto the device, from memory, the bundle, the disk cache or NVRTC.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock},
+    sync::{Arc, Mutex, OnceLock, PoisonError, RwLock},
     thread,
 };
 
@@ -14,6 +14,7 @@ use crate::{
     error::{Result, error},
     plan::{Kernel, Launch, Program, distinct_launches},
     problem::Problem,
+    threads::lock,
 };
 
 pub(super) struct Loader {
@@ -130,8 +131,4 @@ impl Drop for Loader {
     fn drop(&mut self) {
         background::stop(&self.cache);
     }
-}
-
-fn lock(slot: &Slot) -> MutexGuard<'_, Option<Arc<Function>>> {
-    slot.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -12,7 +12,7 @@ mod raw;
 mod schedule;
 mod tensors;
 
-use std::{fmt, sync::Arc, thread};
+use std::{fmt, sync::Arc};
 
 pub(crate) use builder::is_invariant_by_environment;
 pub use builder::{OnMiss, RuntimeBuilder};
@@ -38,6 +38,7 @@ use crate::{
     kind::{Kind, Part},
     plan::{Program, distinct_launches},
     problem::{DType, MergeBuilder, Problem},
+    threads::cores,
     workload::Workload,
 };
 
@@ -204,9 +205,9 @@ impl Runtime {
             let warmed = workload.problem().and_then(|it| [it.forward()?, it].par_iter().try_for_each(warm));
             warmed.map_err(|cause| cause.about(format_args!("warming up {workload}")))
         };
-        let cores = thread::available_parallelism().map_or(1, usize::from);
+
         // A pool of our own, so that no threads stay behind in the caller's process.
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(cores).stack_size(STACK_BYTES).build();
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(cores()).stack_size(STACK_BYTES).build();
         let pool =
             pool.map_err(|cause| error!(Unavailable, "cannot start the threads that warm up: {cause}"))?;
         pool.install(|| workloads.par_iter().with_max_len(1).try_for_each(warm))

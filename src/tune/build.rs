@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -14,6 +14,7 @@ use crate::{
     cuda::{Compiler, Cubin},
     error::Result,
     plan::{Kernel, Launch, Program},
+    threads::lock,
 };
 
 /// NVRTC behind the disk cache.
@@ -80,11 +81,6 @@ pub struct Builder<'a> {
     cells: Mutex<HashMap<Kernel, Cell>>,
     /// How long the slower of the latest kernels took.
     pace: Mutex<Duration>,
-}
-
-/// The guarded values here are whole at every moment, so a panic elsewhere spoils none.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<'a> Builder<'a> {

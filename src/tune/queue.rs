@@ -5,7 +5,7 @@ use std::{
     sync::{Condvar, Mutex, PoisonError},
 };
 
-use super::build::lock;
+use crate::threads::lock;
 
 pub struct Queue {
     state: Mutex<State>,

@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::{
-    build::{Builder, Toolchain, lock},
+    build::{Builder, Toolchain},
     contest::{Contest, Venue},
     inspect,
     job::Job,
@@ -29,6 +29,7 @@ use crate::{
     error::Result,
     kernels::{self, Config},
     plan::{Launch, Program},
+    threads::{cores, lock},
 };
 
 /// The niceness of the threads that compile, so that those which keep a GPU fed never wait for a core.
@@ -68,10 +69,9 @@ pub fn run(
     let later =
         (0..jobs.len()).flat_map(|index| [run.others_kernels(index), run.starters_kernels(index + lead)]);
     let kernels = Mutex::new((0..lead).map(|index| run.starters_kernels(index)).chain(later).flatten());
-    let cores = thread::available_parallelism().map_or(1, usize::from);
 
     thread::scope(|scope| {
-        for _ in 0..cores.saturating_sub(gpus).max(1) {
+        for _ in 0..cores().saturating_sub(gpus).max(1) {
             scope.spawn(|| run.compile(iter::from_fn(|| lock(&kernels).next())));
         }
         let ((sender, outcomes), run) = (mpsc::channel(), &run);

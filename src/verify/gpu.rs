@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    num::NonZero,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     thread,
     time::{Duration, Instant},
@@ -23,6 +22,7 @@ use crate::{
     files::cache_dir,
     plan::{Kernel, Launch, Program},
     problem::Operand,
+    threads::{cores, lock},
 };
 
 /// No case takes a second, even under compute-sanitizer.
@@ -59,7 +59,7 @@ impl Gpu {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     fn function(&self, state: &mut State, launch: &Launch) -> Result<Arc<Function>> {
@@ -157,14 +157,14 @@ pub fn sweep(device: &Device, filter: &str, progress: impl Fn(&Report, usize) + 
 
     let count = checks.len();
     let (waiting, reports) = (Mutex::new(checks.into_iter()), Mutex::new(Vec::new()));
-    let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let next = || lock(&waiting).next();
     thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().map_or(1, NonZero::get) {
+        for _ in 0..cores() {
             scope.spawn(|| {
                 while let Some(check) = next() {
                     let report = Report { name: check.name().to_owned(), outcome: check.run(&gpu) };
                     progress(&report, count);
-                    reports.lock().unwrap_or_else(PoisonError::into_inner).push(report);
+                    lock(&reports).push(report);
                 }
             });
         }
