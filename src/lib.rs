@@ -86,20 +86,8 @@ pub mod internals {
     macro_rules! expose {
         ($($module:ident),*) => { $(pub mod $module { pub use crate::$module::*; })* };
     }
-    expose!(arch);
-    expose!(bundle);
-    expose!(cache);
-    expose!(cuda);
-    expose!(db);
-    expose!(files);
-    expose!(function);
-    expose!(identity);
-    expose!(kernels);
-    expose!(kind);
-    expose!(plan);
-    expose!(problem);
-    expose!(render);
-    expose!(tune);
-    expose!(verify);
-    expose!(workload);
+    expose! {
+        arch, bundle, cache, cuda, db, files, function, identity, kernels, kind, plan, problem, render, tune,
+        verify, workload
+    }
 }

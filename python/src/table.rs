@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use sdpa_tune::Operand;
 
-use crate::InvalidInputError;
+use crate::exception;
 
 /// A tensor's `Spec`, with variants as their names.
 #[derive(IntoPyObject)]
@@ -40,6 +40,5 @@ pub fn operands() -> Vec<Row> {
 }
 
 pub fn operand(name: &str) -> PyResult<Operand> {
-    let found = Operand::ALL.into_iter().find(|operand| operand.name() == name);
-    found.ok_or_else(|| InvalidInputError::new_err(format!("no tensor of a call is named `{name}`")))
+    Operand::named(name).map_err(exception)
 }

@@ -23,14 +23,14 @@ pub use listing::{Listing, PackedShape, spell_constants};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    arch::Arch,
+    arch::{Arch, Target},
     cuda::Version,
-    db::{self, Database, Dispatcher, PackedKind},
+    db::{self, Database, Dispatcher, PackedKind, Source},
     error::{Error, Result, ensure, error},
     files,
     identity::KernelId,
     kernels::Config,
-    plan::{Kernel, Launch},
+    plan::{Kernel, Launch, Program},
     problem::Problem,
 };
 
@@ -153,10 +153,15 @@ impl Bundle {
         self.kinds = kinds;
     }
 
-    /// Has dispatch keep to what was packed.
-    pub fn steer(&self, dispatcher: Dispatcher) -> Dispatcher {
-        let packed = self.packed(dispatcher.target().arch);
-        dispatcher.with_packed(packed).with_kinds(&self.kinds)
+    /// The records that dispatch asks, in its order.
+    pub fn databases<'a>(&'a self, user: &'a Database) -> Result<[(Source, &'a Database); 3]> {
+        Ok([(Source::User, user), (Source::Bundle, &self.database), (Source::Shipped, Database::shipped()?)])
+    }
+
+    /// One that keeps to what was packed. `gpu` is the device's name, where that is known.
+    pub fn dispatcher(&self, target: Target, gpu: Option<&str>, user: &Database) -> Result<Dispatcher> {
+        let dispatcher = Dispatcher::new(target, gpu, self.databases(user)?);
+        Ok(dispatcher.with_packed(self.packed(target.arch)).with_kinds(&self.kinds))
     }
 
     /// The problems and configs of its shapes for `arch`, as far as this release knows them.
@@ -182,6 +187,11 @@ impl Bundle {
     /// Whether the launch's very kernel is here.
     pub fn has(&self, launch: &Launch) -> bool {
         self.checksum_of(launch).is_some()
+    }
+
+    /// The first launch whose kernel is not here.
+    pub fn first_missing<'a>(&self, program: &'a Program) -> Option<&'a Launch> {
+        program.launches().find(|launch| !self.has(launch))
     }
 
     /// Whether the launch's kernel is here only as another release had it.

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{bundle::unserved_contents, cache, options::Options, output, suite};
+use super::{bundle::unserved_contents, cache, options::Options, output};
 use crate::{
     bundle::Bundle,
     cache::{background, limit_mib},
@@ -11,6 +11,7 @@ use crate::{
     error::{Result, ensure, error},
     files, kernels, log,
     runtime::{OnMiss, is_invariant_by_environment},
+    workload::suite,
 };
 
 pub fn run(options: &Options) -> Result<()> {

@@ -29,7 +29,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {
     warn_of_corner([&workload]);
     let pick = match &arguments.config {
         Some(config) => Pick::of_config(workload.clone(), config.clone(), &gpu.target)?,
-        None => Pick::of_dispatch(workload.clone(), &options.dispatcher(&gpu)?)?,
+        None => Pick::of_dispatch(workload.clone(), &options.dispatcher_and_bundle(&gpu)?.0)?,
     };
     let launches: Vec<_> = pick.program.launches().collect();
     let names: Vec<_> = launches.iter().map(|launch| launch.kernel.name).collect();

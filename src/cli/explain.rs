@@ -113,7 +113,7 @@ fn explain_problem(options: &Options, workload: &Workload) -> Result<()> {
 
 /// What a program with the bundle and no NVRTC does with the call.
 fn state_in(bundle: &Bundle, dispatcher: &Dispatcher, problem: &Problem, choice: &Choice) -> String {
-    let Some(launch) = choice.program.launches().find(|launch| !bundle.has(launch)) else {
+    let Some(launch) = bundle.first_missing(&choice.program) else {
         return "has this call's kernels".to_owned();
     };
     let outcome = match dispatcher.fall_back(problem, None, choice, |launch| bundle.has(launch)) {

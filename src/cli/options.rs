@@ -9,7 +9,7 @@ use crate::{
     arch::{Arch, Target},
     bundle::Bundle,
     cuda::Device,
-    db::{self, Database, Dispatcher, Source},
+    db::{self, Database, Dispatcher},
     error::{Error, Result, error},
     files,
 };
@@ -100,16 +100,11 @@ impl Options {
         }
     }
 
-    /// Chooses as a program with this environment would.
-    pub fn dispatcher(&self, gpu: &Gpu) -> Result<Dispatcher> {
-        dispatcher(gpu, &self.database_so_far()?)
-    }
-
-    /// With the bundle that it keeps to, if there is one.
+    /// Chooses as a program with this environment would. With it comes the bundle that it keeps to, if any.
     pub fn dispatcher_and_bundle(&self, gpu: &Gpu) -> Result<(Dispatcher, Option<Bundle>)> {
         let user = self.database_so_far()?;
         let (name, bundle) = (gpu.name(&user)?, bundle()?);
-        Ok((dispatcher_with(bundle.as_ref().unwrap_or(&Bundle::default()), gpu.target, name, &user)?, bundle))
+        Ok((bundle.as_ref().unwrap_or(&Bundle::default()).dispatcher(gpu.target, name, &user)?, bundle))
     }
 }
 
@@ -117,24 +112,9 @@ pub fn gpu_needed(absence: Error) -> Error {
     error!(Unavailable, "this command needs the GPU: {absence}")
 }
 
-pub fn dispatcher(gpu: &Gpu, user: &Database) -> Result<Dispatcher> {
-    dispatcher_for(gpu.target, gpu.name(user)?, user)
-}
-
 /// `name` is the GPU's, where that is known.
 pub fn dispatcher_for(target: Target, name: Option<&str>, user: &Database) -> Result<Dispatcher> {
-    dispatcher_with(&bundle()?.unwrap_or_default(), target, name, user)
-}
-
-pub fn dispatcher_with(
-    bundle: &Bundle,
-    target: Target,
-    name: Option<&str>,
-    user: &Database,
-) -> Result<Dispatcher> {
-    let sources = [Source::User, Source::Bundle, Source::Shipped];
-    let databases = sources.into_iter().zip([user, bundle.database(), Database::shipped()?]);
-    Ok(bundle.steer(Dispatcher::new(target, name, databases)))
+    bundle()?.unwrap_or_default().dispatcher(target, name, user)
 }
 
 /// The one that a program with this environment would have.

@@ -3,13 +3,13 @@
 use clap::Args;
 
 use super::model;
-pub use crate::workload::suite::load;
+
 use crate::{
     error::Result,
     problem::Causal,
     workload::{
         Grid, Workload,
-        suite::{distinct, names},
+        suite::{distinct, load, names},
     },
 };
 

@@ -13,7 +13,6 @@ use super::{
     output,
     progress::Progress,
     shard::Shard,
-    suite::{self},
     tune_arguments::Arguments,
     tuned::Tuned,
     untimed,
@@ -23,7 +22,7 @@ use crate::{
     db::{Database, Machine, Search},
     error::{Result, ensure},
     tune::{self, Budget, Cause, Limits, Rejection},
-    workload::Workload,
+    workload::{Workload, suite},
 };
 
 pub fn run(options: &Options, arguments: &Arguments) -> Result<()> {

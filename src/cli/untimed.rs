@@ -11,7 +11,6 @@ use super::{
     options::{self, Options},
     output,
     shard::Shard,
-    suite,
     tune_arguments::Arguments,
 };
 use crate::{
@@ -19,7 +18,7 @@ use crate::{
     error::{Error, Result},
     plan::{Constant, Kernel},
     tune::Built,
-    workload::Workload,
+    workload::{Workload, suite},
 };
 
 /// As many as compile in about a minute on two cores.
@@ -97,7 +96,8 @@ pub fn run(
 
 fn dispatched(options: &Options, gpu: &Gpu, workloads: Vec<Workload>) -> Result<Vec<Pick>> {
     // With the GPU this command would have created the database, so it need not exist.
-    let dispatcher = options::dispatcher(gpu, &options.database_or_empty()?)?;
+    let user = options.database_or_empty()?;
+    let dispatcher = options::dispatcher_for(gpu.target, gpu.name(&user)?, &user)?;
     workloads.into_iter().map(|workload| Pick::of_dispatch(workload, &dispatcher)).collect()
 }
 

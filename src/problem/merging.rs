@@ -1,7 +1,7 @@
 //! What to merge: results of attention over disjoint keys.
 
 use super::{
-    DType, Layout, Operand,
+    DType, Layout, Operand, named,
     validate::{MAX_COUNT, MAX_HEAD_DIM, MAX_SPAN_BYTES},
 };
 use crate::error::{Result, ensure};
@@ -24,6 +24,10 @@ impl MergeTensor {
 
     pub(crate) fn name(self) -> &'static str {
         ["outs", "lses", "out", "lse"][self as usize]
+    }
+
+    pub(crate) fn named(name: &str) -> Result<Self> {
+        named(name, Self::ALL, Self::name)
     }
 
     /// The place of its address among a run's.

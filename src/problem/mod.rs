@@ -29,7 +29,10 @@ pub(crate) use operand::tensors;
 pub use rule::{Causal, OPEN, Rules};
 pub use spec::{Axis, Use};
 
-use crate::{error::Result, function::Functions};
+use crate::{
+    error::{Result, error, suggestion},
+    function::Functions,
+};
 
 /// A validated description of `softmax(scale · Q Kᵀ + mask) V`, or of its gradients. It holds no data.
 ///
@@ -232,4 +235,10 @@ impl Problem {
     pub(crate) fn rows(&self) -> u64 {
         u64::from(self.batch()) * u64::from(self.heads()) * u64::from(self.len_q())
     }
+}
+
+/// The tensor of this name.
+fn named<T: Copy, const N: usize>(name: &str, all: [T; N], name_of: fn(T) -> &'static str) -> Result<T> {
+    let unknown = || error!(Invalid, "unknown tensor `{name}`; {}", suggestion(name, &all.map(name_of)));
+    all.into_iter().find(|&it| name_of(it) == name).ok_or_else(unknown)
 }

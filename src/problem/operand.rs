@@ -1,10 +1,11 @@
 //! The table of a call's tensors. Validation, binding, test buffers and Python's operands all follow it.
 
 use super::{
-    Layout, Options,
+    Layout, Options, named,
     spec::{Axis::*, Element::*, Spec, Use::*},
 };
 use crate::{
+    error::Result,
     function::MOST_TABLES,
     problem::DType::{F32, I32, U64},
 };
@@ -198,7 +199,7 @@ macro_rules! declare_operands {
             pub(crate) const COUNT: usize = [$(Self::$variant),*].len();
             #[doc(hidden)]
             pub const ALL: [Self; Self::COUNT] = [$(Self::$variant),*];
-            pub(super) const NAMES: [&str; Self::COUNT] = [$(stringify!($name)),*];
+            const NAMES: [&str; Self::COUNT] = [$(stringify!($name)),*];
 
             pub(super) const fn declared(self) -> Spec {
                 match self {
@@ -223,7 +224,7 @@ impl Operand {
         Self::Table7,
     ];
     /// Their gradients.
-    pub const TABLE_GRADS: [Self; MOST_TABLES] = [
+    pub(crate) const TABLE_GRADS: [Self; MOST_TABLES] = [
         Self::Table0Grad,
         Self::Table1Grad,
         Self::Table2Grad,
@@ -239,6 +240,11 @@ impl Operand {
     #[doc(hidden)]
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]
+    }
+
+    #[doc(hidden)]
+    pub fn named(name: &str) -> Result<Self> {
+        named(name, Self::ALL, Self::name)
     }
 
     #[doc(hidden)]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 
 use super::{Call, Operand, Options, Problem};
 use crate::{
-    error::{Error, Result, error, suggestion},
+    error::{Error, Result, error},
     files::toml_complaint,
 };
 
@@ -57,10 +57,7 @@ impl<'de> Deserialize<'de> for Call {
 
 impl<'de> Deserialize<'de> for Operand {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let name = String::deserialize(deserializer)?;
-        Self::ALL.into_iter().find(|operand| operand.name() == name).ok_or_else(|| {
-            D::Error::custom(format_args!("unknown tensor `{name}`; {}", suggestion(&name, &Self::NAMES)))
-        })
+        Self::named(&String::deserialize(deserializer)?).map_err(D::Error::custom)
     }
 }
 

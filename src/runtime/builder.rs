@@ -15,7 +15,7 @@ use crate::{
     bundle::Bundle,
     cache::{Cache, background},
     cuda::{Device, Places},
-    db::{Database, Dispatcher, Source},
+    db::Database,
     error::{Result, error},
     files,
     workload::suite,
@@ -222,12 +222,7 @@ impl RuntimeBuilder {
                 Device::of_raw_context(std::ptr::with_exposed_provenance_mut(address))
             },
         }?;
-        let databases = [
-            (Source::User, &user),
-            (Source::Bundle, bundle.database()),
-            (Source::Shipped, Database::shipped()?),
-        ];
-        let dispatcher = bundle.steer(Dispatcher::new(device.target(), Some(device.name()), databases));
+        let dispatcher = bundle.dispatcher(device.target(), Some(device.name()), &user)?;
         let cache = match reads_environment {
             true => Cache::new(self.cache.or_else(files::cache_dir)),
             false => Cache::of_usual_size(self.cache),

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{MaskScan, Merge, Plan, RawTensors, Runtime, Scheduler, raw::Needs};
 use crate::{
-    error::{Result, ensure, error, suggestion},
+    error::{Result, ensure, error},
     files::toml_complaint,
     plan::Binder,
     problem::{DType, MergeBuilder, MergeTensor, Operand},
@@ -49,7 +49,7 @@ impl Planned {
             .out_dtype(out_dtype.unwrap_or(dtype))
             .alignment(alignment.unwrap_or(16));
         for (name, strides) in strides {
-            merge = merge.strides(merge_tensor(&name)?, strides);
+            merge = merge.strides(MergeTensor::named(&name)?, strides);
         }
         runtime.plan_merge(&merge).map(Self::Merge)
     }
@@ -57,10 +57,10 @@ impl Planned {
     /// The least size of a buffer, which is 0 if a run has no use for it.
     pub fn bytes_of(&self, name: &str) -> Result<u64> {
         Ok(match self {
-            Self::Call(plan) => plan.needs().bytes(operand(name)?).unwrap_or(0),
-            Self::Schedule(scheduler) => scheduler.needs().bytes(operand(name)?).unwrap_or(0),
-            Self::MaskScan(scan) => scan.needs().bytes(operand(name)?).unwrap_or(0),
-            Self::Merge(merge) => merge.merging.span_bytes(merge_tensor(name)?),
+            Self::Call(plan) => plan.needs().bytes(Operand::named(name)?).unwrap_or(0),
+            Self::Schedule(scheduler) => scheduler.needs().bytes(Operand::named(name)?).unwrap_or(0),
+            Self::MaskScan(scan) => scan.needs().bytes(Operand::named(name)?).unwrap_or(0),
+            Self::Merge(merge) => merge.merging.span_bytes(MergeTensor::named(name)?),
         })
     }
 
@@ -95,19 +95,6 @@ impl Planned {
     }
 }
 
-fn named<T: Copy, const N: usize>(name: &str, all: [T; N], name_of: fn(T) -> &'static str) -> Result<T> {
-    let unknown = || error!(Invalid, "unknown tensor `{name}`; {}", suggestion(name, &all.map(name_of)));
-    all.into_iter().find(|&it| name_of(it) == name).ok_or_else(unknown)
-}
-
-fn operand(name: &str) -> Result<Operand> {
-    named(name, Operand::ALL, Operand::name)
-}
-
-fn merge_tensor(name: &str) -> Result<MergeTensor> {
-    named(name, MergeTensor::ALL, MergeTensor::name)
-}
-
 fn check_first(name: &str, earlier: u64) -> Result<()> {
     ensure!(earlier == 0, Invalid, "`{name}` is given twice; give each tensor once");
     Ok(())
@@ -117,7 +104,7 @@ fn tensors<'a>(needs: &Needs<'_>, buffers: impl Iterator<Item = Result<Buffer<'a
     let mut tensors = RawTensors::new(0, 0, 0, 0);
     for buffer in buffers {
         let Buffer { name, address, bytes } = buffer?;
-        let operand = operand(name)?;
+        let operand = Operand::named(name)?;
         if address != 0 {
             check_first(name, tensors.addresses.address(operand))?;
             needs.check_size(operand, bytes)?;
@@ -135,7 +122,7 @@ fn merged<'a>(merge: &Merge, buffers: impl Iterator<Item = Result<Buffer<'a>>>) 
     let mut addresses = [0; 4];
     for buffer in buffers {
         let Buffer { name, address, bytes } = buffer?;
-        let tensor = merge_tensor(name)?;
+        let tensor = MergeTensor::named(name)?;
         if address != 0 {
             check_first(name, addresses[tensor as usize])?;
             merge.check_size(tensor, bytes)?;

@@ -1,9 +1,6 @@
 //! A case under one config, and all that is asked of it.
 
-use std::{
-    collections::HashSet,
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
 use rayon::prelude::*;
 
@@ -20,7 +17,7 @@ use crate::{
     arch::Arch,
     error::Result,
     kernels::{self, Config, Repacked},
-    plan::Program,
+    plan::{Program, distinct_launches},
 };
 
 /// A case, and its inputs and reference once some family's check has needed them.
@@ -132,9 +129,7 @@ impl Check {
     /// Compiles all that these checks launch, side by side. A kernel that fails will fail its checks.
     pub fn compile_all<'a>(checks: impl IntoIterator<Item = &'a Self>, backend: &dyn Backend) -> usize {
         let programs: Vec<_> = checks.into_iter().flat_map(Self::programs).collect();
-        let mut seen = HashSet::new();
-        let launches: Vec<_> =
-            programs.iter().flat_map(Program::launches).filter(|it| seen.insert(&it.kernel)).collect();
+        let launches = distinct_launches(&programs);
         launches.par_iter().with_max_len(1).for_each(|launch| drop(backend.compile(launch)));
         launches.len()
     }
@@ -232,6 +227,8 @@ impl Check {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use super::*;
 
     #[test]

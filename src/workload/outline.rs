@@ -108,7 +108,7 @@ impl Outline {
     }
 
     /// Q, K, V, the output and their gradients are views of `[batch, length, heads, dim]` memory, as a
-    /// projection leaves them. A mask tensor is contiguous in its [`mask_shape`](Self::mask_shape).
+    /// projection leaves them. A mask tensor is contiguous in its `mask_shape`.
     pub fn problem(&self) -> Result<Problem> {
         self.packing
             .map_or(Ok(()), |it| it.check(self.batch, [self.len_q, self.len_k], self.page.is_some()))?;
@@ -170,7 +170,7 @@ impl Outline {
     }
 
     /// The shape of the mask tensor before it is broadcast, if there is one.
-    pub fn mask_shape(&self) -> Option<[u32; 4]> {
+    fn mask_shape(&self) -> Option<[u32; 4]> {
         let Self { batch, heads, len_q, len_k, .. } = *self;
         self.mask.tensor.map(|tensor| match tensor.pattern {
             Pattern::AllTrue => [batch, 1, len_q, len_k],

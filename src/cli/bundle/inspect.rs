@@ -9,12 +9,9 @@ use serde_json::json;
 
 use super::{Destination, Reach, coverage};
 use crate::{
-    arch::{Arch, Target},
+    arch::Arch,
     bundle::{Bundle, Listing, PackedShape},
-    cli::{
-        options::{Options, dispatcher_with},
-        output,
-    },
+    cli::{options::Options, output},
     db::{Database, Dispatcher},
     error::{Result, ensure},
     kind::{Kind, Part},
@@ -153,9 +150,7 @@ pub fn unserved_contents(bundle: &Bundle) -> Result<Vec<String>> {
     for (arch, kind) in bundle.covered_kinds() {
         let dispatcher = match dispatchers.entry(arch) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => {
-                place.insert(dispatcher(bundle, &Destination { target: Target::typical(arch), gpu: None })?)
-            }
+            Entry::Vacant(place) => place.insert(dispatcher(bundle, &Destination::typical(arch))?),
         };
         let why = lack_in_parts(bundle, dispatcher, &kind.parts());
         lines.extend(why.map(|why| format!("the kind {kind} on {arch}: {why}")));
@@ -165,7 +160,7 @@ pub fn unserved_contents(bundle: &Bundle) -> Result<Vec<String>> {
 
 /// As on a machine with no database of its own.
 fn dispatcher(bundle: &Bundle, Destination { target, gpu }: &Destination) -> Result<Dispatcher> {
-    dispatcher_with(bundle, *target, gpu.as_deref(), &Database::default())
+    bundle.dispatcher(*target, gpu.as_deref(), &Database::default())
 }
 
 /// Asks dispatch about sizes all over these parts, and names the first that would need a compile.
@@ -189,7 +184,7 @@ fn lack_in_problem(
         Ok(choice) => choice,
         Err(cause) => return Some(cause.to_string()),
     };
-    match choice.program.launches().find(|launch| !bundle.has(launch)) {
+    match bundle.first_missing(&choice.program) {
         Some(launch) => Some(format!("the bundle {}", bundle.lack(launch, problem))),
         None if reach == Reach::SizesOnly => None,
         // Single steps may be of a causal kind as well as of another.
@@ -199,7 +194,7 @@ fn lack_in_problem(
 }
 
 fn lack(bundle: &Bundle, program: &Program) -> Option<String> {
-    let launch = program.launches().find(|launch| !bundle.has(launch))?;
+    let launch = bundle.first_missing(program)?;
     let state = if bundle.has_outdated(launch) { "of another release" } else { "missing" };
     Some(format!("{} is {state}", launch.kernel.name))
 }

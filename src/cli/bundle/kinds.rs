@@ -10,7 +10,7 @@ use super::{Destination, Reach};
 use crate::{
     arch::{Arch, Target},
     bundle::Bundle,
-    db::{Database, Dispatcher, PackedKind, Source, Variants},
+    db::{Database, Dispatcher, PackedKind, Variants},
     error::Result,
     kind::Kind,
     plan::Program,
@@ -61,15 +61,14 @@ impl Kinds {
     pub fn choose(&self, bundle: &Bundle, user: &Database, reach: Reach) -> Result<Vec<Chosen>> {
         let named = self.named.iter().filter(|_| reach != Reach::SizesOnly);
         let (mut dispatchers, mut chosen) = (BTreeMap::new(), Vec::new());
-        let shipped = Database::shipped()?;
+        let databases = bundle.databases(user)?;
         for key @ (arch, kind) in self.kept.iter().chain(named).collect::<BTreeSet<_>>() {
             let dispatcher = dispatchers.entry(*arch).or_insert_with(|| {
                 let earlier = || self.earlier.iter().filter(|it| it.arch == *arch);
                 let usual = earlier().next().map_or(Target::typical(*arch), PackedKind::target);
                 let (target, gpu) =
                     self.destinations.get(arch).map_or((usual, None), |it| (it.target, it.gpu.as_deref()));
-                let databases =
-                    [(Source::User, user), (Source::Bundle, bundle.database()), (Source::Shipped, shipped)];
+
                 Dispatcher::new(target, gpu, databases).with_packed(bundle.packed(*arch))
             });
             let (mut parts, mut programs) = (Vec::new(), Vec::new());

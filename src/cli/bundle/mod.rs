@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::{gpu::warn_if_unmeasured, nvrtc, options::Options, output, suite::Selection};
 use crate::{
-    arch::{Arch, Target},
+    arch::Arch,
     bundle::Bundle,
     cuda::Compiler,
     db::{Database, Record},
@@ -74,7 +74,7 @@ impl Arguments {
             return Ok(vec![Destination { target: gpu.target, gpu: name }]);
         }
         self.arch.iter().copied().for_each(warn_if_unmeasured);
-        Ok(self.arch.iter().map(|&arch| Destination { target: Target::typical(arch), gpu: None }).collect())
+        Ok(self.arch.iter().copied().map(Destination::typical).collect())
     }
 
     /// Those that --arch or --gpu name, if any.

@@ -31,6 +31,12 @@ pub struct Destination {
     pub gpu: Option<String>,
 }
 
+impl Destination {
+    pub fn typical(arch: Arch) -> Self {
+        Self { target: Target::typical(arch), gpu: None }
+    }
+}
+
 /// For which of the new shapes a bundle gets the kernels of their whole kind. No write loses a kind.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reach {
@@ -93,8 +99,7 @@ impl<'a> Packer<'a> {
             return Ok(());
         };
         tracing::warn!("picking another config for {}: {cause}", shape.name);
-        let destination = Destination { target: Target::typical(shape.arch), gpu: None };
-        self.add_problem(&shape.name, &shape.problem()?, &destination)
+        self.add_problem(&shape.name, &shape.problem()?, &Destination::typical(shape.arch))
     }
 
     /// A record that cannot be used is skipped with a warning.
@@ -109,11 +114,7 @@ impl<'a> Packer<'a> {
 
     /// Adds what dispatch picks.
     pub fn add_problem(&mut self, name: &str, problem: &Problem, destination: &Destination) -> Result<()> {
-        let databases = [
-            (Source::User, self.user),
-            (Source::Bundle, self.bundle.database()),
-            (Source::Shipped, Database::shipped()?),
-        ];
+        let databases = self.bundle.databases(self.user)?;
         let Destination { target, gpu } = destination;
         let dispatcher = self.dispatchers.entry(destination.clone());
         let dispatcher = dispatcher.or_insert_with(|| Dispatcher::new(*target, gpu.as_deref(), databases));
@@ -252,8 +253,7 @@ impl<'a> Packer<'a> {
         let mut programs = Vec::new();
         for shape in bundle.shapes() {
             let own = shape.programs().map_err(|cause| cause.about(&shape.name))?;
-            let lacking =
-                own.into_iter().filter(|program| !program.launches().all(|launch| bundle.has(launch)));
+            let lacking = own.into_iter().filter(|program| bundle.first_missing(program).is_some());
             programs.extend(lacking.map(|program| (shape.name.clone(), Arc::new(program))));
         }
         let kinds = self.kinds.choose(&bundle, self.user, self.reach)?;
@@ -265,11 +265,8 @@ impl<'a> Packer<'a> {
 
         let mut packed = BTreeSet::new();
         for kind in kinds {
-            let lacking: Vec<_> = kind
-                .programs
-                .into_iter()
-                .filter(|it| !it.launches().all(|launch| bundle.has(launch)))
-                .collect();
+            let lacking: Vec<_> =
+                kind.programs.into_iter().filter(|it| bundle.first_missing(it).is_some()).collect();
             if kind.deadline.is_some() {
                 let launches = distinct_launches(lacking.iter().map(Arc::as_ref));
                 launches
