@@ -165,7 +165,7 @@ macro_rules! declare_grid {
             #[serde(deserialize_with = "values")]
             deterministic: Vec<Flag>,
 
-            /// In a suite, in place of all keys but `mask` and `lengths`
+            /// In a suite, in place of all keys but `mask`, `lengths` and `tokens_k`
             #[cfg_attr(feature = "cli", arg(skip))]
             call: Option<Call>,
         }
@@ -303,9 +303,11 @@ impl Grid {
     fn with_pattern(&self, pattern: Option<LengthPattern>) -> Result<Vec<Workload>> {
         let mut masks = self.mask.iter().map(|mask| mask.parse()).collect::<Result<Vec<Mask>>>()?;
         if let Some(call) = &self.call {
-            let is_alone = Self { call: None, mask: Vec::new(), ..self.clone() }.is_empty();
+            let others = Self { call: None, mask: Vec::new(), tokens_k: Vec::new(), ..self.clone() };
+            let (is_alone, tokens_k) =
+                (others.is_empty() && self.tokens_k.len() <= 1, self.tokens_k.first().copied());
             masks.resize(masks.len().max(1), Mask::default());
-            return masks.into_iter().map(|mask| Workload::of_call(call, mask, is_alone)).collect();
+            return masks.into_iter().map(|mask| Workload::of_call(call, mask, tokens_k, is_alone)).collect();
         }
         self.check_sizes(pattern.is_some())?;
         let share = |whole: u32, part: u32| (whole / part).max(1);

@@ -1,10 +1,12 @@
 //! A workload in a file: the keys of its outline, less those at their default, or else an exact `call`.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Causality, Lengths, Mask, Outline, Packing, Workload, switches::switches};
 use crate::{
-    error::{Error, Result, error},
+    error::{Error, Result, ensure, error},
     problem::{Call, DType},
 };
 
@@ -68,15 +70,28 @@ macro_rules! declare_spelled {
 switches!(declare_spelled);
 
 impl Workload {
-    /// Of a file's `call` and `mask`. `is_alone` says that it has no other key but `lengths`.
-    pub(super) fn of_call(call: &Call, mask: Mask, is_alone: bool) -> Result<Self> {
-        if !is_alone || mask != (Mask { tensor: mask.tensor, ..Mask::default() }) {
-            return Err(error!(
-                Invalid,
-                "a `call` says it all; beside it give only the pattern of its `mask`, or its `lengths`"
-            ));
-        }
-        Self::exact(&call.build()?, mask.tensor)
+    /// Of a file's `call`, `mask` and `tokens_k`. `is_alone` says that it has no other key but `lengths`.
+    pub(super) fn of_call(call: &Call, mask: Mask, tokens_k: Option<u32>, is_alone: bool) -> Result<Self> {
+        let problem = call.build()?;
+        ensure!(
+            is_alone
+                && mask == Mask { tensor: mask.tensor, ..Mask::default() }
+                && (tokens_k.is_none() || problem.is_on_cache()),
+            Invalid,
+            "a `call` says it all; beside it give only the pattern of its `mask`, its `lengths`, or on a cache `tokens_k`"
+        );
+        let guessed = Self::exact(&problem, mask.tensor)?;
+        let [queries, usual] = guessed.rows();
+        let Some(keys) = tokens_k.filter(|&keys| keys != usual) else { return Ok(guessed) };
+        let room = u64::from(guessed.batch) * u64::from(guessed.len_k);
+        ensure!(
+            (1..=room).contains(&keys.into()),
+            Invalid,
+            "tokens_k is {keys}; give 1 to {room}, the room of the call"
+        );
+        let packing = guessed.packing.map(|it| Packing { tokens: [queries, keys], ..it });
+        let exact = Some(Arc::new(guessed.problem()?.call()));
+        Ok(Self { outline: Outline { packing, ..guessed.outline }, exact, listed: None })
     }
 }
 
@@ -86,12 +101,9 @@ impl TryFrom<Spelled> for Workload {
     fn try_from(mut spelled: Spelled) -> Result<Self> {
         let lengths = spelled.lengths.take();
         if let Some(call) = spelled.call.take() {
-            return Self::of_call(
-                &call,
-                spelled.mask,
-                spelled == Spelled { mask: spelled.mask, ..Spelled::default() },
-            )?
-            .with_lengths(lengths.as_ref());
+            let (mask, tokens_k) = (spelled.mask, spelled.tokens_k);
+            let is_alone = spelled == Spelled { mask, tokens_k, ..Spelled::default() };
+            return Self::of_call(&call, mask, tokens_k, is_alone)?.with_lengths(lengths.as_ref());
         }
         let required =
             |name, size: Option<u32>| size.ok_or_else(|| error!(Invalid, "missing field `{name}`"));
@@ -135,14 +147,25 @@ impl TryFrom<Spelled> for Workload {
 
 impl From<Workload> for Spelled {
     fn from(Workload { outline, exact, listed }: Workload) -> Self {
+        let unless = |value: u32, default: u32| (value != default).then_some(value);
         let packing = outline.packing;
         let lengths = packing.map(|it| listed.map_or(Lengths::Pattern(it.pattern), Lengths::Listed));
         if let Some(call) = exact {
             let mask = Mask { tensor: outline.mask.tensor, ..Mask::default() };
-            return Self { call: Some(Box::new(Call::clone(&call))), mask, lengths, ..Self::default() };
+            // A call on a cache does not tell how many keys are in use.
+            let guessed = call.build().ok().and_then(|problem| Packing::of(&problem));
+            let tokens_k =
+                packing.zip(guessed).and_then(|(own, guessed)| unless(own.tokens[1], guessed.tokens[1]));
+            return Self {
+                call: Some(Box::new(Call::clone(&call))),
+                mask,
+                lengths,
+                tokens_k,
+                ..Self::default()
+            };
         }
         let Outline { batch, heads, len_q, head_dim, dtype, kv_dtype, mask, backward, .. } = outline;
-        let unless = |value: u32, default: u32| (value != default).then_some(value);
+
         Self {
             batch: Some(batch),
             tokens: packing.map(|it| it.tokens[0]),

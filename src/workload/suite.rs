@@ -152,6 +152,7 @@ mod tests {
         for (more, words) in [
             ("batch = 2", "line 1: a `call` says it all"),
             ("mask = 'window:3'", "only the pattern"),
+            ("tokens_k = 9", "on a cache `tokens_k`"),
             ("mask = 'padding'", "no mask of the kind of `padding`"),
         ] {
             let refusal = parse(format!("[[problem]]\n{call}\n{more}").as_bytes(), "mine").unwrap_err();
@@ -210,6 +211,20 @@ mod tests {
     }
 
     #[test]
+    fn a_cache_with_a_function_reads_back_with_its_keys_in_use() {
+        let cache = format!("{HEADS}page = 16\nbatch = 4\nlen_k = 256\nscore = 's * 2'\n");
+        for (more, keys) in [("", 1024), ("tokens_k = 100", 100), ("lengths = [9, 0, 200, 1]", 210)] {
+            let workload = parse(format!("{cache}{more}").as_bytes(), "mine").unwrap().remove(0);
+            let sent: Workload = serde_json::from_value(serde_json::json!(workload)).unwrap();
+            assert_eq!(sent.sequences().iter().map(|it| it[1]).sum::<u32>(), keys);
+            assert_eq!(sent, workload);
+
+            let table = toml::to_string(&std::collections::BTreeMap::from([("problem", [&workload])]));
+            assert_eq!(parse(table.unwrap().as_bytes(), "mine").unwrap(), [workload]);
+        }
+    }
+
+    #[test]
     fn flops_count_the_real_lengths() {
         let flops =
             |keys| parse(format!("{HEADS}causal = true\n{keys}").as_bytes(), "mine").unwrap()[0].flops();
@@ -243,6 +258,11 @@ mod tests {
             (format!("{HEADS}lengths = 4"), "give a pattern, or a list"),
             (format!("{HEADS}lengths = 'equal'\nlen_q = 1\nbatch = 4000000000"), "tune one of up to"),
             (format!("{PACKED_CALL} }}\nlengths = [900, 1, 1]"), "do not fit"),
+            (
+                "[[problem]]\ncall = { dtype = 'bf16', shape = [2, 2, 9, 8], cache = true }\ntokens_k = 19"
+                    .to_owned(),
+                "give 1 to 18",
+            ),
             (
                 "[[problem]]\ncall = { dtype = 'bf16', shape = [1, 2, 9, 8] }\nlengths = 'equal'".to_owned(),
                 "only a packed call",
