@@ -59,14 +59,15 @@ pub fn run(options: &Options, Arguments { grid }: &Arguments) -> Result<()> {
         Crew::gather(options, Size::One)?.map_err(options::gpu_needed)?;
     let dispatcher =
         options::dispatcher_for(machine.target(), Some(&machine.gpu), &options.database_so_far()?)?;
-    let (workload, is_masked) =
-        (masked.workload.clone(), masked.own_mask.is_some() || !masked.workload.mask.is_none());
-
+    let workload = masked.workload.clone();
+    let has_mask = masked.own_mask.is_some() || !workload.mask.is_none();
+    let keep = workload.problem()?.options.keep.map(|_| "keep");
+    let parts: Vec<_> = has_mask.then(|| &grid.mask[0][..]).into_iter().chain(keep).collect();
     let mut variants = Vec::new();
-    if is_masked {
-        variants.push(Variant::new(&grid.mask[0], masked, &dispatcher)?);
+    if !parts.is_empty() {
+        variants.push(Variant::new(&parts.join("+"), masked, &dispatcher)?);
     }
-    variants.push(Variant::new("none", Job::new(workload.unmasked()), &dispatcher)?);
+    variants.push(Variant::new("none", Job::new(workload.unmasked()?), &dispatcher)?);
 
     let jobs: Vec<_> = variants.iter().map(|variant| variant.job.clone()).collect();
     let (mut lines, mut dispatched_digest) = (Vec::new(), None);

@@ -147,10 +147,19 @@ impl Workload {
         }
     }
 
-    /// The [`shortened`](Self::shortened) workload on the same lengths, with no mask.
-    #[must_use]
-    pub fn unmasked(&self) -> Self {
-        Self { listed: self.listed.clone(), ..Outline { mask: Mask::default(), ..self.outline }.into() }
+    /// The [`shortened`](Self::shortened) workload on the same lengths and with the same score function, but with no
+    /// mask or mask function.
+    pub fn unmasked(&self) -> Result<Self> {
+        let plain =
+            Self { listed: self.listed.clone(), ..Outline { mask: Mask::default(), ..self.outline }.into() };
+        let own = self.problem()?.options;
+        if own.score.is_none() {
+            return Ok(plain);
+        }
+        plain.changed(|it| {
+            (it.score, it.tables, it.numbers, it.table_grads) =
+                (own.score, own.tables, own.numbers, own.table_grads)
+        })
     }
 
     /// The nearest workload that a suite's short keys spell.
@@ -212,6 +221,19 @@ mod tests {
         assert_ne!(workload.shortened().problem().unwrap(), problem);
         assert_eq!(toml::from_str(&toml::to_string(&workload).unwrap()), Ok(workload.clone()));
         assert_eq!(serde_json::from_value::<Workload>(serde_json::json!(workload)).unwrap(), workload);
+    }
+
+    #[test]
+    fn only_the_masks_are_taken_from_an_unmasked_one() {
+        let workload = |keys: &str| {
+            let text =
+                format!("[[problem]]\nbatch = 2\nheads = 2\nlen_q = 9\nhead_dim = 8\ncausal = true\n{keys}");
+            suite::parse(text.as_bytes(), "mine").unwrap().remove(0)
+        };
+        let (masks, score) = ("mask = 'window:3+padding'\nkeep = 'j != number0'", "score = 's * number0'");
+        assert_eq!(workload(&format!("numbers = [2]\n{masks}")).unmasked().unwrap(), workload(""));
+        let scored = format!("numbers = [2]\n{score}");
+        assert_eq!(workload(&format!("{scored}\n{masks}")).unmasked().unwrap(), workload(&scored));
     }
 
     #[test]

@@ -53,6 +53,7 @@ pub fn trials() -> Vec<Trial> {
         shards_merge_into_the_whole,
         a_gpu_in_use_is_warned_of,
         probe_takes_its_own_mask_to_the_worker,
+        probe_counts_a_mask_function_as_a_mask,
         listed_lengths_reach_the_worker_and_the_record,
     ]
 }
@@ -357,6 +358,12 @@ fn probe_takes_its_own_mask_to_the_worker() {
     let lines = run.json["lines"].as_array().unwrap();
     assert_eq!(lines.iter().filter(|line| line["measured"]["time_us"].is_f64()).count(), 4, "{lines:?}");
     assert!(sandbox.records("user.toml").is_empty());
+}
+
+fn probe_counts_a_mask_function_as_a_mask() {
+    let run = tune(&Sandbox::new(), &Script::default(), "probe --keep key<256").succeeded();
+    let dispatched = run.json["lines"].as_array().unwrap().iter().filter(|line| line["dispatched"] == true);
+    assert_eq!(Vec::from_iter(dispatched.map(|line| &line["mask"])), ["keep", "none"]);
 }
 
 fn listed_lengths_reach_the_worker_and_the_record() {
