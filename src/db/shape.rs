@@ -235,7 +235,7 @@ impl Shape {
             (self.corner != other.corner, 0.1),
             (self.is_grouped != other.is_grouped, 1.0),
             (self.page != other.page, 0.1),
-            // The copy engine takes only whole eights of keys.
+            // TMA loads only multiples of 8 keys.
             (self.page.unwrap_or(0).is_multiple_of(8) != other.page.unwrap_or(0).is_multiple_of(8), 1.0),
             (self.chunked != other.chunked, 0.5),
             (self.key_lengths != other.key_lengths, 0.25),

@@ -104,7 +104,7 @@ impl Kind {
         call.build()
     }
 
-    /// A phrase for each option in which it differs from `other`, as in `softcap (true, not false)`.
+    /// A phrase for each option in which it differs from `other`, as in `softcap (true here, none there)`.
     pub fn differences(&self, other: &Self) -> Vec<String> {
         let [ours, theirs] = [self, other].map(Self::traits);
         let value =

@@ -9,7 +9,7 @@ use crate::{
 /// No kernel's parameters are larger than this.
 const PARAMS_CAPACITY: usize = 3840;
 
-/// A tensor as the copy engine sees it: boxes of `box_rows` rows by 128 bytes, swizzled in shared
+/// A tensor as TMA sees it: boxes of `box_rows` rows by 128 bytes, swizzled in shared
 /// memory by 128 bytes. Elements out of range load as zeros and are not stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorMap {

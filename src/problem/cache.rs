@@ -10,8 +10,8 @@ const MAX_LATENT_KEY_DIM: usize = 256;
 const LARGEST_USUAL_PAGE: u32 = 256;
 
 impl ProblemBuilder {
-    /// K and V are a cache, with room for [`len_k`](Self::len_k) keys for each sequence. The queries may be
-    /// [`packed`](Self::packed), and any mix of prompts, chunks and single steps. How many keys each sequence has
+    /// K and V are a KV cache, with room for [`len_k`](Self::len_k) keys for each sequence. The queries may be
+    /// [`packed`](Self::packed), and any mix of prefill, chunked prefill and decode. How many keys each sequence has
     /// is read from [`key_lengths`](Self::key_lengths), if the call has those. One whose length is negative has
     /// none, and gets none appended.
     ///
@@ -80,11 +80,11 @@ impl ProblemBuilder {
         self.with(|it| (it.new_keys, it.new_offsets) = (Some(rows), true))
     }
 
-    /// Turns the first `dims` dims of the queries and of [appended](Self::append) keys, by
+    /// A rotary embedding (RoPE) of the first `dims` dims of the queries and of [appended](Self::append) keys, by
     /// [tables](Operand::RotaryCos) of so many `positions` in Q's dtype or `f32`. Dim `i` pairs with `i + dims / 2`.
     ///
-    /// A key's position is its place in the cache. Under a rule, query `i` has that of new key `i`; otherwise all
-    /// have that of the first. A position outside the tables gives NaN.
+    /// A key's position is its place in the cache. Under causality, a window or chunks, query `i` has that of new
+    /// key `i`; otherwise all have that of the first. A position outside the tables gives NaN.
     pub fn rotary(self, dtype: DType, positions: usize, dims: usize) -> Self {
         self.with(|it| (it.rotary, it.rotary_dtype) = (Some([positions, dims]), Some(dtype)))
     }
@@ -197,13 +197,13 @@ impl Options {
         ensure!(
             appends,
             Invalid,
-            "a rotary embedding turns new keys, and there are none; give some to append"
+            "a rotary embedding rotates new keys, and there are none; give some to append"
         );
         let head_dim = self.shape[3];
         ensure!(
             dims.is_multiple_of(2) && dims <= head_dim,
             Invalid,
-            "the rotary embedding turns {dims} dims of {head_dim}; give an even number up to that"
+            "the rotary embedding rotates {dims} dims of {head_dim}; give an even number up to that"
         );
         ensure!(
             positions <= MAX_COUNT,

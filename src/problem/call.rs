@@ -65,7 +65,7 @@ options! {
     q_latent: bool,
     new_keys: Option<usize>,
     new_offsets: bool,
-    /// The positions of the tables, and the dims that turn.
+    /// The positions of the tables, and the dims that rotate.
     rotary: Option<[usize; 2]>,
     rotary_dtype: Option<DType>,
     rotary_interleaved: bool,
@@ -174,13 +174,13 @@ impl ProblemBuilder {
         self.with(|it| it.head_dim_v = Some(head_dim_v))
     }
 
-    /// The batch is packed: its one entry holds this many sequences end to end, each of which attends to itself.
+    /// The batch is packed (varlen): its one entry holds this many sequences end to end, each of which attends to itself.
     /// So `len_q` and `len_k` count the rows of all. The [offsets](Operand::QueryOffsets) are read on the device,
     /// and one plan or CUDA graph serves any that fit. Sequences may be empty.
     ///
     /// Q, K, V, the output and their gradients lie as (tokens, heads, dim) unless they are given
-    /// [`strides`](Self::strides). Rules, ALiBi and dropout go by the position within a sequence, and what other
-    /// calls have for each batch entry, this has for each sequence. It can have no mask tensor or weights.
+    /// [`strides`](Self::strides). Causality, windows, chunks, ALiBi and dropout go by the position within a sequence,
+    /// and what other calls have for each batch entry, this has for each sequence. It can have no mask tensor or weights.
     ///
     /// A row that no sequence has gets zeros, and a log-sum-exp of `-inf`. If offsets fall or leave the tensors,
     /// or a sequence is longer than [stated](Self::max_lengths), all results of the call are NaN.

@@ -7,8 +7,8 @@ use crate::{
 };
 
 impl ProblemBuilder {
-    /// Replaces each score by this function of it and its position. That comes after the scale and a softcap, and
-    /// before ALiBi, a mask and the rules.
+    /// Replaces each score by this function of it and its position, like FlexAttention's `score_mod`. That comes after
+    /// the scale and a softcap, and before ALiBi and any masking.
     ///
     /// ```no_run
     /// use sdpa_tune::{DType, Expr, Problem, Runtime, Tensors};
@@ -34,8 +34,8 @@ impl ProblemBuilder {
         self.with(|it| it.score = Some(function.into()))
     }
 
-    /// Hides the keys for which this function is false. In a rectangular batch with no mask tensor, blocks that it
-    /// hides altogether are skipped.
+    /// Hides the keys for which this function is false, like FlexAttention's `mask_mod`. Blocks that it hides
+    /// altogether are skipped, unless the call is packed, is on a cache or has a mask tensor.
     pub fn keep(self, function: Expr) -> Self {
         self.with(|it| it.keep = Some(function.into()))
     }

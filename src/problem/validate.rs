@@ -8,7 +8,7 @@ use crate::error::{Result, ensure, error};
 /// Kernels index rows, keys and tiles with 32-bit integers, and add a few of them.
 pub(super) const MAX_COUNT: usize = 1 << 29;
 pub(super) const MAX_HEAD_DIM: usize = 1024;
-/// The copy engine's limit for a stride, and more than any GPU's memory.
+/// TMA's limit for a stride, and more than any GPU's memory.
 pub(super) const MAX_SPAN_BYTES: u64 = 1 << 40;
 
 impl Call {

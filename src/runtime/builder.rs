@@ -62,7 +62,7 @@ pub struct RuntimeBuilder {
 pub enum OnMiss {
     /// Takes it from the disk cache, or else compiles it. Without NVRTC this is like [`Fail`](Self::Fail).
     Compile,
-    /// Never waits for NVRTC. It [falls back](crate::Origin::is_fallback) to kernels that are at hand, or else fails as
+    /// Never waits for NVRTC. It [falls back](crate::Origin::is_fallback) to loaded or bundled kernels, or else fails as
     /// [`Unavailable`](crate::ErrorKind::Unavailable), with the command that adds the kernel to a bundle.
     Fail,
 }

@@ -14,7 +14,7 @@ use crate::{
 /// Prepares masks of one dtype, shape and strides.
 ///
 /// A call scans its mask to find the parts that it can skip. Calls that share a mask, as a model's
-/// layers do, can share that scan's summary, even if their head dims, rules and configs differ.
+/// layers do, can share that scan's summary, even if their head dims, causality, windows and configs differ.
 ///
 /// ```no_run
 /// use sdpa_tune::{DType, Operand, Problem, Runtime, Tensors, half::bf16};

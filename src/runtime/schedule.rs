@@ -20,7 +20,7 @@ const LENGTHS: [Operand; 4] =
 ///
 /// Such a call first divides its work by the lengths on the device. The layers of a model can share that. A
 /// schedule serves every [`scheduled`](crate::ProblemBuilder::scheduled) problem with as many sequences and heads,
-/// whatever its head dims, rules and config, for as long as each sequence keeps its number of queries. Other key
+/// whatever its head dims, window and config, for as long as each sequence keeps its number of queries. Other key
 /// lengths only cost speed. With any other schedule, all results are NaN.
 ///
 /// ```no_run

@@ -65,7 +65,10 @@ impl Built {
             let (name, cubin) = (launch.kernel.name, self.cubin(launch));
             match cubin.spilled_bytes {
                 0 if !cubin.serialized => None,
-                0 => Some(Rejection::new(Cause::Serialized, format!("the assembler slowed {name} down"))),
+                0 => Some(Rejection::new(
+                    Cause::Serialized,
+                    format!("ptxas warns of a performance loss in {name}"),
+                )),
                 bytes => Some(Rejection::new(Cause::Spills, format!("{bytes} bytes a thread in {name}"))),
             }
         })

@@ -54,7 +54,11 @@ pub struct Code {
 
 impl Code {
     fn new(program: Program, cubins: Vec<Vec<u8>>) -> Result<Self> {
-        ensure!(program.launches().count() == cubins.len(), Invalid, "the worker plans a call otherwise");
+        ensure!(
+            program.launches().count() == cubins.len(),
+            Invalid,
+            "the worker plans other launches than the tuner"
+        );
         Ok(Self { program, cubins })
     }
 }
