@@ -290,7 +290,13 @@ DEV Words<ceil_div(BYTES, 4)> load_global_if(const char* at, bool wanted) {
   if constexpr (BYTES == 4) LOAD("u32 %0");
   if constexpr (BYTES == 8) LOAD("v2.u32 { %0, %1 }");
 #undef LOAD
-  if constexpr (BYTES == 8) {
+  if constexpr (BYTES == 16) {
+    Words<4> four = {};
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 { %0, %1, %2, %3 }, [%4]; }"
+                 : "+r"(four.word[0]), "+r"(four.word[1]), "+r"(four.word[2]), "+r"(four.word[3])
+                 : "l"(at), "r"(u32(wanted)));
+    return four;
+  } else if constexpr (BYTES == 8) {
     return {low, high};
   } else {
     return {low};
@@ -325,7 +331,7 @@ DEV int raise_flag_if(char* at, int value, bool raises) {
                : "memory");
   return before;
 }
-// Orders this thread's stores before a flag that is raised next, for the copy engine too.
+// Orders this thread's stores before a flag that is raised next, for TMA too.
 DEV void publish_stores() {
   if constexpr (ARCH >= 90) asm volatile("fence.proxy.async.global;" ::: "memory");
   asm volatile("fence.acq_rel.gpu;" ::: "memory");
@@ -570,7 +576,7 @@ struct Sequence {
   // How many rows its tensors have. Those past its length may hold anything.
   DEV int capacity(const Params& p, Axis axis) const { return padded(p, batch).length(p, axis); }
 
-  // A row of a tensor whose rows are queries or keys, for a load or for the copy engine.
+  // A row of a tensor whose rows are queries or keys, for a load or for TMA.
   DEV char* row(Axis, const Tensor& tensor, int head, int index) const {
     return tensor.row(batch, head, index);
   }
@@ -1332,10 +1338,10 @@ DEV void store_matrices_transposed(u32 row_at, const u32* x) {
 DEV void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
-// Makes initialised barriers visible to the copy engine.
+// Makes initialised barriers visible to TMA.
 DEV void barrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// One arrival, which also expects `bytes` from the copy engine.
+// One arrival, which also expects `bytes` from TMA.
 DEV void barrier_arrive_expecting(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -1360,10 +1366,10 @@ DEV void barrier_wait(u32 barrier, u32 parity) {
       : "memory");
 }
 
-// ---- The copy engine (TMA). It moves one box of a tensor map, whose coordinates may be out of range.
+// ---- TMA (TMA). It moves one box of a tensor map, whose coordinates may be out of range.
 
 // True in one lane of the warp, always the same. The compiler then knows that one thread runs, and
-// keeps its values in the uniform registers that the copy engine reads.
+// keeps its values in the uniform registers that TMA reads.
 DEV bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -1410,10 +1416,10 @@ DEV void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "m
 // Returns once this thread's committed stores have read their shared memory.
 DEV void tma_await_store_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Makes this thread's stores to shared memory visible to the copy engine and the tensor cores.
+// Makes this thread's stores to shared memory visible to TMA and the tensor cores.
 DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// ---- Tiles as the copy engine writes and warpgroup products read them: panels of [rows][64] 16-bit
+// ---- Tiles as TMA writes and warpgroup products read them: panels of [rows][64] 16-bit
 // values, side by side, each aligned to 1024 bytes. Chunk c of row r, of 16 bytes, is at c ^ r % 8.
 
 constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
@@ -1523,7 +1529,7 @@ struct Ring {
   }
 
   // For a slot that lanes read themselves. Their loads may still be queued when the barrier is
-  // reached, and only a proxy fence keeps the copy engine from overtaking them.
+  // reached, and only a proxy fence keeps TMA from overtaking them.
   DEV void release_after_loads() {
     fence_async_proxy();
     sync_warp();
@@ -1729,7 +1735,8 @@ class Producer {
 
 // ---- Warpgroup products: c (64 x n) = or += a (64 x 16) times b (16 x n), run asynchronously.
 // `a` is four registers or a matrix descriptor, `b` a descriptor, the flag whether b is transposed. With E4M3
-// in its place they are 32 deep, none is transposed, and the sums keep only about 14 bits.
+// in its place they are 32 deep, none is transposed, and the sums keep only about 14 bits. Where
+// the elements are fp32, the operands are bf16 parts.
 
 DEV void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

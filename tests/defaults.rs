@@ -127,6 +127,21 @@ fn defaults_with_functions_compile_without_spills() {
     assert_compile_well(&default_launches([call.clone().block_mask(128, 128), call.backward()]));
 }
 
+/// Both products are then the same instruction, which the simulator has its own version of.
+#[test]
+fn fp8_compiles_where_a_block_is_as_wide_as_the_values() {
+    let workload = Outline {
+        fp8_q: true,
+        kv_dtype: DType::F8E4M3,
+        head_dim_v: 64,
+        ..Outline::new(DType::Bf16, [4, 16, 1024, 192])
+    };
+    let (config, target) = ("hopper block_k=64 q_regs".parse().unwrap(), Target::typical(Arch::SM_90));
+    let program = kernels::program(&workload.problem().unwrap(), &config, &target).unwrap();
+    let launches = program.launches().map(|it| (it.kernel.clone(), (workload.to_string(), it.clone())));
+    assert_compile_well(&launches.collect());
+}
+
 /// Copied for each score, these took minutes to compile.
 #[test]
 fn costly_functions_make_small_kernels() {

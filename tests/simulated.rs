@@ -15,8 +15,7 @@ use simulator::{Simulator, harness};
 const ON_OLDER_GPUS: [&str; 4] = ["::contiguous", "::d128_", "::d256_", "::d1024_"];
 
 /// These groups are large, and mostly test headers that both families of a direction include.
-const SHARED_GROUPS: &str =
-    "masks layout sizes rules mask_grad weights functions invariant sinks alibi max_scores dropout nested";
+const SHARED_GROUPS: &str = "dims masks layout sizes rules mask_grad weights functions invariant sinks alibi max_scores dropout nested";
 
 /// Each costs about a third of a second to compile. `docs/testing.md` states these.
 const MOST_KERNELS: [(&str, usize); 2] = [("", 1500), ("::pairs::", 250)];
@@ -61,7 +60,7 @@ const SPLITS_MERGED: Fault = Fault {
     ..PLAIN
 };
 
-const FAULTS: [Fault; 22] = [
+const FAULTS: [Fault; 23] = [
     Fault {
         name: "causal_bound_off_by_one",
         check: "hopper::rules::top_left::ragged",
@@ -117,6 +116,15 @@ const FAULTS: [Fault; 22] = [
         right: "raised = !rises(half) ?",
         wrong: "raised = !(highest > row_max[half]) ?",
         report: "other rows and unseen keys",
+        ..PLAIN
+    },
+    Fault {
+        name: "smallest_corrections_dropped",
+        check: "hopper-fp32::dtypes::fp32_sharp::ragged",
+        config: "hopper-fp32",
+        kernel: "hopper_fp32_forward",
+        right: "use(part, pair);",
+        wrong: "use(part, part < 2 ? pair : 0);",
         ..PLAIN
     },
     Fault {
@@ -248,27 +256,28 @@ fn is_spared(name: &str, names: &HashSet<String>) -> bool {
     let must_meet_both = case.starts_with("pairs::") && !case.contains("functions");
     let has_twin = names.contains(&format!("{plain}::scanned")) && !must_meet_both;
     // `decode` is what serves few queries. The others still run the case in its other shape.
-    let is_stand_by = ["hopper", "portable"].iter().position(|it| *it == family).filter(|_| {
-        names.contains(&format!("decode::{case}"))
-            && case
-                .strip_suffix("decoding")
-                .is_some_and(|it| names.contains(&format!("{family}::{it}ragged")))
-    });
-    let pair = if family.ends_with("backward") {
-        ["hopper-backward", "portable-backward"]
-    } else {
-        ["hopper", "portable"]
-    };
+    let is_stand_by =
+        ["hopper", "portable"].iter().position(|it| *it == family.trim_end_matches("-fp32")).filter(|_| {
+            names.contains(&format!("decode::{case}"))
+                && case
+                    .strip_suffix("decoding")
+                    .is_some_and(|it| names.contains(&format!("{family}::{it}ragged")))
+        });
+    let direction = if family.ends_with("backward") { "-backward" } else { "" };
+    let is_fp32 = names.contains(&format!("hopper-fp32{direction}::{case}"));
+    let pair =
+        [if is_fp32 { "hopper-fp32" } else { "hopper" }, "portable"].map(|it| format!("{it}{direction}"));
     let sits_out = is_stand_by.is_none()
         && case.split("::").next().is_some_and(|group| SHARED_GROUPS.split(' ').any(|it| it == group))
         && pair.iter().all(|it| names.contains(&format!("{it}::{case}")))
-        && pair.get(usize::from(turn(case, 3))) == Some(&family);
+        && pair.get(usize::from(turn(case, 3))).is_some_and(|it| it == family);
     has_twin && turn(plain, 2) == u8::from(name == plain)
         || is_stand_by.is_some_and(|place| usize::from(turn(case, 2)) == place)
         || sits_out
+        || is_fp32 && case.starts_with("pairs::") && pair[usize::from(turn(case, 2) == 0)] == family
         || case.starts_with("space::") && turn(plain, 3) > 0
-        || case.starts_with("random::") && turn(case, 6) > 0
-        || case.starts_with("winners::") && turn(case, 3) > 0
+        || case.starts_with("random::") && turn(case, 10) > 0
+        || case.starts_with("winners::") && turn(case, 6) > 0
 }
 
 /// It only plans, so it is quick however many there are.

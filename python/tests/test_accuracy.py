@@ -5,20 +5,20 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sdpa_tune.torch import kernel_family, scaled_dot_product_attention
+from sdpa_tune.torch import attention, kernel_family, scaled_dot_product_attention
 from support import BF16, DEVICE, FP16, FP32, needs_gpu, normal
 
 pytestmark = needs_gpu
 
 LENGTH, DIM = 2048, 128
-KERNELS = [(BF16, "hopper"), (FP16, "hopper"), (BF16, "portable"), (FP32, "portable")]
+KERNELS = [(BF16, "hopper"), (FP16, "hopper"), (BF16, "portable"), (FP32, "hopper-fp32"), (FP32, "portable")]
 every_kernel = pytest.mark.parametrize(("dtype", "family"), KERNELS, ids=str)
 
 
 @pytest.fixture(autouse=True)
 def _served(request):
     family = request.node.callspec.params.get("family")
-    if family == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+    if family in ("hopper", "hopper-fp32") and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm_90")
 
 
@@ -117,3 +117,16 @@ def test_later_tokens_leave_earlier_rows_their_bits(dtype, family):
     with kernel_family(family):
         outs = [scaled_dot_product_attention(*it, is_causal=True)[:, :, :kept] for it in (first, second)]
     assert torch.equal(*outs)
+
+
+@pytest.mark.parametrize("family", ["hopper-fp32"])
+@pytest.mark.parametrize("dim", [16, 72, 128])
+def test_fp32_scores_have_the_same_bits_in_every_family(family, dim):
+    """Backward may take another family than forward, and must find the scores that forward had."""
+    tensors = [3 * normal(64, 8, rows, dim, dtype=FP32) for rows in (3, 200, 200)]
+    found = []
+    for name in (family, "portable", "decode"):
+        with kernel_family(name):
+            found.append(attention(*tensors, return_max_scores=True)[1])
+    assert torch.equal(found[0], found[1])
+    assert torch.equal(found[0], found[2])

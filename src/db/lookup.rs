@@ -3,7 +3,7 @@
 use std::{
     hash::BuildHasher,
     iter,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock},
 };
 
 use foldhash::{HashMap, HashSet, fast::FixedState};
@@ -23,6 +23,7 @@ use crate::{
     kind::{Kind, Part},
     plan::Launch,
     problem::Problem,
+    threads::lock,
 };
 
 /// The memo holds this many choices, each problem in the one slot that its hash names.
@@ -164,7 +165,7 @@ impl Dispatcher {
 
     fn variants(&self, part: &Part) -> Arc<Variants> {
         let cell = {
-            let mut known = self.variants.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut known = lock(&self.variants);
             if known.len() >= MOST_PARTS && !known.contains_key(part) {
                 known.clear();
             }
@@ -258,7 +259,7 @@ impl Dispatcher {
 
     fn slot(&self, problem: &Problem, family: Option<&str>) -> MutexGuard<'_, Option<Box<Remembered>>> {
         let hash = FixedState::default().hash_one((problem, family));
-        self.memo[hash as usize % MEMO_SLOTS].lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.memo[hash as usize % MEMO_SLOTS])
     }
 
     fn remember(&self, problem: &Problem, family: Option<&'static str>, choice: Choice) -> Arc<Choice> {
@@ -307,8 +308,8 @@ impl Dispatcher {
         let of_repacked = repacked.into_iter().flat_map(move |it| self.ranked(it, family));
         let own = own.map(|(entry, exact)| (entry, exact, entry.config.clone()));
         let of_repacked = of_repacked.map(|(entry, _)| (entry, false, entry.config.with_repack(true)));
-        let unrounded = kernels::usually_unrounded(problem, family, &self.target);
-        let of_unrounded = unrounded.into_iter().flat_map(move |it| self.ranked(it, family));
+        let unrounded = iter::once_with(move || kernels::usually_unrounded(problem, family, &self.target));
+        let of_unrounded = unrounded.flatten().flat_map(move |it| self.ranked(it, family));
         let of_unrounded = of_unrounded.map(|(entry, _)| (entry, false, entry.config.clone()));
         own.chain(of_repacked).chain(of_unrounded).filter_map(|(entry, exact, config)| {
             let program = Arc::new(kernels::program(problem, &config, &self.target).ok()?);

@@ -492,9 +492,10 @@ fn calls_of_one_shape_each_find_their_own_record() {
 fn a_call_that_is_not_worth_rounding_keeps_the_records_of_16_bits() {
     let target = Target::typical(Arch::SM_90);
     let dispatcher = Dispatcher::new(target, None, [(Source::Shipped, Database::shipped().unwrap())]);
-    let config =
-        |call: crate::ProblemBuilder| dispatcher.lookup(&call.build().unwrap(), None).unwrap().config.clone();
+    let choice = |call: crate::ProblemBuilder| dispatcher.lookup(&call.build().unwrap(), None).unwrap();
     let call = |head_dim| Problem::builder(DType::Bf16, [1, 32, 16384, head_dim]);
-    assert_eq!(config(call(64).allow_fp8()), config(call(64)));
-    assert!(config(call(256).allow_fp8()).to_string().contains("quantise"));
+    let [allowed, plain] = [call(64).allow_fp8(), call(64)].map(choice);
+    assert!(plain.origin.record.is_some() && allowed.origin.record == plain.origin.record);
+    assert!(!allowed.config.to_string().contains("quantise"));
+    assert!(choice(call(256).allow_fp8()).config.to_string().contains("quantise"));
 }

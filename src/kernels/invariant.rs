@@ -21,9 +21,14 @@ fn first_stretch(problem: &Problem) -> u32 {
     if problem.head_dim().max(problem.head_dim_v()) > 128 { 2 * LEAST_STRETCH } else { LEAST_STRETCH }
 }
 
-/// Whether a job may have to merge stretches.
-pub fn is_stretched(problem: &Problem) -> bool {
-    problem.is_invariant() && (problem.is_on_cache() || problem.max_lengths()[1] > first_stretch(problem))
+/// The keys of a first stretch, if the call is invariant.
+pub fn stretch(problem: &Problem) -> Option<u32> {
+    problem.is_invariant().then(|| first_stretch(problem))
+}
+
+/// Whether a job may have to merge stretches, in a kernel that has those.
+pub fn is_stretched(problem: &Problem, stretch: Option<u32>) -> bool {
+    stretch.is_some_and(|keys| problem.is_on_cache() || problem.max_lengths()[1] > keys)
 }
 
 pub fn check_block(block_k: u32, problem: &Problem) -> Result<()> {
@@ -53,9 +58,9 @@ pub fn as_cache(problem: &Problem, target: &Target) -> Option<Problem> {
 }
 
 impl Arguments {
-    /// For a forward kernel that gives an invariant call its bits, or else has no stretches.
-    pub(super) fn stretches(&mut self, problem: &Problem) {
-        self.constants.push(("STRETCHED", is_stretched(problem).into()));
-        self.constants.extend(problem.is_invariant().then(|| ("STRETCH", first_stretch(problem).into())));
+    /// For a forward kernel, which may have stretches.
+    pub(super) fn stretches(&mut self, problem: &Problem, stretch: Option<u32>) {
+        self.constants.push(("STRETCHED", is_stretched(problem, stretch).into()));
+        self.constants.extend(stretch.map(|keys| ("STRETCH", keys.into())));
     }
 }

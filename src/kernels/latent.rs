@@ -29,7 +29,7 @@ knobs! {
     stages: u32 = &[2, 3, 4],
     /// Jobs are taken from a counter, not dealt in advance.
     dynamic: bool = SWITCH,
-    /// Keys come through cp.async even where their pages suit the copy engine.
+    /// Keys come through cp.async even where their pages suit TMA.
     gather: bool = SWITCH,
 }
 

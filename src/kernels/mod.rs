@@ -6,6 +6,7 @@ mod backward;
 mod config;
 mod decode;
 mod estimate;
+mod fp32;
 mod functions;
 mod hopper;
 mod invariant;
@@ -104,8 +105,10 @@ pub fn families() -> &'static [&'static dyn Family] {
         &latent::Latent,
         &decode::Decode,
         &hopper::Hopper,
+        &fp32::HopperFp32,
         &portable::Portable,
         &backward::HopperBackward,
+        &backward::HopperFp32Backward,
         &backward::PortableBackward,
     ]
 }

@@ -1,10 +1,8 @@
 //! Tensors whose layout keeps the fast loads from them, copied through the workspace.
 
 use super::{
-    Family,
     arguments::{Arguments, Geometry},
-    backward::HopperBackward,
-    hopper::Hopper,
+    families_for,
 };
 use crate::{
     arch::Target,
@@ -33,7 +31,7 @@ struct Move {
     vectors: u32,
 }
 
-/// Whether the copy engine and the widest loads cannot take it.
+/// Whether TMA and the widest loads cannot take it.
 pub fn is_awkward(layout: &Layout) -> bool {
     layout.vector_bytes() < VECTOR_BYTES || layout.batch_axes().rank() > TensorMap::BATCH_AXES
 }
@@ -105,7 +103,6 @@ impl Repacked {
         if has_long_keys(original) && self.moves.iter().any(is_of_keys) {
             return false;
         }
-        let hopper: &dyn Family = if original.is_backward() { &HopperBackward } else { &Hopper };
         // Forward loads each of its other tensors once.
         let is_reread = |it: &&Move| match original.is_backward() {
             true => !it.is_result && it.operand != Operand::Out,
@@ -114,7 +111,9 @@ impl Repacked {
         let loads_singly = |it: &Move| it.distinct.vector_bytes() < 4 || it.distinct.strides[3] != 1;
         let before =
             if self.moves.iter().filter(is_reread).any(loads_singly) { ELEMENTWISE_RATE } else { WARP_RATE };
-        let after = if hopper.supports(&self.problem, target).is_ok() { WARPGROUP_RATE } else { WARP_RATE };
+        let mut fastest = families_for(original).filter(|it| it.is_fastest_at_scale());
+        let has_warpgroups = fastest.any(|it| it.supports(&self.problem, target).is_ok());
+        let after = if has_warpgroups { WARPGROUP_RATE } else { WARP_RATE };
 
         let typical = original.typical();
         let (len_q, len_k) = (typical.len_q(), typical.len_k());

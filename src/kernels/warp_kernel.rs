@@ -311,7 +311,7 @@ impl WarpKernel {
             ("TEAM_BYTES", memory.bytes.into()),
         ]);
         arguments.output_scale(problem);
-        arguments.stretches(problem);
+        arguments.stretches(problem, invariant::stretch(problem));
         arguments.params.extend([
             ("q", Value::tensor(Operand::Q, &problem.q)),
             ("k", Value::tensor(Operand::K, &problem.k)),

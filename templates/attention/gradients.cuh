@@ -110,6 +110,13 @@ struct JobStats {
   }
 };
 
+// The block, as an edge if the rules may hide some of a fragment of N scores a lane.
+template <int N>
+DEV Block marked(const Params& p, Block block, const Place& place) {
+  const bool whole = contains(columns_of_all(p, place.sequence, place.row, 16), place.column, 2 * N);
+  return {block.word | (whole ? 0 : Block::EDGE)};
+}
+
 // Transforms scores as forward did, and returns their gain. `where()` is the fragment's Place, which most
 // blocks never ask for.
 template <int N, class Where, class AtSlope, class AtInput = IgnoresInputs>

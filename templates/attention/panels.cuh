@@ -3,7 +3,7 @@
 #include "ptx/tma.cuh"
 #include "attention/fragment.cuh"
 
-// ---- Tiles as the copy engine writes and warpgroup products read them: panels of [rows][64] 16-bit
+// ---- Tiles as TMA writes and warpgroup products read them: panels of [rows][64] 16-bit
 // values, side by side, each aligned to 1024 bytes. Chunk c of row r, of 16 bytes, is at c ^ r % 8.
 
 constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128;
@@ -117,7 +117,7 @@ struct Ring {
   }
 
   // For a slot that lanes read themselves. Their loads may still be queued when the barrier is
-  // reached, and only a proxy fence keeps the copy engine from overtaking them.
+  // reached, and only a proxy fence keeps TMA from overtaking them.
   DEV void release_after_loads() {
     fence_async_proxy();
     sync_warp();

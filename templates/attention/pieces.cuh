@@ -41,8 +41,9 @@ class Pieces {
       add_scores<CHUNK, PITCH, PITCH>(s, rows_at + ROW_QK_AT + first_row_of(warp) * PITCH,
                                       current() + COLUMN_QK_AT + first_column_of(warp) * PITCH);
       if (NEEDS_DP)
-        add_scores<CHUNK_V, PITCH_V, PITCH_V>(dp, rows_at + ROW_VDO_AT + first_row_of(warp) * PITCH_V,
-                                              current() + COLUMN_VDO_AT + first_column_of(warp) * PITCH_V);
+        add_scores<CHUNK_V, PITCH_V, PITCH_V, true>(
+            dp, rows_at + ROW_VDO_AT + first_row_of(warp) * PITCH_V,
+            current() + COLUMN_VDO_AT + first_column_of(warp) * PITCH_V);
     }
   }
 
@@ -114,9 +115,4 @@ DEV void add_weights_gradient(const Params& p, const Place& place, float (&dp)[S
     dp[i] = fmaf(to_float(element), p.head_share, dp[i]);
   });
   // {% endif %}
-}
-
-DEV Block marked(const Params& p, Block block, const Place& place) {
-  const bool whole = contains(columns_of_all(p, place.sequence, place.row, 16), place.column, 2 * SCORES);
-  return {block.word | (whole ? 0 : Block::EDGE)};
 }

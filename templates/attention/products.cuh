@@ -63,6 +63,8 @@ DEV u32 across_then_down(u32 tile, int pitch, int down, int across) {
 }
 
 // {% if Element == "F32" %}
+#include "attention/thirds.cuh"
+
 // ---- A warp's two products on fp32, from products of parts that tensor cores can take.
 //
 // An operand is WORDS pairs of numbers, laid out as a 16-bit one would be. Tensor cores round their sums
@@ -93,19 +95,14 @@ struct Halves {
   }
 };
 
-// Three bf16 parts. They take more instructions to make, but sum to the number exactly.
+// These take more instructions to make, but are exact.
 template <int WORDS>
 struct Thirds {
-  static constexpr int COUNT = 3;
+  static constexpr int COUNT = THIRDS;
   u32 of[COUNT][WORDS];
 
-  DEV void set(int word, u32 first_bits, u32 second_bits) {
-    float first = as_float(first_bits), second = as_float(second_bits);
-#pragma unroll
-    for (int part = 0; part < COUNT; ++part) {
-      const u32 pair = of[part][word] = pack_pair<Bf16>(first, second);
-      first -= to_float(Bf16{u16(pair)}), second -= to_float(Bf16{u16(pair >> 16)});
-    }
+  DEV void set(int word, u32 first, u32 second) {
+    split_pair(as_float(first), as_float(second), [&](int part, u32 pair) { of[part][word] = pair; });
   }
 
   template <bool SECONDS>
@@ -139,11 +136,32 @@ DEV void add_product(float (&sums)[ROW_TILES][N], int at, const Left (&a)[ROW_TI
   for (int i = 0; i < 8 * ROW_TILES; ++i) sums[i / 8][at + i % 8] += c[i / 8][i % 8];
 }
 
+// Where `hopper_fp32_forward` or `hopper_fp32_backward` may serve the other direction, a score must have the
+// bits that it has there. Or else the weight of a key that dominates its row would come back with the score's
+// error. Repacking may pad a head dim to their least, 16.
+constexpr bool SUMS_AS_WARPGROUPS = ARCH == 90 && HEAD_DIM > 12 && HEAD_DIM <= 128;
+
+template <class Left, class Right, int N>
+DEV void add_terms_apart(float (&leading)[ROW_TILES][N], float (&corrections)[ROW_TILES][N], int at,
+                         const Left (&a)[ROW_TILES], const Right (&b)[2]) {
+#pragma unroll
+  for (int index = 0; index <= CORRECTIONS; ++index) {
+    const Term term = index < CORRECTIONS ? correction(index) : Term{0, 0};
+#pragma unroll
+    for (int i = 0; i < 2 * ROW_TILES; ++i) {
+      float* sums = index < CORRECTIONS ? corrections[i / 2] : leading[i / 2];
+      a[i / 2].template multiply<true>(sums + at + i % 2 * 4, term.left, b[i % 2], term.right);
+    }
+  }
+}
+
 // S += Q K^T over DEPTH columns. A lane pairs each of a step's first 8 columns with one of the next 8.
-template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, int N>
+template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, bool IS_DP = false, int N>
 DEV void add_scores(float (&s)[ROW_TILES][N], u32 q_at, u32 k_at) {
+  constexpr bool IS_APART = SUMS_AS_WARPGROUPS && !IS_DP;
   // A sum of very few terms in plain fp32 has next to no error.
-  constexpr bool EXACT = HEAD_DIM < 8, SECONDS = HEAD_DIM > 8 || HEAD_DIM_V > 8;
+  constexpr bool EXACT = HEAD_DIM < 8 || IS_APART, SECONDS = HEAD_DIM > 8 || HEAD_DIM_V > 8;
+  float corrections[ROW_TILES][N] = {};
   // Unrolled, a wide block would outgrow the instruction cache and the registers.
   constexpr int UNROLL = ROW_TILES * N > 8 || DEPTH > 64 ? 1 : DEPTH / 16;
 #pragma unroll UNROLL
@@ -164,9 +182,15 @@ DEV void add_scores(float (&s)[ROW_TILES][N], u32 q_at, u32 k_at) {
       Split<EXACT, 2> k[2];
 #pragma unroll
       for (int i = 0; i < 4; ++i) k[i / 2].set(i % 2, firsts[i], seconds[i]);
-      add_product<SECONDS>(s, 8 * keys, q, k);
+      if constexpr (IS_APART) {
+        add_terms_apart(s, corrections, 8 * keys, q, k);
+      } else {
+        add_product<SECONDS>(s, 8 * keys, q, k);
+      }
     }
   }
+#pragma unroll
+  for (int i = 0; IS_APART && i < ROW_TILES * N; ++i) s[i / N][i % N] += corrections[i / N][i % N];
 }
 
 // O += P V over 2 N columns. If EXACT, a weight of 1 passes a value on to the last bit.
@@ -208,7 +232,7 @@ DEV void add_values(float (&o)[ROW_TILES][N], const u32 (&weights)[ROW_TILES][WO
 constexpr bool INTERLEAVED_OUTPUT = false;
 
 // S += Q K^T over DEPTH columns.
-template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, int N>
+template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, bool IS_DP = false, int N>
 DEV void add_scores(float (&s)[ROW_TILES][N], u32 q_at, u32 k_at) {
 #pragma unroll
   for (int step = 0; step < DEPTH / 16; ++step) {
@@ -276,7 +300,7 @@ DEV u32 widen(u32 word) {
 }
 
 // S += Q K^T over DEPTH columns. A lane gets four neighbouring columns of K, so it takes the same of Q.
-template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, int N>
+template <int DEPTH, int LEFT_PITCH, int RIGHT_PITCH, bool IS_DP = false, int N>
 DEV void add_scores(float (&s)[ROW_TILES][N], u32 q_at, u32 k_at) {
   static_assert(ROW_TILES == 1);
   const u32 lane_at = q_at + row_of(0) * LEFT_PITCH + lane_index() % 4 * 8;

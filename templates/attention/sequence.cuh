@@ -39,7 +39,7 @@ struct Sequence {
   // How many rows its tensors have. Those past its length may hold anything.
   DEV int capacity(const Params& p, Axis axis) const { return padded(p, batch).length(p, axis); }
 
-  // A row of a tensor whose rows are queries or keys, for a load or for the copy engine.
+  // A row of a tensor whose rows are queries or keys, for a load or for TMA.
   DEV char* row(Axis, const Tensor& tensor, int head, int index) const {
     return tensor.row(batch, head, index);
   }
@@ -161,7 +161,7 @@ struct Sequence {
   DEV char* row(Axis axis, const Tensor& tensor, int head, int index) const {
     return tensor.row(0, head, first(axis) + index);
   }
-  // The copy engine stops at the sequence's end, so it neither reads nor writes a neighbour's rows.
+  // TMA stops at the sequence's end, so it neither reads nor writes a neighbour's rows.
   DEV Box box(Axis axis, int head, int index) const {
     return {0, PACKED_MAP_ROWS - count(axis) + index, head, first(axis) + count(axis)};
   }

@@ -15,7 +15,7 @@ struct EarlierValues {
     return {Local::in(room), Panels<BLOCK_Q>{shared_base() + O_AT}.from_row(warp_row)};
   }
 
-  // Once the copy engine has read the tile before.
+  // Once TMA has read the tile before.
   DEV const EarlierValues& ready() const {
     if (O_SHARED) tma_await_store_reads(), sync_warp();
     return *this;

@@ -20,7 +20,8 @@
 {% set products = [
   {"n": BLOCK_K, "a_in_registers": Q_REGS, "transposed": false, "adds": false, "used": true},
   {"n": BLOCK_K, "a_in_registers": Q_REGS, "transposed": false, "adds": true, "used": true},
-  {"n": HEAD_DIM_V, "a_in_registers": true, "transposed": true, "adds": true, "used": true},
+  {"n": HEAD_DIM_V, "a_in_registers": true, "transposed": true, "adds": true,
+   "used": not (FP8 and Q_REGS and BLOCK_K == HEAD_DIM_V)},
 ] -%}
 {% include "ptx/wgmma.cuh" %}
 // clang-format on

@@ -75,7 +75,7 @@ DEV StatsOfRows stats_of(const Params& p, const Place& place) {
 DEV void add_terms(const Params& p, const Place& place, const StatsOfRows& stats, float (&s)[SCORES],
                    float (&dp)[SCORES], float (&sums)[SCORES]) {
   BlockMask<SCORES> mask;
-  const Block block = marked(p, {MASKED ? VALUES : NOTHING}, place);
+  const Block block = marked<SCORES>(p, {MASKED ? VALUES : NOTHING}, place);
   const float gain = retransform_scores(p, s, block, [&] { return place; }, mask, [] {});
   restore_weights(s, gain, stats, stats.any_unfolded());
   const auto kept = Dropout(p, place.sequence, place.head).draw<SCORES>(p, place.row, place.column);

@@ -71,8 +71,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, SAME<Element, F32>)
         if (block.need() == BITS) mask[t].condense(place);
         auto stats = job_stats[t].of_block(pieces.current() + STATS_AT, first_column_of(warp));
         differentiate(
-            p, s[t], dp[t], weights[t], ds[t], marked(p, block, place), [&] { return place; }, mask[t], stats,
-            stats.any_unfolded(), dropout.draw<SCORES>(p, place.row, place.column),
+            p, s[t], dp[t], weights[t], ds[t], marked<SCORES>(p, block, place), [&] { return place; },
+            mask[t], stats, stats.any_unfolded(), dropout.draw<SCORES>(p, place.row, place.column),
             [&] { add_weights_gradient(p, place, dp[t]); });
       }
       sums.take(warp, weights, ds, pieces.current());

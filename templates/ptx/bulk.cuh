@@ -1,4 +1,4 @@
-// ---- The copy engine on plain runs of bytes. Addresses and sizes are multiples of 16.
+// ---- TMA on plain runs of bytes. Addresses and sizes are multiples of 16.
 
 DEV void bulk_load(u32 to, const char* from, int bytes, u32 barrier) {
   asm volatile(

@@ -33,7 +33,13 @@ DEV Words<ceil_div(BYTES, 4)> load_global_if(const char* at, bool wanted) {
   if constexpr (BYTES == 4) LOAD("u32 %0");
   if constexpr (BYTES == 8) LOAD("v2.u32 { %0, %1 }");
 #undef LOAD
-  if constexpr (BYTES == 8) {
+  if constexpr (BYTES == 16) {
+    Words<4> four = {};
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 { %0, %1, %2, %3 }, [%4]; }"
+                 : "+r"(four.word[0]), "+r"(four.word[1]), "+r"(four.word[2]), "+r"(four.word[3])
+                 : "l"(at), "r"(u32(wanted)));
+    return four;
+  } else if constexpr (BYTES == 8) {
     return {low, high};
   } else {
     return {low};
@@ -68,7 +74,7 @@ DEV int raise_flag_if(char* at, int value, bool raises) {
                : "memory");
   return before;
 }
-// Orders this thread's stores before a flag that is raised next, for the copy engine too.
+// Orders this thread's stores before a flag that is raised next, for TMA too.
 DEV void publish_stores() {
   if constexpr (ARCH >= 90) asm volatile("fence.proxy.async.global;" ::: "memory");
   asm volatile("fence.acq_rel.gpu;" ::: "memory");

@@ -1,7 +1,7 @@
-// ---- The copy engine (TMA). It moves one box of a tensor map, whose coordinates may be out of range.
+// ---- TMA (TMA). It moves one box of a tensor map, whose coordinates may be out of range.
 
 // True in one lane of the warp, always the same. The compiler then knows that one thread runs, and
-// keeps its values in the uniform registers that the copy engine reads.
+// keeps its values in the uniform registers that TMA reads.
 DEV bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -48,5 +48,5 @@ DEV void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "m
 // Returns once this thread's committed stores have read their shared memory.
 DEV void tma_await_store_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Makes this thread's stores to shared memory visible to the copy engine and the tensor cores.
+// Makes this thread's stores to shared memory visible to TMA and the tensor cores.
 DEV void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

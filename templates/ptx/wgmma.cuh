@@ -1,6 +1,7 @@
 // ---- Warpgroup products: c (64 x n) = or += a (64 x 16) times b (16 x n), run asynchronously.
 // `a` is four registers or a matrix descriptor, `b` a descriptor, the flag whether b is transposed. With E4M3
-// in its place they are 32 deep, none is transposed, and the sums keep only about 14 bits.
+// in its place they are 32 deep, none is transposed, and the sums keep only about 14 bits. Where
+// the elements are fp32, the operands are bf16 parts.
 
 DEV void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -34,7 +35,7 @@ DEV void grow_registers() {
 // clang-format off
 {% for product in products %}{% if product.used %}
 {%- set count = product.n // 2 %}
-{%- if FP8 %}{% set type = "e4m3" %}{% else %}{% set type = Element | lower %}{% endif %}
+{%- if FP8 %}{% set type = "e4m3" %}{% elif Element == "F32" %}{% set type = "bf16" %}{% else %}{% set type = Element | lower %}{% endif %}
 DEV void wgmma_{{ "add" if product.adds else "set" }}(float (&c)[{{ count }}], {{ "const u32* a" if product.a_in_registers else "u64 a" }}, u64 b, {% if FP8 %}E4M3{% else %}Flag<{{ product.transposed }}>{% endif %}) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n{{ product.n }}k{{ 32 if type == "e4m3" else 16 }}.f32.{{ type }}.{{ type }} {"

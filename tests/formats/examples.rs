@@ -1,5 +1,5 @@
-//! The examples of release 0.1.0 must go on running unedited. They are still today's, which the other tests
-//! build and run, so this only keeps them from drifting.
+//! The examples of release 0.1.0 must go on running unedited. They are still today's, which are built and
+//! tested elsewhere, so this only keeps them from drifting.
 
 macro_rules! released {
     ($($name:literal = $hash:literal,)*) => {

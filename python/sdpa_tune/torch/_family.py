@@ -15,7 +15,7 @@ def applied(options: Options) -> Options:
 
 @contextmanager
 def kernel_family(name: str | None) -> Iterator[None]:
-    """Forces the kernels of one family: `"hopper"`, `"portable"`, `"decode"` or `"latent"`.
+    """Forces the kernels of one family: `"hopper"`, `"hopper-fp32"`, `"portable"`, `"decode"` or `"latent"`.
 
     `None` lifts that. Like `torch.nn.attention.sdpa_kernel`, it holds for all threads. A call that the
     family cannot serve raises `UnsupportedError` with the reason. That call's backward pass, whenever it

@@ -4,6 +4,7 @@
 //! by keys gives dK, dV or both. Each sum of a pass has a fixed order.
 
 mod estimate;
+mod fp32;
 mod hopper;
 mod one_pass;
 mod parts;
@@ -13,6 +14,7 @@ mod portable;
 mod prepared;
 mod score_sums;
 
+pub use fp32::HopperFp32Backward;
 pub use hopper::HopperBackward;
 pub use portable::PortableBackward;
 pub use score_sums::add_weights;

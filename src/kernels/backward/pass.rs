@@ -48,6 +48,12 @@ impl Pass {
         matches!(self, Self::Values | Self::KeysAndValues)
     }
 
+    /// Those with the tile's rows, and those with a block's columns: Q and dO, or K and V.
+    pub fn inputs(self) -> [Operand; 4] {
+        use Operand::{K, OutGrad, Q, V};
+        if self == Self::Queries { [Q, OutGrad, K, V] } else { [K, V, Q, OutGrad] }
+    }
+
     /// dQ or dK, and dV.
     pub fn outputs(self, problem: &Problem) -> [Option<(Operand, Layout)>; 2] {
         let qk = if self == Self::Queries { Operand::QGrad } else { Operand::KGrad };

@@ -1,6 +1,7 @@
 //! The `portable-backward` family: the gradients of all that forward accepts, but fp8.
 
 use super::{
+    HopperFp32Backward,
     estimate::{self, Dq, PassCost},
     hopper,
     one_pass::OnePass,
@@ -16,7 +17,7 @@ use crate::{
         arguments::{Geometry, vary},
         config::{SWITCH, knobs},
         estimate::Walks,
-        mask,
+        fp32, mask,
         packed::{ANY_LENGTH, Lengths},
         portable::covering,
         warp_kernel::SECTION_BYTES,
@@ -248,7 +249,7 @@ impl Family for PortableBackward {
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
-        if hopper::serves_large(problem, target) {
+        if hopper::serves_large(problem, target) || fp32::serves_large(&HopperFp32Backward, problem, target) {
             return Vec::new();
         }
         let mut space = vec![Knobs::of(&self.default_config(problem, target))];

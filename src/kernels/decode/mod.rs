@@ -7,6 +7,7 @@ use super::{
     Config, Family, Knob,
     arguments::{keys_in_reach, sharing_heads, vary},
     config::{SWITCH, knobs},
+    fp32::HopperFp32,
     hopper::{self, Hopper},
     invariant, mask,
     schedule::{is_decoding, usual_rows},
@@ -61,10 +62,11 @@ fn is_for_hopper(problem: &Problem, target: &Target) -> bool {
         && !problem.is_on_cache()
         && is_long_cache(&problem.typical())
         && problem.rows() < 32 * u64::from(target.sm_count);
-    is_tall && !needs_splits && Hopper.supports(problem, target).is_ok()
+    let is_for_fp32 = HopperFp32.supports(problem, target).is_ok() && HopperFp32.suits(problem, target);
+    is_tall && (is_for_fp32 || !needs_splits && Hopper.supports(problem, target).is_ok())
 }
 
-/// Both are worth timing there. A team of several warps is bound by its products, and on a cache the copy engine
+/// Both are worth timing there. A team of several warps is bound by its products, and on a cache TMA
 /// keeps long walks fed.
 fn is_likely_behind_hopper(problem: &Problem, target: &Target) -> bool {
     let is_likely = match problem.is_on_cache() {

@@ -27,7 +27,7 @@ pub fn check(knobs: &Knobs, problem: &Problem) -> Result<()> {
     ensure!(
         !problem.is_on_cache() || knobs.cache_producer(problem).warps() == 1,
         Unsupported,
-        "8-bit products need pages that the copy engine takes"
+        "8-bit products need pages that TMA takes"
     );
     Ok(())
 }

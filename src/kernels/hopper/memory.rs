@@ -1,6 +1,6 @@
 //! The kernel's shared memory.
 
-use super::{Knobs, fp8, producer::TASK_BYTES};
+use super::{Knobs, producer::TASK_BYTES, stretch};
 use crate::{
     arch::Arch,
     kernels::{arguments::SharedMemory, invariant, packed::JOB_BYTES},
@@ -11,12 +11,6 @@ use crate::{
 const BIAS_STAGES: u32 = 2;
 /// More than all that follows the tiles.
 const SMALL_BYTES: u32 = 1024;
-
-/// Whether a job may have to merge stretches.
-pub fn is_stretched(problem: &Problem) -> bool {
-    invariant::is_stretched(problem)
-        || problem.is_fp8() && (problem.is_on_cache() || problem.max_lengths()[1] > fp8::STRETCH)
-}
 
 impl Knobs {
     /// Appends the offsets, and returns the size.
@@ -73,7 +67,11 @@ impl Knobs {
     /// Those that the output passes through, and as many more as fit and the fp32 sums of earlier stretches need.
     fn output_panels(&self, problem: &Problem, taken: u32) -> u32 {
         let of_output = if self.o_shared { problem.head_dim_v().div_ceil(64) } else { 0 };
-        let of_sums = if is_stretched(problem) { problem.head_dim_v().div_ceil(32) } else { 0 };
+        let of_sums = if invariant::is_stretched(problem, stretch(problem)) {
+            problem.head_dim_v().div_ceil(32)
+        } else {
+            0
+        };
         let spare = Arch::SM_90.shared_bytes().saturating_sub(taken + SMALL_BYTES) / (128 * self.block_q);
         of_output.max(of_sums.min(spare))
     }

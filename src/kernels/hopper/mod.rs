@@ -1,4 +1,4 @@
-//! The `hopper` family: warpgroup products fed by the copy engine, on sm_90.
+//! The `hopper` family: warpgroup products fed by TMA, on sm_90.
 
 mod estimate;
 mod fp8;
@@ -43,7 +43,7 @@ knobs! {
     q_stages: u32 = &[1, 2, 3],
     /// Q is held in registers, which frees its buffer for the next tile.
     q_regs: bool = SWITCH,
-    /// The output goes through shared memory and the copy engine.
+    /// The output goes through shared memory and TMA.
     o_shared: bool = SWITCH,
     /// Consumers take turns to issue their products.
     pingpong: bool = SWITCH,
@@ -55,7 +55,7 @@ knobs! {
     section_mib: u32 = &[16, 4, 8, 32],
     /// A mask tensor is scanned first, so that hidden blocks are skipped.
     scan: bool = SWITCH,
-    /// A mask's values come through the copy engine and shared memory.
+    /// A mask's values come through TMA and shared memory.
     bias_shared: bool = SWITCH,
     /// The most heads that alternate in a tile's rows, of those that share K and V.
     pack: u32 = &[1, 2, 4, 8, 16],
@@ -64,7 +64,7 @@ knobs! {
     /// Keys are split until each SM has about this many tiles. With 0, or in a packed batch, they never are.
     /// On a cache its schedule decides.
     tiles_per_sm: u32 = &[0, 1, 2, 3],
-    /// On a cache, keys come through cp.async even where their pages suit the copy engine.
+    /// On a cache, keys come through cp.async even where their pages suit TMA.
     gather: bool = SWITCH,
     /// 16-bit inputs are first rounded to fp8, if the call allows that.
     quantise: bool = SWITCH,
@@ -80,7 +80,17 @@ pub fn rows_to_tile(problem: &Problem) -> u32 {
     problem.typical().len_q().saturating_mul(pack)
 }
 
+/// The keys of a first stretch, if the call's sums are made in those.
+fn stretch(problem: &Problem) -> Option<u32> {
+    if problem.is_fp8() { Some(fp8::STRETCH) } else { invariant::stretch(problem) }
+}
+
 impl Knobs {
+    /// The rows of a warp must share a scale, so no heads are packed.
+    fn quantising(self) -> Self {
+        Self { quantise: true, pack: 1, ..self }
+    }
+
     fn groups(&self) -> u32 {
         self.block_q / 64
     }
@@ -132,14 +142,7 @@ impl Knobs {
     /// With the geometry of one thread block for each SM.
     fn arguments(&self, problem: &Problem, tiling: Tiling, target: &Target) -> (Arguments, Geometry) {
         let mut arguments = Arguments::for_attention(problem, tiling);
-        if problem.is_fp8() {
-            let is_stretched = memory::is_stretched(problem);
-            arguments
-                .constants
-                .extend([("STRETCHED", is_stretched.into()), ("STRETCH", fp8::STRETCH.into())]);
-        } else {
-            arguments.stretches(problem);
-        }
+        arguments.stretches(problem, stretch(problem));
         let (consumer_registers, producer_registers) = self.registers(problem);
         arguments.constants.extend([
             ("TRUSTING", true.into()),
@@ -201,7 +204,7 @@ fn can_share_bias(problem: &Problem) -> bool {
     problem.mask.is_some_and(fits) && problem.len_k() > 0 && !problem.rules.key_lengths
 }
 
-/// What warpgroup products and the copy engine need, forward and backward.
+/// What warpgroup products and TMA need, forward and backward.
 pub(super) fn supports_operands(problem: &Problem, target: &Target, operands: &[Operand]) -> Result<()> {
     ensure!(target.arch == Arch::SM_90, Unsupported, "hopper needs sm_90, not {}", target.arch);
     let dtype = problem.k.dtype;
@@ -291,8 +294,7 @@ impl Family for Hopper {
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
         let plain = search::rule_of_thumb(problem, target).into_config(&Self);
         let Ok(rounded) = quantise::rounded_call(problem) else { return plain };
-        let quantised =
-            Knobs { quantise: true, pack: 1, ..fp8::rule_of_thumb(&rounded, target) }.into_config(&Self);
+        let quantised = fp8::rule_of_thumb(&rounded, target).quantising().into_config(&Self);
         let [plain_us, quantised_us] = [&plain, &quantised].map(|it| self.estimate(problem, it, target));
         // It costs accuracy, so it must be well ahead.
         if quantised_us.map(|us| 1.1 * us) < plain_us { quantised } else { plain }
@@ -316,7 +318,7 @@ impl Family for Hopper {
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
         let of_rounded = quantise::rounded_call(problem).into_iter().flat_map(|it| fp8::space(&it, target));
-        let quantising = of_rounded.map(|knobs| Knobs { quantise: true, pack: 1, ..knobs });
+        let quantising = of_rounded.map(Knobs::quantising);
         search::space(problem, target)
             .into_iter()
             .chain(quantising)
@@ -329,8 +331,7 @@ impl Family for Hopper {
         if !knobs.quantise {
             return knobs.program(problem, None, program, target);
         }
-        // The rows of a warp must share a scale.
-        let (knobs, rounded) = (Knobs { pack: 1, ..knobs }, quantise::rounded_call(problem)?);
+        let (knobs, rounded) = (knobs.quantising(), quantise::rounded_call(problem)?);
         let quantised = Quantised::new(&rounded, &mut program);
         Ok(quantised.before(knobs.program(&rounded, Some(&quantised), program, target)?, problem, target))
     }

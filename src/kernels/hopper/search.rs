@@ -233,6 +233,8 @@ pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
     vary(&mut space, &[2, 3], |knobs, value| knobs.stages = value);
     vary(&mut space, &[false, true], |knobs, value| knobs.chain = value);
     vary(&mut space, &[false, true], |knobs, value| knobs.pingpong = value || knobs.groups() > 2);
+    // Fetching Q early seldom pays without `chain`.
+    space.retain(|knobs| knobs.chain || knobs.q_stages < 3 && (!knobs.q_regs || knobs.stages == 2));
     // These hardly bear on the other knobs, so they are tried on the rule of thumb's.
     let mut others = vec![base];
     if problem.is_packed() {

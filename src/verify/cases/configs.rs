@@ -41,7 +41,7 @@ fn kinds(shape: Sizes) -> Vec<Case> {
         kind("additive", DType::Bf16, 64).change(|it| it.mask(DType::Bf16)).filled(Operand::Mask, documents),
         causal(kind("boolean_causal", DType::Bf16, 64).change(|it| it.mask(DType::Bool)))
             .filled(Operand::Mask, move |index, normal| f32::from(documents(index, normal) >= 0.0)),
-        // Rows that the copy engine can load.
+        // Rows that TMA can load.
         kind("aligned_bias", DType::Bf16, 64)
             .change(|it| it.mask(DType::Bf16).len_k(600))
             .filled(Operand::Mask, documents),

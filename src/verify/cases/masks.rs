@@ -137,6 +137,7 @@ pub fn prepared(heads: u32) -> Vec<Case> {
     let cases = [
         marked(masked(shape, "bool_stripes", Bool), 0.0, stripe),
         marked(masked(decoding, "bool_stripes", Bool), 0.0, stripe),
+        marked(shape.case_of("fp32_bool_stripes", F32, 64).change(|it| it.mask(Bool)), 0.0, stripe),
         marked(masked(shape, "bool_shared_by_queries", Bool), 0.0, stripe)
             .stored(&[Mask], Storage::broadcast(&[1, 2])),
         marked(masked(shape, "left_padded_with_min_and_causal", Bf16), lowest(Bf16), left_padded)

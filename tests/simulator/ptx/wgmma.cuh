@@ -27,13 +27,18 @@ DEV void start_product(float (&c)[N], const u32* a, u64 b, bool transposed, bool
   sim::wgmma({FORMAT<T>, 2 * N, adds, false, transposed, 0, b}, c, a);
 }
 
+Bf16 operand_of(F32);
+template <class T>
+T operand_of(T);
+using Operand = decltype(operand_of(Element{}));
+
 template <int N, class A, bool TRANSPOSED>
 DEV void wgmma_set(float (&c)[N], A a, u64 b, Flag<TRANSPOSED>) {
-  start_product<Element>(c, a, b, TRANSPOSED, false);
+  start_product<Operand>(c, a, b, TRANSPOSED, false);
 }
 template <int N, class A, bool TRANSPOSED>
 DEV void wgmma_add(float (&c)[N], A a, u64 b, Flag<TRANSPOSED>) {
-  start_product<Element>(c, a, b, TRANSPOSED, true);
+  start_product<Operand>(c, a, b, TRANSPOSED, true);
 }
 template <int N, class A>
 DEV void wgmma_set(float (&c)[N], A a, u64 b, E4M3) {

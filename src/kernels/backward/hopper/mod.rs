@@ -87,6 +87,24 @@ fn allows_one_pass(problem: &Problem) -> bool {
     fits && problem.head_dim().max(problem.head_dim_v()) <= widest && !problem.options.deterministic
 }
 
+/// What both kernels on warpgroup products need.
+pub(super) fn supports_gradients(problem: &Problem) -> Result<()> {
+    ensure!(problem.rows() > 0, Unsupported, "hopper needs at least one query");
+    let (heads_k, heads_v) = (problem.k.sizes[1], problem.v.sizes[1]);
+    ensure!(
+        heads_k == heads_v,
+        Unsupported,
+        "hopper's backward needs as many heads in K as in V, not {heads_k} and {heads_v}"
+    );
+    ensure!(
+        problem.layout(Operand::WeightsGrad).is_none(),
+        Unsupported,
+        "hopper takes no gradient of the weights"
+    );
+    ensure!(problem.options.table_grads.is_empty(), Unsupported, "hopper makes no gradient of a table");
+    Ok(())
+}
+
 /// Whether this family has the problem to itself, so that others need not be timed.
 pub(super) fn serves_large(problem: &Problem, target: &Target) -> bool {
     let typical = problem.typical();
@@ -189,9 +207,7 @@ impl Kernel {
 
     fn maps(&self, problem: &Problem) -> [(&'static str, Value); 6] {
         let map = |operand, box_rows| Value::map(problem, operand, box_rows);
-        let (queries, keys) = ([Operand::Q, Operand::OutGrad], [Operand::K, Operand::V]);
-        let ([row_qk, row_vdo], [column_qk, column_vdo]) =
-            if self.pass == Pass::Queries { (queries, keys) } else { (keys, queries) };
+        let [row_qk, row_vdo, column_qk, column_vdo] = self.pass.inputs();
         let [qk_grad, v_grad] =
             self.pass.outputs(problem).map(|output| output.map_or(row_qk, |(operand, _)| operand));
         [
@@ -258,20 +274,7 @@ impl Family for HopperBackward {
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
         use Operand::{K, KGrad, OutGrad, Q, QGrad, V, VGrad};
         supports_operands(problem, target, &[Q, K, V, OutGrad, QGrad, KGrad, VGrad])?;
-        ensure!(problem.rows() > 0, Unsupported, "hopper needs at least one query");
-        let (heads_k, heads_v) = (problem.k.sizes[1], problem.v.sizes[1]);
-        ensure!(
-            heads_k == heads_v,
-            Unsupported,
-            "hopper's backward needs as many heads in K as in V, not {heads_k} and {heads_v}"
-        );
-        ensure!(
-            problem.layout(Operand::WeightsGrad).is_none(),
-            Unsupported,
-            "hopper takes no gradient of the weights"
-        );
-        ensure!(problem.options.table_grads.is_empty(), Unsupported, "hopper makes no gradient of a table");
-        Ok(())
+        supports_gradients(problem)
     }
 
     fn suits(&self, problem: &Problem, target: &Target) -> bool {

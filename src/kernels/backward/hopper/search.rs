@@ -69,9 +69,12 @@ pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
         vary(&mut space, &[0, 4], |knobs, value| knobs.early_stats = value);
     } else {
         let mut fused = vec![usual];
-        vary(&mut fused, &[false, true], |knobs, value| knobs.late_dq = value);
-        vary(&mut fused, &[false, true], |knobs, value| knobs.late_send = value);
-        vary(&mut fused, &[0, 4], |knobs, value| knobs.early_stats = value);
+        let orders = [(false, false), (false, true), (true, true)];
+        vary(&mut fused, &orders, |knobs, it| (knobs.late_dq, knobs.late_send) = it);
+        // A block of 128 queries leaves no registers for early statistics.
+        if problem.head_dim() > 64 {
+            vary(&mut fused, &[0, 4], |knobs, value| knobs.early_stats = value);
+        }
         vary(&mut fused, &[false, usual.late_clear], |knobs, value| knobs.late_clear = value);
         space.iter_mut().for_each(|knobs| knobs.hold = true);
         space.extend(fused);

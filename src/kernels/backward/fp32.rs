@@ -1,0 +1,158 @@
+//! The `hopper-fp32-backward` family: gradients in fp32 on warpgroup products, on sm_90.
+
+use super::{
+    hopper::supports_gradients,
+    pass::{Assembly, Deal, FEWEST_STEPS, Pass},
+    prepared::{GROUP_BYTES, Sums},
+};
+use crate::{
+    arch::Target,
+    error::Result,
+    kernels::{
+        Config, Family, Knob,
+        arguments::{Arguments, SharedMemory, Tiling, vary},
+        config::{SWITCH, knobs},
+        fp32::{first_fitting, geometry, supports_operands, tile_bytes},
+        mask,
+        packed::ANY_LENGTH,
+        warp_kernel::SECTION_BYTES,
+    },
+    plan::{Constant, Program, Value},
+    problem::Problem,
+};
+
+pub struct HopperFp32Backward;
+
+knobs! {
+    /// The most queries or keys in a tile: 64 for each consumer warpgroup. A pass takes 64 if 128 do not fit.
+    tile_rows: u32 = &[128, 64],
+    /// Keys or queries in a block.
+    block_columns: u32 = &[64, 32],
+    /// A mask tensor is scanned first, so that hidden blocks are skipped.
+    scan: bool = SWITCH,
+}
+
+impl Knobs {
+    fn tiling(&self, pass: Pass, problem: &Problem) -> Tiling {
+        let with = |rows| pass.tiling(problem, rows, self.block_columns);
+        let fits = |&tiling: &Tiling| lay_out(pass, tiling, problem, &mut Vec::new()).is_some();
+        Some(with(self.tile_rows)).filter(fits).unwrap_or_else(|| with(64))
+    }
+}
+
+/// Whether dK and dV fit the registers together.
+fn is_narrow(problem: &Problem) -> bool {
+    problem.head_dim().max(problem.head_dim_v()) <= 64
+}
+
+fn lay_out(
+    pass: Pass,
+    tiling: Tiling,
+    problem: &Problem,
+    constants: &mut Vec<(&'static str, Constant)>,
+) -> Option<u32> {
+    let (rows, columns) = (tiling.tile_rows(), tiling.block_columns());
+    let (dim, dim_v) = (problem.head_dim(), problem.head_dim_v());
+    let layouts = [(2, 2), (2, 1), (1, 1)].map(|(qk_stages, vdo_stages)| {
+        let mut shared = SharedMemory::default();
+        let constants = vec![
+            ("QK_STAGES", qk_stages.into()),
+            ("VDO_STAGES", vdo_stages.into()),
+            ("ROW_QK_AT", shared.take(tile_bytes(rows, dim))),
+            ("ROW_VDO_AT", shared.take(u32::from(pass.makes_dqk()) * tile_bytes(rows, dim_v))),
+            ("COLUMN_QK_AT", shared.take(qk_stages * tile_bytes(columns, dim))),
+            ("COLUMN_VDO_AT", shared.take(vdo_stages * tile_bytes(columns, dim_v))),
+            ("STATS_AT", shared.take(qk_stages * columns / 16 * GROUP_BYTES)),
+            ("QK_BARRIERS_AT", shared.take(16 * qk_stages)),
+            ("VDO_BARRIERS_AT", shared.take(16 * vdo_stages)),
+        ];
+        (shared.bytes, constants)
+    });
+    first_fitting(layouts, constants)
+}
+
+fn attach_inputs(pass: Pass, problem: &Problem, arguments: &mut Arguments) {
+    let names = ["row_qk", "row_vdo", "column_qk", "column_vdo"];
+    let tensors = pass.inputs().map(|it| Value::tensor(it, &problem.tensor(it)));
+    arguments.params.extend(names.into_iter().zip(tensors));
+}
+
+impl Family for HopperFp32Backward {
+    fn name(&self) -> &'static str {
+        "hopper-fp32-backward"
+    }
+
+    fn knobs(&self) -> &'static [Knob] {
+        Knobs::ALL
+    }
+
+    fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
+        [&["scan", "tile_rows"], &[]]
+    }
+
+    fn is_backward(&self) -> bool {
+        true
+    }
+
+    fn is_fastest_at_scale(&self) -> bool {
+        true
+    }
+
+    fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
+        supports_operands(problem, target, &Pass::Queries.inputs())?;
+        supports_gradients(problem)
+    }
+
+    fn suits(&self, problem: &Problem, _: &Target) -> bool {
+        let typical = problem.typical();
+        let shortest = if problem.head_dim().max(problem.head_dim_v()) <= 32 { 128 } else { 64 };
+        typical.len_q().max(typical.len_k()) > shortest && typical.len_q().min(typical.len_k()) > 32
+    }
+
+    fn default_config(&self, problem: &Problem, target: &Target) -> Config {
+        // Dropout and functions need the registers that a wider block takes.
+        let is_plain = problem.dropout() == 0.0 && problem.functions.is_none();
+        let tiles =
+            [Pass::Queries, Pass::Keys].map(|it| it.tiling(problem, 64, 64).tiles(&problem.typical()));
+        let is_low = tiles[0].saturating_add(tiles[1]) <= target.sm_count;
+        Knobs {
+            tile_rows: if is_low { 64 } else { 128 },
+            block_columns: if is_plain && is_narrow(problem) && !is_low { 64 } else { 32 },
+            scan: mask::scan_pays(problem),
+        }
+        .into_config(&Self)
+    }
+
+    fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
+        let mut space = vec![Knobs::of(&self.default_config(problem, target))];
+        vary(&mut space, &[128, 64], |knobs, value| knobs.tile_rows = value);
+        vary(&mut space, &[64, 32], |knobs, value| knobs.block_columns = value);
+        vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
+        space.into_iter().map(|knobs| knobs.into_config(&Self)).collect()
+    }
+
+    fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
+        let knobs = Knobs::of(config);
+        let mut assembly = Assembly::new(problem, target, knobs.scan, knobs.block_columns, Sums::default())?;
+        let passes = Vec::from_iter(Pass::all(problem, is_narrow(problem)));
+        for &pass in &passes {
+            let tiling = knobs.tiling(pass, problem);
+            let deal = Deal {
+                tiling,
+                slots: target.sm_count,
+                passes: passes.len() as u32,
+                takes_any_splits: true,
+                section_bytes: SECTION_BYTES,
+                lengths: ANY_LENGTH,
+                fewest_steps: FEWEST_STEPS,
+            };
+            assembly.add_pass(pass, deal, |mut arguments, jobs| {
+                let shared_bytes = lay_out(pass, tiling, problem, &mut arguments.constants);
+                attach_inputs(pass, problem, &mut arguments);
+                let geometry = geometry(tiling, jobs, shared_bytes.expect("one consumer always fits"));
+                arguments.launch("hopper_fp32_backward", target, geometry)
+            })?;
+        }
+        assembly.finish()
+    }
+}

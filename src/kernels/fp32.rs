@@ -1,0 +1,180 @@
+//! The `hopper-fp32` family: warpgroup products on the bf16 parts of fp32 numbers, on sm_90.
+
+use super::{
+    Config, Family, Knob,
+    arguments::{Arguments, Geometry, Sections, SharedMemory, Tiling, vary},
+    config::{SWITCH, knobs},
+    mask::{self, MaskSource},
+    packed::{ANY_LENGTH, Request},
+    warp_kernel::SECTION_BYTES,
+};
+use crate::{
+    arch::{Arch, Target},
+    error::{Result, ensure},
+    plan::{Constant, Program, Value},
+    problem::{DType, Operand, Problem},
+};
+
+pub struct HopperFp32;
+
+knobs! {
+    /// Query rows in a tile: 64 for each consumer warpgroup.
+    block_q: u32 = &[128, 64],
+    /// Keys in a block.
+    block_k: u32 = &[64, 32],
+    /// A mask tensor is scanned first, so that hidden blocks are skipped.
+    scan: bool = SWITCH,
+}
+
+/// Of the three parts of a tile, as `fp32_tiles.cuh` lays them out.
+pub(super) fn tile_bytes(rows: u32, dim: u32) -> u32 {
+    3 * rows * 2 * dim.next_multiple_of(64)
+}
+
+/// What `fp32_tiles.cuh` needs of the tensors that it loads. `products.cuh` has the same range of head dims.
+pub(super) fn supports_operands(problem: &Problem, target: &Target, operands: &[Operand]) -> Result<()> {
+    ensure!(target.arch == Arch::SM_90, Unsupported, "hopper-fp32 needs sm_90, not {}", target.arch);
+    ensure!(problem.k.dtype == DType::F32, Unsupported, "hopper-fp32 takes fp32, not {}", problem.k.dtype);
+    ensure!(!problem.is_on_cache(), Unsupported, "hopper-fp32 takes no cache");
+    for dim in [problem.head_dim(), problem.head_dim_v()] {
+        ensure!(
+            (16..=128).contains(&dim),
+            Unsupported,
+            "hopper-fp32 takes head dims of 16 to 128, not {dim}"
+        );
+    }
+    for &operand in operands {
+        ensure!(
+            problem.tensor(operand).vector_bytes() == 16,
+            Unsupported,
+            "hopper-fp32 needs contiguous rows aligned to 16 bytes, which {operand:?} lacks"
+        );
+    }
+    Ok(())
+}
+
+/// Of a kernel with a loader, and a consumer for every 64 rows.
+pub(super) fn geometry(tiling: Tiling, blocks: u32, shared_bytes: u32) -> Geometry {
+    Geometry { blocks, threads: 128 + 2 * tiling.tile_rows(), shared_bytes, wants_l1: true }
+}
+
+/// Appends the most generous of `layouts` that fits, and returns its size.
+pub(super) fn first_fitting(
+    layouts: impl IntoIterator<Item = (u32, Vec<(&'static str, Constant)>)>,
+    constants: &mut Vec<(&'static str, Constant)>,
+) -> Option<u32> {
+    let (bytes, found) = layouts.into_iter().find(|(bytes, _)| *bytes <= Arch::SM_90.shared_bytes())?;
+    constants.extend(found);
+    Some(bytes)
+}
+
+/// Whether these families have the problem to themselves, so that others need not be timed.
+pub(super) fn serves_large(family: &dyn Family, problem: &Problem, target: &Target) -> bool {
+    let typical = problem.typical();
+    family.supports(problem, target).is_ok()
+        && family.suits(problem, target)
+        && typical.len_q().min(typical.len_k()) > 256
+}
+
+impl Knobs {
+    fn lay_out(&self, problem: &Problem, constants: &mut Vec<(&'static str, Constant)>) -> Option<u32> {
+        let layouts = [(2, 2), (2, 1), (1, 1)].map(|(k_stages, v_stages)| {
+            let mut shared = SharedMemory::default();
+            let constants = vec![
+                ("K_STAGES", k_stages.into()),
+                ("V_STAGES", v_stages.into()),
+                ("Q_AT", shared.take(tile_bytes(self.block_q, problem.head_dim()))),
+                ("K_AT", shared.take(k_stages * tile_bytes(self.block_k, problem.head_dim()))),
+                ("V_AT", shared.take(v_stages * tile_bytes(self.block_k, problem.head_dim_v()))),
+                ("K_BARRIERS_AT", shared.take(16 * k_stages)),
+                ("V_BARRIERS_AT", shared.take(16 * v_stages)),
+            ];
+            (shared.bytes, constants)
+        });
+        first_fitting(layouts, constants)
+    }
+}
+
+impl Family for HopperFp32 {
+    fn name(&self) -> &'static str {
+        "hopper-fp32"
+    }
+
+    fn knobs(&self) -> &'static [Knob] {
+        Knobs::ALL
+    }
+
+    fn decisive_knobs(&self) -> [&'static [&'static str]; 2] {
+        [&["scan", "block_q"], &[]]
+    }
+
+    fn for_backward(&self) -> &'static dyn Family {
+        &super::backward::HopperFp32Backward
+    }
+
+    fn is_fastest_at_scale(&self) -> bool {
+        true
+    }
+
+    fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
+        supports_operands(problem, target, &[Operand::Q, Operand::K, Operand::V])
+    }
+
+    fn suits(&self, problem: &Problem, target: &Target) -> bool {
+        let typical = problem.typical();
+        let is_narrow = problem.head_dim().max(problem.head_dim_v()) <= 32;
+        // The other family is half as fast, but splits keys where tiles leave SMs idle.
+        let tiles = Tiling::by_queries(64, 64).tiles(&typical);
+        let lacks_splits = typical.len_k() >= 512 && 2 * tiles < target.sm_count;
+        typical.len_q() > if is_narrow { 128 } else { 64 } && !lacks_splits
+    }
+
+    fn default_config(&self, problem: &Problem, target: &Target) -> Config {
+        let typical = problem.typical();
+        let is_low = typical.len_q() <= 64 || Tiling::by_queries(64, 64).tiles(&typical) <= target.sm_count;
+        Knobs { block_q: if is_low { 64 } else { 128 }, block_k: 64, scan: mask::scan_pays(problem) }
+            .into_config(&Self)
+    }
+
+    fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
+        let mut space = vec![Knobs::of(&self.default_config(problem, target))];
+        vary(&mut space, &[128, 64], |knobs, value| knobs.block_q = value);
+        vary(&mut space, &[64, 32], |knobs, value| knobs.block_k = value);
+        vary(&mut space, mask::scan_choices(problem), |knobs, value| knobs.scan = value);
+        space.into_iter().map(|knobs| knobs.into_config(&Self)).collect()
+    }
+
+    fn program(&self, problem: &Problem, config: &Config, target: &Target) -> Result<Program> {
+        let (knobs, mut program) = (Knobs::of(config), Program::default());
+        let tiling = Tiling::by_queries(knobs.block_q, knobs.block_k);
+        let mut arguments = Arguments::for_attention(problem, tiling);
+        let shared_bytes = knobs.lay_out(problem, &mut arguments.constants).expect("one stage always fits");
+
+        let sections = Sections::new(SECTION_BYTES, target);
+        let request = Request { tiling, lengths: ANY_LENGTH, section_bytes: sections.bytes, splitting: None };
+        let listed = problem.is_packed().then(|| request.list(problem, target, &mut program)).transpose()?;
+        match listed {
+            Some(listed) => listed.attach(&mut arguments),
+            None => arguments.schedule(problem, tiling, sections),
+        }
+        MaskSource::new(problem, knobs.scan, target, &mut program)?.attach(
+            tiling,
+            &mut program,
+            &mut arguments,
+        )?;
+        arguments.output_scale(problem);
+        arguments.constants.push(("PACKS_HEADS", false.into()));
+        let inputs = [Operand::Q, Operand::K, Operand::V];
+        arguments.params.extend(inputs.map(|it| (it.name(), Value::tensor(it, &problem.tensor(it)))));
+        let tiles = listed.map_or_else(|| tiling.tiles(problem), |it| it.most_jobs);
+        program.steps.push(arguments.launch(
+            "hopper_fp32_forward",
+            target,
+            geometry(tiling, tiles, shared_bytes),
+        ));
+        if let Some(listed) = listed {
+            listed.fill_gaps(problem, target, &mut program);
+        }
+        Ok(program)
+    }
+}
