@@ -253,7 +253,8 @@ fn is_spared(name: &str, names: &HashSet<String>) -> bool {
     let plain = name.trim_end_matches("::scanned");
     let (family, case) = plain.split_once("::").unwrap_or_default();
     let turn = |text: &str, turns: u8| blake3::hash(text.as_bytes()).as_bytes()[0] % turns;
-    let must_meet_both = case.starts_with("pairs::") && !case.contains("functions");
+    let must_meet_both =
+        case.starts_with("pairs::") && !case.contains("functions") && !family.contains("fp32");
     let has_twin = names.contains(&format!("{plain}::scanned")) && !must_meet_both;
     // `decode` is what serves few queries. The others still run the case in its other shape.
     let is_stand_by =
@@ -274,7 +275,7 @@ fn is_spared(name: &str, names: &HashSet<String>) -> bool {
     has_twin && turn(plain, 2) == u8::from(name == plain)
         || is_stand_by.is_some_and(|place| usize::from(turn(case, 2)) == place)
         || sits_out
-        || is_fp32 && case.starts_with("pairs::") && pair[usize::from(turn(case, 2) == 0)] == family
+        || is_fp32 && case.starts_with("pairs::") && pair[usize::from(turn(case, 2))] == family
         || case.starts_with("space::") && turn(plain, 3) > 0
         || case.starts_with("random::") && turn(case, 10) > 0
         || case.starts_with("winners::") && turn(case, 6) > 0
