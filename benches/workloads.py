@@ -120,6 +120,10 @@ def _sweep(dims: list[int], lengths: list[int], train: bool) -> Iterator[tuple[s
         yield name, Workload((16384 // length, 2048 // dim, length, dim), causal=causal, train=train)
 
 
+def _grouped(shape: tuple[int, int, int, int], heads_kv: int) -> Workload:
+    return Workload(shape, heads_kv=heads_kv, causal=True, train=True)
+
+
 FP16, FP32 = torch.float16, torch.float32
 _LENGTHS = [1024, 4096, 16384]
 _DOCUMENTS = Workload((2, 16, 8192, 128), mask=Mask("documents", 12))
@@ -133,6 +137,14 @@ GROUPS: dict[str, dict[str, Workload]] = {
         **dict(_sweep([256], [4096], train=True)),
         "gqa-8k-causal": Workload((2, 32, 8192, 128), heads_kv=8, causal=True, train=True),
         "dropout-1k-causal": Workload((16, 12, 1024, 64), causal=True, dropout=0.1, train=True),
+    },
+    "grouped": {
+        "32on8-2k": _grouped((4, 32, 2048, 128), 8),
+        "28on4-3k": _grouped((2, 28, 3072, 128), 4),
+        "16on2-1k": _grouped((8, 16, 1024, 128), 2),
+        "8on1-16k": _grouped((1, 8, 16384, 128), 1),
+        "64on8-4k-d64": _grouped((2, 64, 4096, 64), 8),
+        "8on4-4k-d256": _grouped((2, 8, 4096, 256), 4),
     },
     "models": {
         "gqa-prefill-8k": Workload((1, 32, 8192, 128), heads_kv=8, causal=True),
