@@ -1366,7 +1366,8 @@ DEV void barrier_wait(u32 barrier, u32 parity) {
       : "memory");
 }
 
-// ---- TMA (TMA). It moves one box of a tensor map, whose coordinates may be out of range.
+// ---- TMA, the tensor memory accelerator. It moves one box of a tensor map, whose coordinates may be out of
+// range.
 
 // True in one lane of the warp, always the same. The compiler then knows that one thread runs, and
 // keeps its values in the uniform registers that TMA reads.

@@ -130,3 +130,19 @@ def test_fp32_scores_have_the_same_bits_in_every_family(family, dim):
             found.append(attention(*tensors, return_max_scores=True)[1])
     assert torch.equal(found[0], found[1])
     assert torch.equal(found[0], found[2])
+
+
+@pytest.mark.parametrize(
+    ("len_q", "heads_v", "dim", "dim_v"),
+    [(200, 2, 64, 64), (40, 4, 64, 64), (200, 4, 64, 256), (200, 4, 32, 512)],
+    ids=["backward-on-warps", "forward-on-warps", "wide-v", "very-wide-v"],
+)
+def test_fp32_backward_finds_the_weight_of_a_dominant_key(len_q, heads_v, dim, dim_v):
+    k, v = normal(1, 4, 600, dim, dtype=FP32), normal(1, heads_v, 600, dim_v, dtype=FP32).requires_grad_()
+    k = F.normalize(k, dim=-1) * dim**0.5
+    q = 30 * k[:, :, :len_q] + normal(1, 4, len_q, dim, dtype=FP32)
+    out = scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    upstream = normal(*out.shape, dtype=FP32)
+    (found,) = torch.autograd.grad(out, v, upstream)
+    expected = upstream.unflatten(1, (heads_v, -1)).sum(2)
+    torch.testing.assert_close(found[:, :, :len_q], expected, rtol=0, atol=9e-6)

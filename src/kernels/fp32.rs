@@ -68,6 +68,13 @@ pub(super) fn first_fitting(
     Some(bytes)
 }
 
+/// Whether a usual query sees keys enough to fill much of a block, in a sequence that fills much of a tile.
+pub(super) fn fills_tiles(problem: &Problem) -> bool {
+    let typical = problem.typical();
+    let (len_q, len_k) = (typical.len_q(), typical.len_k());
+    typical.rules.visible(len_q / 2, len_q, len_k).len() > 32 && problem.mean_lengths()[0] > 32
+}
+
 /// Whether these families have the problem to themselves, so that others need not be timed.
 pub(super) fn serves_large(family: &dyn Family, problem: &Problem, target: &Target) -> bool {
     let typical = problem.typical();
@@ -125,8 +132,8 @@ impl Family for HopperFp32 {
         let is_narrow = problem.head_dim().max(problem.head_dim_v()) <= 32;
         // The other family is half as fast, but splits keys where tiles leave SMs idle.
         let tiles = Tiling::by_queries(64, 64).tiles(&typical);
-        let lacks_splits = typical.len_k() >= 512 && 2 * tiles < target.sm_count;
-        typical.len_q() > if is_narrow { 128 } else { 64 } && !lacks_splits
+        let lacks_splits = typical.len_k() >= 512 && 3 * u64::from(tiles) < 2 * u64::from(target.sm_count);
+        typical.len_q() > if is_narrow { 128 } else { 64 } && fills_tiles(problem) && !lacks_splits
     }
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
@@ -176,5 +183,25 @@ impl Family for HopperFp32 {
             listed.fill_gaps(problem, target, &mut program);
         }
         Ok(program)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ProblemBuilder, kernels};
+
+    #[test]
+    fn calls_that_would_leave_its_tiles_empty_stay_on_warp_products() {
+        let is_chosen = |call: &ProblemBuilder| {
+            let config = kernels::default_config(&call.build().unwrap(), &Target::typical(Arch::SM_90));
+            config.unwrap().family().name().starts_with("hopper-fp32")
+        };
+        let long = Problem::builder(DType::F32, [32, 8, 4096, 64]);
+        assert!(is_chosen(&long) && is_chosen(&long.clone().backward()));
+        for sparse in [long.clone().len_k(16), long.window(8, 0)] {
+            assert!(!is_chosen(&sparse) && !is_chosen(&sparse.backward()));
+        }
+        assert!(!is_chosen(&Problem::builder(DType::F32, [1, 8, 576, 64]).len_k(100_000)));
     }
 }

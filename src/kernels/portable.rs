@@ -226,8 +226,7 @@ impl Family for Portable {
         if !problem.is_invariant() {
             vary(&mut space, &[block_k, (block_k / 2).max(16)], |knobs, value| knobs.block_k = value);
         }
-        // A lone warp takes long over even one block of fp32.
-        if is_wide(problem) || problem.dtype() == DType::F32 && problem.len_k() <= 32 {
+        if is_wide(problem) {
             vary(&mut space, &[1, 2], |knobs, value| knobs.sides = value);
         }
         vary(&mut space, &[16, 32], |knobs, value| knobs.warp_rows = value);

@@ -52,6 +52,9 @@ const KINDS: &[fn([usize; 3], bool) -> ProblemBuilder] = &[
     |sizes, _| packed(sizes).paged(999, 16).len_k(sizes[2]).causal(Causal::BottomRight).invariant(),
     |sizes, way| grouped(sizes).causal(CORNERS[usize::from(way)]).fp8(1.0, 1.0, 1.0),
     |sizes, _| grouped(sizes).allow_fp8(),
+    |sizes, way| grouped(sizes).causal(CORNERS[usize::from(way)]).with(|it| it.dtype = DType::F32),
+    |sizes, way| masked(sizes, DType::Bool, way).with(|it| it.dtype = DType::F32).backward(),
+    |sizes, _| packed(sizes).with(|it| it.dtype = DType::F32),
 ];
 
 static DISPATCHERS: LazyLock<[Dispatcher; 3]> = LazyLock::new(|| {

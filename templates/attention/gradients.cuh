@@ -132,7 +132,12 @@ DEV float retransform_scores(const Params& p, float (&s)[N], Block block, Where 
 // A wide head dim is summed in pieces, whose order differs between kernels. In fp32 that would show in the
 // weight of a key that dominates its row, so a score within a few roundings of the max is taken for the
 // max's own. A bias hides how large those roundings are.
+// {% if Element == "F32" and HEAD_DIM_V > 128 %}
+// A wide V cuts Q's head dim into pieces too.
+constexpr bool RECOGNISES_MAX = !BIASED;
+// {% else %}
 constexpr bool RECOGNISES_MAX = SAME<Element, F32> && HEAD_DIM > 128 && !BIASED;
+// {% endif %}
 
 // Turns transformed scores into weights, before dropout. The offsets must be preloaded.
 template <int N, class Stats>

@@ -139,7 +139,7 @@ DEV void add_product(float (&sums)[ROW_TILES][N], int at, const Left (&a)[ROW_TI
 // Where `hopper_fp32_forward` or `hopper_fp32_backward` may serve the other direction, a score must have the
 // bits that it has there. Or else the weight of a key that dominates its row would come back with the score's
 // error. Repacking may pad a head dim to their least, 16.
-constexpr bool SUMS_AS_WARPGROUPS = ARCH == 90 && HEAD_DIM > 12 && HEAD_DIM <= 128;
+constexpr bool SUMS_AS_WARPGROUPS = ARCH == 90 && HEAD_DIM > 12 && HEAD_DIM <= 128 && HEAD_DIM_V <= 128;
 
 template <class Left, class Right, int N>
 DEV void add_terms_apart(float (&leading)[ROW_TILES][N], float (&corrections)[ROW_TILES][N], int at,

@@ -12,7 +12,7 @@ use crate::{
         Config, Family, Knob,
         arguments::{Arguments, SharedMemory, Tiling, vary},
         config::{SWITCH, knobs},
-        fp32::{first_fitting, geometry, supports_operands, tile_bytes},
+        fp32::{fills_tiles, first_fitting, geometry, supports_operands, tile_bytes},
         mask,
         packed::ANY_LENGTH,
         warp_kernel::SECTION_BYTES,
@@ -106,7 +106,7 @@ impl Family for HopperFp32Backward {
     fn suits(&self, problem: &Problem, _: &Target) -> bool {
         let typical = problem.typical();
         let shortest = if problem.head_dim().max(problem.head_dim_v()) <= 32 { 128 } else { 64 };
-        typical.len_q().max(typical.len_k()) > shortest && typical.len_q().min(typical.len_k()) > 32
+        typical.len_q().max(typical.len_k()) > shortest && fills_tiles(problem)
     }
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
