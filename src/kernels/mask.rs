@@ -31,9 +31,10 @@ pub fn scan_pays(problem: &Problem) -> bool {
 
 /// Whether every config worth storing scans. The tuner's mask has one pattern and a caller's may have
 /// another, so reading the values directly competes only on small masks and on a bias for each head.
+/// Backward scans that too: it costs a twentieth there, and a decoder's bias hides half of the keys.
 pub fn needs_scan(problem: &Problem) -> bool {
     let is_bias = problem.mask.is_some_and(|mask| mask.dtype != DType::Bool && mask.strides[1] != 0);
-    scan_pays(problem) && !is_bias
+    scan_pays(problem) && (!is_bias || problem.is_backward())
 }
 
 /// The values of the `scan` knob that are worth timing.
