@@ -82,9 +82,11 @@ def test_a_name_is_in_the_notation_of_the_tuner() -> None:
 
 
 def test_lines_are_listed_with_no_gpu(monkeypatch: pytest.MonkeyPatch, capsys: Any) -> None:
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(sys, "argv", ["survey.py", "--count=3", "--list"])
-    assert survey.main() == 0
+    # A GPU is asked for faults after each test, which needs the real answer.
+    with monkeypatch.context() as pretended:
+        pretended.setattr(torch.cuda, "is_available", lambda: False)
+        assert survey.main() == 0
     assert capsys.readouterr().out.splitlines() == list(map("/".join, chosen("--count=3")))
 
 
