@@ -74,6 +74,19 @@ impl Sandbox {
         sandbox
     }
 
+    /// With records in `mine.toml` of one shape, which an H100 and an H200 won with different kernels.
+    fn with_two_gpus() -> Self {
+        let sandbox = Self::new();
+        for (gpu, config) in
+            [("NVIDIA H100 80GB HBM3", "hopper block_k=64"), ("NVIDIA H200", "hopper block_k=80")]
+        {
+            let measured_on = Machine::new(gpu, target(), "13.0");
+            let record = Record::placeholder(workload(), &config.parse().unwrap(), measured_on);
+            Database::update(&sandbox.path("mine.toml"), |database| database.insert(record)).unwrap();
+        }
+        sandbox
+    }
+
     fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
@@ -188,17 +201,19 @@ fn explain_names_the_record_that_it_used() {
 #[test]
 fn a_product_that_is_not_here_gets_its_own_records() {
     for product in ["H100", "H200"] {
-        let explained = Sandbox::new().json(&format!("explain --gpu {product} --head-dim 128 --len-q 4096"));
+        let problem = PROBLEM.replace("sm_90", product);
+        let explained = Sandbox::with_two_gpus().json(&format!("--db mine.toml explain {problem}"));
         assert!(explained["origin"].as_str().unwrap().contains(product), "{explained}");
     }
 }
 
 #[test]
 fn filling_for_an_architecture_serves_each_of_its_gpus() {
-    let (sandbox, shapes) =
-        (Sandbox::new(), "--tokens 16384 --hidden 2048 --head-dim 64 --len-q 224,288,448,1024");
+    let sandbox = Sandbox::with_two_gpus();
     let kernels = |gpu: &str| {
-        let mut command = sandbox.command(&format!("cache fill --json --sizes-only --gpu {gpu} {shapes}"));
+        let problem = PROBLEM.replace("sm_90", gpu);
+        let mut command =
+            sandbox.command(&format!("--db mine.toml cache fill --json --sizes-only {problem}"));
         let filled = finish(command.env("SDPA_TUNE_CACHE", sandbox.path("cache"))).succeeded();
         serde_json::from_str::<Value>(&filled.out).unwrap()["kernel_count"].as_u64().unwrap()
     };
