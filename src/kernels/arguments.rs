@@ -1,7 +1,7 @@
 //! The constants and parameters that `templates/attention/` reads in every family.
 
 use crate::{
-    arch::Target,
+    arch::{Arch, Target},
     plan::{Constant, Kernel, Launch, Params, Step, Value, common_divisor},
     problem::{Dropout, Operand, Problem},
 };
@@ -324,6 +324,12 @@ impl Arguments {
     }
 }
 
+/// Whether a usual sequence has several tiles of queries, and of keys.
+pub fn has_long_sides(problem: &Problem) -> bool {
+    let typical = problem.typical();
+    typical.len_q().min(typical.len_k()) > 256
+}
+
 /// Hands out parts of a block's shared memory.
 #[derive(Default)]
 pub struct SharedMemory {
@@ -336,6 +342,14 @@ impl SharedMemory {
         self.bytes += bytes;
         (self.bytes - bytes).into()
     }
+}
+
+/// The size of a kernel's shared memory, and the constants that lay it out.
+pub type SharedLayout = (u32, Vec<(&'static str, Constant)>);
+
+/// The first of `layouts` that sm_90 has room for.
+pub fn first_fitting(layouts: impl IntoIterator<Item = SharedLayout>) -> Option<SharedLayout> {
+    layouts.into_iter().find(|(bytes, _)| *bytes <= Arch::SM_90.shared_bytes())
 }
 
 /// Every way to set one more knob, for building a search space.

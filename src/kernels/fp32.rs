@@ -2,16 +2,19 @@
 
 use super::{
     Config, Family, Knob,
-    arguments::{Arguments, Geometry, Sections, SharedMemory, Tiling, vary},
+    arguments::{
+        Arguments, Geometry, Sections, SharedLayout, SharedMemory, Tiling, first_fitting, has_long_sides,
+        vary,
+    },
     config::{SWITCH, knobs},
     mask::{self, MaskSource},
-    packed::{ANY_LENGTH, Request},
+    packed::{ANY_LENGTH, Jobs},
     warp_kernel::SECTION_BYTES,
 };
 use crate::{
     arch::{Arch, Target},
     error::{Result, ensure},
-    plan::{Constant, Program, Value},
+    plan::{Program, Value},
     problem::{DType, Operand, Problem},
 };
 
@@ -58,16 +61,6 @@ pub(super) fn geometry(tiling: Tiling, blocks: u32, shared_bytes: u32) -> Geomet
     Geometry { blocks, threads: 128 + 2 * tiling.tile_rows(), shared_bytes, wants_l1: true }
 }
 
-/// Appends the most generous of `layouts` that fits, and returns its size.
-pub(super) fn first_fitting(
-    layouts: impl IntoIterator<Item = (u32, Vec<(&'static str, Constant)>)>,
-    constants: &mut Vec<(&'static str, Constant)>,
-) -> Option<u32> {
-    let (bytes, found) = layouts.into_iter().find(|(bytes, _)| *bytes <= Arch::SM_90.shared_bytes())?;
-    constants.extend(found);
-    Some(bytes)
-}
-
 /// Whether a usual query sees keys enough to fill much of a block, in a sequence that fills much of a tile.
 pub(super) fn fills_tiles(problem: &Problem) -> bool {
     let typical = problem.typical();
@@ -75,17 +68,9 @@ pub(super) fn fills_tiles(problem: &Problem) -> bool {
     typical.rules.visible(len_q / 2, len_q, len_k).len() > 32 && problem.mean_lengths()[0] > 32
 }
 
-/// Whether these families have the problem to themselves, so that others need not be timed.
-pub(super) fn serves_large(family: &dyn Family, problem: &Problem, target: &Target) -> bool {
-    let typical = problem.typical();
-    family.supports(problem, target).is_ok()
-        && family.suits(problem, target)
-        && typical.len_q().min(typical.len_k()) > 256
-}
-
 impl Knobs {
-    fn lay_out(&self, problem: &Problem, constants: &mut Vec<(&'static str, Constant)>) -> Option<u32> {
-        let layouts = [(2, 2), (2, 1), (1, 1)].map(|(k_stages, v_stages)| {
+    fn lay_out(&self, problem: &Problem) -> Option<SharedLayout> {
+        first_fitting([(2, 2), (2, 1), (1, 1)].map(|(k_stages, v_stages)| {
             let mut shared = SharedMemory::default();
             let constants = vec![
                 ("K_STAGES", k_stages.into()),
@@ -97,8 +82,7 @@ impl Knobs {
                 ("V_BARRIERS_AT", shared.take(16 * v_stages)),
             ];
             (shared.bytes, constants)
-        });
-        first_fitting(layouts, constants)
+        }))
     }
 }
 
@@ -121,6 +105,10 @@ impl Family for HopperFp32 {
 
     fn is_fastest_at_scale(&self) -> bool {
         true
+    }
+
+    fn is_far_ahead(&self, problem: &Problem, target: &Target) -> bool {
+        self.suits(problem, target) && has_long_sides(problem)
     }
 
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
@@ -155,15 +143,12 @@ impl Family for HopperFp32 {
         let (knobs, mut program) = (Knobs::of(config), Program::default());
         let tiling = Tiling::by_queries(knobs.block_q, knobs.block_k);
         let mut arguments = Arguments::for_attention(problem, tiling);
-        let shared_bytes = knobs.lay_out(problem, &mut arguments.constants).expect("one stage always fits");
+        let (shared_bytes, offsets) = knobs.lay_out(problem).expect("one stage always fits");
+        arguments.constants.extend(offsets);
 
         let sections = Sections::new(SECTION_BYTES, target);
-        let request = Request { tiling, lengths: ANY_LENGTH, section_bytes: sections.bytes, splitting: None };
-        let listed = problem.is_packed().then(|| request.list(problem, target, &mut program)).transpose()?;
-        match listed {
-            Some(listed) => listed.attach(&mut arguments),
-            None => arguments.schedule(problem, tiling, sections),
-        }
+        let jobs = Jobs::new(problem, tiling, ANY_LENGTH, sections, target, &mut program)?;
+        jobs.attach(problem, &mut arguments);
         MaskSource::new(problem, knobs.scan, target, &mut program)?.attach(
             tiling,
             &mut program,
@@ -173,13 +158,12 @@ impl Family for HopperFp32 {
         arguments.constants.push(("PACKS_HEADS", false.into()));
         let inputs = [Operand::Q, Operand::K, Operand::V];
         arguments.params.extend(inputs.map(|it| (it.name(), Value::tensor(it, &problem.tensor(it)))));
-        let tiles = listed.map_or_else(|| tiling.tiles(problem), |it| it.most_jobs);
         program.steps.push(arguments.launch(
             "hopper_fp32_forward",
             target,
-            geometry(tiling, tiles, shared_bytes),
+            geometry(tiling, jobs.tiles, shared_bytes),
         ));
-        if let Some(listed) = listed {
+        if let Some(listed) = jobs.listed {
             listed.fill_gaps(problem, target, &mut program);
         }
         Ok(program)

@@ -60,6 +60,11 @@ pub trait Family: Sync {
         false
     }
 
+    /// Whether it is so far ahead of warp products on this problem that those need not be timed.
+    fn is_far_ahead(&self, _problem: &Problem, _target: &Target) -> bool {
+        false
+    }
+
     /// Whether its rule of thumb is so close to tuning that only a very near shape's record is better.
     fn has_close_rule_of_thumb(&self) -> bool {
         false
@@ -117,6 +122,11 @@ pub fn families() -> &'static [&'static dyn Family] {
 pub fn families_for(problem: &Problem) -> impl Iterator<Item = &'static dyn Family> + Clone + use<> {
     let backward = problem.is_backward();
     families().iter().copied().filter(move |family| family.is_backward() == backward)
+}
+
+/// Whether some family that serves the problem [is far ahead](Family::is_far_ahead) on it.
+fn has_clear_leader(problem: &Problem, target: &Target) -> bool {
+    families_for(problem).any(|it| it.supports(problem, target).is_ok() && it.is_far_ahead(problem, target))
 }
 
 /// Like [`family`], but for a backward problem the name of a forward family stands for its counterpart.

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::arguments::{Arguments, Geometry, Tiling, group};
+use super::arguments::{Arguments, Geometry, Sections, Tiling, group};
 use crate::{
     arch::Target,
     error::{Result, ensure},
@@ -81,6 +81,40 @@ pub struct Listed {
     /// Those of split tiles, by their parts.
     pub split_jobs: Address,
     list: Address,
+}
+
+/// The tiles of a forward kernel: listed on the device for a packed batch, or else computed from their indices.
+pub struct Jobs {
+    /// The most that there can be.
+    pub tiles: u32,
+    pub listed: Option<Listed>,
+    tiling: Tiling,
+    sections: Sections,
+}
+
+impl Jobs {
+    /// Adds the steps that make the list, if there is one.
+    pub fn new(
+        problem: &Problem,
+        tiling: Tiling,
+        lengths: Lengths,
+        sections: Sections,
+        target: &Target,
+        program: &mut Program,
+    ) -> Result<Self> {
+        let request = Request { tiling, lengths, section_bytes: sections.bytes, splitting: None };
+        let listed = problem.is_packed().then(|| request.list(problem, target, program)).transpose()?;
+        let tiles = listed.map_or_else(|| tiling.tiles(problem), |it| it.most_jobs);
+        Ok(Self { tiles, listed, tiling, sections })
+    }
+
+    /// For `schedule.cuh`.
+    pub fn attach(&self, problem: &Problem, arguments: &mut Arguments) {
+        match self.listed {
+            Some(listed) => listed.attach(arguments),
+            None => arguments.schedule(problem, self.tiling, self.sections),
+        }
+    }
 }
 
 impl Request {

@@ -7,7 +7,7 @@ use super::{
     arguments::{keys_in_reach, vary},
     config::{SWITCH, knobs},
     estimate::{COMBINE_US, Load, Walks},
-    fp32, invariant, mask, packed,
+    has_clear_leader, invariant, mask, packed,
     warp_kernel::{Packing, WarpKernel},
 };
 use crate::{
@@ -212,9 +212,7 @@ impl Family for Portable {
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
         let mut space = vec![Knobs::of(&self.default_config(problem, target))];
         // Warp products reach half the rate of warpgroup products, so they compete only while latency rules.
-        if super::hopper::serves_large(problem, target)
-            || fp32::serves_large(&fp32::HopperFp32, problem, target)
-        {
+        if has_clear_leader(problem, target) {
             return Vec::new();
         }
         let (is_packed, problem) = (problem.is_packed(), &problem.typical());

@@ -4,7 +4,7 @@ use super::{
     arguments::{Arguments, Geometry, Sections, Tiling},
     invariant,
     mask::MaskSource,
-    packed::{ANY_LENGTH, Lengths, Listed, Request},
+    packed::{ANY_LENGTH, Jobs, Lengths, Listed},
     portions::Portions,
     schedule::Schedule,
     splits::Partials,
@@ -225,17 +225,12 @@ impl WarpKernel {
     ) -> Result<Option<Listed>> {
         self.check(problem, target)?;
         let (tiling, splits, sections) = (self.tiling(), self.splits(), Sections::new(SECTION_BYTES, target));
-        let request = Request { tiling, lengths, section_bytes: sections.bytes, splitting: None };
-        let listed = problem.is_packed().then(|| request.list(problem, target, program)).transpose()?;
-        let tiles = listed.map_or_else(|| tiling.tiles(problem), |it| it.most_jobs);
-        let teams = u64::from(tiles) * u64::from(self.slices(problem).count) * u64::from(splits);
+        let jobs = Jobs::new(problem, tiling, lengths, sections, target, program)?;
+        let teams = u64::from(jobs.tiles) * u64::from(self.slices(problem).count) * u64::from(splits);
         ensure!(teams < (1 << 31) - 8, Unsupported, "it has {teams} tiles, more than a launch can number");
 
         let mut arguments = self.arguments(problem, target, program)?;
-        match listed {
-            Some(listed) => listed.attach(&mut arguments),
-            None => arguments.schedule(problem, tiling, sections),
-        }
+        jobs.attach(problem, &mut arguments);
         arguments.constants.push(("LATENT", false.into()));
         let parts = splits.div_ceil(self.teams);
         let partials = Partials::new(problem, parts, self.slices(problem).columns(), program);
@@ -243,7 +238,7 @@ impl WarpKernel {
         let geometry = self.geometry(problem, (teams as u32).div_ceil(self.teams));
         program.steps.push(arguments.launch("warp_forward", target, geometry));
         partials.combine(parts, problem, target, program);
-        Ok(listed)
+        Ok(jobs.listed)
     }
 
     fn program_in_portions(&self, portions: Portions, problem: &Problem, target: &Target) -> Result<Program> {

@@ -10,14 +10,14 @@ use crate::{
     error::Result,
     kernels::{
         Config, Family, Knob,
-        arguments::{Arguments, SharedMemory, Tiling, vary},
+        arguments::{Arguments, SharedLayout, SharedMemory, Tiling, first_fitting, has_long_sides, vary},
         config::{SWITCH, knobs},
-        fp32::{fills_tiles, first_fitting, geometry, supports_operands, tile_bytes},
+        fp32::{fills_tiles, geometry, supports_operands, tile_bytes},
         mask,
         packed::ANY_LENGTH,
         warp_kernel::SECTION_BYTES,
     },
-    plan::{Constant, Program, Value},
+    plan::{Program, Value},
     problem::Problem,
 };
 
@@ -33,10 +33,11 @@ knobs! {
 }
 
 impl Knobs {
-    fn tiling(&self, pass: Pass, problem: &Problem) -> Tiling {
-        let with = |rows| pass.tiling(problem, rows, self.block_columns);
-        let fits = |&tiling: &Tiling| lay_out(pass, tiling, problem, &mut Vec::new()).is_some();
-        Some(with(self.tile_rows)).filter(fits).unwrap_or_else(|| with(64))
+    /// With the tallest tiles that fit.
+    fn tiling(&self, pass: Pass, problem: &Problem) -> (Tiling, SharedLayout) {
+        let tilings = [self.tile_rows, 64].map(|rows| pass.tiling(problem, rows, self.block_columns));
+        let fitting = |tiling| Some((tiling, lay_out(pass, tiling, problem)?));
+        tilings.into_iter().find_map(fitting).expect("one consumer always fits")
     }
 }
 
@@ -45,15 +46,10 @@ fn is_narrow(problem: &Problem) -> bool {
     problem.head_dim().max(problem.head_dim_v()) <= 64
 }
 
-fn lay_out(
-    pass: Pass,
-    tiling: Tiling,
-    problem: &Problem,
-    constants: &mut Vec<(&'static str, Constant)>,
-) -> Option<u32> {
+fn lay_out(pass: Pass, tiling: Tiling, problem: &Problem) -> Option<SharedLayout> {
     let (rows, columns) = (tiling.tile_rows(), tiling.block_columns());
     let (dim, dim_v) = (problem.head_dim(), problem.head_dim_v());
-    let layouts = [(2, 2), (2, 1), (1, 1)].map(|(qk_stages, vdo_stages)| {
+    first_fitting([(2, 2), (2, 1), (1, 1)].map(|(qk_stages, vdo_stages)| {
         let mut shared = SharedMemory::default();
         let constants = vec![
             ("QK_STAGES", qk_stages.into()),
@@ -67,8 +63,7 @@ fn lay_out(
             ("VDO_BARRIERS_AT", shared.take(16 * vdo_stages)),
         ];
         (shared.bytes, constants)
-    });
-    first_fitting(layouts, constants)
+    }))
 }
 
 fn attach_inputs(pass: Pass, problem: &Problem, arguments: &mut Arguments) {
@@ -96,6 +91,10 @@ impl Family for HopperFp32Backward {
 
     fn is_fastest_at_scale(&self) -> bool {
         true
+    }
+
+    fn is_far_ahead(&self, problem: &Problem, target: &Target) -> bool {
+        self.suits(problem, target) && has_long_sides(problem)
     }
 
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
@@ -136,7 +135,7 @@ impl Family for HopperFp32Backward {
         let mut assembly = Assembly::new(problem, target, knobs.scan, knobs.block_columns, Sums::default())?;
         let passes = Vec::from_iter(Pass::all(problem, is_narrow(problem)));
         for &pass in &passes {
-            let tiling = knobs.tiling(pass, problem);
+            let (tiling, (shared_bytes, offsets)) = knobs.tiling(pass, problem);
             let deal = Deal {
                 tiling,
                 slots: target.sm_count,
@@ -147,10 +146,9 @@ impl Family for HopperFp32Backward {
                 fewest_steps: FEWEST_STEPS,
             };
             assembly.add_pass(pass, deal, |mut arguments, jobs| {
-                let shared_bytes = lay_out(pass, tiling, problem, &mut arguments.constants);
+                arguments.constants.extend(offsets);
                 attach_inputs(pass, problem, &mut arguments);
-                let geometry = geometry(tiling, jobs, shared_bytes.expect("one consumer always fits"));
-                arguments.launch("hopper_fp32_backward", target, geometry)
+                arguments.launch("hopper_fp32_backward", target, geometry(tiling, jobs, shared_bytes))
             })?;
         }
         assembly.finish()

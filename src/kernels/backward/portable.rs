@@ -1,9 +1,7 @@
 //! The `portable-backward` family: the gradients of all that forward accepts, but fp8.
 
 use super::{
-    HopperFp32Backward,
     estimate::{self, Dq, PassCost},
-    hopper,
     one_pass::OnePass,
     pass::{Assembly, Deal, FEWEST_STEPS, Pass, SPLIT_STEPS, fewest_steps_choices},
     pieces::{Pieces, Work},
@@ -17,7 +15,7 @@ use crate::{
         arguments::{Geometry, vary},
         config::{SWITCH, knobs},
         estimate::Walks,
-        fp32, mask,
+        has_clear_leader, mask,
         packed::{ANY_LENGTH, Lengths},
         portable::covering,
         warp_kernel::SECTION_BYTES,
@@ -249,7 +247,7 @@ impl Family for PortableBackward {
     }
 
     fn search_space(&self, problem: &Problem, target: &Target) -> Vec<Config> {
-        if hopper::serves_large(problem, target) || fp32::serves_large(&HopperFp32Backward, problem, target) {
+        if has_clear_leader(problem, target) {
             return Vec::new();
         }
         let mut space = vec![Knobs::of(&self.default_config(problem, target))];

@@ -53,7 +53,7 @@ fn is_long_cache(problem: &Problem) -> bool {
     problem.len_k() >= 512 && problem.len_k() / 8 >= problem.len_q()
 }
 
-/// That family splits keys too, but for those of a packed batch.
+/// Whether warpgroup products have the call to themselves. `hopper` splits keys too, but for those of a packed batch.
 fn is_for_hopper(problem: &Problem, target: &Target) -> bool {
     let is_tall =
         if problem.is_on_cache() { !is_decoding(problem) } else { problem.typical().len_q() > MOST_QUERIES };
@@ -62,8 +62,8 @@ fn is_for_hopper(problem: &Problem, target: &Target) -> bool {
         && !problem.is_on_cache()
         && is_long_cache(&problem.typical())
         && problem.rows() < 32 * u64::from(target.sm_count);
-    let is_for_fp32 = HopperFp32.supports(problem, target).is_ok() && HopperFp32.suits(problem, target);
-    is_tall && (is_for_fp32 || !needs_splits && Hopper.supports(problem, target).is_ok())
+    let is_for_fp32 = || HopperFp32.supports(problem, target).is_ok() && HopperFp32.suits(problem, target);
+    is_tall && (is_for_fp32() || !needs_splits && Hopper.supports(problem, target).is_ok())
 }
 
 /// Both are worth timing there. A team of several warps is bound by its products, and on a cache TMA

@@ -16,7 +16,7 @@ use super::{
     config::{SWITCH, knobs},
     invariant,
     mask::MaskSource,
-    packed::{self, Request, SHORT_LENS},
+    packed::{self, Jobs, SHORT_LENS},
     portable,
     splits::Partials,
 };
@@ -237,16 +237,6 @@ pub(super) fn supports_operands(problem: &Problem, target: &Target, operands: &[
     Ok(())
 }
 
-/// Whether this family has the problem to itself, so that others need not be timed.
-pub(super) fn serves_large(problem: &Problem, target: &Target) -> bool {
-    let typical = problem.typical();
-    let scores = typical.rows() * u64::from(typical.len_k());
-    let most_queries = if problem.is_packed() { 256 } else { 128 };
-    Hopper.supports(problem, target).is_ok()
-        && (typical.len_q() > most_queries || typical.len_k() > 512)
-        && scores > 1 << 22
-}
-
 impl Family for Hopper {
     fn name(&self) -> &'static str {
         "hopper"
@@ -266,6 +256,13 @@ impl Family for Hopper {
 
     fn is_fastest_at_scale(&self) -> bool {
         true
+    }
+
+    fn is_far_ahead(&self, problem: &Problem, _: &Target) -> bool {
+        let typical = problem.typical();
+        let scores = typical.rows() * u64::from(typical.len_k());
+        let most_queries = if problem.is_packed() { 256 } else { 128 };
+        (typical.len_q() > most_queries || typical.len_k() > 512) && scores > 1 << 22
     }
 
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
@@ -366,9 +363,8 @@ impl Knobs {
         quantised.inspect(|it| it.attach(&mut arguments));
 
         let (lengths, short) = packed::divided(problem, knobs.short_len);
-        let request = Request { tiling, lengths, section_bytes: sections.bytes, splitting: None };
-        let listed = problem.is_packed().then(|| request.list(problem, target, &mut program)).transpose()?;
-        let jobs = listed.map_or_else(|| tiling.tiles(problem) * splits, |it| it.most_jobs);
+        let jobs = Jobs::new(problem, tiling, lengths, sections, target, &mut program)?;
+        let (listed, job_count) = (jobs.listed, jobs.tiles * splits);
         let partials =
             (splits > 1).then(|| Partials::new(problem, splits, problem.head_dim_v(), &mut program));
         if let Some(partials) = &partials {
@@ -377,12 +373,9 @@ impl Knobs {
             arguments.params.push(("splits", Value::Divisor(splits)));
         }
         // The counter is a run-time choice, so that one kernel serves few tiles and many.
-        let counted = knobs.dynamic && jobs > target.sm_count;
+        let counted = knobs.dynamic && job_count > target.sm_count;
         let counter = listed.map_or_else(|| program.reserve(if counted { 4 } else { 0 }), |it| it.counter);
-        match listed {
-            Some(listed) => listed.attach(&mut arguments),
-            None => arguments.schedule(problem, tiling, sections),
-        }
+        jobs.attach(problem, &mut arguments);
         if counted && listed.is_none() {
             program.steps.push(Step::Fill { at: counter, words: 1, value: 0 });
         }
@@ -403,7 +396,7 @@ impl Knobs {
         if knobs.bias_shared {
             arguments.params.push(("bias", Value::map(problem, Operand::Mask, knobs.block_q)));
         }
-        let geometry = Geometry { blocks: jobs.min(geometry.blocks), ..geometry };
+        let geometry = Geometry { blocks: job_count.min(geometry.blocks), ..geometry };
         program.steps.push(arguments.launch("hopper_forward", target, geometry));
         if let Some(partials) = partials {
             partials.combine(splits, problem, target, &mut program);

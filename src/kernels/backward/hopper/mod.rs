@@ -9,16 +9,16 @@ use super::{
     prepared::{GROUP_BYTES, Prepared, Sums},
 };
 use crate::{
-    arch::{Arch, Target},
+    arch::Target,
     error::{Result, ensure},
     kernels::{
         Config, Family, Knob,
-        arguments::{Arguments, Geometry, SharedMemory},
+        arguments::{Arguments, Geometry, SharedLayout, SharedMemory, first_fitting, has_long_sides},
         config::{SWITCH, knobs},
         hopper::supports_operands,
         packed::{self, Lengths, SHORT_LENS},
     },
-    plan::{Constant, Program, Step, Value},
+    plan::{Program, Step, Value},
     problem::{Operand, Problem},
 };
 
@@ -105,12 +105,6 @@ pub(super) fn supports_gradients(problem: &Problem) -> Result<()> {
     Ok(())
 }
 
-/// Whether this family has the problem to itself, so that others need not be timed.
-pub(super) fn serves_large(problem: &Problem, target: &Target) -> bool {
-    let typical = problem.typical();
-    HopperBackward.supports(problem, target).is_ok() && typical.len_q().min(typical.len_k()) > 256
-}
-
 impl Knobs {
     fn kernels(&self, problem: &Problem) -> Vec<Kernel> {
         if self.one_pass && Prepared::pads_little(problem) {
@@ -143,20 +137,12 @@ impl Knobs {
 }
 
 impl Kernel {
-    /// Appends the offsets of the most generous shared memory that fits, and returns its size.
-    fn lay_out(&self, problem: &Problem, constants: &mut Vec<(&'static str, Constant)>) -> u32 {
-        let layouts = [(3, 3, true), (2, 2, true), (2, 2, false), (2, 1, false)].map(
-            |(qk_stages, vdo_stages, stages_out)| {
-                let mut constants = Vec::new();
-                (self.lay_out_with(problem, [qk_stages, vdo_stages], stages_out, &mut constants), constants)
-            },
-        );
-        let mut fitting = layouts.into_iter().skip(self.adds_dq.into());
-        let (bytes, found) = fitting
-            .find(|(bytes, _)| *bytes <= Arch::SM_90.shared_bytes())
-            .expect("the last fits every head dim");
-        constants.extend(found);
-        bytes
+    /// The most generous that fits.
+    fn lay_out(&self, problem: &Problem) -> SharedLayout {
+        let choices = [([3, 3], true), ([2, 2], true), ([2, 2], false), ([2, 1], false)];
+        let choices = choices.into_iter().skip(self.adds_dq.into());
+        first_fitting(choices.map(|(stages, stages_out)| self.lay_out_with(problem, stages, stages_out)))
+            .expect("the last fits every head dim")
     }
 
     fn lay_out_with(
@@ -164,8 +150,7 @@ impl Kernel {
         problem: &Problem,
         [qk_stages, vdo_stages]: [u32; 2],
         stages_out: bool,
-        constants: &mut Vec<(&'static str, Constant)>,
-    ) -> u32 {
+    ) -> SharedLayout {
         let tile_bytes = |rows: u32, columns: u32| rows * 2 * columns.next_multiple_of(64);
         let [row_qk_bytes, column_qk_bytes] =
             [TILE_ROWS, self.columns].map(|rows| tile_bytes(rows, problem.head_dim()));
@@ -174,7 +159,7 @@ impl Kernel {
         let ds_bytes = if self.adds_dq { tile_bytes(self.columns, TILE_ROWS) } else { 0 };
         let staging_bytes = if stages_out { STAGING_BYTES } else { 0 };
         let mut shared = SharedMemory::default();
-        constants.extend([
+        let constants = vec![
             ("ROW_QK_BYTES", row_qk_bytes.into()),
             ("COLUMN_QK_BYTES", column_qk_bytes.into()),
             ("COLUMN_VDO_BYTES", column_vdo_bytes.into()),
@@ -201,8 +186,8 @@ impl Kernel {
             ("ROW_VDO_BARRIERS_AT", shared.take(16)),
             ("COLUMN_VDO_BARRIERS_AT", shared.take(16 * vdo_stages)),
             ("DS_BARRIERS_AT", shared.take(16 * 2)),
-        ]);
-        shared.bytes
+        ];
+        (shared.bytes, constants)
     }
 
     fn maps(&self, problem: &Problem) -> [(&'static str, Value); 6] {
@@ -271,6 +256,10 @@ impl Family for HopperBackward {
         true
     }
 
+    fn is_far_ahead(&self, problem: &Problem, _: &Target) -> bool {
+        has_long_sides(problem)
+    }
+
     fn supports(&self, problem: &Problem, target: &Target) -> Result<()> {
         use Operand::{K, KGrad, OutGrad, Q, QGrad, V, VGrad};
         supports_operands(problem, target, &[Q, K, V, OutGrad, QGrad, KGrad, VGrad])?;
@@ -280,7 +269,7 @@ impl Family for HopperBackward {
     fn suits(&self, problem: &Problem, target: &Target) -> bool {
         let time =
             |family: &dyn Family| family.estimate(problem, &family.default_config(problem, target), target);
-        serves_large(problem, target)
+        self.is_far_ahead(problem, target)
             || time(self).zip(time(&portable::PortableBackward)).map_or_else(
                 || problem.max_lengths().iter().all(|&length| length > 64),
                 |(own, other)| own < other,
@@ -330,7 +319,8 @@ impl Family for HopperBackward {
                     ("CONSUMER_REGISTERS", 240.into()),
                     ("PRODUCER_REGISTERS", 24.into()),
                 ]);
-                let shared_bytes = kernel.lay_out(problem, &mut arguments.constants);
+                let (shared_bytes, offsets) = kernel.lay_out(problem);
+                arguments.constants.extend(offsets);
                 arguments.params.extend([
                     ("query_blocks", Value::count(query_blocks)),
                     ("counter", Value::Pointer(prepared.counter(index))),
