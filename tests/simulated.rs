@@ -252,33 +252,36 @@ impl Fault {
 fn is_spared(name: &str, names: &HashSet<String>) -> bool {
     let plain = name.trim_end_matches("::scanned");
     let (family, case) = plain.split_once("::").unwrap_or_default();
-    let turn = |text: &str, turns: u8| blake3::hash(text.as_bytes()).as_bytes()[0] % turns;
-    let must_meet_both =
-        case.starts_with("pairs::") && !case.contains("functions") && !family.contains("fp32");
-    let has_twin = names.contains(&format!("{plain}::scanned")) && !must_meet_both;
-    // `decode` is what serves few queries. The others still run the case in its other shape.
-    let is_stand_by =
-        ["hopper", "portable"].iter().position(|it| *it == family.trim_end_matches("-fp32")).filter(|_| {
-            names.contains(&format!("decode::{case}"))
-                && case
-                    .strip_suffix("decoding")
-                    .is_some_and(|it| names.contains(&format!("{family}::{it}ragged")))
-        });
+    let group = case.split("::").next().unwrap_or_default();
+    let turn = |text: &str, turns: u8| usize::from(blake3::hash(text.as_bytes()).as_bytes()[0] % turns);
+    let has = |family: &str, case: &str| names.contains(&format!("{family}::{case}"));
+
+    // The family on warpgroup products that serves the case, and the one on warp products.
     let direction = if family.ends_with("backward") { "-backward" } else { "" };
-    let is_fp32 = names.contains(&format!("hopper-fp32{direction}::{case}"));
-    let pair =
+    let is_fp32 = has(&format!("hopper-fp32{direction}"), case);
+    let rivals =
         [if is_fp32 { "hopper-fp32" } else { "hopper" }, "portable"].map(|it| format!("{it}{direction}"));
-    let sits_out = is_stand_by.is_none()
-        && case.split("::").next().is_some_and(|group| SHARED_GROUPS.split(' ').any(|it| it == group))
-        && pair.iter().all(|it| names.contains(&format!("{it}::{case}")))
-        && pair.get(usize::from(turn(case, 3))).is_some_and(|it| it == family);
-    has_twin && turn(plain, 2) == u8::from(name == plain)
-        || is_stand_by.is_some_and(|place| usize::from(turn(case, 2)) == place)
-        || sits_out
-        || is_fp32 && case.starts_with("pairs::") && pair[usize::from(turn(case, 2))] == family
-        || case.starts_with("space::") && turn(plain, 3) > 0
-        || case.starts_with("random::") && turn(case, 10) > 0
-        || case.starts_with("winners::") && turn(case, 6) > 0
+    // `decode` is what serves few queries. The rivals still run the case in its other shape.
+    let stands_by = has("decode", case)
+        && case.strip_suffix("decoding").is_some_and(|it| has(family, &format!("{it}ragged")));
+    let is_shared = SHARED_GROUPS.split(' ').any(|it| it == group) && rivals.iter().all(|it| has(it, case));
+    let resting = match group {
+        _ if stands_by => rivals.get(turn(case, 2)),
+        "pairs" if is_fp32 => rivals.get(turn(case, 2)),
+        _ => rivals.get(turn(case, 3)).filter(|_| is_shared),
+    };
+
+    let must_meet_both = group == "pairs" && !case.contains("functions") && !family.contains("fp32");
+    let has_twin = names.contains(&format!("{plain}::scanned")) && !must_meet_both;
+    let is_left_out = match group {
+        "space" => turn(plain, 3) > 0,
+        "random" => turn(case, 10) > 0,
+        "winners" => turn(case, 6) > 0,
+        _ => false,
+    };
+    resting.is_some_and(|it| it == family)
+        || has_twin && turn(plain, 2) == usize::from(name == plain)
+        || is_left_out
 }
 
 /// It only plans, so it is quick however many there are.
