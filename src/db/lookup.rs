@@ -295,7 +295,7 @@ impl Dispatcher {
     }
 
     /// A problem that is worth repacking takes only its own and like records as they are. After those it borrows
-    /// from what it becomes. One that is not worth rounding to fp8 borrows from the call that does not allow that.
+    /// from what it becomes. One that is not worth rounding to fp8 borrows only from the call that does not allow that.
     fn measured(
         &self,
         problem: &Problem,
@@ -303,13 +303,16 @@ impl Dispatcher {
     ) -> impl Iterator<Item = Choice> {
         let repacked = kernels::usually_repacked(problem, family, &self.target).map(|it| it.problem);
         let takes_all = repacked.is_none();
-        let own =
-            self.ranked(*problem, family).filter(move |(entry, _)| takes_all || entry.shape.is_hampered);
+        let unrounded = kernels::usually_unrounded(problem, family, &self.target);
+        // Rounding costs accuracy, so a win on another shape is no reason for it.
+        let may_borrow = unrounded.is_none();
+        let own = self
+            .ranked(*problem, family)
+            .filter(move |&(entry, exact)| (takes_all || entry.shape.is_hampered) && (exact || may_borrow));
         let of_repacked = repacked.into_iter().flat_map(move |it| self.ranked(it, family));
         let own = own.map(|(entry, exact)| (entry, exact, entry.config.clone()));
         let of_repacked = of_repacked.map(|(entry, _)| (entry, false, entry.config.with_repack(true)));
-        let unrounded = iter::once_with(move || kernels::usually_unrounded(problem, family, &self.target));
-        let of_unrounded = unrounded.flatten().flat_map(move |it| self.ranked(it, family));
+        let of_unrounded = unrounded.into_iter().flat_map(move |it| self.ranked(it, family));
         let of_unrounded = of_unrounded.map(|(entry, _)| (entry, false, entry.config.clone()));
         own.chain(of_repacked).chain(of_unrounded).filter_map(|(entry, exact, config)| {
             let program = Arc::new(kernels::program(problem, &config, &self.target).ok()?);

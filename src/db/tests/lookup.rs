@@ -326,4 +326,10 @@ fn a_call_that_is_not_worth_rounding_keeps_the_records_of_16_bits() {
     assert!(plain.origin.record.is_some() && allowed.origin.record == plain.origin.record);
     assert!(!allowed.config.to_string().contains("quantise"));
     assert!(choice(call(256).allow_fp8()).config.to_string().contains("quantise"));
+
+    let is_rounded = |length| {
+        let call = Problem::builder(DType::Bf16, [1, 32, length, 128]).allow_fp8();
+        choice(call).config.to_string().contains("quantise")
+    };
+    assert_eq!([6000, 32768].map(is_rounded), [false, true]);
 }
