@@ -6,17 +6,29 @@ use include_dir::{Dir, File, include_dir};
 static INSTRUCTIONS: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../../../templates/ptx");
 static PLAIN: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../ptx");
 
-/// A rendered kernel, as C++ for the host.
+/// With a marker in place of each file's instructions. A cached kernel outlives a change to their comments, after
+/// which their text would no longer be found in it.
+pub fn with_marked_instructions(rendered: &str) -> String {
+    INSTRUCTIONS
+        .files()
+        .fold(rendered.to_owned(), |source, file| source.replace(fixed_part(file).trim(), &marker(file)))
+}
+
+/// A rendered kernel, whose instructions may be marked already, as C++ for the host.
 pub fn with_plain_instructions(rendered: &str) -> Result<String, String> {
-    let mut source = rendered.to_owned();
+    let mut source = with_marked_instructions(rendered);
     for file in INSTRUCTIONS.files() {
         let Some(plain) = PLAIN.get_file(file.path()) else {
             let name = file.path().display();
             return Err(format!("templates/ptx/{name} has no plain version; add tests/simulator/ptx/{name}"));
         };
-        source = source.replace(fixed_part(file).trim(), &fixed_part(plain));
+        source = source.replace(&marker(file), &fixed_part(plain));
     }
     Ok(without_assembly(&source))
+}
+
+fn marker(template: &File) -> String {
+    format!("#include <ptx/{}>", template.path().display())
 }
 
 /// Of the runs of lines that rendering leaves as they are, the one with the most functions.

@@ -6,6 +6,7 @@
 use std::ffi::{CStr, CString, c_char, c_int};
 
 use super::give;
+use crate::source::with_marked_instructions;
 
 /// What a cubin starts with. The source follows, and a zero.
 pub const MAGIC: &[u8] = b"\x7fELF";
@@ -36,5 +37,5 @@ extern "C" fn nvrtcGetErrorString(_: c_int) -> *const c_char {
 }
 
 fn cubin(source: &CStr) -> Vec<u8> {
-    [MAGIC, source.to_bytes_with_nul()].concat()
+    [MAGIC, with_marked_instructions(&source.to_string_lossy()).as_bytes(), &[0]].concat()
 }
