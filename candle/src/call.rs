@@ -17,11 +17,11 @@ pub struct Call {
 }
 
 pub struct Packing {
-    pub sequences: usize,
+    sequences: usize,
     pub query_offsets: Tensor,
     pub keys: Keys,
-    pub max_len_q: usize,
-    pub max_len_k: usize,
+    max_len_q: usize,
+    max_len_k: usize,
 }
 
 pub enum Keys {
@@ -36,6 +36,9 @@ impl Packing {
             if dtype != DType::U32 || !matches!(dims, &[count] if count >= 2) {
                 bail!("{name} is {dtype:?} of shape {dims:?}; give U32 offsets of shape [sequences + 1]");
             }
+            if !offsets.device().is_cuda() {
+                bail!("{name} is not on a CUDA device; move it to that of q");
+            }
             if !offsets.is_contiguous() {
                 bail!("{name} has the strides {:?}; make it contiguous", offsets.stride());
             }
@@ -48,20 +51,15 @@ impl Packing {
         Ok(Self { sequences: count_q - 1, query_offsets: seqlens_q.clone(), keys, max_len_q, max_len_k })
     }
 
-    /// With the keys in the pages of `table`. Only the differences of their offsets then count.
-    pub fn paged(self, table: &Tensor) -> Result<Self> {
+    /// With the keys in the pages of `table`. Only the differences of their `offsets` then count.
+    pub fn paged(self, offsets: &Tensor, table: &Tensor) -> Result<Self> {
         let (dtype, dims, sequences) = (table.dtype(), table.dims(), self.sequences);
         if !matches!((dtype, dims), (DType::U32 | DType::I32, &[rows, _]) if rows >= sequences) {
             bail!(
                 "block_table is {dtype:?} of shape {dims:?}; give U32 or I32 of shape [{sequences}, pages]"
             );
         }
-        let lengths = match self.keys {
-            Keys::Packed { offsets } => {
-                (offsets.narrow(0, 1, sequences)? - offsets.narrow(0, 0, sequences)?)?
-            }
-            Keys::Paged { lengths, .. } => lengths,
-        };
+        let lengths = (offsets.narrow(0, 1, sequences)? - offsets.narrow(0, 0, sequences)?)?;
         Ok(Self { keys: Keys::Paged { lengths, table: table.clone() }, ..self })
     }
 }

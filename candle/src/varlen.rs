@@ -137,7 +137,8 @@ pub fn flash_attn_varlen_paged_windowed(
             k.dims()
         );
     }
-    let packing = Some(Packing::new(seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k)?.paged(block_table)?);
+    let packing =
+        Some(Packing::new(seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k)?.paged(seqlens_k, block_table)?);
     let window = [window_size_left, window_size_right];
     Call { scale: softmax_scale, window, slopes: None, softcap, packing }.apply(q, k, v)
 }
