@@ -6,7 +6,7 @@ use std::{cmp::Ordering, fmt, str::FromStr};
 
 pub use products::Product;
 
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 
 /// A compute capability that kernels are generated for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -83,6 +83,20 @@ impl Arch {
     /// The most dynamic shared memory that one block may have, in bytes.
     pub fn shared_bytes(self) -> u32 {
         1024 * self.limits().shared_kib
+    }
+
+    /// Whether a thread block may have so much shared memory.
+    pub(crate) fn check_shared(self, bytes: u32) -> Result<()> {
+        let limit = self.shared_bytes();
+        ensure!(bytes <= limit, Unsupported, "it needs {bytes} bytes of shared memory, and has {limit}");
+        Ok(())
+    }
+
+    /// How many thread blocks of `bytes` each an SM's shared memory holds.
+    pub(crate) fn blocks_in_shared(self, bytes: u32) -> u32 {
+        /// What the driver keeps for each.
+        const RESERVED: u32 = 1024;
+        (self.shared_bytes() + RESERVED) / (bytes + RESERVED)
     }
 
     /// What NVRTC is asked to compile for: `wgmma` exists only in the `a` variant of sm_90.

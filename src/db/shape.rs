@@ -98,7 +98,7 @@ impl Shape {
         let packed = if decode_like { group } else { 1 };
         let lengths = [u64::from(len_q) * packed, len_k.into()];
         let heads = u64::from(problem.sequences()) * u64::from(problem.heads()) / packed;
-        let width = rules.keys_before().zip(rules.keys_after()).map(|(before, after)| before + after + 1);
+        let width = rules.band().map(|(before, after)| before + after + 1);
         // A window that is open on one side leaves a triangle, as causality does.
         let is_triangle = rules.causal.is_some() || rules.differ_by_query() && width.is_none();
         let head_dims = [problem.head_dim(), problem.head_dim_v()];

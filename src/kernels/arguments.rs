@@ -88,7 +88,7 @@ pub fn sharing_heads(problem: &Problem) -> u32 {
 
 /// The most keys that a sequence's queries see between them.
 pub fn keys_in_reach(problem: &Problem) -> u32 {
-    let window = problem.rules.keys_before().zip(problem.rules.keys_after());
+    let window = problem.rules.band();
     window.map_or(problem.len_k(), |(before, after)| problem.len_k().min(before + after + problem.len_q()))
 }
 
@@ -254,8 +254,8 @@ impl Arguments {
         // A scale on the device might be any.
         let folds = problem.has_usual_scale() && !problem.options.k_scales && !problem.options.q_scales;
         let prescale = problem.softcap().is_none() && !folds;
-        // A cap past 1e18 changes no score that a softmax can tell apart, and would overflow.
-        let (prescale_by, gain) = match problem.softcap().map(|cap| cap.min(1e18)) {
+        // A softmax cannot tell a cap beyond these bounds from the bound, and it would overflow.
+        let (prescale_by, gain) = match problem.softcap().map(|cap| cap.clamp(1e-18, 1e18)) {
             Some(cap) => (problem.scale / cap, cap),
             None if prescale => (problem.scale, 1.0),
             None => (1.0, problem.scale),

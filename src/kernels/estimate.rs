@@ -93,9 +93,9 @@ impl Walks {
 #[derive(Clone, Copy)]
 pub struct Load {
     /// The jobs for each SM, and how long each keeps it busy on average.
-    pub jobs: f32,
-    pub job_us: f32,
-    pub longest_us: f32,
+    jobs: f32,
+    job_us: f32,
+    longest_us: f32,
 }
 
 impl Load {

@@ -34,7 +34,7 @@ pub(super) fn tile_bytes(rows: u32, dim: u32) -> u32 {
     3 * rows * 2 * dim.next_multiple_of(64)
 }
 
-/// What `fp32_tiles.cuh` needs of the tensors that it loads. `products.cuh` has the same range of head dims.
+/// What `fp32_tiles.cuh` needs of the tensors that it loads. `products.cuh` gives the same scores at these head dims.
 pub(super) fn supports_operands(problem: &Problem, target: &Target, operands: &[Operand]) -> Result<()> {
     ensure!(target.arch == Arch::SM_90, Unsupported, "hopper-fp32 needs sm_90, not {}", target.arch);
     ensure!(problem.k.dtype == DType::F32, Unsupported, "hopper-fp32 takes fp32, not {}", problem.k.dtype);
@@ -117,7 +117,7 @@ impl Family for HopperFp32 {
 
     fn suits(&self, problem: &Problem, target: &Target) -> bool {
         let typical = problem.typical();
-        let is_narrow = problem.head_dim().max(problem.head_dim_v()) <= 32;
+        let is_narrow = problem.widest_head_dim() <= 32;
         // The other family is half as fast, but splits keys where tiles leave SMs idle.
         let tiles = Tiling::by_queries(64, 64).tiles(&typical);
         let lacks_splits = typical.len_k() >= 512 && 3 * u64::from(tiles) < 2 * u64::from(target.sm_count);

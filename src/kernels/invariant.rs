@@ -18,7 +18,7 @@ pub const BLOCK_K: u32 = 64;
 
 /// A wide head's earlier stretches fit no shared memory, so merging them costs more.
 fn first_stretch(problem: &Problem) -> u32 {
-    if problem.head_dim().max(problem.head_dim_v()) > 128 { 2 * LEAST_STRETCH } else { LEAST_STRETCH }
+    if problem.widest_head_dim() > 128 { 2 * LEAST_STRETCH } else { LEAST_STRETCH }
 }
 
 /// The keys of a first stretch, if the call is invariant.

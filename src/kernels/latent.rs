@@ -97,10 +97,9 @@ impl Family for Latent {
             ("K_BARRIERS_AT", shared.take(16 * stages)),
             ("BLOCKS_AT", shared.take(4 * producer.warps() * stages)),
         ]);
-        let (bytes, limit) = (shared.bytes, target.arch.shared_bytes());
-        ensure!(bytes <= limit, Unsupported, "it needs {bytes} bytes of shared memory, and has {limit}");
+        target.arch.check_shared(shared.bytes)?;
         let geometry =
-            Geometry { blocks: target.sm_count, threads: 384, shared_bytes: bytes, wants_l1: false };
+            Geometry { blocks: target.sm_count, threads: 384, shared_bytes: shared.bytes, wants_l1: false };
         producer.program("hopper_latent", (arguments, geometry), dynamic, problem, target)
     }
 }

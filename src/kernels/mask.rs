@@ -16,7 +16,7 @@ const SEGMENT: u32 = 8 * CELL;
 const THREADS: u32 = 256;
 
 /// Whether a scan could find anything to skip. A mask that is constant along its rows has no summary.
-pub fn can_scan(problem: &Problem) -> bool {
+fn can_scan(problem: &Problem) -> bool {
     problem.mask.is_some_and(|mask| problem.len_k() > 0 && mask.strides[3] != 0)
 }
 

@@ -35,7 +35,8 @@ use crate::{
     problem::{Operand, Problem},
 };
 
-/// A way to compute attention. Only `supports` is asked about empty or unsupported problems.
+/// A way to compute attention. Only `supports` is asked about unsupported problems, and about forward ones with no
+/// queries.
 pub trait Family: Sync {
     fn name(&self) -> &'static str;
 

@@ -80,7 +80,7 @@ impl Knobs {
     /// The fit is of tiles with several warps and blocks, in fp16 and bf16.
     fn microseconds(&self, problem: &Problem, target: &Target) -> Option<f32> {
         const START_US: f32 = 4.0;
-        let is_narrow = problem.head_dim().max(problem.head_dim_v()) <= 256;
+        let is_narrow = problem.widest_head_dim() <= 256;
         let is_long = problem.len_q() > 64 && problem.len_k() > 64;
         if !(problem.dtype().is_half() && is_narrow && is_long && self.teams * self.sides == 1) {
             return None;
@@ -165,7 +165,7 @@ impl Family for Portable {
         }
         let (is_packed, problem) = (problem.is_packed(), &problem.typical());
         let fills_gpu = problem.rows() >= 256 * u64::from(target.sm_count);
-        let narrow = problem.head_dim().max(problem.head_dim_v()) * problem.dtype().bytes() <= 256;
+        let narrow = problem.widest_head_dim() * problem.dtype().bytes() <= 256;
         let block_q = covering(problem.len_q(), if fills_gpu || !narrow { 128 } else { 64 });
         let usual = Knobs {
             block_q,

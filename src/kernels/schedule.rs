@@ -20,7 +20,7 @@ use crate::{
 const SPAN_QUERIES: u32 = 128;
 /// The height of a usual tile in the short list and in the long one. A short sequence has at most one, unless a
 /// single query is taller.
-pub const USUAL_ROWS: [u32; 2] = [64, 128];
+const USUAL_ROWS: [u32; 2] = [64, 128];
 /// Keys are split until each SM has about this many jobs of each list, unless fewer whole waves of jobs are even enough.
 const JOBS_PER_SM: [u32; 2] = [2, 1];
 /// Of the short list beside a long one, where those jobs even out the others.
@@ -165,7 +165,7 @@ impl<'a> Schedule<'a> {
         self.at = program.reserve(self.bytes());
         self.counter = self.part(0);
         let (problem, limits) = (self.problem, &self.limits);
-        let reach = problem.rules.keys_before().zip(problem.rules.keys_after());
+        let reach = problem.rules.band();
         let mut arguments = Arguments::new();
         arguments.sequences(problem);
         self.describe(&mut arguments);

@@ -84,7 +84,7 @@ impl WarpWork {
     fn resident(&self, target: &Target) -> f32 {
         let registers = (1.03 * self.registers as f32 + OTHER_REGISTERS).min(255.0);
         let by_registers = (2048.0 / registers / self.warps as f32).floor();
-        let by_memory = (target.arch.shared_bytes() + 1024) / (self.shared_bytes + 1024);
+        let by_memory = target.arch.blocks_in_shared(self.shared_bytes);
         by_registers.min(by_memory as f32).max(1.0)
     }
 }

@@ -19,6 +19,8 @@ use crate::{
 
 /// Half of the smallest L2 among the larger GPUs.
 pub const SECTION_BYTES: u64 = 16 << 20;
+/// What is left of a thread's 255 after addresses and operands in flight.
+pub const FRAGMENT_REGISTERS: u32 = 192;
 
 /// One way to run `templates/kernels/warp_forward.cu`.
 #[derive(Clone, Copy)]
@@ -178,13 +180,11 @@ impl WarpKernel {
 
     /// Whether it fits the GPU.
     pub fn check(&self, problem: &Problem, target: &Target) -> Result<()> {
-        /// What is left of a thread's 255 after addresses and operands in flight.
-        const REGISTERS: u32 = 192;
         let needed = self.registers(problem);
         ensure!(
-            needed <= REGISTERS,
+            needed <= FRAGMENT_REGISTERS,
             Unsupported,
-            "its fragments take {needed} registers a thread, of {REGISTERS}"
+            "its fragments take {needed} registers a thread, of {FRAGMENT_REGISTERS}"
         );
         ensure!(self.dim_splits == 1 || self.row_tiles == 1, Unsupported, "two sides need a warp_rows of 16");
         let divides_sums = self.splits() > 1 || self.dim_splits > 1;
@@ -195,9 +195,7 @@ impl WarpKernel {
         );
         let warps = self.teams * self.warps * self.dim_splits;
         ensure!(warps <= 8, Unsupported, "it has {warps} warps in a thread block, and the most is 8");
-        let (bytes, limit) = (self.shared_bytes(problem), target.arch.shared_bytes());
-        ensure!(bytes <= limit, Unsupported, "it needs {bytes} bytes of shared memory, and has {limit}");
-        Ok(())
+        target.arch.check_shared(self.shared_bytes(problem))
     }
 
     pub fn program(&self, problem: &Problem, target: &Target) -> Result<Program> {

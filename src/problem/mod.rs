@@ -231,6 +231,10 @@ impl Problem {
         self.v.sizes[3]
     }
 
+    pub(crate) fn widest_head_dim(&self) -> u32 {
+        self.head_dim().max(self.head_dim_v())
+    }
+
     /// Query rows over all batch entries and heads.
     pub(crate) fn rows(&self) -> u64 {
         u64::from(self.batch()) * u64::from(self.heads()) * u64::from(self.len_q())

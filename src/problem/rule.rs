@@ -69,6 +69,11 @@ impl Rules {
         if self.causal.is_some() { Some(0) } else { self.reach(self.window.map(|(_, after)| after)) }
     }
 
+    /// The keys before and after the diagonal, if both sides are bounded.
+    pub fn band(&self) -> Option<(u32, u32)> {
+        self.keys_before().zip(self.keys_after())
+    }
+
     fn reach(&self, of_window: Option<u32>) -> Option<u32> {
         let of_chunk = self.chunk.map(|keys| keys.saturating_sub(1));
         of_window.into_iter().chain(of_chunk).min().filter(|&keys| keys < OPEN)

@@ -11,7 +11,7 @@ const PASS_US: f32 = 0.9;
 
 /// The fit is of rectangular batches in fp16 and bf16.
 pub fn covers(problem: &Problem) -> bool {
-    let is_narrow = problem.head_dim().max(problem.head_dim_v()) <= 256;
+    let is_narrow = problem.widest_head_dim() <= 256;
     problem.dtype().is_half() && is_narrow && !problem.is_packed() && !problem.is_empty()
 }
 

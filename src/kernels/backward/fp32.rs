@@ -43,7 +43,7 @@ impl Knobs {
 
 /// Whether dK and dV fit the registers together.
 fn is_narrow(problem: &Problem) -> bool {
-    problem.head_dim().max(problem.head_dim_v()) <= 64
+    problem.widest_head_dim() <= 64
 }
 
 fn lay_out(pass: Pass, tiling: Tiling, problem: &Problem) -> Option<SharedLayout> {
@@ -104,7 +104,7 @@ impl Family for HopperFp32Backward {
 
     fn suits(&self, problem: &Problem, _: &Target) -> bool {
         let typical = problem.typical();
-        let shortest = if problem.head_dim().max(problem.head_dim_v()) <= 32 { 128 } else { 64 };
+        let shortest = if problem.widest_head_dim() <= 32 { 128 } else { 64 };
         typical.len_q().max(typical.len_k()) > shortest && fills_tiles(problem)
     }
 

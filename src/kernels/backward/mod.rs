@@ -1,7 +1,8 @@
 //! Gradients, and the weights that are likewise recomputed from the row statistics.
 //!
 //! A call prepares each query row, then makes passes over the scores. A pass by queries gives dQ; one
-//! by keys gives dK, dV or both. Each sum of a pass has a fixed order.
+//! by keys gives dK, dV or both. Sums have a fixed order, but for a dQ that the pass by keys adds up, and for
+//! the gradients of tables.
 
 mod estimate;
 mod fp32;

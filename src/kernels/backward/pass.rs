@@ -129,10 +129,7 @@ impl Deal {
     /// `None` if no offsets give a packed batch a tile that is worth splitting. Equal lengths have the least work.
     fn splitting(&self, problem: &Problem) -> Option<Splitting> {
         let (rules, columns_axis) = (problem.rules, usize::from(!self.tiling.is_by_keys()));
-        let reach = rules
-            .keys_before()
-            .zip(rules.keys_after())
-            .map_or(u32::MAX, |(a, b)| a + b + self.tiling.tile_rows());
+        let reach = rules.band().map_or(u32::MAX, |(a, b)| a + b + self.tiling.tile_rows());
         let steps = |lengths: [u32; 2]| {
             let columns = lengths[columns_axis].min(reach).min(*self.lengths.end());
             u64::from(self.group(problem)) * u64::from(columns.div_ceil(self.tiling.block_columns()))

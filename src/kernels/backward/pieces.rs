@@ -8,7 +8,7 @@ use crate::{
     kernels::{
         arguments::{Arguments, Geometry, SharedMemory},
         warp_estimate::WarpWork,
-        warp_kernel::copy_bytes,
+        warp_kernel::{FRAGMENT_REGISTERS, copy_bytes},
     },
     plan::{Constant, Value},
     problem::{DType, Operand, Problem},
@@ -58,7 +58,7 @@ pub struct Pieces {
 impl Pieces {
     /// The largest shape, up to this one, that fits a thread's registers and the GPU's shared memory.
     pub fn fitted(self, problem: &Problem, target: &Target) -> Self {
-        let fewest = problem.head_dim().max(problem.head_dim_v()).div_ceil(WIDEST);
+        let fewest = problem.widest_head_dim().div_ceil(WIDEST);
         let start =
             Self { chunks: self.chunks.max(fewest), warp_rows: self.warp_rows.min(self.rows), ..self };
         let least = self.work.least_side();
@@ -151,9 +151,7 @@ impl Pieces {
     }
 
     fn spills(&self, problem: &Problem) -> bool {
-        /// What is left of a thread's 255 after addresses and operands in flight.
-        const REGISTERS: u32 = 192;
-        self.registers(problem) > REGISTERS
+        self.registers(problem) > FRAGMENT_REGISTERS
     }
 
     /// Of a thread's fragments.

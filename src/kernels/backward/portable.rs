@@ -205,7 +205,7 @@ impl Family for PortableBackward {
     }
 
     fn default_config(&self, problem: &Problem, target: &Target) -> Config {
-        let widest = problem.head_dim().max(problem.head_dim_v());
+        let widest = problem.widest_head_dim();
         let block_columns = match problem.dtype() {
             DType::F32 if widest > 128 => 16,
             dtype if dtype.is_half() && widest <= 64 => 64,

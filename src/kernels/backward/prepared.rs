@@ -45,7 +45,7 @@ impl Prepared {
 
     /// The groups of 16 rows that a head has in the workspace, which are whole blocks. Each sequence of a packed
     /// batch starts a group, and eight more stay empty.
-    pub fn groups(problem: &Problem, block_q: u32) -> u32 {
+    fn groups(problem: &Problem, block_q: u32) -> u32 {
         let spare = if problem.is_packed() { problem.sequences() + 8 } else { 0 };
         (problem.len_q().div_ceil(16) + spare).next_multiple_of(block_q / 16)
     }

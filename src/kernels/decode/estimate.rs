@@ -92,8 +92,6 @@ fn with_keys(kernel: &WarpKernel, [splits, keys]: [u32; 2], problem: &Problem, t
 
 /// The thread blocks that an SM holds at once.
 fn resident(kernel: &WarpKernel, problem: &Problem, target: &Target) -> u32 {
-    /// What the driver keeps of each thread block's shared memory.
-    const RESERVED: u32 = 1024;
-    let by_memory = (target.arch.shared_bytes() + RESERVED) / (kernel.shared_bytes(problem) + RESERVED);
+    let by_memory = target.arch.blocks_in_shared(kernel.shared_bytes(problem));
     by_memory.min(WARPS_PER_SM / (kernel.teams * kernel.warps)).max(1)
 }

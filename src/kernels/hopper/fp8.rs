@@ -34,7 +34,7 @@ pub fn check(knobs: &Knobs, problem: &Problem) -> Result<()> {
 
 /// Each height that fits, with its widths.
 fn tiles(problem: &Problem) -> Vec<Knobs> {
-    let sizes: &[(u32, u32)] = match problem.head_dim().max(problem.head_dim_v()) {
+    let sizes: &[(u32, u32)] = match problem.widest_head_dim() {
         ..=64 => &[(64, 128), (128, 128), (192, 128), (256, 64)],
         65..=128 => &[(64, 128), (128, 128), (192, 64), (192, 96)],
         _ => &[(64, 64), (128, 64)],
@@ -48,7 +48,7 @@ fn tiles(problem: &Problem) -> Vec<Knobs> {
         let knobs =
             Knobs { stages: 3, short_len: 0, pingpong: false, chain: plain.chain && block_q <= 128, ..plain };
         let lean = Knobs { stages: 2, q_stages: 1, chain: false, ..knobs };
-        let first = match problem.head_dim().max(problem.head_dim_v()) {
+        let first = match problem.widest_head_dim() {
             ..=128 if block_k == 96 => Knobs { stages: 2, ..knobs },
             ..=128 => knobs,
             _ => Knobs { stages: 3, q_regs: true, ..lean },

@@ -72,12 +72,12 @@ knobs! {
 
 /// The rows that one tile can have under the rule of thumb, which may pack heads.
 pub fn rows_to_tile(problem: &Problem) -> u32 {
-    let pack = if search::may_gain_by_packing(problem) {
-        1 << (8 | sharing_heads(problem)).trailing_zeros()
-    } else {
-        1
-    };
-    problem.typical().len_q().saturating_mul(pack)
+    problem.typical().len_q().saturating_mul(packed_heads(search::usual_pack(problem), problem))
+}
+
+/// The largest power of two, up to `pack`, that divides the heads that share K and V.
+fn packed_heads(pack: u32, problem: &Problem) -> u32 {
+    1 << (pack | sharing_heads(problem)).trailing_zeros()
 }
 
 /// The keys of a first stretch, if the call's sums are made in those.
@@ -96,7 +96,7 @@ impl Knobs {
     }
 
     fn packed_heads(&self, problem: &Problem) -> u32 {
-        1 << (self.pack | sharing_heads(problem)).trailing_zeros()
+        packed_heads(self.pack, problem)
     }
 
     fn tiling(&self, problem: &Problem) -> Tiling {
@@ -165,8 +165,7 @@ impl Knobs {
 
     /// Whether the knobs suit each other and the problem, and the kernel fits an SM.
     fn check(&self, problem: &Problem) -> Result<()> {
-        let (bytes, limit) = (self.lay_out(problem, &mut Vec::new()), Arch::SM_90.shared_bytes());
-        ensure!(bytes <= limit, Unsupported, "it needs {bytes} bytes of shared memory, and has {limit}");
+        Arch::SM_90.check_shared(self.lay_out(problem, &mut Vec::new()))?;
         /// Addresses, counters and the softmax's state.
         const OTHER_REGISTERS: u32 = 20;
         let element_bytes = problem.k.dtype.bytes();

@@ -72,7 +72,7 @@ impl Quantised {
     /// Turns a program for the rounded call into one for `problem`.
     pub fn before(&self, mut program: Program, problem: &Problem, target: &Target) -> Program {
         INPUTS.iter().zip(&self.tensors).for_each(|(&operand, &(_, room))| program.relocate(operand, room));
-        let lanes = problem.head_dim().max(problem.head_dim_v()).div_ceil(8).next_power_of_two();
+        let lanes = problem.widest_head_dim().div_ceil(8).next_power_of_two();
         let key_heads = problem.batch() * problem.k.sizes[1];
         let means = program.reserve(u64::from(key_heads) * u64::from(32 * lanes));
         let arguments = || {

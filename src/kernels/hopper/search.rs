@@ -13,7 +13,7 @@ use crate::{
 
 /// The usual heights of a tile, each with its usual width.
 fn tile_sizes(problem: &Problem) -> &'static [(u32, u32)] {
-    match problem.head_dim().max(problem.head_dim_v()) {
+    match problem.widest_head_dim() {
         ..=64 => &[(64, 128), (128, 128), (192, 128), (256, 64)],
         65..=128 => &[(64, 128), (128, 128), (192, 64)],
         _ => &[(64, 64), (128, 64)],
@@ -59,7 +59,7 @@ fn on_cache(problem: &Problem) -> Knobs {
         && problem.dropout() == 0.0
         && !options.alibi_slopes
         && problem.functions.is_none();
-    let (block_q, block_k, stages) = match problem.head_dim().max(problem.head_dim_v()) {
+    let (block_q, block_k, stages) = match problem.widest_head_dim() {
         65..=128 if is_decoding(problem) => (64, 64, 4),
         65..=128 if is_plain && usual_rows(problem) >= 1024 => (192, 64, 3),
         _ => {
@@ -101,7 +101,7 @@ fn invariant_tiles(problem: &Problem) -> impl Iterator<Item = Knobs> {
         // Where a tile merges many, all their sums in shared memory are worth more than a second Q.
         let merges_many = problem.is_on_cache() || problem.typical().len_k() > 2048;
         let q_stages = if merges_many && !knobs.chain { 1 } else { knobs.q_stages };
-        let is_narrow = problem.head_dim().max(problem.head_dim_v()) <= 64;
+        let is_narrow = problem.widest_head_dim() <= 64;
         let deep = Some(Knobs { stages: 3, ..knobs })
             .filter(|it| (is_narrow || block_q == 64) && it.check(problem).is_ok());
         deep.unwrap_or(Knobs { q_stages, ..knobs })
@@ -154,8 +154,7 @@ pub fn plain_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
         section_mib: 16,
         scan: mask::scan_pays(problem),
         bias_shared: false,
-        // Also where no heads share K and V, so that the record serves shapes whose heads do.
-        pack: if may_gain_by_packing(problem) { 8 } else { 1 },
+        pack: usual_pack(problem),
         short_len: packed::usual_short_len(problem),
         tiles_per_sm: 0,
         gather: false,
@@ -175,12 +174,17 @@ fn usual_knobs(problem: &Problem, block_q: u32, block_k: u32) -> Knobs {
 }
 
 /// A tile of several heads has fewer queries, so it wastes less at a diagonal and at a sequence's end.
-pub fn may_gain_by_packing(problem: &Problem) -> bool {
+fn may_gain_by_packing(problem: &Problem) -> bool {
     let is_short = problem.len_q() <= 128;
     let has_edges = problem.is_packed()
         || if is_short { sharing_heads(problem) > 1 } else { problem.rules.differ_by_query() };
     // On a cache, a tile always holds the whole group.
     has_edges && problem.mask.is_none() && !problem.is_on_cache()
+}
+
+/// Also where no heads share K and V, so that the record serves shapes whose heads do.
+pub fn usual_pack(problem: &Problem) -> u32 {
+    if may_gain_by_packing(problem) { 8 } else { 1 }
 }
 
 /// A mask with its own values for each head is nearly always a bias.
@@ -260,7 +264,7 @@ pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
 /// The most that a tile sees, where its blocks start with its window.
 fn keys_of_tile(problem: &Problem, knobs: &Knobs) -> u32 {
     let (rules, pack) = (problem.rules, knobs.packed_heads(problem));
-    match rules.keys_before().zip(rules.keys_after()).filter(|_| pack > 1) {
+    match rules.band().filter(|_| pack > 1) {
         Some((before, after)) => {
             problem.len_k().min(before.next_multiple_of(16) + knobs.block_q / pack + after)
         }
@@ -272,7 +276,7 @@ fn keys_of_tile(problem: &Problem, knobs: &Knobs) -> u32 {
 fn widths(problem: &Problem, knobs: Knobs) -> Vec<Knobs> {
     let with = |block_k| Knobs { block_k, ..knobs };
     let fits = |block_k: &u32| with(*block_k).check(problem).is_ok();
-    let usual: &[u32] = match (problem.mask, knobs.groups(), problem.head_dim().max(problem.head_dim_v())) {
+    let usual: &[u32] = match (problem.mask, knobs.groups(), problem.widest_head_dim()) {
         (Some(_), ..) => &[128, 64],
         (None, ..=2, ..=128) | (None, 3, ..=64) => &[128],
         (None, 3, _) => &[80, 64],

@@ -47,6 +47,10 @@ pub fn extremes(shape: Sizes) -> Vec<Case> {
         shape.case("softcap_of_1e30").change(|it| it.softcap(1e30)),
         shape.case("softcap_of_1e38").change(|it| it.softcap(1e38)),
         shape.case("softcap_of_the_largest_float").change(|it| it.softcap(f32::MAX)),
+        shape
+            .case("softcap_of_the_smallest_float")
+            .change(|it| it.softcap(f32::MIN_POSITIVE).scale(8.0))
+            .filled(Q, |[_, _, query, _], normal| if query % 2 == 0 { 0.0 } else { normal }),
         causal("softcap_causal").change(|it| it.softcap(30.0)),
         shape.case("softcap_with_negative_scale").change(|it| it.softcap(2.0).scale(-0.3)),
     ];

@@ -84,7 +84,7 @@ fn allows_one_pass(problem: &Problem) -> bool {
     let fits = accumulators(problem, Pass::KeysAndValues, one_pass_columns(problem)) <= MOST_ACCUMULATORS;
     // Beside blocks of 128 queries, a wider V leaves no shared memory to stage dQ in.
     let widest = if problem.head_dim() <= 64 { 64 } else { 128 };
-    fits && problem.head_dim().max(problem.head_dim_v()) <= widest && !problem.options.deterministic
+    fits && problem.widest_head_dim() <= widest && !problem.options.deterministic
 }
 
 /// What both kernels on warpgroup products need.
@@ -116,7 +116,7 @@ impl Knobs {
         }
         let together = accumulators(problem, Pass::KeysAndValues, 64) <= MOST_ACCUMULATORS;
         let kernel = |pass| {
-            let roomy = problem.head_dim().max(problem.head_dim_v()) <= 128
+            let roomy = problem.widest_head_dim() <= 128
                 && accumulators(problem, pass, self.block_columns) <= MOST_ACCUMULATORS;
             Kernel { pass, adds_dq: false, columns: if roomy { self.block_columns } else { 64 } }
         };

@@ -60,7 +60,7 @@ pub fn space(problem: &Problem, target: &Target) -> Vec<Knobs> {
     let usual = usual_knobs(problem, target, allows_one_pass(problem));
     let mut space =
         vec![Knobs { one_pass: false, late_dq: false, late_send: false, late_clear: false, ..usual }];
-    if problem.head_dim().max(problem.head_dim_v()) <= 128 {
+    if problem.widest_head_dim() <= 128 {
         vary(&mut space, &[128, 64], |knobs, value| knobs.block_columns = value);
     }
     // Separate passes do two fifths more products, so they win only where preparing dQ's sums rules.
