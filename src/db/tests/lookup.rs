@@ -220,20 +220,13 @@ fn an_awkward_call_borrows_from_its_repacked_form_until_it_has_a_record_of_its_o
 }
 
 #[test]
-fn each_shipped_gpu_finds_a_record_of_the_whole_default_suite_and_prefers_its_own() {
+fn each_shipped_gpu_finds_its_own_record_of_the_whole_default_suite() {
     for gpu in SHIPPED_GPUS {
         let dispatcher =
             Dispatcher::new(target(), Some(gpu), [(Source::Shipped, Database::shipped().unwrap())]);
         for workload in suite::load("default").unwrap() {
             let origin = dispatcher.lookup(&workload.problem().unwrap(), None).unwrap().origin.clone();
-            // Where an H200 has none, it takes the H100's.
-            let mut records = Database::shipped().unwrap().0.values();
-            let may_share = !records.any(|it| it.workload == workload && it.measured_on.gpu == gpu);
-            let is_from = |gpu| origin.to_string().ends_with(gpu);
-            assert!(
-                origin.is_exact() && (is_from(gpu) || may_share && is_from(SHIPPED_GPUS[0])),
-                "{workload} on {gpu}: {origin}"
-            );
+            assert!(origin.is_exact() && origin.to_string().ends_with(gpu), "{workload} on {gpu}: {origin}");
         }
     }
 }
