@@ -2,7 +2,7 @@
 
 use super::{
     hopper::supports_gradients,
-    pass::{Assembly, Deal, FEWEST_STEPS, Pass},
+    pass::{Assembly, Deal, FEWEST_STEPS, Pass, TAIL_WAVES},
     prepared::{GROUP_BYTES, Sums},
 };
 use crate::{
@@ -142,6 +142,7 @@ impl Family for HopperFp32Backward {
                 passes: passes.len() as u32,
                 takes_any_splits: true,
                 section_bytes: SECTION_BYTES,
+                tail_waves: TAIL_WAVES,
                 lengths: ANY_LENGTH,
                 fewest_steps: FEWEST_STEPS,
             };

@@ -1,5 +1,7 @@
 //! One pass over the scores, as far as the families agree on it.
 
+use std::ops::Range;
+
 use super::{
     parts::{Destination, TileParts},
     prepared::{Prepared, Sums},
@@ -83,12 +85,16 @@ pub struct Deal {
     /// Whether one kernel serves a rectangular batch whole and split. That takes a few registers.
     pub takes_any_splits: bool,
     pub section_bytes: u64,
+    /// How many waves of tiles of keys the last section has at least.
+    pub tail_waves: u32,
     /// Of a packed batch.
     pub lengths: Lengths,
     /// Of a split of a tile of keys, in a rectangular batch.
     pub fewest_steps: u32,
 }
 
+/// The usual [`Deal::tail_waves`], in which each long tile has a short one to follow it.
+pub const TAIL_WAVES: u32 = 2;
 /// A split must pay for its fp32 sums.
 pub const FEWEST_STEPS: u32 = 8;
 /// The values of the knob `fewest_steps`.
@@ -108,6 +114,18 @@ pub fn fewest_steps_choices(problem: &Problem, tile_rows: u32, target: &Target) 
     }
 }
 
+/// Of the tiles of a causal square, which fill so many `waves`, and whose longest has `steps`.
+fn splits_of_triangle(waves: f32, steps: u64) -> u32 {
+    /// Jobs even out in pairs of a long and a short one, so about three waves leave SMs idle a tenth of the time.
+    const UNEVEN_WAVES: Range<f32> = 2.35..3.3;
+    /// Shorter jobs lose less by that than by one more set of fp32 sums.
+    const LONG_JOB: u64 = 100;
+    // The longest tile is twice the mean. A little more than its share costs less than splitting does.
+    let splits = (2.0 / waves - 0.2).ceil() as u32;
+    let is_uneven = splits > 1 && UNEVEN_WAVES.contains(&(waves * splits as f32));
+    splits + u32::from(is_uneven && steps >= LONG_JOB * u64::from(splits))
+}
+
 impl Deal {
     /// Of each tile of a rectangular batch: so many that no job takes longer than an even share of all.
     pub fn splits(&self, problem: &Problem) -> u32 {
@@ -115,12 +133,11 @@ impl Deal {
         // A mask's lists of blocks come between the passes, which then run one by one.
         let slots = if problem.mask.is_some() { self.slots } else { self.slots.div_ceil(self.passes) };
         let is_triangle = problem.rules.keys_before().is_none() && problem.rules.keys_after().is_some();
+        let steps = u64::from(self.group(problem)) * u64::from(self.tiling.column_blocks(problem));
         let wanted = match is_triangle && problem.len_q() == problem.len_k() {
-            // The longest tile is twice the mean. A little more than its share costs less than splitting does.
-            true => (2.0 * slots as f32 / tiles as f32 - 0.2).ceil() as u32,
+            true => splits_of_triangle(tiles as f32 / slots as f32, steps),
             false => slots * (1 + u32::from(problem.is_uneven())) / tiles,
         };
-        let steps = u64::from(self.group(problem)) * u64::from(self.tiling.column_blocks(problem));
         let fewest = if self.tiling.is_by_keys() { self.fewest_steps } else { FEWEST_STEPS };
         let most = if steps < SHORTEST_SPLIT_WALK { 1 } else { steps / u64::from(fewest) };
         most.min(wanted.into()).max(1) as u32
@@ -239,7 +256,7 @@ impl<'a> Assembly<'a> {
             "it has {tiles} tiles or more, and backward takes under 2^27; split the batch"
         );
         let splits = deal.splits(problem);
-        let sections = Sections::new(deal.section_bytes, self.target).with_tail(2 * deal.slots);
+        let sections = Sections::new(deal.section_bytes, self.target).with_tail(deal.tail_waves * deal.slots);
         arguments.schedule(problem, deal.tiling, sections);
         let destinations = outputs
             .iter()
@@ -311,6 +328,12 @@ mod tests {
         let program =
             kernels::program(&problem, &kernels::default_config(&problem, &target).unwrap(), &target);
         program.unwrap().launches().nth(1).unwrap().blocks
+    }
+
+    #[test]
+    fn long_causal_jobs_avoid_a_third_wave() {
+        assert_eq!([0.97, 1.45, 2.9].map(|waves| splits_of_triangle(waves, 336)), [2, 3, 1]);
+        assert_eq!(splits_of_triangle(1.45, 48), 2);
     }
 
     #[test]

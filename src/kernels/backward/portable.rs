@@ -3,7 +3,7 @@
 use super::{
     estimate::{self, Dq, PassCost},
     one_pass::OnePass,
-    pass::{Assembly, Deal, FEWEST_STEPS, Pass, SPLIT_STEPS, fewest_steps_choices},
+    pass::{Assembly, Deal, FEWEST_STEPS, Pass, SPLIT_STEPS, TAIL_WAVES, fewest_steps_choices},
     pieces::{Pieces, Work},
     prepared::{Prepared, Sums},
 };
@@ -139,6 +139,7 @@ fn dealt<'a>(
             passes: passes.len() as u32,
             takes_any_splits: true,
             section_bytes: SECTION_BYTES,
+            tail_waves: TAIL_WAVES,
             lengths: lengths.clone(),
             fewest_steps,
         };

@@ -4,7 +4,7 @@ mod search;
 
 use super::{
     estimate,
-    pass::{Assembly, Deal, Pass, SPLIT_STEPS},
+    pass::{Assembly, Deal, Pass, SPLIT_STEPS, TAIL_WAVES},
     portable,
     prepared::{GROUP_BYTES, Prepared, Sums},
 };
@@ -130,6 +130,8 @@ impl Knobs {
             passes: self.kernels(problem).len() as u32,
             takes_any_splits: false,
             section_bytes: u64::from(self.section_mib) << 20,
+            // A tile that walks a whole group of heads is long, so SMs reach the tail far apart.
+            tail_waves: if problem.heads() > problem.k.sizes[1] { 2 * TAIL_WAVES } else { TAIL_WAVES },
             lengths: lengths.clone(),
             fewest_steps: self.fewest_steps,
         }
