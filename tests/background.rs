@@ -45,7 +45,7 @@ fn program(ending: &str, folder: PathBuf) {
     }
     let launches = (2..40).map(|eights| launch(8 * eights)).collect();
     // As from a server's worker, so that the main thread has never come here.
-    thread::spawn(move || background::start(&cache, compiler, launches, 2)).join().unwrap();
+    thread::spawn(move || background::start(&cache, compiler, vec![launches], 2)).join().unwrap();
     thread::sleep(Duration::from_millis(400));
     match ending {
         "thread" => thread::spawn(|| process::exit(0)).join().unwrap(),

@@ -72,14 +72,14 @@ fn threads_for([own, all]: [usize; 2], variable: impl Fn(&str) -> Option<String>
     Ok(all.saturating_sub(ranks).div_ceil(ranks).min(own - 1).min(MOST_THREADS))
 }
 
-/// Returns at once. The kernels are compiled in their order, with up to `threads` of the process at work.
-pub fn start(cache: &Arc<Cache>, compiler: &'static Compiler, launches: Vec<Launch>, threads: usize) {
+/// Returns at once. Each kind's kernels are compiled in their order, with up to `threads` of the process at work.
+pub fn start(cache: &Arc<Cache>, compiler: &'static Compiler, kinds: Vec<Vec<Launch>>, threads: usize) {
     // Only the first to ask becomes the owner.
     let _ = OWNER.compare_exchange(0, process::id(), Ordering::SeqCst, Ordering::SeqCst);
     exit::guard_main_thread();
     let Some(mut queue) = queue().filter(|it| !it.is_closed && threads > 0) else { return };
     let job = |(place, launch)| Job { place, launch, cache: cache.clone(), compiler };
-    queue.jobs.extend(launches.into_iter().enumerate().map(job));
+    queue.jobs.extend(kinds.into_iter().flat_map(|launches| launches.into_iter().enumerate()).map(job));
     queue.jobs.sort_by_key(|job| std::cmp::Reverse(job.place));
     while queue.threads < threads.min(queue.busy.len() + queue.jobs.len()) {
         // Without it, calls compile their own kernels.

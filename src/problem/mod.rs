@@ -116,6 +116,20 @@ impl Problem {
         self.changed(|it| it.backward = false)
     }
 
+    /// If its mask may be one of padding, the call that a model makes of a batch with none. transformers then drops
+    /// the mask, and states causality instead.
+    pub(crate) fn unpadded(&self) -> Option<Self> {
+        let mask =
+            self.mask.filter(|it| it.dtype == DType::Bool && it.strides[0] != 0 && it.strides[1] == 0)?;
+        let mut call = self.call();
+        call.strides.remove(&Operand::Mask);
+        call.alignment.remove(&Operand::Mask);
+        call.batch_axes.remove(&Operand::Mask);
+        let causal = self.options.causal.or((mask.strides[2] != 0).then_some(Causal::TopLeft));
+        call.options = Options { mask: None, mask_prepared: false, causal, ..call.options };
+        call.build().ok()
+    }
+
     /// Where the caller supplies the mask's summary or the cache's schedule, so that no call makes them.
     pub(crate) fn prepared(mut self) -> Self {
         (self.options.mask_prepared, self.options.schedule) =

@@ -63,8 +63,8 @@ impl Loader {
     }
 
     /// Compiles side by side those of the program's kernels that are not at hand. If there are any, it first sets
-    /// those of the programs that may come `later` compiling. What fails here fails again in [`function`](Self::function).
-    pub fn prepare(&self, program: &Program, later: impl FnOnce() -> Vec<Arc<Program>>) {
+    /// those of the kinds that may come `later` compiling. What fails here fails again in [`function`](Self::function).
+    pub fn prepare(&self, program: &Program, later: impl FnOnce() -> Vec<Vec<Arc<Program>>>) {
         if program.launches().all(|launch| self.is_at_hand(launch)) {
             return;
         }
@@ -72,9 +72,13 @@ impl Loader {
         let mut lacking = distinct_launches([program]);
         lacking.retain(|launch| !self.is_at_hand(launch));
         let later = if self.spare_threads > 0 { later() } else { Vec::new() };
-        let mut ahead = distinct_launches(later.iter().map(Arc::as_ref));
-        ahead.retain(|it| lacking.iter().all(|launch| launch.kernel != it.kernel) && !self.bundle.has(it));
-        background::start(&self.cache, compiler, ahead.into_iter().cloned().collect(), self.spare_threads);
+        let ahead = later.iter().map(|kind| {
+            let mut ahead = distinct_launches(kind.iter().map(Arc::as_ref));
+            ahead
+                .retain(|it| lacking.iter().all(|launch| launch.kernel != it.kernel) && !self.bundle.has(it));
+            ahead.into_iter().cloned().collect()
+        });
+        background::start(&self.cache, compiler, ahead.collect(), self.spare_threads);
         if lacking.len() > 1 {
             thread::scope(|scope| {
                 for launch in lacking {

@@ -169,17 +169,20 @@ impl Runtime {
         })
     }
 
-    /// A single step that states no causality and has no mask does not tell what its prompts are like.
-    fn programs_likely_after(&self, problem: &Problem) -> Vec<Arc<Program>> {
-        if problem.options.has_single_steps() && problem.options.causal.is_none() && problem.mask.is_none() {
-            return self
-                .dispatcher
-                .variants_of_part(&Part::of(problem))
-                .into_iter()
-                .map(|it| it.program)
-                .collect();
-        }
-        self.programs_of_kind(problem)
+    /// Those of each kind that is likely to come: the call's own, and that of a batch with no padding.
+    fn programs_likely_after(&self, problem: &Problem) -> Vec<Vec<Arc<Program>>> {
+        let of_kind = |problem: Problem| {
+            // A single step that states no causality and has no mask does not tell what its prompts are like.
+            if problem.options.has_single_steps()
+                && problem.options.causal.is_none()
+                && problem.mask.is_none()
+            {
+                let variants = self.dispatcher.variants_of_part(&Part::of(&problem));
+                return variants.into_iter().map(|it| it.program).collect();
+            }
+            self.programs_of_kind(&problem)
+        };
+        [*problem].into_iter().chain(problem.unpadded()).map(of_kind).collect()
     }
 
     fn programs_of_kind(&self, problem: &Problem) -> Vec<Arc<Program>> {

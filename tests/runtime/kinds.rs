@@ -98,3 +98,21 @@ pub fn a_first_call_sets_the_rest_of_its_kind_compiling() -> Outcome {
     assert_eq!(cached_kernels(ahead.path()), all);
     Ok(())
 }
+
+pub fn a_padded_batch_sets_the_kernels_of_an_unpadded_one_compiling() -> Outcome {
+    let [ahead, lazy] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let unpadded = Problem::builder(DType::Bf16, [1, 4, 700, 64]).causal(Causal::TopLeft).build()?;
+    Runtime::builder().cache(lazy.path()).compile_threads(0).build()?.plan(&unpadded)?;
+    let needed = cached_kernels(lazy.path());
+    assert!(!needed.is_empty());
+
+    let (runtime, start) =
+        (Runtime::builder().cache(ahead.path()).compile_threads(4).build()?, Instant::now());
+    let padded = Problem::builder(DType::Bf16, [3, 4, 90, 64]).mask(DType::Bool);
+    runtime.plan(&padded.strides(Operand::Mask, [90 * 90, 0, 90, 1]).build()?)?;
+    while !needed.iter().all(|it| cached_kernels(ahead.path()).contains(it)) {
+        assert!(start.elapsed() < Duration::from_secs(120), "{needed:?} never came");
+        thread::sleep(Duration::from_millis(20));
+    }
+    Ok(())
+}

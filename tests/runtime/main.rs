@@ -441,6 +441,7 @@ fn main() -> Outcome {
         kinds::a_bundle_serves_every_size_of_its_kind_as_nvrtc_would,
         kinds::a_fallback_is_told_and_counted,
         kinds::a_first_call_sets_the_rest_of_its_kind_compiling,
+        kinds::a_padded_batch_sets_the_kernels_of_an_unpadded_one_compiling,
         cache::one_graph_schedules_and_serves_any_lengths,
         cache::a_step_appends_and_sees_its_own_key,
         cache::bad_schedules_and_tables_are_refused,
