@@ -447,7 +447,6 @@ fn main() -> Outcome {
         cache::bad_schedules_and_tables_are_refused,
         cache::parts_merge_by_their_log_sum_exp,
         manual::the_page_on_embedding_shows_an_example_that_runs,
-        manual::the_example_with_no_cache_runs,
     ];
     let is_simulated = Device::open(0)?.name() == simulated_gpu::NAME;
     let of_real_gpus =

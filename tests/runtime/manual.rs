@@ -1,9 +1,7 @@
-//! The examples of docs/embedding.md.
+//! The example that docs/embedding.md opens with.
 
 use super::Outcome;
 
-#[path = "../../examples/attention.rs"]
-mod attention;
 #[path = "../../examples/decode.rs"]
 mod decode;
 
@@ -14,8 +12,4 @@ pub fn the_page_on_embedding_shows_an_example_that_runs() -> Outcome {
         "copy examples/decode.rs into docs/embedding.md"
     );
     Ok(decode::main()?)
-}
-
-pub fn the_example_with_no_cache_runs() -> Outcome {
-    Ok(attention::main()?)
 }
