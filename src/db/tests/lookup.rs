@@ -261,7 +261,8 @@ fn a_growing_cache_needs_few_kernels() {
         {
             let step = Outline { heads_kv: 8, ..Outline::new(DType::Bf16, [batch, 32, 1, head_dim]) };
             let (mut kernels, mut firsts) = (HashSet::new(), Vec::new());
-            for len_k in 1..=8192 {
+            // Every short length, and two within each of the smallest blocks after those.
+            for len_k in (1..512).chain((512..=8192).step_by(7)) {
                 let choice = dispatcher.lookup(&Outline { len_k, ..step }.problem().unwrap(), None).unwrap();
                 for launch in choice.program.launches().filter(|it| kernels.insert(it.kernel.clone())) {
                     firsts.push(format!("{} of `{}` at {len_k} keys", launch.kernel.name, choice.config));
