@@ -11,7 +11,13 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 from sdpa_tune import InvalidInputError, UnsupportedError
-from sdpa_tune.torch import attention, kernel_family, prepare_mask, scaled_dot_product_attention
+from sdpa_tune.torch import (
+    attention,
+    flex_attention,
+    kernel_family,
+    prepare_mask,
+    scaled_dot_product_attention,
+)
 from support import (
     BF16,
     DEVICE,
@@ -95,6 +101,33 @@ def test_the_gradient_of_a_mask(shape: tuple[int, ...], alone: bool) -> None:
 
 def test_runs_that_share_a_mask_add_up_its_gradient() -> None:
     check_training(*(leaf(2, 3, 2, length, 16) for length in (9, 14, 14)), leaf(3, 1, 9, 14))
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [(512, 512), (64, 256)])
+@pytest.mark.parametrize("bias", ["normal", "cancelling", "alibi", "function"])
+def test_a_dominant_key_keeps_its_weight_in_wide_fp32_under_a_bias(bias: str, dim: int, dim_v: int) -> None:
+    score, queries = 100, 20
+    k, v = F.normalize(normal(1, 2, 40, dim, dtype=FP32), dim=-1) * dim**0.5, leaf(1, 2, 40, dim_v)
+    q = score * dim**-0.5 * k[:, :, :queries]
+    if bias == "function":
+        out = flex_attention(q, k, v, lambda it, entry, head, query, key: 16 * it - score)
+    elif bias == "alibi":
+        out = attention(q, k, v, alibi_slopes=torch.tensor([0.1, 0.01], device=DEVICE))
+    else:
+        mask = normal(queries, 40, dtype=FP32) - score * (bias == "cancelling")
+        out, weights = attention(q, k, v, mask, return_weights="per_head")
+        torch.testing.assert_close(weights.amax(-1), weights.new_ones(1, 2, queries), rtol=0, atol=2e-7)
+    upstream = normal(*out.shape, dtype=FP32)
+    (grad,) = torch.autograd.grad(out, v, upstream)
+    torch.testing.assert_close(grad[:, :, :queries], upstream, rtol=0, atol=2e-6)
+
+
+def test_keys_that_a_large_bias_brings_near_the_max_keep_their_weights() -> None:
+    """At -1e6 a rounding is 1/16, so these scores are exact, and one rounding apart."""
+    q = torch.zeros(1, 2, 20, 512, device=DEVICE, requires_grad=True)
+    k, v = leaf(1, 2, 40, 512), leaf(1, 2, 40, 512)
+    mask = (-1e6 - torch.arange(40, device=DEVICE) / 16).repeat(20, 1)
+    check_training(q, k, v, mask, return_weights="per_head")
 
 
 def test_an_empty_row_has_no_gradient() -> None:

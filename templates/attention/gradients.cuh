@@ -131,7 +131,7 @@ DEV float retransform_scores(const Params& p, float (&s)[N], Block block, Where 
 
 // A wide head dim is summed in pieces, whose order differs between kernels. In fp32 that would show in the
 // weight of a key that dominates its row, so a score within a few roundings of the max is taken for the
-// max's own. A bias hides how large those roundings are.
+// max's own. Under a bias, `restore_biased_weights` does that.
 // {% if Element == "F32" and HEAD_DIM_V > 128 %}
 // A wide V cuts Q's head dim into pieces too.
 constexpr bool RECOGNISES_MAX = !BIASED;
@@ -161,6 +161,38 @@ DEV void restore_weights(float (&s)[N], float gain, const Stats& stats, bool any
   stats.template each<N>(OFFSET,
                          [&](int i, float offset) { s[i] = exp2_fast(fmaf(s[i], gain * LOG2_E, offset)); });
 }
+
+// {% if WIDE_BIASED_FP32 is defined %}
+// Adding a bias rounds once more, while a function may magnify the score's own roundings.
+// {% if SCORE_CODE is defined %}
+constexpr float ROUNDINGS_OF_MAX = 0x1p-21f;
+// {% else %}
+constexpr float ROUNDINGS_OF_MAX = 0x1p-23f;
+// {% endif %}
+
+// `retransform_scores` and `restore_weights`, recognising the max under a bias. The roundings are those of
+// the score before the bias, which may cancel it. A large bias may also bring other keys that near the max,
+// so only a row that one key dominates is changed.
+template <int N, class Where, class Stats, class AtSlope, class AtInput = IgnoresInputs>
+DEV void restore_biased_weights(const Params& p, float (&s)[N], Block block, Where where, BlockMask<N>& mask,
+                                const Stats& stats, AtSlope at_slope, AtInput at_input = {}) {
+  float unbiased[N];
+  const auto before_bias = [&] {
+#pragma unroll
+    for (int i = 0; i < N; ++i) unbiased[i] = s[i];
+    at_slope();
+  };
+  const float gain = retransform_scores(p, s, block, where, mask, before_bias, at_input);
+  // The weights then sum to less than sqrt(2), so all other scores lie at least 0.88 below the max.
+  constexpr float DOMINATED_OFFSET = -0.5f, WIDEST_GAP = 0.5f;
+  stats.template each_with_max<N>([&](int i, float offset, float row_max) {
+    const float roundings = 0x1p-21f * fabsf(unbiased[i] * p.gain) + ROUNDINGS_OF_MAX * fabsf(row_max);
+    s[i] = rounded_product(s[i], gain);
+    if (offset > DOMINATED_OFFSET && fabsf(s[i] - row_max) <= fminf(roundings, WIDEST_GAP)) s[i] = row_max;
+  });
+  restore_weights(s, 1.f, stats, true);
+}
+// {% endif %}
 
 // Takes dP back through dropout, and subtracts delta, which must be preloaded. Times P, that is dS.
 template <int N, class Stats>
@@ -244,8 +276,12 @@ DEV void differentiate(const Params& p, float (&s)[N], float (&dp)[N], u32* weig
       stats.preload(OFFSET);
     }
   };
+  // {% if WIDE_BIASED_FP32 is defined %}
+  restore_biased_weights(p, s, block, where, mask, stats, at_slope, at_input);
+  // {% else %}
   const float gain = retransform_scores(p, s, block, where, mask, at_slope, at_input);
   restore_weights(s, gain, stats, any_unfolded);
+  // {% endif %}
   if constexpr (function.HAS_WORK) function.add_to_tables(p, s, where());
   if constexpr (MAKES_DQK && !DP_FIRST) center_dp();
 #pragma unroll

@@ -76,8 +76,12 @@ DEV void add_terms(const Params& p, const Place& place, const StatsOfRows& stats
                    float (&dp)[SCORES], float (&sums)[SCORES]) {
   BlockMask<SCORES> mask;
   const Block block = marked<SCORES>(p, {MASKED ? VALUES : NOTHING}, place);
+  // {% if WIDE_BIASED_FP32 is defined %}
+  restore_biased_weights(p, s, block, [&] { return place; }, mask, stats, [] {});
+  // {% else %}
   const float gain = retransform_scores(p, s, block, [&] { return place; }, mask, [] {});
   restore_weights(s, gain, stats, stats.any_unfolded());
+  // {% endif %}
   const auto kept = Dropout(p, place.sequence, place.head).draw<SCORES>(p, place.row, place.column);
   add_weights_gradient(p, place, dp);
   if constexpr (FUNCTION == MASK_GRADIENT && !NEEDS_DP) {

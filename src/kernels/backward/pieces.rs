@@ -119,6 +119,9 @@ impl Pieces {
             ("KV_VECTOR", copy_bytes(&[problem.k, problem.v]).into()),
             ("OUT_GRAD_VECTOR", copy_bytes(&[out_grad]).into()),
         ]);
+        if is_wide_biased_fp32(problem) {
+            arguments.constants.push(("WIDE_BIASED_FP32", true.into()));
+        }
         arguments.params.extend([
             ("q", Value::tensor(Operand::Q, &problem.q)),
             ("k", Value::tensor(Operand::K, &problem.k)),
@@ -206,6 +209,14 @@ impl Pieces {
         }
         resident.bytes
     }
+}
+
+/// Forward may then have summed a score in another order, and a bias hides how large its roundings are.
+fn is_wide_biased_fp32(problem: &Problem) -> bool {
+    let is_biased = problem.mask.is_some_and(|mask| mask.dtype != DType::Bool)
+        || problem.layout(Operand::AlibiSlopes).is_some()
+        || problem.functions.is_some_and(|it| matches!(it.code(), [Some(_), ..]));
+    problem.dtype() == DType::F32 && problem.widest_head_dim() > 128 && is_biased
 }
 
 /// What each head counts for in weights that have `heads` heads.
