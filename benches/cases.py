@@ -1,4 +1,4 @@
-"""Runs the cases of `features.py`, `caches.py`, `packed.py` and `paged.py`, by the method of `compare.py`."""
+"""Runs the named cases of `features.py` and the programs like it, by the method of `compare.py`."""
 
 import sys
 from collections.abc import Callable

@@ -12,14 +12,17 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+import flex
 from support import DEVICE, needs_gpu
 
 BENCHES = Path(__file__).parents[2] / "benches"
 sys.path.append(str(BENCHES))
 
 import caches  # noqa: E402
+import cases  # noqa: E402
 import contest  # noqa: E402
 import features  # noqa: E402
+import functions  # noqa: E402
 import timing  # noqa: E402
 from results import DEFAULT, FLEX, OURS, WRONG, Line, Results  # noqa: E402
 from workloads import GROUPS, Mask, Workload  # noqa: E402
@@ -143,6 +146,46 @@ def test_a_loose_bound_is_timed_on_the_same_keys(case: str) -> None:
     (even,), (loose,), (uneven,) = (call() for call in make(DEVICE, 2).values())
     torch.testing.assert_close(loose, even, atol=2e-3, rtol=0)
     assert not torch.allclose(uneven, even, atol=2e-2)
+
+
+@pytest.mark.parametrize("make", functions.SHAPES)
+def test_both_sides_get_the_same_functions(
+    make: Callable[..., functions.Variant], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def plain(*arguments: object, **_: object) -> torch.Tensor:
+        return flex.plain(torch.float32, *arguments)[0]
+
+    monkeypatch.setattr(functions, "compiled_pytorch", lambda: plain)
+    contenders = functions.contenders(make, (2, 2, 0, 16), DEVICE, 256, trains=make is functions.alibi)
+    results = {who: call() for who, call in contenders.items()}
+    assert (list(results), contest.outliers(results)) == ([OURS, FLEX], [])
+
+
+@pytest.mark.parametrize(
+    ("make", "query", "keys"),
+    [
+        (functions.softcap_in_window, 100, range(37, 101)),
+        (functions.prefix, 2, range(6)),
+        (functions.neighbourhoods, 0, [16 * row + column for row in range(13) for column in range(13)]),
+        (functions.every_fourth_key, 100, range(68, 133, 4)),
+        (functions.block_diffusion, 40, [*range(32, 64), *range(128, 160)]),
+        (functions.block_diffusion, 168, range(128, 192)),
+    ],
+)
+def test_the_keys_of_a_mask_function(
+    make: Callable[..., functions.Variant], query: int, keys: list[int]
+) -> None:
+    seen = make((2, 2, 256, 16), "cpu").mask_mod(0, 0, torch.tensor(query), torch.arange(256))
+    assert seen.nonzero().flatten().tolist() == list(keys)
+
+
+@needs_gpu
+def test_functions_race_compiled_flex_attention() -> None:
+    contenders = functions.contenders(functions.alibi, (2, 2, 0, 64), DEVICE, 256, trains=True)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        text, has_failed = cases.measure(contenders, are_rivals=True)
+    assert not has_failed, text
+    assert "not timed" not in text
 
 
 @needs_gpu
