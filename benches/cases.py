@@ -46,10 +46,10 @@ def main(cases: Cases, are_rivals: bool = False) -> int:
     if not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU; run this on a machine that has one")
     print(command.setting(), *peers.absences() if are_rivals else [], sep="\n")
+    contest.prepare()
     status = 0
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for name, (make, size) in chosen.items():
-            text, has_failed = measure(make("cuda", size), are_rivals)
-            print(f"{name}: {text}", flush=True)
-            status |= has_failed
+    for name, (make, size) in chosen.items():
+        text, has_failed = measure(make("cuda", size), are_rivals)
+        print(f"{name}: {text}", flush=True)
+        status |= has_failed
     return status

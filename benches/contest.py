@@ -135,13 +135,11 @@ def _calls(workload: Workload, tensors: list[Tensor], opponents: Collection[str]
     if any(who in opponents for who in LIBRARIES):
         functions |= peers.serving(workload, device)
     if FLEX in opponents and (rule := workload.rule(device)):
-        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+        from torch.nn.attention.flex_attention import create_block_mask
 
         batch, _, len_q, _ = workload.query
         blocks = create_block_mask(rule, batch, None, len_q, inputs[1].shape[2], device)
-        # Past its limit of recompilations, the compiler would run the slow, unfused form.
-        torch.compiler.reset()
-        functions[FLEX] = partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
+        functions[FLEX] = partial(peers.pytorch_flex(), block_mask=blocks)
 
     def call(function: Callable[..., Tensor]) -> list[Tensor]:
         out = function(*inputs)

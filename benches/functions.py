@@ -5,7 +5,6 @@
 The method is that of compare.py. Ours is the measure. The block mask is built beforehand for both.
 """
 
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -14,9 +13,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import flex_attention as pytorch
+from torch.nn.attention.flex_attention import create_block_mask
 
 import cases
+import peers
 from results import FLEX, OURS
 from sdpa_tune.torch import flex_attention
 from workloads import Mask, Rule, Workload
@@ -128,12 +128,6 @@ SHAPES: dict[Callable[[Shape, str], Variant], Shape] = {
 }
 
 
-def compiled_pytorch() -> Callable[..., Any]:
-    # Past its limit of recompilations, the compiler would run the slow, unfused form.
-    torch.compiler.reset()
-    return torch.compile(pytorch.flex_attention, dynamic=False)
-
-
 def contenders(
     make: Callable[[Shape, str], Variant], shape: Shape, device: str, length: int, trains: bool
 ) -> cases.Contenders:
@@ -142,7 +136,7 @@ def contenders(
     *inputs, out_grad = Workload(shape, train=trains).tensors(device)
     blocks = None
     if variant.mask_mod:
-        blocks = pytorch.create_block_mask(variant.mask_mod, *variant.mask_axes, length, length, device)
+        blocks = create_block_mask(variant.mask_mod, *variant.mask_axes, length, length, device)
 
     def step(function: Callable[..., Any], **options: object) -> list[Tensor]:
         out = function(*inputs, variant.score_mod, blocks, **options)
@@ -150,7 +144,7 @@ def contenders(
 
     return {
         OURS: partial(step, flex_attention),
-        FLEX: partial(step, compiled_pytorch(), kernel_options=variant.pytorchs_options),
+        FLEX: partial(step, peers.pytorch_flex(), kernel_options=variant.pytorchs_options),
     }
 
 
@@ -161,6 +155,4 @@ CASES: cases.Cases = {
 }
 
 if __name__ == "__main__":
-    # A call that went to PyTorch must not pass for ours.
-    os.environ["SDPA_TUNE_STRICT"] = "1"
     sys.exit(cases.main(CASES, are_rivals=True))

@@ -53,6 +53,14 @@ def pytorch_varlen() -> Attention:
     return partial(varlen, enable_gqa=True) if "enable_gqa" in (varlen.__kwdefaults__ or {}) else varlen
 
 
+def pytorch_flex() -> Callable[..., Any]:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    # Past its limit of recompilations, the compiler would run the slow, unfused form.
+    torch.compiler.reset()
+    return torch.compile(flex_attention, dynamic=False)
+
+
 def flashinfer(wrapper: str, device: str, *plan: Any, **options: Any) -> dict[str, Attention]:
     """The `run` of a wrapper that has this plan, on each back end: neither is always the faster."""
     if (library := module_of(FLASHINFER)) is None:

@@ -23,6 +23,7 @@ import cases  # noqa: E402
 import contest  # noqa: E402
 import features  # noqa: E402
 import functions  # noqa: E402
+import peers  # noqa: E402
 import timing  # noqa: E402
 from results import DEFAULT, FLEX, OURS, WRONG, Line, Results  # noqa: E402
 from workloads import GROUPS, Mask, Workload  # noqa: E402
@@ -155,7 +156,7 @@ def test_both_sides_get_the_same_functions(
     def plain(*arguments: object, **_: object) -> torch.Tensor:
         return flex.plain(torch.float32, *arguments)[0]
 
-    monkeypatch.setattr(functions, "compiled_pytorch", lambda: plain)
+    monkeypatch.setattr(peers, "pytorch_flex", lambda: plain)
     contenders = functions.contenders(make, (2, 2, 0, 16), DEVICE, 256, trains=make is functions.alibi)
     results = {who: call() for who, call in contenders.items()}
     assert (list(results), contest.outliers(results)) == ([OURS, FLEX], [])
