@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pytest
@@ -120,6 +121,65 @@ def test_a_dominant_key_keeps_its_weight_in_wide_fp32_under_a_bias(bias: str, di
     upstream = normal(*out.shape, dtype=FP32)
     (grad,) = torch.autograd.grad(out, v, upstream)
     torch.testing.assert_close(grad[:, :, :queries], upstream, rtol=0, atol=2e-6)
+
+
+def with_sole_keys(dim: int = 16, dim_v: int = 16) -> list[Tensor]:
+    """Each query gives one key a score of 3000, and so all its weight."""
+    k = F.normalize(normal(2, 3, 14, dim, dtype=FP32), dim=-1) * dim**0.5
+    q = 3000 * dim**-0.5 * k[:, :, :9]
+    return [q.requires_grad_(), k.requires_grad_(), leaf(2, 3, 14, dim_v)]
+
+
+@pytest.mark.parametrize(("dim", "dim_v"), [(16, 16), (64, 256), (512, 512)])
+def test_a_row_with_one_key_adds_nothing_to_dq_or_dk_in_fp32(dim: int, dim_v: int) -> None:
+    q_grad, k_grad, _ = check_training(*with_sole_keys(dim, dim_v))
+    assert not q_grad.any()
+    assert not k_grad.any()
+
+
+@pytest.mark.parametrize("extra", ["mask", "softcap", "dropout", "table"])
+def test_a_row_with_one_key_has_no_score_gradient_whatever_the_options(extra: str) -> None:
+    q, k, v = with_sole_keys()
+    bias = leaf(9, 14)
+    if extra == "table":
+        out = flex_attention(q, k, v, lambda it, entry, head, query, key: it + bias[query, key])
+    else:
+        options = {"mask": {"attn_mask": bias}, "softcap": {"softcap": 1e4}, "dropout": {"dropout_p": 0.3}}
+        out = attention(q, k, v, **options[extra])
+    wanted = (q, k, bias) if extra in ("mask", "table") else (q, k)
+    grads = torch.autograd.grad(out, wanted, normal(*out.shape, dtype=FP32))
+    assert [it.count_nonzero().item() for it in grads] == [0] * len(wanted)
+
+
+def test_a_row_with_one_key_passes_on_a_nan_and_the_gradient_of_its_lse() -> None:
+    q, k, v = with_sole_keys()
+    check_training(q, k, v, return_lse=True)
+    upstream = normal(*q.shape, dtype=FP32)
+    upstream[0, 0, 4, 0] = torch.nan
+    (k_grad,) = torch.autograd.grad(attention(q, k, v), k, upstream)
+    assert k_grad[0, 0, 4].isnan().all()
+
+
+@pytest.mark.parametrize(
+    "cause", ["a value of zero", "a loss on the other weight", "a small loss on the lse"]
+)
+def test_a_key_with_all_the_weight_keeps_a_gradient_that_is_no_rounding_error(cause: str) -> None:
+    """The other key's weight, 2e-9, is lost in the row's sum."""
+    q, k, v = torch.zeros(1, 1, 1, 16), torch.zeros(1, 1, 2, 16), torch.ones(1, 1, 2, 16)
+    q[..., 0], k[0, 0, 0, 0], v[0, 0, 0] = 4, 20, cause != "a value of zero"
+
+    def of_first_key(call: Callable[..., Any], dtype: torch.dtype) -> Tensor:
+        tensors = [it.to(DEVICE, dtype).clone().requires_grad_() for it in (q, k, v)]
+        out, lse, weights = call(*tensors, return_lse=True, return_weights="per_head")
+        loss = out.sum()
+        if cause == "a loss on the other weight":
+            loss = loss + weights[..., 1].log().sum()
+        if cause == "a small loss on the lse":
+            loss = loss + 2**-17 * lse.sum()
+        return torch.autograd.grad(loss, tensors[1])[0][0, 0, 0].float()
+
+    exact = of_first_key(partial(plain, torch.float64), torch.float64)
+    torch.testing.assert_close(of_first_key(attention, FP32), exact, rtol=1e-3, atol=0)
 
 
 def test_keys_that_a_large_bias_brings_near_the_max_keep_their_weights() -> None:

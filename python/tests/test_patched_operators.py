@@ -274,6 +274,18 @@ def test_a_bias_is_served_unless_backward_will_follow(operator: str) -> None:
             call(*tensors, True)
 
 
+def test_a_key_whose_score_rounds_to_the_lse_keeps_its_gradient() -> None:
+    """The second key has a weight of 2e-5, which an lse of 1024 loses. It moves the output by 6 roundings."""
+    q, k, v = (torch.zeros(1, 1, rows, DIM, device=DEVICE) for rows in (1, 2, 2))
+    q[..., 0], k[..., 0], v[..., 0] = DIM**0.5, torch.tensor([1024, 1013]), torch.tensor([1, 1.043])
+    tensors = [it.requires_grad_() for it in (q, k, v)]
+    with patch(always=True):
+        (found,) = torch.autograd.grad(BY_BACK_END["efficient"](*tensors, False)[0].sum(), k)
+    (expected,) = torch.autograd.grad(plain(torch.float64, *tensors).sum(), k)
+    assert stats() == Stats(1, {})
+    torch.testing.assert_close(found[:, :, 0], expected[:, :, 0], rtol=0.6, atol=0)
+
+
 def test_backward_takes_a_merged_output_and_lse() -> None:
     q, k, v = tensors = batched(len_k=2 * ROWS)
     expected, halves = (

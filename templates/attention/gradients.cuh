@@ -194,11 +194,37 @@ DEV void restore_biased_weights(const Params& p, float (&s)[N], Block block, Whe
 }
 // {% endif %}
 
+// {% if Element == "F32" %}
+template <int N>
+DEV bool any_positive_offset(const StatsOfRows& stats) {
+  return any_lane(fmaxf(stats.rows[0].of[OFFSET], stats.rows[1].of[OFFSET]) > 0.f);
+}
+
+// Each quad reads one group.
+template <int N, int EARLY>
+DEV bool any_positive_offset(const StatsOfColumns<EARLY>& stats) {
+  const Floats<4> offsets = stats.four(OFFSET, lane_index() / 4 % (N / 8));
+  return any_lane(fmaxf(fmaxf(offsets.x[0], offsets.x[1]), fmaxf(offsets.x[2], offsets.x[3])) > 0.f);
+}
+
+// Clears each dP - delta that is within the noise that its row's offset holds. Few rows hold any.
+template <int N, class Stats>
+DEV void drop_noise(float (&centered)[N], const Stats& stats) {
+  if (!any_positive_offset<N>(stats)) return;
+  stats.template each<N>(OFFSET, [&](int i, float offset) {
+    if (fabsf(centered[i]) < noise_in(offset)) centered[i] = 0.f;
+  });
+}
+// {% endif %}
+
 // Takes dP back through dropout, and subtracts delta, which must be preloaded. Times P, that is dS.
 template <int N, class Stats>
 DEV void center(const Params& p, float (&dp)[N], const Kept<N>& kept, const Stats& stats) {
   stats.template each<N>(
       DELTA, [&](int i, float delta) { dp[i] = fmaf(kept[i] ? dp[i] : 0.f, kept_gain(p), -delta); });
+  // {% if Element == "F32" %}
+  drop_noise(dp, stats);
+  // {% endif %}
 }
 
 // {% if SLOPE_CODE is defined or TABLE_GRAD_CODE is defined %}

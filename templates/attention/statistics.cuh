@@ -25,6 +25,20 @@ DEV int groups_from(const Params& p, const Sequence& sequence, int first_row, in
   return PACKED ? ceil_div(min(sequence.queries(p) - first_row, rows), 16) : rows / 16;
 }
 
+// {% if Element == "F32" %}
+// A row whose sum is exactly 1 has all its weight on one key. That key's dP then cancels delta but for their
+// rounding errors, which dK would get times the query. Such a row's offset would be 0, so it holds a bound on
+// those errors instead, scaled down until it changes no weight.
+constexpr float NOISE_SCALE = 0x1p-64f, LARGEST_SCALED_NOISE = 0x1p-32f;
+
+DEV float offset_holding(float noise) { return fminf(noise * NOISE_SCALE, LARGEST_SCALED_NOISE); }
+
+// Negative if the offset holds none.
+DEV float noise_in(float offset) {
+  return offset <= LARGEST_SCALED_NOISE ? offset * (1.f / NOISE_SCALE) : -1.f;
+}
+// {% endif %}
+
 // The three, with no delta yet, from forward's statistics of a row.
 struct RowStatistics {
   float of[3];

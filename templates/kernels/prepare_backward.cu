@@ -34,6 +34,24 @@ DEV void add_deltas(const Params& p, const SequenceRow& query, int first_head, f
   }
 }
 
+// {% if Element == "F32" %}
+// How far rounding may set delta apart from the dP of a key whose value is the output. Few rows need it, so
+// one lane reads the whole row again.
+DEV float noise_of_delta(const Params& p, const SequenceRow& query, int head) {
+  const char* out = query.sequence.row(QUERIES, p.out, head, query.index);
+  const char* out_grad = query.sequence.row(QUERIES, p.out_grad, head, query.index);
+  float magnitudes = 0.f;
+#pragma unroll 2
+  for (int column = 0; column < p.head_dim_v; column += ELEMENTS) {
+    const auto a = load_global<Vector>(out + column * p.out.column_stride);
+    const auto b = load_global<Vector>(out_grad + column * p.out_grad.column_stride);
+#pragma unroll
+    for (int i = 0; i < ELEMENTS; ++i) magnitudes += fabsf(to_float(a.elements[i]) * to_float(b.elements[i]));
+  }
+  return 0x1p-20f * magnitudes;
+}
+// {% endif %}
+
 // Whether a pass adds to the sums of this row's group. Short sequences may be for a kernel that needs none.
 DEV bool has_sums(const Params& p, const SequenceRow& query) {
   // {% if PACKED %}
@@ -81,6 +99,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, PACKED ? 3 : 0)
   RowStatistics stats = RowStatistics::from_forward(pair);
   if (!stats.is_empty)
     stats.of[DELTA] = delta - (p.lse_grad ? load_global<float>(p.lse_grad + 4 * index_of(own)) : 0.f);
+  // {% if Element == "F32" %}
+  // A small gradient of the log-sum-exp must not pass for noise.
+  if (pair.x[1] == 1.f && stats.of[DELTA] == delta)
+    stats.of[OFFSET] = offset_holding(noise_of_delta(p, query, first_head + own));
+  // {% endif %}
   const Sequence padded = Sequence::padded(p, batch);
 #pragma unroll
   for (int kind = 0; kind < 3; ++kind)

@@ -81,6 +81,9 @@ class FusedCall:
         maxima, sums = stats.unbind(-1)
         torch.nan_to_num(lse, nan, -inf, -inf, out=maxima)
         torch.ne(maxima, -inf, out=sums)
+        if out.dtype == torch.float32:
+            # A sum of exactly 1 would say that one key has all the weight, which a rounded `lse` cannot tell.
+            sums.mul_(1 - 2**-24)
         tensors = BackwardInputs(
             out_grad=_swapped(out_grad), out=_swapped(out), stats=stats, **self._inputs._asdict()
         )

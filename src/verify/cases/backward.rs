@@ -32,6 +32,7 @@ pub fn groups() -> Vec<Group> {
         ("prepared", turned(without(masks::prepared(2), &["bool_shared_by_queries"]))),
         ("scores", without(scores::extremes(BACKWARD), SPARED_SCORES)),
         ("dominance", dominance::leading_keys(BACKWARD)),
+        ("dominance", dominance::sole_keys(BACKWARD)),
         ("isolation", dominance::isolated_rows(BACKWARD)),
         ("dtypes", scores::dtypes(BACKWARD)),
         ("dropout", weights::dropout(BACKWARD)),

@@ -42,6 +42,19 @@ pub fn leading_keys(shape: Sizes) -> Vec<Case> {
     ]
 }
 
+/// Rows with all their weight on one key add nothing to dK, however large their queries. They are few, so that a
+/// kernel must notice each one among ordinary rows.
+pub fn sole_keys(shape: Sizes) -> Vec<Case> {
+    // Their scores are exact, as the simulator's families sum in different orders.
+    let element = |[_, head, query, column]: [u32; 4], normal| match column {
+        _ if (query + 5 * head) % 67 == 0 => 3000.0 * f32::from(column == query % 4),
+        ..5 => 0.0,
+        _ => normal,
+    };
+    let case = |name| led(shape.case_of(name, F32, 64), shape.len_k, &[0.0]).filled(Q, element);
+    vec![case("sole_keys"), case("sole_keys_with_lse_grad").with_lse_grad()]
+}
+
 pub fn isolated_rows(shape: Sizes) -> Vec<Case> {
     let case = |name, dtype| {
         let case = shape.case_of(name, dtype, 64).change(|it| it.causal(BottomRight)).disturbed_too();
