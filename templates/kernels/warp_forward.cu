@@ -470,9 +470,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPLIT || SAME<Element, F32
   const Job job = {row, matrix % p.job_heads, portion.index * TEAMS + team, Sequence::at(p, portion.batch),
                    portion};
   // {% else %}
-  const int unit = block_index() * TEAMS + team, sliced = unit / splits(p);
+  // Neighbouring thread blocks take the same keys of neighbouring heads, and so keep in step. Narrow heads
+  // share lines of memory, which are read twice if their readers drift apart.
+  const int slices = p.tiles * SLICES;
+  const int sliced = SPLIT ? block_index() % slices : block_index() * TEAMS + team;
+  const int split = SPLIT ? block_index() / slices * TEAMS + team : 0;
   if (PACKED) await_previous_kernel();
-  const Job padded = padded_job(p, sliced / SLICES, unit % splits(p));
+  const Job padded = padded_job(p, sliced / SLICES, split);
   const int first_column = sliced % SLICES * TEAM_SLICE;
   const bool exists = sliced / SLICES < tile_count(p);
   if (PREFETCHES && exists) prefetch_blocks(p, padded);
