@@ -148,4 +148,15 @@ mod tests {
     fn the_flags_are_consistent() {
         CommandLine::command().debug_assert();
     }
+
+    #[test]
+    fn tuning_bundles_the_kinds_only_of_shapes_that_were_named() {
+        let reach = |line: &str| CommandLine::parse_from(line.split(' ')).tune.reach();
+        for line in ["sdpa-tune", "sdpa-tune --gpu sm_90 --budget 2m", "sdpa-tune --len-q 2k --sizes-only"] {
+            assert_eq!(reach(line), bundle::Reach::SizesOnly, "{line}");
+        }
+        for line in ["sdpa-tune --suite default", "sdpa-tune --len-q 2k", "sdpa-tune --model config.json"] {
+            assert_eq!(reach(line), bundle::Reach::Kinds, "{line}");
+        }
+    }
 }

@@ -71,8 +71,10 @@ impl Arguments {
         self.out.as_deref().unwrap_or("out".as_ref())
     }
 
+    /// With no problem named, the kinds would be no program's own, and would take thousands of kernels.
     pub fn reach(&self) -> Reach {
-        if self.sizes_only { Reach::SizesOnly } else { Reach::Kinds }
+        let names_nothing = self.selection == Selection::default();
+        if self.sizes_only || names_nothing { Reach::SizesOnly } else { Reach::Kinds }
     }
 
     pub fn search(&self) -> Search {
