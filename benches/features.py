@@ -14,7 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import cases
+import peers
 from cases import Cases, Contenders
+from results import FLASH_3
+from sdpa_tune import flash_attn_3
 from sdpa_tune.torch import attention, prepare_mask
 from timing import Call
 from workloads import Mask, Workload
@@ -41,6 +44,20 @@ def fp8_cache(device: str, length: int) -> Contenders:
         name: _forward(attention, q, k.to(dtype), v.to(dtype), enable_gqa=True, allow_lowp_kv=True)
         for name, dtype in {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}.items()
     }
+
+
+def fp8_products(device: str, length: int, head_dim: int, causal: bool) -> Contenders:
+    """On 16k tokens or 8 rows, whichever is less. FlashAttention-3 races too if it can be imported."""
+    workload = Workload((min(16384 // length, 8), 2048 // head_dim, length, head_dim))
+    inputs = [it.transpose(1, 2) for it in workload.tensors(device)[:3]]
+    rounded = [it.to(torch.float8_e4m3fn) for it in inputs]
+    found = {
+        "fp8": _forward(flash_attn_3.flash_attn_func, *rounded, causal=causal),
+        "bf16": _forward(flash_attn_3.flash_attn_func, *inputs, causal=causal),
+    }
+    if flash := peers.module_of(FLASH_3):
+        found[FLASH_3] = _forward(flash.flash_attn_func, *rounded, causal=causal)
+    return found
 
 
 def deterministic(device: str, length: int, causal: bool) -> Contenders:
@@ -87,6 +104,12 @@ CASES: Cases = {
     "all-true-50345": (all_true, 50345),
     "static-cache-32k": (static_cache, 32768),
     "fp8-b32-4k": (fp8_cache, 4096),
+    **{
+        f"fp8-d{dim}-s{length >> 10}k{suffix}": (partial(fp8_products, head_dim=dim, causal=causal), length)
+        for dim in (128, 256)
+        for causal, suffix in ((False, ""), (True, "-causal"))
+        for length in (2048, 16384)
+    },
     **{
         f"deterministic-s{length >> 10}k{suffix}": (partial(deterministic, causal=causal), length)
         for causal, suffix in ((False, ""), (True, "-causal"))

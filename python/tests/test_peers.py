@@ -17,6 +17,7 @@ sys.path.append(str(Path(__file__).parents[2] / "benches"))
 
 import cases  # noqa: E402
 import contest  # noqa: E402
+import features  # noqa: E402
 import packed  # noqa: E402
 import paged  # noqa: E402
 import peers  # noqa: E402
@@ -88,6 +89,11 @@ def test_packed_batches(window: tuple[int, int], trains: bool) -> None:
 @pytest.mark.parametrize("batch", [paged.Batch(2, 5, 40), paged.Batch(2, 5, 40, queries=2, prompt=16)])
 def test_paged_caches(batch: paged.Batch) -> None:
     assert_all_timed(paged.contenders(batch, DEVICE, 2), [OURS, *LIBRARIES])
+
+
+def test_fp8_products_race_on_the_same_inputs() -> None:
+    contenders = features.fp8_products(DEVICE, 2, 128, causal=True)
+    assert_all_timed({who: contenders[who] for who in ("fp8", FLASH_3)}, ["fp8", FLASH_3])
 
 
 def test_a_library_that_is_wrong_or_declines_is_reported(monkeypatch: pytest.MonkeyPatch) -> None:
