@@ -21,6 +21,8 @@ use crate::{
 pub const SECTION_BYTES: u64 = 16 << 20;
 /// What is left of a thread's 255 after addresses and operands in flight.
 pub const FRAGMENT_REGISTERS: u32 = 192;
+/// What L2 fetches for each asynchronous copy.
+const LINE_BYTES: u32 = 128;
 
 /// One way to run `templates/kernels/warp_forward.cu`.
 #[derive(Clone, Copy)]
@@ -57,6 +59,12 @@ pub fn can_prefetch(problem: &Problem, scan: bool, target: &Target) -> bool {
         && copy_bytes(&[problem.k, problem.v]) == 16
         && whole_vectors(problem.head_dim())
         && whole_vectors(problem.head_dim_v())
+}
+
+/// Whether they would if they lay side by side. Strides are not asked, so that one kernel serves all layouts.
+fn heads_share_lines(problem: &Problem) -> bool {
+    let fills_lines = |dim: u32| (dim * problem.k.dtype.bytes()).is_multiple_of(LINE_BYTES);
+    !fills_lines(problem.head_dim()) || !fills_lines(problem.head_dim_v())
 }
 
 /// A head dim as `count` pieces, of `width` columns for each of `dim_splits` warps, the last padded with zeros.
@@ -230,6 +238,9 @@ impl WarpKernel {
         let mut arguments = self.arguments(problem, target, program)?;
         jobs.attach(problem, &mut arguments);
         arguments.constants.push(("LATENT", false.into()));
+        if self.packing.is_some() && heads_share_lines(problem) {
+            arguments.constants.push(("SHARES_LINES", true.into()));
+        }
         let parts = splits.div_ceil(self.teams);
         let partials = Partials::new(problem, parts, self.slices(problem).columns(), program);
         partials.attach(&mut arguments);

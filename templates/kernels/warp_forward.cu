@@ -470,13 +470,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, SPLIT || SAME<Element, F32
   const Job job = {row, matrix % p.job_heads, portion.index * TEAMS + team, Sequence::at(p, portion.batch),
                    portion};
   // {% else %}
-  // Neighbouring thread blocks take the same keys of neighbouring heads, and so keep in step. Narrow heads
-  // share lines of memory, which are read twice if their readers drift apart.
-  const int slices = p.tiles * SLICES;
-  const int sliced = SPLIT ? block_index() % slices : block_index() * TEAMS + team;
-  const int split = SPLIT ? block_index() / slices * TEAMS + team : 0;
+  // {% if SHARES_LINES is defined %}
+  // Neighbouring thread blocks take the same keys of neighbouring heads, and so keep in step. A line of
+  // memory that two heads share is read twice if they drift apart.
+  const int slices = p.tiles * SLICES, sliced = block_index() % slices;
+  const int unit = block_index() / slices * TEAMS + team;
+  // {% else %}
+  const int unit = block_index() * TEAMS + team, sliced = unit / splits(p);
+  // {% endif %}
   if (PACKED) await_previous_kernel();
-  const Job padded = padded_job(p, sliced / SLICES, split);
+  const Job padded = padded_job(p, sliced / SLICES, unit % splits(p));
   const int first_column = sliced % SLICES * TEAM_SLICE;
   const bool exists = sliced / SLICES < tile_count(p);
   if (PREFETCHES && exists) prefetch_blocks(p, padded);

@@ -1,4 +1,4 @@
-//! `hopper` and `portable` with their keys split, which no other case is large enough for them to choose.
+//! Ways of splitting keys that no other case is large enough for a family to choose.
 
 use super::{Case, DECODING, Sizes, dominance, heads, masks, scores};
 use crate::{
@@ -33,6 +33,13 @@ const CHOSEN: &[&str] = &[
 /// Those that `portable` runs too. It merges its splits as `decode` does, but with two fragments in a warp.
 const OF_PORTABLE: &[&str] = &["rules::bottom_right", "dominance::dropout", "sinks::usual"];
 
+/// Heads that share lines of memory take their splits in another order.
+const OF_NARROW_HEADS: [(Sizes, usize, &str); 3] = [
+    (DECODING, 40, "decode block_k=32 stages=3 tiles_per_sm=4 teams=4"),
+    (DECODING, 264, "decode block_k=32 stages=3 tiles_per_sm=4 teams=2"),
+    (FEW_TILES, 40, "portable block_q=128 block_k=32 warp_rows=32 tiles_per_sm=2"),
+];
+
 pub fn split_keys(arch: Arch) -> Result<Vec<(Case, Config)>> {
     let stripes = masks::marked(FEW_TILES.case("bool_stripes"), 0.0, |[batch, _, query, key]| {
         query % 5 != 0 && key.wrapping_sub(query) < 60 + 600 * batch
@@ -61,6 +68,10 @@ pub fn split_keys(arch: Arch) -> Result<Vec<(Case, Config)>> {
             found.push((case.named(format!("splits::{name}")), config.parse()?));
         }
     }
+    for (sizes, dim_v, config) in OF_NARROW_HEADS {
+        let case = sizes.case_of("", DType::Bf16, 40).change(|it| it.head_dim_v(dim_v));
+        found.push((case.named(format!("splits::dims::d40_{dim_v}")), config.parse()?));
+    }
     Ok(found)
 }
 
@@ -71,7 +82,7 @@ mod tests {
     #[test]
     fn every_chosen_case_exists_and_is_split() {
         let cases = split_keys(Arch::SM_90).unwrap();
-        assert_eq!(cases.len(), CHOSEN.len() + OF_PORTABLE.len());
+        assert_eq!(cases.len(), CHOSEN.len() + OF_PORTABLE.len() + OF_NARROW_HEADS.len());
         for (case, config) in cases {
             let program =
                 kernels::program(&case.problem().unwrap(), &config, &case.target(Arch::SM_90)).unwrap();
