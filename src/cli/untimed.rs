@@ -40,7 +40,7 @@ pub fn run(
     let of_arch = || shipped.records().filter(|record| record.measured_on.arch == arch);
     let name = gpu.name(&none)?.or_else(|| of_arch().map(|record| record.measured_on.gpu.as_str()).min());
     let shipped = of_arch().filter(|record| Some(record.measured_on.gpu.as_str()) == name);
-    // A sample shows that the kernels compile. All of its kinds would take many minutes.
+    // Given configs are only shown to compile. All of their kinds would take many minutes.
     let reach = if arguments.configs.is_empty() { arguments.reach() } else { Reach::SizesOnly };
     let (what, picks) = match (chosen, Pick::of_records(shipped)) {
         (None, winners) if arguments.configs.is_empty() && !winners.is_empty() => {
